@@ -1,0 +1,1 @@
+"""Types, interfaces and geometry that every other folder builds on."""

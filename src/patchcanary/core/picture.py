@@ -1,0 +1,29 @@
+"""A picture that is learned by gradient descent: an attack patch, a canary or a woodpecker."""
+
+import torch
+from torch import Tensor, nn
+
+from patchcanary.core.pixels import resize
+
+_COARSE_GAIN = 0.4
+
+
+class LearnedPicture(nn.Module):
+    """Free pixels plus coarser layers, so that a step also moves large shapes, which survive printing and distance."""
+
+    def __init__(self, start: Tensor) -> None:
+        super().__init__()
+        height, width = start.shape[1:]
+        self.pixels = nn.Parameter(start[:3].clone())
+        self.coarse = nn.ParameterList(torch.zeros(3, -(-height // cell), -(-width // cell)) for cell in (2, 4, 8))
+
+    def forward(self) -> Tensor:
+        height, width = self.pixels.shape[1:]
+        return self.pixels + sum(_COARSE_GAIN * resize(layer, height, width) for layer in self.coarse)
+
+    @torch.no_grad()
+    def project(self) -> None:
+        """Fold the last step into the pixels and bring them back into 0..1."""
+        self.pixels.copy_(self().clamp(0, 1))
+        for layer in self.coarse:
+            layer.zero_()
