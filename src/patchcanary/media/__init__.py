@@ -1,0 +1,1 @@
+"""Images and video in, pictures out."""

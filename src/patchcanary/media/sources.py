@@ -1,0 +1,104 @@
+"""From the images, folders, globs and videos that a user names to frames."""
+
+import glob
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from patchcanary.core.errors import BadImageError
+from patchcanary.core.pixels import Pixels
+from patchcanary.media.images import read_pages
+from patchcanary.media.video import read_video
+
+# HEIC cannot be read, but is listed so that it is reported and not passed over.
+IMAGE_SUFFIXES = {
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"),
+    *(".avif", ".jp2", ".ppm", ".pgm", ".pnm", ".heic", ".heif"),
+}
+VIDEO_SUFFIXES = {
+    *(".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".wmv", ".asf"),
+    *(".flv", ".3gp", ".ogv", ".mjpeg", ".mjpg", ".h264", ".h265", ".hevc", ".dav"),
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    """One file, or a name that led to none, with the `error` that says why."""
+
+    path: Path
+    error: str | None = None
+
+    @property
+    def is_video(self) -> bool:
+        return self.path.suffix.lower() in VIDEO_SUFFIXES
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Either `pixels` or an `error`."""
+
+    source: Source
+    index: int
+    pixels: Pixels | None = None
+    time: float | None = None
+    error: str | None = None
+
+
+def find_sources(names: Iterable[str | os.PathLike[str]]) -> list[Source]:
+    """Each file once, in the order named. Folders are searched to any depth, in sorted order."""
+    found: dict[str, Source] = {}
+    for name in map(os.fspath, names):
+        for source in list(_expand(name)) or [Source(Path(name), "no images or videos there")]:
+            found.setdefault(os.path.realpath(source.path), source)
+    return list(found.values())
+
+
+def read_frames(source: Source) -> Iterator[Frame]:
+    """A file that cannot be read, or not to its end, gives a last frame with the error."""
+    if source.error:
+        yield Frame(source, 0, error=source.error)
+        return
+    timed = read_video(source.path) if source.is_video else ((page, None) for page in read_pages(source.path))
+    index = 0
+    try:
+        for pixels, time in timed:
+            yield Frame(source, index, pixels, time)
+            index += 1
+    except BadImageError as error:
+        yield Frame(source, index, error=str(error))
+
+
+def _expand(name: str) -> Iterator[Source]:
+    if "://" in name and not Path(name).exists():
+        # The rest of a URL may hold a password.
+        yield Source(Path(name.partition("://")[0] + "-url"), "URLs are not read: give a file")
+    elif not name:
+        yield Source(Path("''"), "the name is empty")
+    elif Path(name).is_dir():
+        yield from _walk(name)
+    elif Path(name).exists():
+        yield Source(Path(name))
+    elif matches := sorted(glob.glob(name, recursive=True)):  # noqa: PTH207
+        for match in matches:
+            yield from _walk(match) if Path(match).is_dir() else _media([Path(match)])
+    else:
+        yield Source(Path(name), "no such file or folder")
+
+
+def _walk(folder: str) -> Iterator[Source]:
+    problems: list[OSError] = []
+    visited = set()
+    for parent, folders, files in os.walk(folder, onerror=problems.append, followlinks=True):
+        visited.add(os.path.realpath(parent))
+        folders[:] = sorted(
+            name for name in folders if not name.startswith(".") and os.path.realpath(Path(parent, name)) not in visited
+        )
+        yield from _media(Path(parent, name) for name in sorted(files))
+    yield from (Source(Path(problem.filename), problem.strerror) for problem in problems)
+
+
+def _media(paths: Iterable[Path]) -> Iterator[Source]:
+    # macOS keeps metadata beside each picture, in a file with the same suffix.
+    known = IMAGE_SUFFIXES | VIDEO_SUFFIXES
+    return (Source(path) for path in paths if path.suffix.lower() in known and not path.name.startswith("._"))
