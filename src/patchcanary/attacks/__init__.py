@@ -1,0 +1,1 @@
+"""Attacks: a patch source, an objective and a rendering, on one training loop."""

@@ -1,0 +1,10 @@
+"""The attack patches that come with the package. `scripts/make_patches.py` remakes them."""
+
+from torch import Tensor
+
+from patchcanary.core.files import ASSETS
+from patchcanary.media.images import read_picture
+
+
+def shipped_patches() -> dict[str, Tensor]:
+    return {path.stem: read_picture(path) for path in sorted((ASSETS / "patches").glob("*.png"))}
