@@ -1,0 +1,1 @@
+"""Suspects, the three checks, their calibration, and the guard file."""

@@ -1,0 +1,103 @@
+"""The three checks. Each sets up one experiment: a changed window, and how to read the detector's answer to it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from numpy.random import Generator
+from torch import Tensor
+
+from patchcanary.core import boxes as geometry
+from patchcanary.core.detections import Detections, Predictions, log_odds
+from patchcanary.core.detector import Detector
+from patchcanary.core.pasting import paste
+from patchcanary.core.scenes import Scene
+from patchcanary.core.windows import Window
+from patchcanary.guard.evidence import CANARY, REPAIR, WOODPECKER, Evidence, Fill
+from patchcanary.guard.suspects import Suspect, explained
+from patchcanary.probes.bank import Bank
+from patchcanary.probes.presence import presence
+
+_WINDOW_OVER_PATCH = 4.6
+_DEADEST = 8.0
+
+
+@dataclass(frozen=True)
+class Experiment:
+    image: Tensor
+    read: Callable[[Predictions], Evidence | None]
+
+
+@dataclass(frozen=True)
+class Checks:
+    """Every probe has a window to itself, so probes never cover each other."""
+
+    detector: Detector
+    protected: Sequence[int]
+    scene: Scene
+
+    def canary(self, bank: Bank, suspect: Suspect, rng: Generator) -> Experiment:
+        """Is a fragile object still seen, at its own place, beside the suspect?"""
+        canary = bank.draw_canary(rng, avoid={found.label for found in self.scene.detections})
+        window, place = bank.canary_framing.stage(suspect.box, self.scene.shape, rng)
+        class_id = torch.tensor(self.detector.class_ids([canary.label]))
+
+        def read(predictions: Predictions) -> Evidence:
+            batch = Predictions(predictions.boxes[None], predictions.scores[None])
+            death = min(-float(presence(batch, place[None], class_id)), _DEADEST)
+            return Evidence(CANARY, (death,), self._in_frame(window, place), suspect.from_mask)
+
+        return Experiment(paste(window.cut(self.scene.pixels), canary.picture, place), read)
+
+    def woodpecker(self, bank: Bank, suspect: Suspect, rng: Generator) -> Experiment:
+        """Does a protected object appear once a repairing patch is on the suspect?"""
+        window, place = bank.woodpecker_framing.stage(suspect.box, self.scene.shape, rng)
+
+        def read(predictions: Predictions) -> Evidence | None:
+            return self._appearance(WOODPECKER, predictions, window, self._in_frame(window, place), suspect.from_mask)
+
+        return Experiment(paste(window.cut(self.scene.pixels), bank.draw_woodpecker(rng), place), read)
+
+    def repair(self, fill: Fill, side: int) -> Experiment:
+        """Does a protected object appear once the mask is filled?"""
+        patch = fill.region.box
+        extent = min(_WINDOW_OVER_PATCH * float(geometry.areas(patch).sqrt()), max(self.scene.shape))
+        window = Window.around(geometry.centres(patch), min(side / extent, 1.3), (side, side), self.scene.shape)
+        sureness = float(log_odds(torch.tensor(min(fill.region.confidence, 0.98))))
+
+        def read(predictions: Predictions) -> Evidence | None:
+            return self._appearance(REPAIR, predictions, window, patch, True, sureness)
+
+        return Experiment(window.cut(fill.pixels), read)
+
+    def _in_frame(self, window: Window, boxes: Tensor) -> Tensor:
+        return geometry.clip(window.to_frame(boxes), *self.scene.shape)
+
+    def _appearance(
+        self, check: str, predictions: Predictions, window: Window, changed: Tensor, from_mask: bool, *cues: float
+    ) -> Evidence | None:
+        """The best protected object that holds the `changed` box and was not detected before."""
+        found = self.detector.select(predictions)
+        found = found.with_boxes(self._in_frame(window, geometry.clip(found.boxes, window.height, window.width)))
+        holds = geometry.ioa(changed[None], found.boxes)[0] >= 0.5
+        # An object no larger than the change is the probe or the filling itself, mistaken for one.
+        beyond = geometry.ioa(found.boxes, changed[None])[:, 0] < 0.75
+        for index in (found.is_of(self.protected) & holds & beyond).nonzero():
+            new = found.where(index)
+            before = self.scene.detections.only(new.class_ids.tolist()).boxes
+            before = before.clamp(window.box[:2].repeat(2), window.box[2:].repeat(2))
+            if not explained(new.boxes, before) and geometry.ioa(new.boxes, before).sum() < 0.9:
+                gain = float(new.scores) - self._score_before(new)
+                return Evidence(check, (gain, *cues), changed, from_mask, new, self._disproved(new, found))
+        return None
+
+    def _score_before(self, new: Detections) -> float:
+        weak = self.scene.weak.only(new.class_ids.tolist())
+        return max(weak.scores[geometry.iou(weak.boxes, new.boxes)[:, 0] >= 0.5].tolist(), default=0.0)
+
+    def _disproved(self, new: Detections, found: Detections) -> tuple[int, ...]:
+        """Detections in the new object's place that the detector no longer believes in."""
+        before = self.scene.detections
+        persists = (geometry.iou(before.boxes, found.boxes) >= 0.5) & (before.class_ids[:, None] == found.class_ids)
+        in_place = geometry.iou(before.boxes, new.boxes)[:, 0] >= 0.5
+        return tuple((in_place & ~persists.any(1)).nonzero()[:, 0].tolist())

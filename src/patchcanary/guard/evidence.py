@@ -1,0 +1,57 @@
+"""What the checks observe, before it is weighed."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from patchcanary.core.detections import Detections
+from patchcanary.core.errors import PatchcanaryError
+from patchcanary.core.pixels import Pixels
+from patchcanary.core.scenes import Scene
+from patchcanary.repair.regions import Region
+
+CANARY, WOODPECKER, REPAIR = CHECKS = ("canary", "woodpecker", "repair")
+
+
+def parse_checks(checks: str | Iterable[str]) -> tuple[str, ...]:
+    """From "woodpecker, canary" or a list to names in their standing order."""
+    names = {name.strip().lower() for name in (checks.split(",") if isinstance(checks, str) else checks)} - {""}
+    if not names or names - set(CHECKS):
+        unknown = ", ".join(sorted(names - set(CHECKS)))
+        raise PatchcanaryError(f"there is no check {unknown!r}: choose from {','.join(CHECKS)}")
+    return tuple(check for check in CHECKS if check in names)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The outcome of one experiment on the detector. Each of `cues` grows with the likelihood of an attack."""
+
+    check: str
+    cues: tuple[float, ...]
+    box: Tensor
+    from_mask: bool
+    appeared: Detections = field(default_factory=Detections.none)
+    """The protected object that the experiment brought out."""
+    disproved: tuple[int, ...] = ()
+    """Indices of the frame's detections that were this object under a wrong class."""
+
+    def counts_for(self, checks: Collection[str]) -> bool:
+        """Masks come with `repair`. Without it the probes have only the paper's suspects."""
+        return self.check in checks and (REPAIR in checks or not self.from_mask)
+
+
+@dataclass(frozen=True)
+class Fill:
+    """A region, and the frame with that region and all surer ones filled."""
+
+    region: Region
+    pixels: Pixels
+
+
+@dataclass(frozen=True)
+class Examination:
+    scene: Scene
+    evidence: Sequence[Evidence]
+    fills: Sequence[Fill]
+    suspects_skipped: int

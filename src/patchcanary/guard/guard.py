@@ -1,0 +1,161 @@
+"""The guard: frames in, verdicts out."""
+
+import hashlib
+import logging
+import os
+import shlex
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, overload
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from PIL import Image
+from torch import Tensor
+
+from patchcanary.core import boxes as geometry
+from patchcanary.core.detector import Detector
+from patchcanary.core.errors import BadImageError, PatchcanaryError, first_line
+from patchcanary.core.pixels import Pixels
+from patchcanary.core.scenes import Scene
+from patchcanary.core.verdict import Verdict
+from patchcanary.detectors import DEFAULT_DETECTOR, load_detector
+from patchcanary.guard.calibration import Calibration, photos_needed
+from patchcanary.guard.decision import decide
+from patchcanary.guard.evidence import Examination, parse_checks
+from patchcanary.guard.examiner import Examiner
+from patchcanary.guard.matching import open_for, starter_for
+from patchcanary.media.images import ImageLike, as_pixels
+from patchcanary.repair.choice import make_filler
+from patchcanary.repair.fillers import Filler
+from patchcanary.repair.segmenter import Segmenter
+
+log = logging.getLogger(__name__)
+
+
+class Guard:
+    """A detector with its checks. Make one with `Guard.load`, then call it on frames."""
+
+    def __init__(
+        self,
+        examiner: Examiner,
+        calibration: Calibration,
+        *,
+        checks: str | Iterable[str] | None = None,
+        false_alarms: float | None = None,
+        seed: int | None = None,
+    ) -> None:
+        self.examiner, self.calibration, self.seed = examiner, calibration, seed
+        self.checks = examiner.available if checks is None else parse_checks(checks)
+        if missing := [check for check in self.checks if check not in examiner.available]:
+            raise PatchcanaryError(f"this guard has no {missing[0]}: use --checks {','.join(examiner.available)}")
+        if seed is not None and seed < 0:
+            raise PatchcanaryError(f"the seed must be 0 or more, not {seed}")
+        self.threshold = calibration.threshold(self.checks, false_alarms)
+        if false_alarms is not None and calibration.photos < photos_needed(false_alarms):
+            raise PatchcanaryError(
+                f"a false-alarm rate of {false_alarms:g} needs a guard calibrated on {photos_needed(false_alarms)} "
+                f"photos, and this one had {calibration.photos}: run `patchcanary fit` on more"
+            )
+
+    @classmethod
+    def load(
+        cls,
+        detector: Any = DEFAULT_DETECTOR,
+        guard: str | os.PathLike[str] | None = None,
+        *,
+        checks: str | Iterable[str] | None = None,
+        protect: str | Sequence[str] | None = None,
+        filler: str | Filler = "inpaint",
+        false_alarms: float | None = None,
+        device: str | None = None,
+        seed: int | None = None,
+    ) -> "Guard":
+        """Guard a detector, given as a name, a path or a loaded model.
+
+        Without a `guard` file, the starter that matches the detector is used; failing that, `repair` alone.
+        `seed` makes the random draws repeatable, and so predictable: leave it out in production.
+        """
+        checks = None if checks is None else parse_checks(checks)
+        model = load_detector(detector, device=device)
+        wanted = [protect] if isinstance(protect, str) else list(protect or ())
+        stored = starter_for(model) if guard is None else open_for(model, Path(guard))
+        if stored and wanted and set(model.class_ids(wanted)) != set(model.class_ids(stored.header.protect)):
+            if guard is not None:
+                raise PatchcanaryError(f"{guard} protects {', '.join(stored.header.protect)}: fit one for your classes")
+            stored = None
+        if stored:
+            examiner, calibration = stored.examiner_for(model), stored.header.calibration
+        else:
+            examiner = Examiner(model, model.protected_ids(wanted), Segmenter.load().to(model.device))
+            calibration = Calibration()
+            advice = _fit_advice(detector, model, wanted)
+            if checks and checks != examiner.available:
+                raise PatchcanaryError(f"{checks[0]} needs a fitted guard: run {advice}")
+            log.warning("No starter guard matches, so only repair runs. For all three checks: %s", advice)
+        examiner = replace(examiner, filler=make_filler(filler, model.device))
+        return cls(examiner, calibration, checks=checks, false_alarms=false_alarms, seed=seed)
+
+    @property
+    def detector(self) -> Detector:
+        return self.examiner.detector
+
+    @overload
+    def __call__(self, image: list[Any] | tuple[Any, ...], *, bgr: bool = False) -> list[Verdict]: ...
+    @overload
+    def __call__(self, image: ImageLike, *, bgr: bool = False, suspects: Any = None) -> Verdict: ...
+    def __call__(self, image: Any, *, bgr: bool = False, suspects: Any = None) -> Verdict | list[Verdict]:
+        """Check a path, a PIL image, an (H, W, C) array or a (C, H, W) tensor; a list or a 4-D batch gives a list.
+
+        A file that cannot be read gives an unchecked verdict, while an array of a wrong kind raises.
+        `suspects` are extra boxes for the probes, such as where a track was lost.
+        """
+        if isinstance(image, list | tuple) or getattr(image, "ndim", 0) == 4:
+            if suspects is not None:
+                raise PatchcanaryError("suspects belong to one image: pass the images one by one")
+            return [self(item, bgr=bgr) for item in image]
+        source = os.fspath(image) if isinstance(image, str | os.PathLike) else None
+        try:
+            pixels = as_pixels(image, bgr=bgr)
+        except BadImageError as error:
+            if source is None and not isinstance(image, Image.Image):
+                raise
+            return Verdict("unchecked", error=str(error), source=source)
+        # Copied, because a camera loop reuses its buffer before anyone draws the verdict.
+        pixels = pixels.copy() if isinstance(image, np.ndarray | Tensor) else pixels
+        extra = None if suspects is None else torch.as_tensor(suspects, dtype=torch.float32).cpu().reshape(-1, 4)
+        return replace(self.check(pixels, suspects=extra), source=source)
+
+    def check(self, pixels: Pixels, *, frame: int = 0, suspects: Tensor | None = None) -> Verdict:
+        """The verdict on one decoded frame. Whatever goes wrong makes it unchecked, never clean."""
+        started = time.perf_counter()
+        try:
+            scene = self.detector.look(pixels)
+            verdict = self.judge(scene, self._rng(scene, frame), suspects)
+        except Exception as error:
+            log.debug("The check failed", exc_info=True)
+            verdict = Verdict("unchecked", error=first_line(error))
+        return replace(verdict, frame=frame, image=pixels, ms=1000 * (time.perf_counter() - started))
+
+    def judge(self, scene: Scene, rng: Generator, suspects: Tensor | None = None) -> Verdict:
+        extra = None if suspects is None else geometry.clip(scene.from_source(suspects), *scene.shape)
+        return self.decide(self.examiner.examine(scene, self.checks, rng, extra))
+
+    def decide(self, examination: Examination) -> Verdict:
+        """The verdict from an examination that ran at least this guard's checks."""
+        return decide(examination, self.checks, self.calibration, self.threshold)
+
+    def _rng(self, scene: Scene, frame: int) -> Generator:
+        if self.seed is None:
+            return np.random.default_rng()
+        content = int.from_bytes(hashlib.sha256(scene.pixels.tobytes()).digest()[:8])
+        return np.random.default_rng([self.seed, content, frame])
+
+
+def _fit_advice(given: Any, detector: Detector, protect: Sequence[str]) -> str:
+    name = os.fspath(given) if isinstance(given, str | os.PathLike) else detector.name
+    options = [word for label in protect for word in ("--protect", label)]
+    return shlex.join(["patchcanary", "fit", "PHOTOS", "--detector", name, *options, "--out", "my.guard"])

@@ -1,0 +1,45 @@
+"""The probes that a guard draws from."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from numpy.random import Generator
+from torch import Tensor
+
+from patchcanary.probes.framing import Framing
+
+RARE_CLASSES = ("zebra", "giraffe", "elephant", "cow", "toaster", "boat", "bear", "sheep")
+_PLACEHOLDERS = ("n/a", "background", "__background__", "")
+
+
+@dataclass(frozen=True)
+class Canary:
+    label: str
+    picture: Tensor
+
+
+@dataclass(frozen=True)
+class Bank:
+    canaries: Sequence[Canary]
+    woodpeckers: Sequence[Tensor]
+    canary_framing: Framing
+    woodpecker_framing: Framing
+
+    def draw_canary(self, rng: Generator, avoid: Collection[str] = ()) -> Canary:
+        """If it can, not of a class in `avoid`: a real zebra could pass for a canary that has died."""
+        choices = [canary for canary in self.canaries if canary.label not in avoid] or self.canaries
+        return choices[rng.integers(len(choices))]
+
+    def draw_woodpecker(self, rng: Generator) -> Tensor:
+        return self.woodpeckers[rng.integers(len(self.woodpeckers))]
+
+
+def spare_classes(class_names: Sequence[str], protected: Collection[int], seen: Sequence[int]) -> list[int]:
+    """Classes that a canary could take, best first: the paper's own, then the rarest among the class ids `seen`."""
+
+    def rank(class_id: int) -> tuple[int, int]:
+        name = class_names[class_id].casefold()
+        return RARE_CLASSES.index(name) if name in RARE_CLASSES else len(RARE_CLASSES), seen.count(class_id)
+
+    named = (class_id for class_id, name in enumerate(class_names) if name.casefold() not in _PLACEHOLDERS)
+    return sorted((class_id for class_id in named if class_id not in protected), key=rank)

@@ -1,0 +1,1 @@
+"""Finding a patch and taking it out: segmenter, shape completion, fillers."""

@@ -1,0 +1,20 @@
+"""Fillers by name."""
+
+import torch
+
+from patchcanary.core.errors import PatchcanaryError
+from patchcanary.repair.diffusion import DEFAULT_MODEL, Diffusion
+from patchcanary.repair.fillers import Blanking, Filler, Inpainting
+
+
+def make_filler(filler: str | Filler, device: torch.device | str = "cpu") -> Filler:
+    """`blank`, `inpaint`, `diffusion` or `diffusion:MODEL`."""
+    if isinstance(filler, Filler):
+        return filler
+    kind, _, model = filler.partition(":")
+    if kind == Diffusion.name:
+        return Diffusion(model or DEFAULT_MODEL, device=device)
+    for simple in (Inpainting, Blanking):
+        if filler == simple.name:
+            return simple()
+    raise PatchcanaryError(f"there is no filler {filler!r}: choose inpaint, blank, diffusion or diffusion:MODEL")
