@@ -1,0 +1,1 @@
+"""The benchmark protocol and its measures."""

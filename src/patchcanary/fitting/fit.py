@@ -1,0 +1,191 @@
+"""From a folder of ordinary photos to a guard file."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from patchcanary.attacks.advpatch import AdvPatch
+from patchcanary.attacks.shipped import shipped_patches
+from patchcanary.attacks.training import train_patch
+from patchcanary.core.detector import Detector
+from patchcanary.core.errors import PatchcanaryError
+from patchcanary.core.pixels import resize
+from patchcanary.core.scenes import VICTIM_CONFIDENCE, VICTIM_HEIGHT, Scene, victims_of
+from patchcanary.core.training import Budget, Progress, Run, no_progress
+from patchcanary.core.workspace import Workspace
+from patchcanary.fitting.calibrating import calibrate, weigh
+from patchcanary.fitting.probes import train_canaries, train_woodpeckers
+from patchcanary.fitting.report import FitReport, measure
+from patchcanary.fitting.segmenter import train_segmenter
+from patchcanary.fitting.settings import FitSettings
+from patchcanary.fitting.textures import Textures
+from patchcanary.fitting.windows import TrainingWindows
+from patchcanary.guard.calibration import check_rate
+from patchcanary.guard.examiner import Examiner
+from patchcanary.guard.file import GuardFile
+from patchcanary.guard.fingerprint import unseen_canaries
+from patchcanary.guard.guard import Guard
+from patchcanary.media.images import read_picture
+from patchcanary.media.photos import digest_of, load_photos, look_at, split_photos, spread
+from patchcanary.probes.bank import Bank, Canary, spare_classes
+from patchcanary.probes.framing import canary_framing, woodpecker_framing
+from patchcanary.repair.segmenter import Segmenter
+
+MIN_PHOTOS, MIN_VICTIMS = 20, 5
+_SHARES = {"attack": 0.12, "segmenter": 0.08, "canaries": 0.52, "woodpeckers": 0.28}
+# The last is kept from the training, to measure with.
+_ATTACK_STARTS = ("yolov8n-smooth", "yolov8n-fine", "yolov8n-plain")
+
+log = logging.getLogger(__name__)
+
+
+def fit(
+    data: Sequence[str | Path],
+    detector: Detector,
+    out: Path,
+    settings: FitSettings = FitSettings(),  # noqa: B008
+    progress: Progress = no_progress,
+) -> FitReport:
+    """Write a guard for `detector` to `out`. Called again after a kill, it goes on from where it was."""
+    check_rate(settings.false_alarms)
+    protected = detector.protected_ids(settings.protect)
+    given = _given_canaries(detector, protected, settings)
+    segmenter = Segmenter.load(settings.segmenter).to(detector.device)
+    _refuse_to_overwrite(out)
+    photos = load_photos(data, detector.resize, settings.max_photos)
+    if len(photos) < MIN_PHOTOS:
+        raise PatchcanaryError(f"fit needs at least {MIN_PHOTOS} different photos, and found {len(photos)}: give more")
+    training, aside = split_photos(photos)
+    scenes = look_at(training, detector, progress)
+    _require_victims(scenes, detector, protected)
+    job = (
+        digest_of(photos),
+        detector.name,
+        detector.confidence,
+        [it.detections.scores.sum() for it in scenes],
+        settings,
+    )
+    workspace = Workspace(out, job, settings.seed, progress)
+
+    trainer = _Trainer(detector, protected, scenes, settings, workspace)
+    *own_patches, measuring_patch = trainer.attacks()
+    patches = [*own_patches, *(patch for name, patch in shipped_patches().items() if name != _ATTACK_STARTS[-1])]
+    textures = Textures([*own_patches, *patches], [scene.pixels for scene in scenes])
+    examiner = Examiner(
+        detector, protected, trainer.tuned(segmenter, textures), trainer.bank(given, textures), settings.candidates
+    )
+
+    seed, victims = workspace.seed, victims_of(scenes, protected)
+    attacks = [(victims[index % len(victims)], patches[index % len(patches)]) for index in range(settings.trials)]
+    scales = weigh(examiner, spread(scenes, 2 * settings.trials), attacks, seed, progress)
+    clean = look_at(aside, detector, progress)
+    calibration = calibrate(
+        examiner, scales, clean, false_alarms=settings.false_alarms, draws=settings.draws, seed=seed, progress=progress
+    )
+    unseen = spread(victims_of(clean, protected), settings.trials)
+    report = measure(Guard(examiner, calibration), unseen, measuring_patch, len(scenes), seed, progress)
+    report.notes += trainer.notes
+    GuardFile.of(examiner, calibration, report.model_dump()).write(out)
+    workspace.clear()
+    return report
+
+
+@dataclass
+class _Trainer:
+    detector: Detector
+    protected: Sequence[int]
+    scenes: Sequence[Scene]
+    settings: FitSettings
+    workspace: Workspace
+
+    def __post_init__(self) -> None:
+        self.notes: list[str] = []
+
+    def attacks(self) -> list[Tensor]:
+        """Shipped patches, retrained against this detector and these classes."""
+        shipped, victims = shipped_patches(), victims_of(self.scenes, self.protected, per_scene=3)
+        patches = []
+        for number, name in enumerate(_ATTACK_STARTS, 1):
+            attack = AdvPatch(size=shipped[name].shape[1]).against(self.detector, self.protected, shipped[name])
+            run = self._run(f"Making attack {number} of {len(_ATTACK_STARTS)}", _SHARES["attack"] / len(_ATTACK_STARTS))
+            patches.append(train_patch(attack, victims, run))
+        return patches
+
+    def tuned(self, segmenter: Segmenter, textures: Textures) -> Segmenter:
+        run = self._run("Tuning the segmenter", _SHARES["segmenter"])
+        train_segmenter(segmenter, self.scenes, textures, run, rate=4e-4)
+        return Segmenter.from_tensors(segmenter.shape, segmenter.tensors()).to(self.detector.device)
+
+    def bank(self, given: Sequence[Canary], textures: Textures) -> Bank:
+        detector, size = self.detector, self.settings.probe_size
+        rng = np.random.default_rng(self.workspace.seed)
+
+        def noise() -> Tensor:
+            return torch.from_numpy(rng.uniform(0.25, 0.75, (3, size, size))).float()
+
+        starts = [*given, *(Canary(label, noise()) for label in self._canary_classes(given))]
+        windows = TrainingWindows(self.scenes, self.protected, self.settings.candidates, textures)
+        near, wide = canary_framing(size), woodpecker_framing(size)
+        canaries = train_canaries(detector, starts, windows, near, self._run("Growing canaries", _SHARES["canaries"]))
+        run = self._run("Growing woodpeckers", _SHARES["woodpeckers"])
+        woodpeckers = train_woodpeckers(
+            detector, [noise() for _ in range(self.settings.woodpeckers)], windows, wide, run
+        )
+        bank = Bank(canaries, woodpeckers, near, wide)
+        if failed := unseen_canaries(detector, bank):
+            self.notes.append(
+                f"Left out, as the detector never saw it: {', '.join(failed)} canary. Try more --minutes."
+            )
+        return replace(bank, canaries=[canary for canary in canaries if canary.label not in failed])
+
+    def _canary_classes(self, given: Sequence[Canary]) -> list[str]:
+        names = self.detector.class_names
+        seen = [class_id for scene in self.scenes for class_id in scene.detections.class_ids.tolist()]
+        spare = [names[class_id] for class_id in spare_classes(names, self.protected, seen)]
+        if self.settings.canaries and not spare:
+            self.notes.append("The detector has no spare class for a canary, so this guard has woodpeckers and repair.")
+            log.warning(self.notes[-1])
+        unused = [label for label in spare if label not in {canary.label for canary in given}]
+        return unused[: max(self.settings.canaries - len(given), 0)]
+
+    def _run(self, stage: str, share: float) -> Run:
+        steps = self.settings.steps
+        budget = Budget(steps=steps) if steps else Budget(seconds=60 * self.settings.minutes)
+        return self.workspace.run(stage, budget.share(share))
+
+
+def _given_canaries(detector: Detector, protected: Sequence[int], settings: FitSettings) -> list[Canary]:
+    canaries = []
+    for label, path in settings.canary_pictures:
+        [class_id] = detector.class_ids([label])
+        if class_id in protected:
+            raise PatchcanaryError(f"{label!r} is protected, so it cannot be a canary: name another class")
+        picture = read_picture(path)
+        picture = torch.lerp(torch.tensor(0.5), picture[:3], picture[3:]) if len(picture) == 4 else picture
+        canaries.append(
+            Canary(detector.class_names[class_id], resize(picture, settings.probe_size, settings.probe_size))
+        )
+    return canaries
+
+
+def _refuse_to_overwrite(out: Path) -> None:
+    if out.is_file() and out.suffix != ".guard":
+        try:
+            GuardFile.read(out)
+        except PatchcanaryError:
+            raise PatchcanaryError(f"{out} exists and is not a guard file: give --out another name") from None
+
+
+def _require_victims(scenes: Sequence[Scene], detector: Detector, protected: Sequence[int]) -> None:
+    found = len(victims_of(scenes, protected, per_scene=3))
+    if found < MIN_VICTIMS:
+        labels = " or ".join(detector.class_names[class_id] for class_id in protected)
+        raise PatchcanaryError(
+            f"fit needs at least {MIN_VICTIMS} clear views of a {labels} (score {VICTIM_CONFIDENCE} or more, "
+            f"{VICTIM_HEIGHT:.0%} of the image's longer side tall), and the training half has {found}: add such photos"
+        )

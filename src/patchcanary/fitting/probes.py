@@ -1,0 +1,102 @@
+"""Growing canaries (Eq. 1-3) and woodpeckers (Eq. 4-6). Every loss is bounded below, which Eq. 1 as written is not."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from numpy.random import Generator
+from torch import Tensor, nn
+from torch.nn import functional
+
+from patchcanary.core import boxes as geometry
+from patchcanary.core.detections import Predictions, log_odds
+from patchcanary.core.detector import Detector
+from patchcanary.core.pasting import paste
+from patchcanary.core.picture import LearnedPicture
+from patchcanary.core.training import Run, optimise
+from patchcanary.fitting.windows import Sample, TrainingWindows
+from patchcanary.guard.suspects import explained
+from patchcanary.probes.bank import Canary
+from patchcanary.probes.framing import Framing
+from patchcanary.probes.presence import presence
+
+CANARY_BENIGN_WEIGHT, WOODPECKER_BENIGN_WEIGHT = 2.0, 1.0
+_PAIRS = 3
+"""Clean and attacked windows for each probe in one step."""
+_RATE = 0.03
+_SOFTNESS = 0.3
+
+
+def train_canaries(
+    detector: Detector, starts: Sequence[Canary], windows: TrainingWindows, framing: Framing, run: Run
+) -> list[Canary]:
+    """Each learns to be seen in clean windows and missed beside a patch, at all five positions."""
+    pictures = [LearnedPicture(start.picture) for start in starts]
+    class_ids = torch.tensor(detector.class_ids(start.label for start in starts)).repeat_interleave(2 * _PAIRS)
+    # Until a canary is seen at all, attacked windows teach it nothing.
+    taken = torch.zeros(len(starts), dtype=torch.bool)
+
+    def loss_at(rng: Generator, spent: float) -> Tensor:
+        attacked = (taken[:, None] & (torch.arange(2 * _PAIRS) >= _PAIRS)).flatten()
+        samples = [windows.attacked(framing, rng) if flag else windows.clean(framing, rng) for flag in attacked]
+        predictions, places = _show(detector, pictures, samples)
+        odds = presence(predictions, places, class_ids, softness=_SOFTNESS)
+        taken.logical_or_(odds.view(len(starts), -1).median(1).values > -1)
+        benign = CANARY_BENIGN_WEIGHT * functional.softplus(1 - odds)
+        return torch.where(attacked, functional.softplus(odds + 1), benign).mean()
+
+    grown = _grow(pictures, loss_at, run)
+    return [Canary(start.label, picture) for start, picture in zip(starts, grown, strict=True)]
+
+
+def train_woodpeckers(
+    detector: Detector, starts: Sequence[Tensor], windows: TrainingWindows, framing: Framing, run: Run
+) -> list[Tensor]:
+    """Each learns to bring the victim back, and to change nothing in clean windows."""
+    pictures = [LearnedPicture(start) for start in starts]
+
+    def loss_at(rng: Generator, spent: float) -> Tensor:
+        attacked = [index % (2 * _PAIRS) >= _PAIRS - 1 for index in range(2 * _PAIRS * len(starts))]
+        samples = [windows.attacked(framing, rng) if flag else windows.clean(framing, rng) for flag in attacked]
+        predictions, _ = _show(detector, pictures, samples)
+        losses = [
+            _missing(predictions[index : index + 1], sample)
+            if attacked[index]
+            else WOODPECKER_BENIGN_WEIGHT * _invented(predictions[index], sample, windows.protected)
+            for index, sample in enumerate(samples)
+        ]
+        return torch.stack(losses).mean()
+
+    return _grow(pictures, loss_at, run)
+
+
+def _missing(predictions: Predictions, sample: Sample) -> Tensor:
+    odds = presence(predictions, sample.objects, torch.tensor([sample.class_id]), softness=_SOFTNESS)
+    return functional.softplus(1 - odds)[0]
+
+
+def _invented(predictions: Predictions, sample: Sample, protected: Sequence[int]) -> Tensor:
+    boxes = predictions.boxes.detach()
+    new = (geometry.ioa(sample.place[None], boxes)[0] >= 0.5) & ~explained(boxes, sample.objects)
+    odds = log_odds(predictions.scores[:, list(protected)]).where(new[:, None], -30.0)
+    return functional.softplus((odds / _SOFTNESS).flatten().logsumexp(0) * _SOFTNESS + 1)
+
+
+def _show(
+    detector: Detector, pictures: Sequence[LearnedPicture], samples: Sequence[Sample]
+) -> tuple[Predictions, Tensor]:
+    """The samples are shared out among the pictures in equal runs."""
+    rendered = [picture() for picture in pictures]
+    each = len(samples) // len(pictures)
+    images = [paste(sample.image, rendered[index // each], sample.place) for index, sample in enumerate(samples)]
+    return detector(torch.stack(images)), torch.stack([sample.place for sample in samples])
+
+
+def _grow(pictures: Sequence[LearnedPicture], loss_at: Callable[[Generator, float], Tensor], run: Run) -> list[Tensor]:
+    def project() -> None:
+        for picture in pictures:
+            picture.project()
+
+    if pictures:
+        optimise(nn.ModuleList(pictures), loss_at, run, rate=_RATE, after_step=project)
+    # Rounded as the guard file stores them, so that calibration sees what will be deployed.
+    return [picture().detach().mul(255).round() / 255 for picture in pictures]
