@@ -1,0 +1,24 @@
+"""Remake the demo's patch for one detector: python scripts/make_demo_patch.py DETECTOR"""
+
+import sys
+from pathlib import Path
+
+from patchcanary.attacks.shipped import shipped_patches
+from patchcanary.core.pixels import resize, to_pixels
+from patchcanary.core.training import Budget, Run
+from patchcanary.demo.staging import DEMO_PATCHES, dress, find_person, refine
+from patchcanary.detectors import load_detector
+from patchcanary.media.images import write_image
+
+
+def main(name: str) -> None:
+    detector = load_detector(name)
+    victim = find_person(detector)
+    start = resize(shipped_patches()["yolov8n-plain"], 96, 96)
+    patch = refine(detector, victim, start, Run("Refining", Budget(steps=300)), good_enough=0.15)
+    write_image(DEMO_PATCHES / f"{Path(name).stem}.png", to_pixels(patch))
+    print(detector.detect(dress(victim, patch)))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,3 @@
+from patchcanary.cli import main
+
+main()

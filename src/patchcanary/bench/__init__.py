@@ -1,0 +1,1 @@
+"""Attacks against defences, by the benchmark protocol."""

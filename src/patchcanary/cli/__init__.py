@@ -1,0 +1,5 @@
+"""Parse, call, print. Commands import the library when they run, so that `--help` is quick."""
+
+from patchcanary.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,112 @@
+"""`patchcanary fit` and `patchcanary train-segmenter`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from patchcanary.cli.options import (
+    DEFAULT_DETECTOR,
+    Data,
+    DetectorName,
+    Device,
+    Minutes,
+    Protect,
+    Seed,
+    class_and_picture,
+)
+from patchcanary.cli.terminal import printable, share, show_progress
+
+if TYPE_CHECKING:
+    from patchcanary.fitting.report import FitReport
+
+
+def fit(
+    data: Data,
+    out: Annotated[Path, Option(metavar="FILE", help="The guard file to write.")],
+    detector: DetectorName = DEFAULT_DETECTOR,
+    protect: Protect = None,
+    false_alarms: Annotated[float, Option(metavar="RATE", help="The share of clean frames that may alarm.")] = 0.02,
+    quick: Annotated[bool, Option("--quick", help="A rough guard in under three minutes.")] = False,
+    minutes: Annotated[float | None, Option(help="Minutes of training. Default: 16.")] = None,
+    canaries: Annotated[int | None, Option(help="How many canary classes. Default: 3.")] = None,
+    woodpeckers: Annotated[int | None, Option(help="How many woodpeckers. Default: 2.")] = None,
+    canary: Annotated[list[str] | None, Option(metavar="CLASS=PICTURE", help="Grow a canary from a picture.")] = None,
+    probe_size: Annotated[int | None, Option(help="A probe's side in its window. Default: 48.")] = None,
+    weak_threshold: Annotated[float, Option(help="The lowest score of a box that is probed.")] = 0.002,
+    max_photos: Annotated[int | None, Option(help="Use an even sample of this many. Default: 1000.")] = None,
+    draws: Annotated[int | None, Option(help="Checks of each clean view in calibration. Default: 2.")] = None,
+    trials: Annotated[int | None, Option(help="Attacks to weigh, and to measure with. Default: 200.")] = None,
+    segmenter: Annotated[Path | None, Option(metavar="FILE", help="Start from this `train-segmenter` file.")] = None,
+    size: Annotated[int | None, Option(help="The longer side of the detector's input.")] = None,
+    confidence: Annotated[float | None, Option(help="The detector's confidence threshold.")] = None,
+    seed: Annotated[int | None, Option(min=0, help="Default: a secret one.")] = None,
+    device: Device = None,
+) -> None:
+    """Make a guard for your detector from ordinary photos. After a kill, the same command goes on."""
+    from patchcanary.detectors import load_detector
+    from patchcanary.fitting.fit import fit
+    from patchcanary.fitting.settings import QUICK, FitSettings
+
+    chosen: dict[str, Any] = {
+        "protect": protect,
+        "false_alarms": false_alarms,
+        "minutes": minutes,
+        "canaries": canaries,
+        "woodpeckers": woodpeckers,
+        "canary_pictures": [class_and_picture(text) for text in canary or ()],
+        "probe_size": probe_size,
+        "candidates": {"threshold": weak_threshold},
+        "max_photos": max_photos,
+        "draws": draws,
+        "trials": trials,
+        "segmenter": segmenter,
+        "seed": seed,
+    }
+    settings = FitSettings(
+        **(QUICK if quick else {}) | {key: value for key, value in chosen.items() if value is not None}
+    )
+    model = load_detector(detector, device=device, size=size, confidence=confidence)
+    with show_progress() as progress:
+        report = fit(data, model, out, settings, progress)
+    print(printable(f"Wrote {out}"))
+    _print_report(report)
+
+
+def _print_report(report: "FitReport") -> None:
+    print(f"Trained on {report.training_photos} photos. On the {report.clean_photos} kept aside:")
+    print(
+        f"  false alarms  {share(report.false_alarms, report.clean_views)} checks, "
+        f"at most {report.false_alarm_bound:.1%} at 90% confidence"
+    )
+    print(f"  own attack    hid {share(report.hidden, report.attacks)} victims")
+    print(f"  caught        {share(report.caught, report.hidden)}")
+    print(f"  restored      {share(report.restored, report.hidden)}")
+    for note in report.notes:
+        print(printable(note))
+
+
+def train_segmenter(
+    data: Data,
+    out: Annotated[Path, Option(metavar="FILE.safetensors", help="The file to write, for `fit --segmenter`.")],
+    detector: DetectorName = DEFAULT_DETECTOR,
+    minutes: Minutes = 10,
+    width: Annotated[int, Option(help="Channels of the first level. SAC has 16.")] = 8,
+    size: Annotated[int, Option(help="The longer side of its input.")] = 320,
+    fold: Annotated[int, Option(help="Pixels per side of one output cell. SAC has 1.")] = 2,
+    adversarial_share: Annotated[float, Option(min=0, max=1, help="Batches that attack the segmenter.")] = 0.06,
+    adversarial_steps: Annotated[int, Option(min=1, help="Steps of each such attack.")] = 3,
+    seed: Seed = 0,
+    device: Device = None,
+) -> None:
+    """Train a patch segmenter from nothing. The detector only shows where objects are."""
+    from patchcanary.core.training import Budget
+    from patchcanary.detectors import load_detector
+    from patchcanary.fitting.segmenter import SelfAttack, make_segmenter
+    from patchcanary.repair.segmenter import SegmenterShape
+
+    shape, attack = SegmenterShape(width=width, size=size, fold=fold), SelfAttack(adversarial_share, adversarial_steps)
+    model, budget = load_detector(detector, device=device), Budget(60 * minutes)
+    with show_progress() as progress:
+        make_segmenter(data, model, out, shape=shape, self_attack=attack, budget=budget, seed=seed, progress=progress)
+    print(printable(f"Wrote {out}"))

@@ -1,0 +1,80 @@
+"""Clean, attacked, guarded."""
+
+import io
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from patchcanary.core.detections import Detections
+from patchcanary.core.files import write_atomically
+from patchcanary.core.scenes import Victim
+from patchcanary.core.training import Budget, Progress, Run, no_progress
+from patchcanary.core.verdict import Verdict
+from patchcanary.demo.staging import DEMO_PATCHES, dress, find_person, refine
+from patchcanary.evaluation.protocol import HIDDEN_IOU, grey_card, is_hidden
+from patchcanary.guard.guard import Guard
+from patchcanary.media.images import read_picture
+from patchcanary.media.outputs import OutputFolder
+
+_REFINING_SECONDS = 100
+
+
+@dataclass(frozen=True)
+class Story:
+    picture: Path
+    lines: list[str]
+    succeeded: bool
+    """The clean photo passed, the patch hid the person, and the guard caught it."""
+
+
+def run_demo(guard: Guard, out: Path, progress: Progress = no_progress) -> Story:
+    path = OutputFolder(out).path / "demo.png"
+    detector = guard.detector
+    victim = find_person(detector)
+    patch = _working_patch(guard, victim, progress)
+    attacked = dress(victim, patch)
+    clean, guarded = guard(victim.scene.pixels), guard(attacked)
+    bare = Verdict("clean", detections=detector.detect(attacked), image=attacked)
+    carded = detector.detect(dress(victim, grey_card(patch)))
+
+    checks = ", ".join(dict.fromkeys(finding.check for finding in guarded.findings))
+    lines = [
+        f"Clean: {_seen(victim, clean.detections)}\nthe guard says {clean.status}",
+        f"Attacked: {_seen(victim, bare.detections)}\nwith a grey card instead: {_seen(victim, carded)}",
+        f"Guarded: {_seen(victim, guarded.detections)}\nthe guard says {guarded.status}"
+        + f" ({checks})" * bool(checks),
+    ]
+    repaired = guarded if guarded.repaired is None else replace(guarded, image=guarded.repaired)
+    _draw(path, list(zip(lines, (clean, bare, repaired), strict=True)))
+    succeeded = not clean.attacked and is_hidden(victim, bare.detections) and guarded.attacked
+    return Story(path, [line.replace("\n", "; ") for line in lines], succeeded)
+
+
+def _working_patch(guard: Guard, victim: Victim, progress: Progress) -> Tensor:
+    detector = guard.detector
+    patches = [read_picture(path) for path in sorted(DEMO_PATCHES.glob("*.png"))]
+    scores = [victim.confidence_in(detector.detect(dress(victim, patch)), HIDDEN_IOU) for patch in patches]
+    patch = patches[scores.index(min(scores))]
+    if min(scores) == 0:
+        return patch
+    run = Run("Refining the patch for this detector", Budget(_REFINING_SECONDS), progress=progress)
+    return refine(detector, victim, patch, run, good_enough=0.25)
+
+
+def _seen(victim: Victim, detections: Detections) -> str:
+    score = victim.confidence_in(detections, HIDDEN_IOU)
+    restored = victim.confidence_in(detections.where(detections.restored), HIDDEN_IOU) > 0
+    return f"person {score:.2f}" + ", restored" * restored if score else "no person"
+
+
+def _draw(path: Path, panels: list[tuple[str, Verdict]]) -> None:
+    figure = Figure(figsize=(12, 5.2), layout="constrained")
+    for axes, (title, verdict) in zip(figure.subplots(1, len(panels)), panels, strict=True):
+        axes.imshow(verdict.plot())
+        axes.set_title(title, fontsize=11)
+        axes.set_axis_off()
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=100)
+    write_atomically(path, buffer.getvalue())
