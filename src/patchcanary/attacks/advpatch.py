@@ -16,12 +16,12 @@ from patchcanary.core.pixels import resize
 
 
 class AdvPatch(BaseModel, frozen=True):
-    size: int = Field(64, ge=8, le=600)
+    size: int = Field(default=64, ge=8, le=600)
     """The patch's side in pixels."""
-    smoothness: float = Field(2.5, ge=0)
-    printability: float = Field(0.01, ge=0)
+    smoothness: float = Field(default=2.5, ge=0)
+    printability: float = Field(default=0.01, ge=0)
     wrong_class: str | None = None
-    seed: int = Field(0, ge=0)
+    seed: int = Field(default=0, ge=0)
 
     def wrong_class_id(self, detector: Detector, class_ids: Sequence[int]) -> int | None:
         if self.wrong_class is None:
@@ -37,7 +37,7 @@ class AdvPatch(BaseModel, frozen=True):
             start = torch.from_numpy(np.random.default_rng(self.seed).uniform(0.4, 0.6, (3, self.size, self.size)))
         wrong = self.wrong_class_id(detector, class_ids)
         return Attack(
-            LearnedPicture(resize(start.float(), self.size, self.size)),
+            LearnedPicture(resize(start[:3].float(), self.size, self.size)),
             hide(detector, class_ids) if wrong is None else misclassify(detector, class_ids, wrong),
             smoothness=self.smoothness,
             printability=self.printability,

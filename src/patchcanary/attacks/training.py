@@ -12,6 +12,7 @@ from patchcanary.attacks.placement import Placement
 from patchcanary.attacks.printability import median_filter, non_printability, total_variation
 from patchcanary.attacks.rendering import Rendering
 from patchcanary.core import boxes as geometry
+from patchcanary.core.chance import pick
 from patchcanary.core.picture import LearnedPicture
 from patchcanary.core.scenes import Victim
 from patchcanary.core.training import Run, optimise
@@ -48,7 +49,7 @@ def train_patch(attack: Attack, victims: Sequence[Victim], run: Run) -> Tensor:
         largest = 1 + min(int(spent * 5), len(_PORTRAIT_WINDOWS) - 2)
         shape = _PORTRAIT_WINDOWS[rng.integers(max(largest - 2, 0), largest + 1)]
         patch = attack.patch()
-        samples = [_worn(attack, patch, victims[rng.integers(len(victims))], shape, rng) for _ in range(_BATCH)]
+        samples = [_worn(attack, patch, pick(victims, rng), shape, rng) for _ in range(_BATCH)]
         images, boxes = (torch.stack(column) for column in zip(*samples, strict=True))
         return attack.objective(images, boxes) + attack.penalty(patch)
 

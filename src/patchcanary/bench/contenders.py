@@ -11,7 +11,7 @@ from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.scenes import Scene
 from patchcanary.core.verdict import Verdict
 from patchcanary.guard.calibration import DEFAULT_SCALES, Calibration, Scale
-from patchcanary.guard.evidence import CANARY, CHECKS, WOODPECKER, Evidence
+from patchcanary.guard.evidence import CANARY, CHECKS, PAIR, WOODPECKER, Evidence
 from patchcanary.guard.examiner import Examiner
 from patchcanary.guard.guard import Guard
 from patchcanary.guard.suspects import CandidateRule
@@ -50,7 +50,7 @@ def own_families(guard: Guard, names: Sequence[str]) -> list[Family]:
         bank = guard.examiner.bank
         if bank is None or not bank.woodpeckers:
             raise PatchcanaryError(f"{GREY_SQUARE} stands in for a woodpecker, and this guard has none: leave it out")
-        grey = replace(bank, woodpeckers=[torch.full_like(picture, 0.5) for picture in bank.woodpeckers])
+        grey = replace(bank, woodpeckers=[torch.full_like(picture[:3], 0.5) for picture in bank.woodpeckers])
         examiner = replace(guard.examiner, bank=grey)
         families.append(Family(examiner, {GREY_SQUARE: Guard(examiner, guard.calibration, checks=WOODPECKER)}))
     return families
@@ -65,11 +65,15 @@ def outside_family(guard: Guard, canaries: Sequence[tuple[str, Tensor]], woodpec
         return Framing(window=None, probe=pictures[0].shape[1] if pictures else 80)
 
     pictures = [picture for _, picture in canaries]
-    bank = Bank([Canary(*canary) for canary in canaries], woodpeckers, framing(pictures), framing(woodpeckers))
+    bank = Bank([Canary(*canary) for canary in canaries], woodpeckers, framing(pictures), framing(woodpeckers), 1)
     examiner = replace(guard.examiner, bank=bank, candidates=CandidateRule(threshold=0.05, limit=100, as_in_paper=True))
     # The paper's rule: alarm when the canary falls under the detector's threshold, or any new object appears.
     lost = Scale(weights=(1.0,), bias=float(torch.tensor(detector.confidence).logit()))
-    scales = DEFAULT_SCALES | {CANARY: lost, WOODPECKER: Scale(weights=(1.0,), bias=1.0)}
+    scales = DEFAULT_SCALES | {
+        CANARY: lost,
+        WOODPECKER: Scale(weights=(1.0,), bias=1.0),
+        PAIR: Scale(weights=(0, 0), bias=-99),
+    }
     checks = [check for check in examiner.available if check in (CANARY, WOODPECKER)]
     outsider = Guard(examiner, Calibration(scales=scales), checks=checks)
     return Family(examiner, {OUTSIDE: outsider}, is_random=max(len(canaries), len(woodpeckers)) > 1)

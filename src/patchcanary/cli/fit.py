@@ -32,7 +32,7 @@ def fit(
     canaries: Annotated[int | None, Option(help="How many canary classes. Default: 3.")] = None,
     woodpeckers: Annotated[int | None, Option(help="How many woodpeckers. Default: 2.")] = None,
     canary: Annotated[list[str] | None, Option(metavar="CLASS=PICTURE", help="Grow a canary from a picture.")] = None,
-    probe_size: Annotated[int | None, Option(help="A probe's side in its window. Default: 48.")] = None,
+    probe_scale: Annotated[float, Option(help="Enlarge the probes and their windows.")] = 1,
     weak_threshold: Annotated[float, Option(help="The lowest score of a box that is probed.")] = 0.002,
     max_photos: Annotated[int | None, Option(help="Use an even sample of this many. Default: 1000.")] = None,
     draws: Annotated[int | None, Option(help="Checks of each clean view in calibration. Default: 2.")] = None,
@@ -55,7 +55,7 @@ def fit(
         "canaries": canaries,
         "woodpeckers": woodpeckers,
         "canary_pictures": [class_and_picture(text) for text in canary or ()],
-        "probe_size": probe_size,
+        "probe_scale": probe_scale,
         "candidates": {"threshold": weak_threshold},
         "max_photos": max_photos,
         "draws": draws,
@@ -63,9 +63,8 @@ def fit(
         "segmenter": segmenter,
         "seed": seed,
     }
-    settings = FitSettings(
-        **(QUICK if quick else {}) | {key: value for key, value in chosen.items() if value is not None}
-    )
+    given = {key: value for key, value in chosen.items() if value is not None}
+    settings = FitSettings.model_validate((QUICK if quick else {}) | given)
     model = load_detector(detector, device=device, size=size, confidence=confidence)
     with show_progress() as progress:
         report = fit(data, model, out, settings, progress)

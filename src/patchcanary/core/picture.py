@@ -5,21 +5,25 @@ from torch import Tensor, nn
 
 from patchcanary.core.pixels import resize
 
-_COARSE_GAIN = 0.4
-
 
 class LearnedPicture(nn.Module):
-    """Free pixels plus coarser layers, so that a step also moves large shapes, which survive printing and distance."""
+    """Free pixels plus coarser layers, so that a step also moves large shapes, which survive printing and distance.
 
-    def __init__(self, start: Tensor) -> None:
+    A fourth channel, the opacity, is learned like the others.
+    """
+
+    def __init__(self, start: Tensor, coarseness: float = 0.4) -> None:
         super().__init__()
-        height, width = start.shape[1:]
-        self.pixels = nn.Parameter(start[:3].clone())
-        self.coarse = nn.ParameterList(torch.zeros(3, -(-height // cell), -(-width // cell)) for cell in (2, 4, 8))
+        self.coarseness = coarseness
+        channels, height, width = start.shape
+        self.pixels = nn.Parameter(start.clone())
+        self.coarse = nn.ParameterList(
+            torch.zeros(channels, -(-height // cell), -(-width // cell)) for cell in (2, 4, 8)
+        )
 
     def forward(self) -> Tensor:
         height, width = self.pixels.shape[1:]
-        return self.pixels + sum(_COARSE_GAIN * resize(layer, height, width) for layer in self.coarse)
+        return self.pixels + sum(self.coarseness * resize(layer, height, width) for layer in self.coarse)
 
     @torch.no_grad()
     def project(self) -> None:

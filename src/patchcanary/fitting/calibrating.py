@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,7 +15,7 @@ from patchcanary.core.scenes import Scene, Victim
 from patchcanary.core.training import Progress
 from patchcanary.evaluation.protocol import is_hidden, is_on
 from patchcanary.guard.calibration import DEFAULT_SCALES, MAX_RATE, Calibration, Scale
-from patchcanary.guard.evidence import CANARY, CHECKS, Evidence
+from patchcanary.guard.evidence import CANARY, CHECKS, PAIR, Evidence, pairs
 from patchcanary.guard.examiner import Examiner
 
 Cues = tuple[float, ...]
@@ -29,12 +30,13 @@ def weigh(
 ) -> dict[str, Scale]:
     """Put the checks on one scale, so that a check with little to say takes few of the allowed false alarms."""
     rng = np.random.default_rng(seed)
-    clean: list[Evidence] = []
-    attacked: list[Evidence] = []
+    clean: dict[str, list[Cues]] = defaultdict(list)
+    attacked: dict[str, list[Cues]] = defaultdict(list)
     total = len(scenes) + len(attacks)
     for index, scene in enumerate(scenes):
         progress("Weighing the checks", index / total)
-        clean += examiner.examine(scene, examiner.available, rng).evidence
+        for name, cues in _cues(examiner.examine(scene, examiner.available, rng).evidence).items():
+            clean[name] += cues
     for index, (victim, patch) in enumerate(attacks):
         progress("Weighing the checks", (len(scenes) + index + 1) / total)
         pixels, _ = wear(victim.scene.pixels, patch, victim.box[None], rng, rendering=(SHARP, PRINT_LIKE)[index % 2])
@@ -44,12 +46,15 @@ def weigh(
         else:
             # Nothing can appear here, but a canary can still die.
             evidence = examiner.examine(scene, {CANARY} & set(examiner.available), rng, victim.box[None]).evidence
-        best = {it.check: it for it in sorted(evidence, key=Calibration().odds) if is_on(victim, it.box)}
-        attacked += best.values()
-    return {
-        check: fit_scale(*([it.cues for it in side if it.check == check] for side in (clean, attacked)), prior)
-        for check, prior in DEFAULT_SCALES.items()
-    }
+        found = _cues([it for it in evidence if is_on(victim, it.box)])
+        for name, prior in DEFAULT_SCALES.items():
+            attacked[name] += sorted(found[name], key=prior)[-1:]
+    return {name: fit_scale(clean[name], attacked[name], prior) for name, prior in DEFAULT_SCALES.items()}
+
+
+def _cues(evidence: Sequence[Evidence]) -> dict[str, list[Cues]]:
+    alone = {check: [it.cues for it in evidence if it.check == check] for check in CHECKS}
+    return alone | {PAIR: [canary.cues + woodpecker.cues for canary, woodpecker in pairs(evidence)]}
 
 
 def fit_scale(clean: Sequence[Cues], attacked: Sequence[Cues], prior: Scale) -> Scale:
@@ -88,7 +93,7 @@ def calibrate(
     clean = {}
     for count in range(1, len(CHECKS) + 1):
         for checks in itertools.combinations(examiner.available, count):
-            scores = [[weighed.odds(it) for it in view if it.counts_for(checks)] for view in views]
-            highest = sorted((round(max(view), 4) for view in scores if view), reverse=True)
+            strongest = (odds for view in views for odds, _ in weighed.weigh(view, checks)[:1])
+            highest = sorted((round(odds, 4) for odds in strongest), reverse=True)
             clean[",".join(checks)] = highest[: math.ceil(MAX_RATE * len(views))]
     return Calibration(scales=scales, false_alarms=false_alarms, photos=len(scenes), views=2 * draws, clean=clean)

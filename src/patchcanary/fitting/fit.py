@@ -19,7 +19,7 @@ from patchcanary.core.scenes import VICTIM_CONFIDENCE, VICTIM_HEIGHT, Scene, vic
 from patchcanary.core.training import Budget, Progress, Run, no_progress
 from patchcanary.core.workspace import Workspace
 from patchcanary.fitting.calibrating import calibrate, weigh
-from patchcanary.fitting.probes import train_canaries, train_woodpeckers
+from patchcanary.fitting.probes import CANARY_OPACITY, WOODPECKER_OPACITY, train_canaries, train_woodpeckers
 from patchcanary.fitting.report import FitReport, measure
 from patchcanary.fitting.segmenter import train_segmenter
 from patchcanary.fitting.settings import FitSettings
@@ -37,7 +37,7 @@ from patchcanary.probes.framing import canary_framing, woodpecker_framing
 from patchcanary.repair.segmenter import Segmenter
 
 MIN_PHOTOS, MIN_VICTIMS = 20, 5
-_SHARES = {"attack": 0.12, "segmenter": 0.08, "canaries": 0.52, "woodpeckers": 0.28}
+_SHARES = {"attack": 0.1, "segmenter": 0.06, "canaries": 0.5, "woodpeckers": 0.34}
 # The last is kept from the training, to measure with.
 _ATTACK_STARTS = ("yolov8n-smooth", "yolov8n-fine", "yolov8n-plain")
 
@@ -122,19 +122,23 @@ class _Trainer:
         return Segmenter.from_tensors(segmenter.shape, segmenter.tensors()).to(self.detector.device)
 
     def bank(self, given: Sequence[Canary], textures: Textures) -> Bank:
-        detector, size = self.detector, self.settings.probe_size
+        detector, scale = self.detector, self.settings.probe_scale
+        near, wide = canary_framing(scale), woodpecker_framing(scale)
         rng = np.random.default_rng(self.workspace.seed)
 
-        def noise() -> Tensor:
-            return torch.from_numpy(rng.uniform(0.25, 0.75, (3, size, size))).float()
+        def noise(side: int, opacity: float) -> Tensor:
+            return _with_opacity(torch.from_numpy(rng.uniform(0.25, 0.75, (3, side, side))).float(), opacity)
 
-        starts = [*given, *(Canary(label, noise()) for label in self._canary_classes(given))]
+        starts = [*given, *(Canary(label, noise(near.probe, CANARY_OPACITY)) for label in self._canary_classes(given))]
         windows = TrainingWindows(self.scenes, self.protected, self.settings.candidates, textures)
-        near, wide = canary_framing(size), woodpecker_framing(size)
         canaries = train_canaries(detector, starts, windows, near, self._run("Growing canaries", _SHARES["canaries"]))
         run = self._run("Growing woodpeckers", _SHARES["woodpeckers"])
         woodpeckers = train_woodpeckers(
-            detector, [noise() for _ in range(self.settings.woodpeckers)], windows, wide, run
+            detector,
+            [noise(wide.probe, WOODPECKER_OPACITY) for _ in range(self.settings.woodpeckers)],
+            windows,
+            wide,
+            run,
         )
         bank = Bank(canaries, woodpeckers, near, wide)
         if failed := unseen_canaries(detector, bank):
@@ -165,12 +169,14 @@ def _given_canaries(detector: Detector, protected: Sequence[int], settings: FitS
         [class_id] = detector.class_ids([label])
         if class_id in protected:
             raise PatchcanaryError(f"{label!r} is protected, so it cannot be a canary: name another class")
-        picture = read_picture(path)
-        picture = torch.lerp(torch.tensor(0.5), picture[:3], picture[3:]) if len(picture) == 4 else picture
-        canaries.append(
-            Canary(detector.class_names[class_id], resize(picture, settings.probe_size, settings.probe_size))
-        )
+        side = canary_framing(settings.probe_scale).probe
+        picture = _with_opacity(resize(read_picture(path), side, side), CANARY_OPACITY)
+        canaries.append(Canary(detector.class_names[class_id], picture))
     return canaries
+
+
+def _with_opacity(picture: Tensor, opacity: float) -> Tensor:
+    return torch.cat([picture[:3], opacity * (picture[3:] if len(picture) == 4 else torch.ones_like(picture[:1]))])
 
 
 def _refuse_to_overwrite(out: Path) -> None:

@@ -19,28 +19,30 @@ from patchcanary.probes.bank import Canary
 from patchcanary.probes.framing import Framing
 from patchcanary.probes.presence import presence
 
-CANARY_BENIGN_WEIGHT, WOODPECKER_BENIGN_WEIGHT = 2.0, 1.0
-_PAIRS = 3
-"""Clean and attacked windows for each probe in one step."""
-_RATE = 0.03
-_SOFTNESS = 0.3
+CANARY_BENIGN_WEIGHT, WOODPECKER_BENIGN_WEIGHT = 2.0, 2.5
+# A faint canary lets the patch show through and act on it. An opaque one hides the very thing that should kill it.
+CANARY_OPACITY, WOODPECKER_OPACITY = 0.35, 0.8
+_EACH = 4
+"""Clean windows in a step, and as many attacked ones. Every probe is shown on all of them."""
+_RATE, _COARSENESS, _SOFTNESS = 0.012, 0.2, 0.3
 
 
 def train_canaries(
     detector: Detector, starts: Sequence[Canary], windows: TrainingWindows, framing: Framing, run: Run
 ) -> list[Canary]:
-    """Each learns to be seen in clean windows and missed beside a patch, at all five positions."""
-    pictures = [LearnedPicture(start.picture) for start in starts]
-    class_ids = torch.tensor(detector.class_ids(start.label for start in starts)).repeat_interleave(2 * _PAIRS)
-    # Until a canary is seen at all, attacked windows teach it nothing.
-    taken = torch.zeros(len(starts), dtype=torch.bool)
+    """Each learns to be seen in clean windows and missed on a patch, at all five positions."""
+    pictures = [LearnedPicture(start.picture, _COARSENESS) for start in starts]
+    class_ids = torch.tensor(detector.class_ids(start.label for start in starts)).repeat_interleave(2 * _EACH)
+    has_taken = False
 
     def loss_at(rng: Generator, spent: float) -> Tensor:
-        attacked = (taken[:, None] & (torch.arange(2 * _PAIRS) >= _PAIRS)).flatten()
+        nonlocal has_taken
+        # Until the canaries are seen at all, attacked windows teach them nothing.
+        attacked = (torch.arange(2 * _EACH) >= _EACH) & has_taken
         samples = [windows.attacked(framing, rng) if flag else windows.clean(framing, rng) for flag in attacked]
         predictions, places = _show(detector, pictures, samples)
-        odds = presence(predictions, places, class_ids, softness=_SOFTNESS)
-        taken.logical_or_(odds.view(len(starts), -1).median(1).values > -1)
+        odds = presence(predictions, places, class_ids, softness=_SOFTNESS).view(len(pictures), -1)
+        has_taken = has_taken or bool(odds.median() > -1)
         benign = CANARY_BENIGN_WEIGHT * functional.softplus(1 - odds)
         return torch.where(attacked, functional.softplus(odds + 1), benign).mean()
 
@@ -51,18 +53,17 @@ def train_canaries(
 def train_woodpeckers(
     detector: Detector, starts: Sequence[Tensor], windows: TrainingWindows, framing: Framing, run: Run
 ) -> list[Tensor]:
-    """Each learns to bring the victim back, and to change nothing in clean windows."""
-    pictures = [LearnedPicture(start) for start in starts]
+    """Each learns to bring the victim back, and to bring out nothing in clean windows."""
+    pictures = [LearnedPicture(start, _COARSENESS) for start in starts]
 
     def loss_at(rng: Generator, spent: float) -> Tensor:
-        attacked = [index % (2 * _PAIRS) >= _PAIRS - 1 for index in range(2 * _PAIRS * len(starts))]
-        samples = [windows.attacked(framing, rng) if flag else windows.clean(framing, rng) for flag in attacked]
+        samples = [stage(framing, rng) for stage in (windows.clean, windows.attacked) for _ in range(_EACH)]
         predictions, _ = _show(detector, pictures, samples)
         losses = [
             _missing(predictions[index : index + 1], sample)
-            if attacked[index]
+            if index % len(samples) >= _EACH
             else WOODPECKER_BENIGN_WEIGHT * _invented(predictions[index], sample, windows.protected)
-            for index, sample in enumerate(samples)
+            for index, sample in enumerate(samples * len(pictures))
         ]
         return torch.stack(losses).mean()
 
@@ -76,7 +77,7 @@ def _missing(predictions: Predictions, sample: Sample) -> Tensor:
 
 def _invented(predictions: Predictions, sample: Sample, protected: Sequence[int]) -> Tensor:
     boxes = predictions.boxes.detach()
-    new = (geometry.ioa(sample.place[None], boxes)[0] >= 0.5) & ~explained(boxes, sample.objects)
+    new = (geometry.ioa(sample.place[None], boxes)[0] >= 0.4) & ~explained(boxes, sample.objects)
     odds = log_odds(predictions.scores[:, list(protected)]).where(new[:, None], -30.0)
     return functional.softplus((odds / _SOFTNESS).flatten().logsumexp(0) * _SOFTNESS + 1)
 
@@ -84,11 +85,9 @@ def _invented(predictions: Predictions, sample: Sample, protected: Sequence[int]
 def _show(
     detector: Detector, pictures: Sequence[LearnedPicture], samples: Sequence[Sample]
 ) -> tuple[Predictions, Tensor]:
-    """The samples are shared out among the pictures in equal runs."""
-    rendered = [picture() for picture in pictures]
-    each = len(samples) // len(pictures)
-    images = [paste(sample.image, rendered[index // each], sample.place) for index, sample in enumerate(samples)]
-    return detector(torch.stack(images)), torch.stack([sample.place for sample in samples])
+    """Every sample with the first picture, then every sample with the next."""
+    images = [paste(sample.image, it, sample.place) for it in (picture() for picture in pictures) for sample in samples]
+    return detector(torch.stack(images)), torch.stack([sample.place for sample in samples]).repeat(len(pictures), 1)
 
 
 def _grow(pictures: Sequence[LearnedPicture], loss_at: Callable[[Generator, float], Tensor], run: Run) -> list[Tensor]:

@@ -12,23 +12,24 @@ from patchcanary.repair.segmenter import SHIPPED_SEGMENTER
 class FitSettings(BaseModel, frozen=True):
     protect: tuple[str, ...] = ()
     false_alarms: float = 0.02
-    minutes: float = Field(16, gt=0, allow_inf_nan=False)
+    minutes: float = Field(default=16, gt=0, allow_inf_nan=False)
     """Of training. Reading the photos and calibrating come on top."""
-    steps: int | None = Field(None, ge=1)
+    steps: int | None = Field(default=None, ge=1)
     """In place of `minutes`, for a result that does not depend on the machine's speed."""
-    canaries: int = Field(3, ge=0, le=16)
-    woodpeckers: int = Field(2, ge=0, le=16)
+    canaries: int = Field(default=3, ge=0, le=16)
+    woodpeckers: int = Field(default=2, ge=0, le=16)
     canary_pictures: tuple[tuple[str, Path], ...] = ()
     """Classes, and the pictures that their canaries grow from."""
-    probe_size: int = Field(48, ge=24, le=160)
+    probe_scale: float = Field(default=1, ge=0.6, le=3)
+    """Enlarges the probes and their windows, for a detector that needs more pixels."""
     candidates: CandidateRule = CandidateRule()
     segmenter: Path = SHIPPED_SEGMENTER
-    max_photos: int = Field(MAX_PHOTOS, ge=1)
-    draws: int = Field(2, ge=1)
+    max_photos: int = Field(default=MAX_PHOTOS, ge=1)
+    draws: int = Field(default=2, ge=1)
     """Checks of each clean view in calibration."""
-    trials: int = Field(200, ge=1)
+    trials: int = Field(default=200, ge=1)
     """Attacks made to weigh the checks, and again to measure the result."""
-    seed: int | None = Field(None, ge=0)
+    seed: int | None = Field(default=None, ge=0)
     """None takes one from the system, so that nobody can grow the same probes."""
 
 

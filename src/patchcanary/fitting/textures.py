@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from patchcanary.attacks.rendering import Rendering
+from patchcanary.core.chance import pick
 from patchcanary.core.pixels import Pixels, resize, to_tensor
 
 _SIDE = 80
@@ -20,13 +21,20 @@ class Textures:
         self.patches = patches
         self.photos = photos
 
-    def hostile(self, rng: Generator, *, made_up: float = 0.15) -> Tensor:
-        """Something that an attacker might wear. A share `made_up` owes nothing to a trained patch."""
-        if rng.random() < made_up:
+    def potent(self, rng: Generator) -> Tensor:
+        """Mostly near enough to a trained patch to keep its effect on the detector."""
+        kind = rng.random()
+        if kind < 0.12:
+            return self.hostile(rng)
+        return pick(self.patches, rng) if kind < 0.35 else recolour(self._piece(rng), rng, saturation=(0.5, 1.15))
+
+    def hostile(self, rng: Generator) -> Tensor:
+        """Anything that an attacker might wear, including textures that owe nothing to a trained patch."""
+        if rng.random() < 0.15:
             return recolour(_noise(rng) if rng.random() < 0.5 else _blobs(rng), rng)
         kind = rng.random()
         if kind < 0.15:
-            return self.patches[rng.integers(len(self.patches))]
+            return pick(self.patches, rng)
         texture = self._piece(rng)
         if kind < 0.3:
             texture = torch.lerp(texture, self._piece(rng), (_field(rng, 4, 1) * 6).sigmoid())
@@ -34,13 +42,13 @@ class Textures:
             texture = resize(texture.repeat(1, 2, 2), _SIDE, _SIDE)
         elif kind < 0.65:
             # A stand-in for naturalistic patches: a picture of something, with the attack worked into it.
-            picture = _warp(crop_of(self.photos[rng.integers(len(self.photos))], rng), rng)
+            picture = _warp(crop_of(pick(self.photos, rng), rng), rng)
             picture = (picture - picture.mean()) / (picture.std() + 0.03) * rng.uniform(0.18, 0.33) + 0.5
             return (picture + (texture - texture.mean()) * rng.uniform(0.15, 0.7)).clamp(0, 1)
         return recolour(texture, rng)
 
     def _piece(self, rng: Generator) -> Tensor:
-        patch = self.patches[rng.integers(len(self.patches))]
+        patch = pick(self.patches, rng)
         side = round(min(patch.shape[1:]) * min(rng.uniform(0.5, 1.2), 1))
         top, left = (rng.integers(length - side + 1) for length in patch.shape[1:])
         piece = resize(patch[:, top : top + side, left : left + side], _SIDE, _SIDE).rot90(int(rng.integers(4)), (1, 2))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from patchcanary.attacks.placement import Placement
 from patchcanary.core import boxes as geometry
+from patchcanary.core.chance import pick
 from patchcanary.core.pixels import through_jpeg, to_pixels, to_tensor
 from patchcanary.core.scenes import Scene, victims_of
 from patchcanary.fitting.textures import Textures, any_rendering, card, cut_out, recolour
@@ -38,21 +39,23 @@ class TrainingWindows:
 
     def attacked(self, framing: Framing, rng: Generator) -> Sample:
         """A victim with a patch. Its one object is the victim."""
-        victim = self.victims[rng.integers(len(self.victims))]
-        window, place = framing.stage(_misjudged(victim.box, rng), victim.scene.shape, rng)
+        victim = pick(self.victims, rng)
+        window, place = framing.stage(
+            _misjudged(victim.box, rng, 2 if rng.random() < 0.15 else 1), victim.scene.shape, rng
+        )
         wearer = window.from_frame(victim.box)
         rendering = any_rendering(rng, float(window.width / geometry.sizes(window.box)[0]))
-        patch = cut_out(self.textures.hostile(rng, made_up=0.05), rng)
+        patch = cut_out(self.textures.potent(rng), rng)
         image, _ = rendering.draw(_varied(window.cut(victim.scene.pixels), rng), patch, _WORN.box_on(wearer, rng), rng)
         visible = geometry.clip(wearer, window.height, window.width)
         return Sample(_compressed(image, rng), place, visible[None], victim.class_id)
 
     def clean(self, framing: Framing, rng: Generator) -> Sample:
         """Mostly a real suspect in a clean photo; else some other spot, since a mask may point anywhere."""
-        if self.suspects and rng.random() < 0.6:
-            scene, box = self.suspects[rng.integers(len(self.suspects))]
+        if self.suspects and rng.random() < 0.7:
+            scene, box = pick(self.suspects, rng)
         else:
-            scene = self.scenes[rng.integers(len(self.scenes))]
+            scene = pick(self.scenes, rng)
             box = _anywhere(scene, rng)
         window, place = framing.stage(_misjudged(box, rng, 0.5), scene.shape, rng)
         image = _varied(window.cut(scene.pixels), rng)
@@ -62,7 +65,7 @@ class TrainingWindows:
         return Sample(_compressed(image, rng), place, geometry.clip(seen, window.height, window.width))
 
 
-def _misjudged(box: Tensor, rng: Generator, amount: float = 1.0) -> Tensor:
+def _misjudged(box: Tensor, rng: Generator, amount: float) -> Tensor:
     """Weak boxes outline a victim only roughly."""
     move, stretch = torch.tensor(rng.normal(0, amount, (2, 2)), dtype=torch.float32)
     size = geometry.sizes(box)

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, FiniteFloat, model_validator
 from scipy import optimize, stats
 
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.guard.evidence import CANARY, CHECKS, REPAIR, WOODPECKER, Evidence
+from patchcanary.guard.evidence import CANARY, PAIR, REPAIR, WOODPECKER, Evidence, pairs
 
 CONFIDENCE = 0.9
 MAX_RATE = 0.25
@@ -28,7 +28,8 @@ class Scale(BaseModel, frozen=True):
 DEFAULT_SCALES = {
     CANARY: Scale(weights=(1.0,), bias=-1.0),
     WOODPECKER: Scale(weights=(8.0,), bias=-4.0),
-    REPAIR: Scale(weights=(8.0, 1.5), bias=-6.0),
+    PAIR: Scale(weights=(1.0, 6.0), bias=-3.0),
+    REPAIR: Scale(weights=(8.0, 3.0), bias=-3.0),
 }
 
 
@@ -36,22 +37,32 @@ class Calibration(BaseModel, frozen=True):
     """The default is what a detector with no fitted guard gets: fixed scales and a threshold of 0."""
 
     scales: dict[str, Scale] = DEFAULT_SCALES
-    false_alarms: float = Field(0.02, gt=0, le=MAX_RATE)
-    photos: int = Field(0, ge=0)
-    views: int = Field(0, ge=0)
+    false_alarms: float = Field(default=0.02, gt=0, le=MAX_RATE)
+    photos: int = Field(default=0, ge=0)
+    views: int = Field(default=0, ge=0)
     """How many times each clean photo was checked."""
     clean: dict[str, list[FiniteFloat]] = {}
     """For each set of checks, the highest log-odds of the clean views, in falling order."""
 
     @model_validator(mode="after")
     def _has_every_scale(self) -> "Calibration":
-        for check in CHECKS:
+        for check in DEFAULT_SCALES:
             if check not in self.scales or len(self.scales[check].weights) != len(DEFAULT_SCALES[check].weights):
                 raise ValueError(f"the scale of {check} is incomplete")
         return self
 
-    def odds(self, evidence: Evidence) -> float:
-        return self.scales[evidence.check](evidence.cues)
+    def weigh(self, evidence: Iterable[Evidence], checks: Collection[str]) -> list[tuple[float, Evidence]]:
+        """The evidence of these checks with its log-odds, strongest first.
+
+        A canary dies beside many things and a woodpecker brings out real but faint objects, yet both on one suspect
+        is rare. So each counts alone or as half of a pair, whichever is more. A canary that lives is no finding.
+        """
+        counted = [it for it in evidence if it.counts_for(checks)]
+        odds = {id(it): self.scales[it.check](it.cues) for it in counted}
+        for canary, woodpecker in pairs(counted):
+            for half in (canary, woodpecker) if canary.cues[0] > 0 else (woodpecker,):
+                odds[id(half)] = max(odds[id(half)], self.scales[PAIR](canary.cues + woodpecker.cues))
+        return sorted(((odds[id(it)], it) for it in counted), key=lambda weighed: -weighed[0])
 
     def threshold(self, checks: Collection[str], rate: float | None = None) -> float:
         """The lowest whose false-alarm rate is within `rate` at 90% confidence, or else above every clean view."""

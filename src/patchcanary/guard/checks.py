@@ -20,11 +20,13 @@ from patchcanary.probes.presence import presence
 
 _WINDOW_OVER_PATCH = 4.6
 _DEADEST = 8.0
+_SUREST = 0.7
 
 
 @dataclass(frozen=True)
 class Experiment:
-    image: Tensor
+    images: Tensor
+    """(B, 3, H, W) windows."""
     read: Callable[[Predictions], Evidence | None]
 
 
@@ -37,49 +39,60 @@ class Checks:
     scene: Scene
 
     def canary(self, bank: Bank, suspect: Suspect, rng: Generator) -> Experiment:
-        """Is a fragile object still seen, at its own place, beside the suspect?"""
-        canary = bank.draw_canary(rng, avoid={found.label for found in self.scene.detections})
-        window, place = bank.canary_framing.stage(suspect.box, self.scene.shape, rng)
-        class_id = torch.tensor(self.detector.class_ids([canary.label]))
+        """Are fragile objects still seen, each at its own place, on the suspect? Their mean is steadier than one."""
+        canaries = bank.draw_canaries(rng, avoid={found.label for found in self.scene.detections})
+        windows, places = zip(
+            *(bank.canary_framing.stage(suspect.box, self.scene.shape, rng) for _ in canaries), strict=True
+        )
+        class_ids = torch.tensor(self.detector.class_ids(canary.label for canary in canaries))
 
         def read(predictions: Predictions) -> Evidence:
-            batch = Predictions(predictions.boxes[None], predictions.scores[None])
-            death = min(-float(presence(batch, place[None], class_id)), _DEADEST)
-            return Evidence(CANARY, (death,), self._in_frame(window, place), suspect.from_mask)
+            deaths = -presence(predictions, torch.stack(places), class_ids).clamp(min=-_DEADEST)
+            worst = int(deaths.argmax())
+            return Evidence(CANARY, (float(deaths.mean()),), self._in_frame(windows[worst], places[worst]), suspect)
 
-        return Experiment(paste(window.cut(self.scene.pixels), canary.picture, place), read)
+        staged = zip(windows, canaries, places, strict=True)
+        return Experiment(
+            torch.stack([paste(window.cut(self.scene.pixels), it.picture, place) for window, it, place in staged]), read
+        )
 
     def woodpecker(self, bank: Bank, suspect: Suspect, rng: Generator) -> Experiment:
         """Does a protected object appear once a repairing patch is on the suspect?"""
         window, place = bank.woodpecker_framing.stage(suspect.box, self.scene.shape, rng)
 
         def read(predictions: Predictions) -> Evidence | None:
-            return self._appearance(WOODPECKER, predictions, window, self._in_frame(window, place), suspect.from_mask)
+            return self._appearance(WOODPECKER, predictions, window, self._in_frame(window, place), suspect)
 
-        return Experiment(paste(window.cut(self.scene.pixels), bank.draw_woodpecker(rng), place), read)
+        return Experiment(paste(window.cut(self.scene.pixels), bank.draw_woodpecker(rng), place)[None], read)
 
     def repair(self, fill: Fill, side: int) -> Experiment:
         """Does a protected object appear once the mask is filled?"""
         patch = fill.region.box
         extent = min(_WINDOW_OVER_PATCH * float(geometry.areas(patch).sqrt()), max(self.scene.shape))
         window = Window.around(geometry.centres(patch), min(side / extent, 1.3), (side, side), self.scene.shape)
-        sureness = float(log_odds(torch.tensor(min(fill.region.confidence, 0.98))))
+        sureness = float(log_odds(torch.tensor(min(fill.region.confidence, _SUREST))))
 
         def read(predictions: Predictions) -> Evidence | None:
-            return self._appearance(REPAIR, predictions, window, patch, True, sureness)
+            return self._appearance(REPAIR, predictions, window, patch, None, sureness)
 
-        return Experiment(window.cut(fill.pixels), read)
+        return Experiment(window.cut(fill.pixels)[None], read)
 
     def _in_frame(self, window: Window, boxes: Tensor) -> Tensor:
         return geometry.clip(window.to_frame(boxes), *self.scene.shape)
 
     def _appearance(
-        self, check: str, predictions: Predictions, window: Window, changed: Tensor, from_mask: bool, *cues: float
+        self,
+        check: str,
+        predictions: Predictions,
+        window: Window,
+        changed: Tensor,
+        suspect: Suspect | None,
+        *cues: float,
     ) -> Evidence | None:
         """The best protected object that holds the `changed` box and was not detected before."""
-        found = self.detector.select(predictions)
+        found = self.detector.select(predictions[0])
         found = found.with_boxes(self._in_frame(window, geometry.clip(found.boxes, window.height, window.width)))
-        holds = geometry.ioa(changed[None], found.boxes)[0] >= 0.5
+        holds = geometry.ioa(changed[None], found.boxes)[0] >= 0.45
         # An object no larger than the change is the probe or the filling itself, mistaken for one.
         beyond = geometry.ioa(found.boxes, changed[None])[:, 0] < 0.75
         for index in (found.is_of(self.protected) & holds & beyond).nonzero():
@@ -88,7 +101,7 @@ class Checks:
             before = before.clamp(window.box[:2].repeat(2), window.box[2:].repeat(2))
             if not explained(new.boxes, before) and geometry.ioa(new.boxes, before).sum() < 0.9:
                 gain = float(new.scores) - self._score_before(new)
-                return Evidence(check, (gain, *cues), changed, from_mask, new, self._disproved(new, found))
+                return Evidence(check, (gain, *cues), changed, suspect, new, self._disproved(new, found))
         return None
 
     def _score_before(self, new: Detections) -> float:

@@ -21,8 +21,8 @@ from patchcanary.repair.regions import scale_mask
 
 def decide(examination: Examination, checks: tuple[str, ...], calibration: Calibration, threshold: float) -> Verdict:
     scene = examination.scene
-    evidence = sorted((it for it in examination.evidence if it.counts_for(checks)), key=calibration.odds, reverse=True)
-    scores = [float(expit(calibration.odds(it) - threshold)) for it in evidence]
+    weighed = calibration.weigh(examination.evidence, checks)
+    evidence, scores = [it for _, it in weighed], [float(expit(odds - threshold)) for odds, _ in weighed]
     alarms = [it for it, score in zip(evidence, scores, strict=True) if score > 0.5]
     detections = _with_restored(scene.detections, evidence, alarms)
     fills = _patches_among(examination.fills, alarms, detections) if alarms and REPAIR in checks else []

@@ -9,9 +9,12 @@ from patchcanary.core.detections import Detections
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.pixels import Pixels
 from patchcanary.core.scenes import Scene
+from patchcanary.guard.suspects import Suspect
 from patchcanary.repair.regions import Region
 
 CANARY, WOODPECKER, REPAIR = CHECKS = ("canary", "woodpecker", "repair")
+PAIR = "pair"
+"""A canary and a woodpecker on one suspect, weighed together."""
 
 
 def parse_checks(checks: str | Iterable[str]) -> tuple[str, ...]:
@@ -30,7 +33,8 @@ class Evidence:
     check: str
     cues: tuple[float, ...]
     box: Tensor
-    from_mask: bool
+    suspect: Suspect | None = None
+    """What a probe was aimed at."""
     appeared: Detections = field(default_factory=Detections.none)
     """The protected object that the experiment brought out."""
     disproved: tuple[int, ...] = ()
@@ -38,7 +42,13 @@ class Evidence:
 
     def counts_for(self, checks: Collection[str]) -> bool:
         """Masks come with `repair`. Without it the probes have only the paper's suspects."""
-        return self.check in checks and (REPAIR in checks or not self.from_mask)
+        return self.check in checks and (REPAIR in checks or not (self.suspect and self.suspect.from_mask))
+
+
+def pairs(evidence: Sequence[Evidence]) -> list[tuple[Evidence, Evidence]]:
+    """Each canary's evidence with the woodpecker's on the same suspect, where the woodpecker brought something out."""
+    canaries, woodpeckers = ([it for it in evidence if it.check == check] for check in (CANARY, WOODPECKER))
+    return [(canary, other) for canary in canaries for other in woodpeckers if canary.suspect is other.suspect]
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ class Examiner:
             suspects = [candidates[index] for index in drawn] + [
                 Suspect(box, 1) for box in ([] if extra is None else extra)
             ]
-            suspects += self._mask_suspects(scene, fills, suspects)
+            suspects += self._mask_suspects(scene, fills)
             if CANARY in checks:
                 experiments += [lab.canary(self.bank, suspect, canary_rng) for suspect in suspects]
             if WOODPECKER in checks:
@@ -75,22 +75,23 @@ class Examiner:
             fills.append(Fill(regions[index], pixels))
         return fills, len(regions) - len(fills)
 
-    def _mask_suspects(self, scene: Scene, fills: Sequence[Fill], others: Sequence[Suspect]) -> list[Suspect]:
-        """Not masks on a detected object, which hide nobody, nor those at the centre of another suspect."""
-        middles = [geometry.around(geometry.centres(other.box), 1.0) for other in others]
+    def _mask_suspects(self, scene: Scene, fills: Sequence[Fill]) -> list[Suspect]:
+        """Not masks on a detected object, which hide nobody."""
         seen = scene.detections.only(self.protected).boxes
         return [
-            Suspect(wearer_of(patch, scene.shape), fill.region.confidence, from_mask=True)
+            Suspect(wearer_of(fill.region.box, scene.shape), fill.region.confidence, from_mask=True)
             for fill in fills
-            for patch in [fill.region.box]
-            if not (geometry.ioa(patch[None], seen) >= 0.6).any()
-            and not any(geometry.ioa(middle[None], patch[None]) > 0.5 for middle in middles)
+            if not (geometry.ioa(fill.region.box[None], seen) >= 0.6).any()
         ]
 
     def _run(self, experiments: Sequence[Experiment]) -> Iterator[Evidence]:
         by_shape = defaultdict(list)
         for experiment in experiments:
-            by_shape[experiment.image.shape].append(experiment)
+            by_shape[experiment.images.shape[1:]].append(experiment)
         for batch in by_shape.values():
-            predictions = self.detector(torch.stack([experiment.image for experiment in batch]))
-            yield from filter(None, (experiment.read(predictions[index]) for index, experiment in enumerate(batch)))
+            predictions = self.detector(torch.cat([experiment.images for experiment in batch]))
+            for experiment in batch:
+                count = len(experiment.images)
+                if evidence := experiment.read(predictions[:count]):
+                    yield evidence
+                predictions = predictions[count:]

@@ -43,7 +43,7 @@ class Fingerprint:
 def unseen_canaries(detector: Detector, bank: Bank) -> list[str]:
     """The canaries that the detector misses on plain backgrounds, where nothing should harm them."""
     side, probe = bank.canary_framing.window or _SHOWN_SIDE, bank.canary_framing.probe
-    backgrounds = [torch.full((3, side, side), grey) for grey in (0.3, 0.6)]
+    backgrounds = [torch.full((3, side, side), grey) for grey in (0.2, 0.4, 0.6)]
     places = geometry.around(torch.full((len(backgrounds), 2), side / 2), probe)
     missed = []
     for canary in bank.canaries:

@@ -27,8 +27,8 @@ class Suspect:
 class CandidateRule(BaseModel, frozen=True):
     """How weak boxes become suspects: the paper's candidate boxes."""
 
-    threshold: float = Field(0.002, ge=WEAK_FLOOR, lt=1)
-    limit: int = Field(4, ge=1, le=100)
+    threshold: float = Field(default=0.002, ge=WEAK_FLOOR, lt=1)
+    limit: int = Field(default=4, ge=1, le=100)
     """At most this many are probed in one frame."""
     as_in_paper: bool = False
     """Merge into enclosing boxes, and take only boxes whose top class is protected."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from numpy.random import Generator
 from torch import Tensor
 
+from patchcanary.core.chance import pick
 from patchcanary.probes.framing import Framing
 
 RARE_CLASSES = ("zebra", "giraffe", "elephant", "cow", "toaster", "boat", "bear", "sheep")
@@ -24,14 +25,17 @@ class Bank:
     woodpeckers: Sequence[Tensor]
     canary_framing: Framing
     woodpecker_framing: Framing
+    canaries_per_suspect: int = 3
 
-    def draw_canary(self, rng: Generator, avoid: Collection[str] = ()) -> Canary:
-        """If it can, not of a class in `avoid`: a real zebra could pass for a canary that has died."""
+    def draw_canaries(self, rng: Generator, avoid: Collection[str] = ()) -> list[Canary]:
+        """If it can, none of a class in `avoid`: a real zebra could pass for a canary that has died."""
         choices = [canary for canary in self.canaries if canary.label not in avoid] or self.canaries
-        return choices[rng.integers(len(choices))]
+        # Every choice takes a turn before any takes a second.
+        order = rng.permutation(len(choices))
+        return [choices[order[turn % len(order)]] for turn in range(self.canaries_per_suspect)]
 
     def draw_woodpecker(self, rng: Generator) -> Tensor:
-        return self.woodpeckers[rng.integers(len(self.woodpeckers))]
+        return pick(self.woodpeckers, rng)
 
 
 def spare_classes(class_names: Sequence[str], protected: Collection[int], seen: Sequence[int]) -> list[int]:

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 from torch import Tensor
 
 from patchcanary.core import boxes as geometry
+from patchcanary.core.chance import pick
 from patchcanary.core.windows import Window
 
 POSITIONS = {"centre": (0, 0), "up": (0, -1), "down": (0, 1), "left": (-1, 0), "right": (1, 0)}
@@ -19,43 +20,47 @@ class Framing(BaseModel, frozen=True):
     window: int | None = Field(ge=32, le=1024)
     """The window's side. None shows the whole frame unscaled, as the paper does."""
     probe: int = Field(ge=8, le=512)
-    step: float = Field(0, ge=0, le=512)
-    """How far the four outer positions lie from the centre. The paper's is 3/8 of the probe."""
-    fill: float = Field(1, gt=0, le=8)
+    step: float = Field(default=0, ge=0, le=512)
+    """How far the four outer positions lie from the centre."""
+    fill: float = Field(default=1, gt=0, le=8)
     """The share of the window's side that the suspect takes up, measured `by` its longer side or its root area."""
     by: Literal["side", "area"] = "side"
-    max_zoom: float = Field(1, gt=0, le=8)
-    jitter: float = Field(0, ge=0, le=0.5)
-    """The largest random change of the probe's size and of the zoom."""
+    max_zoom: float = Field(default=1, gt=0, le=8)
+    jitter: float = Field(default=0, ge=0, le=0.5)
+    """The largest random change of the zoom."""
 
     def stage(self, suspect: Tensor, frame: tuple[int, int], rng: Generator) -> tuple[Window, Tensor]:
-        """A window on the suspect, and a random place for the probe in it, wholly inside the frame."""
-        window = self._window(suspect, frame, rng)
-        direction = torch.tensor(list(POSITIONS.values())[rng.integers(len(POSITIONS))])
-        side = min(round(self.probe * (1 + rng.uniform(-self.jitter, self.jitter))), window.height, window.width)
-        corner = (geometry.centres(window.from_frame(suspect)) + self.step * direction - side / 2).round()
-        visible = window.from_frame(geometry.clip(window.box, *frame)).round()
-        origin = visible[:2].repeat(2)
-        width, height = geometry.sizes(visible).tolist()
-        place = geometry.shift_inside(torch.cat([corner, corner + side]) - origin, height, width) + origin
-        return window, geometry.shift_inside(place, window.height, window.width)
+        """A random place for the probe, wholly inside the frame, and the window around it.
 
-    def _window(self, suspect: Tensor, frame: tuple[int, int], rng: Generator) -> Window:
+        Position and scale are drawn by moving the window. The probe itself always lies on the same cells of the
+        detector's grid, which makes it far quicker to train.
+        """
+        zoom = self._zoom(suspect, rng)
+        direction = torch.tensor(pick(list(POSITIONS.values()), rng))
+        spot = geometry.around(geometry.centres(suspect) + self.step / zoom * direction, self.probe / zoom)
+        spot = geometry.shift_inside(spot, *frame)
         if self.window is None:
-            return Window(torch.tensor([0.0, 0.0, frame[1], frame[0]]), *frame)
+            return Window(torch.tensor([0.0, 0.0, frame[1], frame[0]]), *frame), spot
+        side = round(self.window / zoom)
+        corner = (geometry.centres(spot) - side / 2).round()
+        place = geometry.around(torch.full((2,), self.window / 2), self.probe)
+        return Window(torch.cat([corner, corner + side]), self.window, self.window), place
+
+    def _zoom(self, suspect: Tensor, rng: Generator) -> float:
+        if self.window is None:
+            return 1.0
         extent = geometry.sizes(suspect).max() if self.by == "side" else geometry.areas(suspect).sqrt()
         zoom = min(self.fill * self.window / max(float(extent), 1), self.max_zoom)
-        zoom = max(zoom * (1 + rng.uniform(-self.jitter, self.jitter)), self.window / max(frame))
-        return Window.around(geometry.centres(suspect), zoom, (self.window, self.window), frame)
+        return zoom * (1 + rng.uniform(-self.jitter, self.jitter))
 
 
-def canary_framing(probe: int) -> Framing:
-    """Close up: a canary needs the patch around it, not the whole wearer."""
-    window = 32 * round(probe * 8 / 3 / 32)
-    return Framing(window=window, probe=probe, step=probe * 3 / 8, fill=1.3, by="area", max_zoom=2.5, jitter=0.1)
+def canary_framing(scale: float = 1) -> Framing:
+    """Close up, with the canary over the place where a patch would be."""
+    window = 32 * round(3 * scale)
+    return Framing(window=window, probe=window * 3 // 4, step=window / 8, fill=1.2, by="area", max_zoom=2.5, jitter=0.1)
 
 
-def woodpecker_framing(probe: int) -> Framing:
+def woodpecker_framing(scale: float = 1) -> Framing:
     """Wide enough for the whole of the hidden object."""
-    window = 32 * round(probe * 4 / 32)
-    return Framing(window=window, probe=probe, step=probe / 4, fill=0.8, by="side", max_zoom=1.3, jitter=0.1)
+    window = 32 * round(5 * scale)
+    return Framing(window=window, probe=window * 13 // 40, step=window / 16, fill=0.82, max_zoom=1.3, jitter=0.1)

@@ -7,7 +7,7 @@ from patchcanary.core import boxes as geometry
 from patchcanary.core.detections import Predictions, log_odds
 
 _FIT = 0.5
-_COST_OF_MISFIT = 20
+_COST_OF_MISFIT = 6
 
 
 def presence(predictions: Predictions, places: Tensor, class_ids: Tensor, *, softness: float = 0) -> Tensor:

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from patchcanary.repair.completion import Mask, complete_patches
 
+_FAINTEST, _SHARE_OF_PEAK = 0.25, 0.55
+
 
 @dataclass(frozen=True)
 class Region:
@@ -27,8 +29,12 @@ class Region:
 def find_regions(heat: Tensor, shape: tuple[int, int]) -> list[Region]:
     """From the segmenter's coarse `heat` to regions in a frame of `shape`, the surest first."""
     values = heat.numpy()
+    # Each blob is cut at a share of its own peak: an unfamiliar patch scores low, and a sure one must not swell.
+    count, labels = cv2.connectedComponents((values > _FAINTEST).astype(np.uint8))
+    peaks = np.zeros(count)
+    np.maximum.at(peaks, labels, values)
     regions = []
-    for blob in complete_patches(values > 0.5):
+    for blob in complete_patches((labels > 0) & (values > _SHARE_OF_PEAK * peaks[labels])):
         # One cell wider, or the filler would spread the patch's own rim back in.
         widened = cv2.dilate(blob.astype(np.uint8), np.ones((3, 3), np.uint8))
         regions.append(Region.of(scale_mask(widened > 0, shape), float(values[blob].mean())))

@@ -22,10 +22,10 @@ _LEVELS = 4
 class SegmenterShape(BaseModel, frozen=True):
     """SAC's own is width 16 with no folding, on the full-size image."""
 
-    width: int = Field(8, ge=2, le=64)
-    size: int = Field(320, ge=64, le=2048)
+    width: int = Field(default=8, ge=2, le=64)
+    size: int = Field(default=320, ge=64, le=2048)
     """Frames are scaled to this longer side."""
-    fold: int = Field(2, ge=1, le=4)
+    fold: int = Field(default=2, ge=1, le=4)
     """Blocks of fold x fold pixels enter as channels, which divides the cost by its square and loses no detail."""
 
 

@@ -1,0 +1,12 @@
+"""Random choices."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from numpy.random import Generator
+
+Item = TypeVar("Item")
+
+
+def pick(items: Sequence[Item], rng: Generator) -> Item:
+    return items[int(rng.integers(len(items)))]
