@@ -1,0 +1,98 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from matplotlib import cbook
+
+os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false")
+os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))
+
+from patchcanary import Guard
+from patchcanary.attacks.rendering import wear
+from patchcanary.attacks.shipped import shipped_patches
+from patchcanary.cli import main
+from patchcanary.core.scenes import victims_of
+from patchcanary.detectors import load_detector
+from patchcanary.evaluation.protocol import trials
+from patchcanary.media.images import read_image
+from patchcanary.media.photos import load_photos, look_at, split_photos
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Real weights and photos, which are other people's and so are not in the repository."""
+    path = Path(os.environ.get("PATCHCANARY_SHARED", Path(__file__).parents[2] / "shared"))
+    if not (path / "models").is_dir():
+        pytest.skip("needs the YOLO weights and photos in ../shared")
+    return path
+
+
+@pytest.fixture(scope="session")
+def yolo_path(shared):
+    return shared / "models" / "yolov8n.pt"
+
+
+@pytest.fixture(scope="session")
+def yolo(yolo_path):
+    return load_detector(yolo_path, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def detr():
+    return load_detector(device="cpu")
+
+
+@pytest.fixture(scope="session")
+def yolo_guard(yolo):
+    return Guard.load(yolo, seed=0)
+
+
+@pytest.fixture(scope="session")
+def portrait():
+    return read_image(Path(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)))
+
+
+@pytest.fixture(scope="session")
+def victims(shared, yolo):
+    """People in the photos that the starter guard was not trained on."""
+    data = [shared / "data" / name for name in ("coco/images/train", "voc", "people")]
+    _, aside = split_photos(load_photos(data, yolo.resize))
+    return victims_of(look_at(aside[:90], yolo), yolo.class_ids(["person"]))
+
+
+@pytest.fixture(scope="session")
+def patch():
+    """Probes are never trained on this one."""
+    return shipped_patches()["yolov8n-plain"]
+
+
+@pytest.fixture(scope="session")
+def hidden(yolo, victims, patch):
+    """Successful attacks."""
+    tried = (trials(yolo, victim, {"patch": patch}, 0, renderings=["sharp"]) for victim in victims)
+    return [trial for group in tried for trial in group if trial.outcome == "hidden"]
+
+
+@pytest.fixture(scope="session")
+def caught(hidden, yolo_guard):
+    """A successful attack that every check catches."""
+    return next(it for it in hidden if len({found.check for found in yolo_guard(it.scene.pixels).findings}) == 3)
+
+
+@pytest.fixture
+def dress():
+    return lambda victim, picture: wear(victim.scene.pixels, picture, victim.box[None], np.random.default_rng(0))[0]
+
+
+@pytest.fixture
+def run(capsys):
+    """The command line, in this process: (exit status, standard output, standard error)."""
+
+    def call(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return stop.value.code, *capsys.readouterr()
+
+    return call

@@ -1,0 +1,99 @@
+import numpy as np
+import pytest
+import torch
+
+from patchcanary.attacks.advpatch import AdvPatch
+from patchcanary.attacks.printability import median_filter, non_printability, total_variation
+from patchcanary.attacks.shipped import shipped_patches
+from patchcanary.attacks.training import train_patch
+from patchcanary.core import training
+from patchcanary.core.picture import LearnedPicture
+from patchcanary.core.pixels import resize, to_tensor
+from patchcanary.core.scenes import Victim
+from patchcanary.core.training import Budget, Run, optimise
+from patchcanary.fitting.segmenter import SelfAttack, evade, mask_loss, train_segmenter
+from patchcanary.fitting.textures import Textures
+from patchcanary.repair.segmenter import Segmenter, SegmenterShape
+
+
+def test_a_killed_run_resumes_to_the_same_result(tmp_path, monkeypatch):
+    monkeypatch.setattr(training, "_SECONDS_BETWEEN_SAVES", -1)
+    calls = []
+
+    def train(checkpoint, die_at=2.0):
+        picture = LearnedPicture(torch.full((3, 8, 8), 0.5))
+
+        def loss_at(rng, spent):
+            if spent >= die_at:
+                raise KeyboardInterrupt
+            calls.append(spent)
+            return (picture() - torch.from_numpy(rng.random((3, 8, 8)))).square().mean()
+
+        optimise(picture, loss_at, Run("", Budget(steps=20), 1, checkpoint), rate=0.05, after_step=picture.project)
+        return picture()
+
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path / "a.pt", die_at=0.5)
+    resumed = train(tmp_path / "a.pt")
+    assert len(calls) == 20
+    assert torch.equal(resumed, train(None))
+
+
+def test_smoothness_and_printability_terms():
+    stripes = torch.tensor([0.0, 1.0]).repeat(3, 10, 5)
+    assert total_variation(stripes) == pytest.approx(0.9)
+    assert non_printability(torch.full((3, 4, 4), 104 / 255)) < 1e-3
+    assert non_printability(torch.ones(3, 4, 4)) == pytest.approx(61 / 255 / 3**0.5, abs=1e-4)
+    speck = torch.zeros(3, 300, 300)
+    speck[:, 100:103, 100:103] = 1
+    assert not median_filter(speck).any()
+
+
+@pytest.mark.parametrize("wrong_class", [None, "teddy bear"])
+def test_training_from_noise_works_on_the_detector(yolo, victims, dress, wrong_class):
+    chosen = sorted(victims, key=lambda victim: float(victim.box[3] - victim.box[1]))[4:7]
+    attack = AdvPatch(wrong_class=wrong_class).against(yolo, [0])
+    start = attack.patch().detach()
+    patch = train_patch(attack, chosen, Run("", Budget(steps=90)))
+
+    def score(picture, class_id):
+        seen = [(it, yolo.look(dress(it, picture)).weak) for it in chosen]
+        return np.mean([Victim(it.scene, it.box, class_id).confidence_in(weak, 0.3) for it, weak in seen])
+
+    assert score(patch, 0) < 0.5 * score(start, 0)
+    if wrong_class:
+        [bear] = yolo.class_ids([wrong_class])
+        assert score(patch, bear) > score(start, bear) + 0.2
+
+
+@pytest.fixture
+def pasted(portrait):
+    image, mask = resize(to_tensor(portrait), 128, 128).clone(), torch.zeros(128, 128)
+    image[:, 70:118, 30:78], mask[70:118, 30:78] = resize(shipped_patches()["yolov8n-plain"], 48, 48), 1
+    return image[None], mask[None]
+
+
+def test_a_segmenter_learns_from_nothing(detr, portrait, pasted):
+    torch.manual_seed(0)
+    segmenter = Segmenter(SegmenterShape(width=4, size=160)).eval()
+    textures = Textures(list(shipped_patches().values()), [portrait])
+    train_segmenter(segmenter, [detr.look(portrait)], textures, Run("", Budget(steps=120)), rate=1e-2)
+    heat, inside = segmenter(pasted[0]).sigmoid()[0], pasted[1][0, ::2, ::2] > 0
+    assert heat[inside].mean() > 0.5
+    assert heat[~inside].mean() < 0.25
+
+
+def test_the_self_attack_hurts_the_segmenter_and_stays_in_the_patch(pasted):
+    segmenter, (images, masks) = Segmenter.load(), pasted
+    evading = evade(segmenter, images, masks, SelfAttack(steps=10))
+    assert mask_loss(segmenter, evading, masks) > 2 * mask_loss(segmenter, images, masks)
+    assert not ((evading - images) * (1 - masks)).any()
+
+
+def test_the_shipped_segmenter_does_not_go_by_the_edge_of_a_square(pasted):
+    segmenter, (images, masks) = Segmenter.load(), pasted
+    inside = masks[:, ::2, ::2] > 0
+    assert segmenter(images).sigmoid()[inside].mean() > 0.6
+    for colour in ([0.5, 0.5, 0.5], [1, 1, 1], [0.8, 0.2, 0.2]):
+        card = torch.lerp(images, torch.tensor(colour).view(3, 1, 1).float(), masks)
+        assert segmenter(card).sigmoid()[inside].mean() < 0.2
