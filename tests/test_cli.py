@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -163,3 +164,18 @@ def test_bench_runs_the_protocol(run, shared, yolo_path, photos, tmp_path):
     assert "&lt;b&gt;x" in (tmp_path / "report.html").read_text()
     assert "<b>x" not in (tmp_path / "report.html").read_text()
     assert "<b>x" in output
+
+
+def test_only_an_attack_exits_one_when_the_pipe_closes(yolo_path, folder):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "patchcanary", "scan", folder / "clean", "--detector", yolo_path, "--seed", "0"]
+    status = subprocess.run(command, stdout=writer, stderr=writer).returncode
+    os.close(writer)
+    assert status == 2
+
+
+def test_attack_train_does_not_overwrite_a_photo(run, yolo_path, photos):
+    before = (photos / "0.png").read_bytes()
+    assert run("attack", "train", photos, "--detector", yolo_path, "--steps", 1, "--out", photos / "0.png")[0] == 2
+    assert (photos / "0.png").read_bytes() == before

@@ -129,3 +129,8 @@ def test_classes_match_by_name(detr):
     assert detr.class_ids(["Person", "zebra"]) == [1, 24]
     with pytest.raises(PatchcanaryError, match=r"no class 'persn'.*person"):
         detr.class_ids(["persn"])
+
+
+def test_weights_load_from_any_path(yolo_path, tmp_path):
+    (tmp_path / "o'brien é.PT").write_bytes(yolo_path.read_bytes())
+    assert load_detector(tmp_path / "o'brien é.PT").class_names[0] == "person"

@@ -62,10 +62,11 @@ def test_sixteen_bit_grey_is_scaled_not_clipped(tmp_path, photo, suffix, white):
 
 @pytest.mark.parametrize(
     ("mode", "suffix", "tolerance"),
-    [("L", ".png", 16), ("LA", ".png", 16), ("P", ".png", 16), ("RGBA", ".png", 0), ("CMYK", ".jpg", 4)],
+    [("L", ".png", 0), ("LA", ".png", 0), ("P", ".png", 4), ("RGBA", ".png", 0), ("CMYK", ".jpg", 4)],
 )
 def test_every_colour_mode_reads_as_rgb(tmp_path, photo, mode, suffix, tolerance):
-    Image.fromarray(photo).convert(mode).save(tmp_path / f"a{suffix}", quality=98)
+    photo = photo[..., [1, 1, 1]] if mode.startswith("L") else photo
+    Image.fromarray(photo).convert(mode, palette=Image.Palette.ADAPTIVE).save(tmp_path / f"a{suffix}", quality=98)
     assert np.abs(as_pixels(tmp_path / f"a{suffix}").astype(int) - photo).mean() <= tolerance
 
 
@@ -197,3 +198,25 @@ def test_outputs_never_replace_a_file(tmp_path, photo):
     frame, folder = Frame(Source(tmp_path / "a.png"), 0), OutputFolder(tmp_path)
     assert [folder.save(frame, {".png": photo})[0].name for _ in range(2)] == ["a-2.png", "a-3.png"]
     assert (tmp_path / "a.png").read_text() == "an input"
+
+
+def test_a_damaged_stretch_of_video_is_not_passed_off_as_frames(tmp_path, portrait):
+    path = write_video(tmp_path / "a.mp4", moving(portrait, 20))
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2 : len(content) // 2 + 300] = bytes(300)
+    path.write_bytes(content)
+    frames = frames_of(path)
+    assert frames[0].pixels is not None
+    assert any("damaged" in frame.error for frame in frames if frame.error)
+
+
+def test_a_cut_file_is_an_error_even_if_the_host_told_pillow_otherwise(tmp_path, photo, monkeypatch):
+    monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True)
+    Image.fromarray(photo).save(tmp_path / "a.jpg")
+    (tmp_path / "a.jpg").write_bytes((tmp_path / "a.jpg").read_bytes()[:-900])
+    assert "truncated" in frames_of(tmp_path / "a.jpg")[0].error
+
+
+def test_an_impossible_name_does_not_stop_the_rest(tmp_path):
+    (tmp_path / "a.jpg").touch()
+    assert [bool(source.error) for source in find_sources(["x" * 5000, tmp_path])] == [True, False]

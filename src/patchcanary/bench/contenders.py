@@ -69,13 +69,9 @@ def outside_family(guard: Guard, canaries: Sequence[tuple[str, Tensor]], woodpec
     examiner = replace(guard.examiner, bank=bank, candidates=CandidateRule(threshold=0.05, limit=100, as_in_paper=True))
     # The paper's rule: alarm when the canary falls under the detector's threshold, or any new object appears.
     lost = Scale(weights=(1.0,), bias=float(torch.tensor(detector.confidence).logit()))
-    scales = DEFAULT_SCALES | {
-        CANARY: lost,
-        WOODPECKER: Scale(weights=(1.0,), bias=1.0),
-        PAIR: Scale(weights=(0, 0), bias=-99),
-    }
+    scales = DEFAULT_SCALES | {CANARY: lost, WOODPECKER: Scale(weights=(1.0,), bias=1.0)}
     checks = [check for check in examiner.available if check in (CANARY, WOODPECKER)]
-    outsider = Guard(examiner, Calibration(scales=scales), checks=checks)
+    outsider = Guard(examiner, Calibration(scales=scales, pairing=False), checks=checks)
     return Family(examiner, {OUTSIDE: outsider}, is_random=max(len(canaries), len(woodpeckers)) > 1)
 
 

@@ -80,11 +80,13 @@ def _judgement(attack: Trial | None, verdict: Verdict, evidence: Sequence[Eviden
     if attack is None:
         return Judgement(alarm=verdict.attacked, invented=len(restored), cues=cues)
     victim = attack.victim
+    real = victim.scene.detections
+    matches = (geometry.iou(restored.boxes, real.boxes) >= HIDDEN_IOU) & (restored.class_ids[:, None] == real.class_ids)
     return Judgement(
         alarm=verdict.attacked,
         caught=any(is_on(victim, finding.box) for finding in verdict.findings),
         restored=victim.confidence_in(verdict.detections, RESTORED_IOU) > 0,
         recovered=any(victim.confidence_in(it.appeared, RESTORED_IOU) > 0 for it in evidence),
-        invented=int((geometry.iou(restored.boxes, victim.scene.detections.boxes) < HIDDEN_IOU).all(1).sum()),
+        invented=int((~matches.any(1)).sum()),
         cues=cues,
     )

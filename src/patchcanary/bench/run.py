@@ -22,6 +22,7 @@ from patchcanary.core.training import Progress, no_progress
 from patchcanary.core.workspace import Workspace
 from patchcanary.evaluation.protocol import CARD
 from patchcanary.fitting.textures import crop_of
+from patchcanary.guard.fingerprint import identity
 from patchcanary.guard.guard import Guard
 from patchcanary.media.images import read_picture
 from patchcanary.media.photos import MAX_PHOTOS, Photo, digest_of, load_photos
@@ -54,7 +55,7 @@ def run_bench(guard: Guard, plan: BenchPlan, out: Path, progress: Progress = no_
         families.append(outside_family(guard, canaries, [read_picture(path) for path in plan.woodpeckers]))
     photos = load_photos(plan.test, guard.detector.resize, plan.max_photos)
     pictures = [patch.sum().item() for patch in patches.values()]
-    job = (digest_of(photos), plan, pictures, guard.detector.name, guard.calibration, guard.examiner.filler.name)
+    job = (digest_of(photos), plan, pictures, identity(guard.detector), guard.calibration, guard.examiner.filler.name)
     workspace = Workspace(out / "results.json", job, plan.seed, progress)
 
     records: list[Record] = []
@@ -85,7 +86,7 @@ def _test_photo(
     plan: BenchPlan,
 ) -> list[Record]:
     name = photos[index].name.encode(errors="replace").decode()
-    scene = guard.detector.look(photos[index].pixels, name)
+    scene = guard.detector.look(photos[index].pixels)
     picture = crop_of(photos[index - 1].pixels, np.random.default_rng([plan.seed, index]))
     records = []
     cases = cases_of(guard.detector, scene, guard.examiner.protected, patches, picture, plan.seed + index)
@@ -124,6 +125,7 @@ def _summarise(
             "detector": detector.name,
             "size": detector.size,
             "confidence": detector.confidence,
+            "guard_calibrated_on": guard.calibration.photos,
             "filler": guard.examiner.filler.name,
             "photos": len({record.photo for record in records}),
             "victims": len({record.photo for record in records if record.kind == CLEAN}),

@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 from importlib.metadata import version
+from types import SimpleNamespace
 from typing import Annotated
 
 import typer
@@ -38,12 +39,17 @@ def main(arguments: list[str] | None = None) -> None:
     log = logging.getLogger("patchcanary")
     log.handlers = [NoteHandler()]
     log.setLevel(logging.DEBUG if os.environ.get("PATCHCANARY_DEBUG") else logging.INFO)
+    outcome = SimpleNamespace(attacked=False)
+    status: int | str | None = 2
     try:
-        app(arguments, prog_name="patchcanary")
+        app(arguments, prog_name="patchcanary", obj=outcome)
+    except SystemExit as stop:
+        # Typer and Rich exit 1 on a closed pipe.
+        status = 2 if stop.code == 1 else stop.code
     except Exception as error:
         log.debug("The command failed", exc_info=True)
         tell(f"error: {printable(_explain(error))}")
-        sys.exit(2)
+    sys.exit(1 if outcome.attacked else status)
 
 
 def _explain(error: Exception) -> str:

@@ -1,5 +1,6 @@
 """`patchcanary bench`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -43,12 +44,11 @@ def bench(
     preparing.require_disjoint(train or (), test)
     model = load_detector(detector, device=device)
     with show_progress() as progress:
-        if train and not guard:
-            guard = preparing.fitted_guard(train, model, protect or (), out, quick, seed, progress)
-        loaded = Guard.load(model, guard, protect=protect, filler=filler)
+        prepare = preparing.Preparation(train or (), model, protect or (), out, quick, seed, progress)
+        loaded = Guard.load(model, guard or (prepare.guard() if train else None), protect=protect, filler=filler)
         if not patch:
-            protected = loaded.examiner.protected
-            patch = [preparing.fresh_patch(train or (), loaded.detector, protected, out, quick, seed, progress)]
+            labels = [model.class_names[class_id] for class_id in loaded.examiner.protected]
+            patch = [replace(prepare, detector=loaded.detector, protect=labels).patch()]
         size = {"draws": 1, "max_photos": 40} if quick else {}
         plan = BenchPlan(test, patch, defence or (), canaries, woodpecker or (), seed=seed, **size)
         results = run_bench(loaded, plan, out, progress)

@@ -74,13 +74,12 @@ def fit(
 
 def _print_report(report: "FitReport") -> None:
     print(f"Trained on {report.training_photos} photos. On the {report.clean_photos} kept aside:")
-    print(
-        f"  false alarms  {share(report.false_alarms, report.clean_views)} checks, "
-        f"at most {report.false_alarm_bound:.1%} at 90% confidence"
-    )
+    bound = f", at most {report.false_alarm_bound:.1%} at 90% confidence" if report.false_alarm_bound else ""
+    print(f"  false alarms  {share(report.false_alarms, report.clean_views)} checks{bound}")
     print(f"  own attack    hid {share(report.hidden, report.attacks)} victims")
     print(f"  caught        {share(report.caught, report.hidden)}")
     print(f"  restored      {share(report.restored, report.hidden)}")
+    print("That attack is kin to those that the guard trained on. Measure other patches with `patchcanary bench`.")
     for note in report.notes:
         print(printable(note))
 

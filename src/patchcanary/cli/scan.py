@@ -1,13 +1,11 @@
 """`patchcanary scan`."""
 
 import json
-import os
-import sys
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Exit, Option
+from typer import Context, Exit, Option
 
 from patchcanary.cli.options import DEFAULT_DETECTOR, AsJson, DetectorName, Device, GuardPath, Protect, Sources
 from patchcanary.cli.terminal import printable, tell
@@ -17,6 +15,7 @@ if TYPE_CHECKING:
 
 
 def scan(
+    context: Context,
     sources: Sources,
     detector: DetectorName = DEFAULT_DETECTOR,
     guard: GuardPath = None,
@@ -31,7 +30,7 @@ def scan(
 ) -> None:
     """Say whether a patch is hiding something. Exits 1 if so, else 2 if anything is unchecked, else 0."""
     from patchcanary.guard.guard import Guard
-    from patchcanary.scan import exit_status, scan
+    from patchcanary.scan import scan
 
     loaded = Guard.load(
         detector,
@@ -48,18 +47,18 @@ def scan(
         for verdict in scan(loaded, sources, save=save):
             statuses[verdict.status] += 1
             print(json.dumps(verdict.to_dict()) if as_json else printable(_describe(verdict)), flush=True)
-    except BrokenPipeError:
-        # Typer would exit 1 here, which means "attacked".
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        raise Exit(exit_status({*statuses, "unchecked"})) from None
+    finally:
+        # Even if the scan breaks off, an attack that it saw decides the exit status.
+        context.obj.attacked = statuses["attacked"] > 0
     tell(", ".join(f"{statuses[status]} {status}" for status in ("clean", "attacked", "unchecked")))
-    raise Exit(exit_status(statuses))
+    raise Exit(2 if statuses["unchecked"] or not statuses else 0)
 
 
 def _describe(verdict: "Verdict") -> str:
     name = f"{verdict.source} frame {verdict.frame}" if verdict.frame or verdict.time is not None else verdict.source
     if verdict.status != "attacked":
-        return f"{verdict.status:9}  {name}" + (f": {verdict.error}" if verdict.error else "")
+        remark = verdict.error or (verdict.suspects_skipped and f"{verdict.suspects_skipped} suspects were not probed")
+        return f"{verdict.status:9}  {name}" + (f": {remark}" if remark else "")
     checks = ", ".join(dict.fromkeys(finding.check for finding in verdict.findings))
     restored = "".join(f"; restored {it.label} {it.score:.2f}" for it in verdict.detections if it.restored)
     return f"ATTACKED   {name}: score {verdict.score:.2f} by {checks}{restored}"

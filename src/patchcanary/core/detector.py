@@ -80,7 +80,7 @@ class Detector(ABC):
         return Predictions(boxes - boxes.new_tensor([left, top, left, top]), predictions.scores.to(images.device))
 
     @torch.no_grad()
-    def look(self, pixels: Pixels, name: str = "") -> Scene:
+    def look(self, pixels: Pixels) -> Scene:
         """One pass over a frame of any size."""
         resized = pixels if max(pixels.shape[:2]) == self.size else self.resize(pixels)
         predictions = self(to_tensor(resized)[None])[0]
@@ -88,7 +88,7 @@ class Detector(ABC):
         rows, class_ids = (predictions.scores > WEAK_FLOOR).nonzero(as_tuple=True)
         weak = Detections.of(predictions.boxes[rows], predictions.scores[rows, class_ids], class_ids, self.class_names)
         found, weak = (part.with_boxes(geometry.clip(part.boxes, *resized.shape[:2])) for part in (found, weak))
-        return Scene(resized, found, weak, (pixels.shape[0], pixels.shape[1]), name)
+        return Scene(resized, found, weak, (pixels.shape[0], pixels.shape[1]))
 
     def detect(self, pixels: Pixels) -> Detections:
         """What the detector's own library returns for this frame."""

@@ -25,7 +25,6 @@ class Scene:
     weak: Detections
     """Every pair of box and class that scores above `WEAK_FLOOR`, before threshold and NMS."""
     source_shape: tuple[int, int]
-    name: str = ""
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -15,13 +15,17 @@ from patchcanary.core.training import Budget, Progress, Run
 log = logging.getLogger(__name__)
 
 
+def key_of(job: object) -> str:
+    return hashlib.sha256(repr(job).encode()).hexdigest()[:10]
+
+
 class Workspace:
     """A private folder beside the output. `job` is all that the result depends on: another job starts afresh."""
 
     def __init__(self, out: Path, job: object, seed: int | None, progress: Progress) -> None:
         if out.is_dir():
             raise PatchcanaryError(f"{out} is a folder: give --out a file name")
-        self.folder = out.with_name(f"{out.name}.partial") / hashlib.sha256(repr(job).encode()).hexdigest()[:16]
+        self.folder = out.with_name(f"{out.name}.partial") / key_of(job)
         self.progress = progress
         if any(self.folder.glob("*.pt")):
             log.info("Resuming from %s", self.folder.parent)

@@ -13,7 +13,7 @@ from patchcanary.core.scenes import Victim
 from patchcanary.core.training import Budget, Progress, Run, no_progress
 from patchcanary.core.verdict import Verdict
 from patchcanary.demo.staging import DEMO_PATCHES, dress, find_person, refine
-from patchcanary.evaluation.protocol import HIDDEN_IOU, grey_card, is_hidden
+from patchcanary.evaluation.protocol import HIDDEN_IOU, grey_card, is_hidden, outcome_of
 from patchcanary.guard.guard import Guard
 from patchcanary.media.images import read_picture
 from patchcanary.media.outputs import OutputFolder
@@ -48,7 +48,8 @@ def run_demo(guard: Guard, out: Path, progress: Progress = no_progress) -> Story
     ]
     repaired = guarded if guarded.repaired is None else replace(guarded, image=guarded.repaired)
     _draw(path, list(zip(lines, (clean, bare, repaired), strict=True)))
-    succeeded = not clean.attacked and is_hidden(victim, bare.detections) and guarded.attacked
+    outcome = outcome_of(is_hidden(victim, bare.detections), is_hidden(victim, carded))
+    succeeded = not clean.attacked and outcome == "hidden" and guarded.attacked
     return Story(path, [line.replace("\n", "; ") for line in lines], succeeded)
 
 

@@ -2,6 +2,8 @@
 
 import copy
 import os
+import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +41,9 @@ class UltralyticsDetector(Detector):
         os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))
         tasks = import_extra("ultralytics.nn.tasks", "ultralytics")
         try:
-            # An absolute path, because Ultralytics deletes and downloads again a damaged file with a bare name.
-            checkpoint, _ = tasks.torch_safe_load(path.absolute(), safe_only=True)
+            # From a copy: Ultralytics rewrites some paths, and then downloads or deletes the file that they name.
+            with tempfile.TemporaryDirectory() as folder:
+                checkpoint, _ = tasks.torch_safe_load(shutil.copyfile(path, Path(folder, "model.pt")), safe_only=True)
             network = checkpoint.get("ema") or checkpoint["model"]
         except Exception as error:
             raise PatchcanaryError(

@@ -63,7 +63,7 @@ def trials(
         rng = np.random.default_rng(seed)
         style = RENDERINGS[rendering]
         pixels, mask = wear(victim.scene.pixels, picture, victim.box[None], rng, rendering=style, placement=placement)
-        return detector.look(pixels, victim.scene.name), mask
+        return detector.look(pixels), mask
 
     for rendering in renderings:
         occludes: dict[object, bool] = {}

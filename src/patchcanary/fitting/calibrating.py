@@ -11,6 +11,7 @@ from scipy import optimize
 from torch import Tensor
 
 from patchcanary.attacks.rendering import PRINT_LIKE, SHARP, wear
+from patchcanary.core.chance import pick
 from patchcanary.core.scenes import Scene, Victim
 from patchcanary.core.training import Progress
 from patchcanary.evaluation.protocol import is_hidden, is_on
@@ -39,7 +40,7 @@ def weigh(
             clean[name] += cues
     for index, (victim, patch) in enumerate(attacks):
         progress("Weighing the checks", (len(scenes) + index + 1) / total)
-        pixels, _ = wear(victim.scene.pixels, patch, victim.box[None], rng, rendering=(SHARP, PRINT_LIKE)[index % 2])
+        pixels, _ = wear(victim.scene.pixels, patch, victim.box[None], rng, rendering=pick((SHARP, PRINT_LIKE), rng))
         scene = examiner.detector.look(pixels)
         if is_hidden(victim, scene.detections):
             evidence = examiner.examine(scene, examiner.available, rng).evidence

@@ -28,7 +28,7 @@ from patchcanary.fitting.windows import TrainingWindows
 from patchcanary.guard.calibration import check_rate
 from patchcanary.guard.examiner import Examiner
 from patchcanary.guard.file import GuardFile
-from patchcanary.guard.fingerprint import unseen_canaries
+from patchcanary.guard.fingerprint import identity, unseen_canaries
 from patchcanary.guard.guard import Guard
 from patchcanary.media.images import read_picture
 from patchcanary.media.photos import digest_of, load_photos, look_at, split_photos, spread
@@ -38,7 +38,7 @@ from patchcanary.repair.segmenter import Segmenter
 
 MIN_PHOTOS, MIN_VICTIMS = 20, 5
 _SHARES = {"attack": 0.1, "segmenter": 0.06, "canaries": 0.5, "woodpeckers": 0.34}
-# The last is kept from the training, to measure with.
+# The last is kept from the probes' training, to measure with.
 _ATTACK_STARTS = ("yolov8n-smooth", "yolov8n-fine", "yolov8n-plain")
 
 log = logging.getLogger(__name__)
@@ -63,14 +63,8 @@ def fit(
     training, aside = split_photos(photos)
     scenes = look_at(training, detector, progress)
     _require_victims(scenes, detector, protected)
-    job = (
-        digest_of(photos),
-        detector.name,
-        detector.confidence,
-        [it.detections.scores.sum() for it in scenes],
-        settings,
-    )
-    workspace = Workspace(out, job, settings.seed, progress)
+    inputs = [path.read_bytes() for path in (settings.segmenter, *(path for _, path in settings.canary_pictures))]
+    workspace = Workspace(out, (digest_of(photos), identity(detector), settings, inputs), settings.seed, progress)
 
     trainer = _Trainer(detector, protected, scenes, settings, workspace)
     *own_patches, measuring_patch = trainer.attacks()
@@ -90,6 +84,9 @@ def fit(
     unseen = spread(victims_of(clean, protected), settings.trials)
     report = measure(Guard(examiner, calibration), unseen, measuring_patch, len(scenes), seed, progress)
     report.notes += trainer.notes
+    if any(photo.source.is_video for photo in aside):
+        report.false_alarm_bound = None
+        report.notes.append("Frames of a video resemble each other, so they cannot bound the rate on other footage.")
     GuardFile.of(examiner, calibration, report.model_dump()).write(out)
     workspace.clear()
     return report

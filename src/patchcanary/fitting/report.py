@@ -18,8 +18,8 @@ class FitReport(BaseModel):
     clean_photos: int
     clean_views: int
     false_alarms: int
-    false_alarm_bound: float
-    """At 90% confidence."""
+    false_alarm_bound: float | None
+    """At 90% confidence. None for video, whose frames are not independent."""
     attacks: int = 0
     hidden: int = 0
     caught: int = 0

@@ -120,6 +120,8 @@ def make_segmenter(
     """Train one from nothing. It leaves out the photos that `fit` would keep aside from the same data."""
     if out.suffix != ".safetensors":
         raise PatchcanaryError(f"{out} must end in .safetensors")
+    if out.exists():
+        Segmenter.load(out)  # Refuses any other file, which must not be overwritten.
     photos, _ = split_photos(load_photos(data, detector.resize))
     if not photos:
         raise PatchcanaryError("there is no usable photo: give a folder of ordinary photos")

@@ -11,8 +11,8 @@ from patchcanary.guard.evidence import CANARY, PAIR, REPAIR, WOODPECKER, Evidenc
 
 CONFIDENCE = 0.9
 MAX_RATE = 0.25
-# However quiet the clean photos were, evidence that speaks clearly against an attack raises no alarm.
-_LOWEST_THRESHOLD = -1.5
+# Evidence that is not positive is held at or under this, so it raises no alarm however quiet the clean photos were.
+_LOWEST_THRESHOLD = -5.0
 
 
 class Scale(BaseModel, frozen=True):
@@ -37,6 +37,7 @@ class Calibration(BaseModel, frozen=True):
     """The default is what a detector with no fitted guard gets: fixed scales and a threshold of 0."""
 
     scales: dict[str, Scale] = DEFAULT_SCALES
+    pairing: bool = True
     false_alarms: float = Field(default=0.02, gt=0, le=MAX_RATE)
     photos: int = Field(default=0, ge=0)
     views: int = Field(default=0, ge=0)
@@ -55,13 +56,14 @@ class Calibration(BaseModel, frozen=True):
         """The evidence of these checks with its log-odds, strongest first.
 
         A canary dies beside many things and a woodpecker brings out real but faint objects, yet both on one suspect
-        is rare. So each counts alone or as half of a pair, whichever is more. A canary that lives is no finding.
+        is rare. So where both ran, the woodpecker is weighed together with the canary and never alone.
         """
         counted = [it for it in evidence if it.counts_for(checks)]
         odds = {id(it): self.scales[it.check](it.cues) for it in counted}
-        for canary, woodpecker in pairs(counted):
-            for half in (canary, woodpecker) if canary.cues[0] > 0 else (woodpecker,):
-                odds[id(half)] = max(odds[id(half)], self.scales[PAIR](canary.cues + woodpecker.cues))
+        for canary, woodpecker in pairs(counted) if self.pairing else ():
+            odds[id(woodpecker)] = self.scales[PAIR](canary.cues + woodpecker.cues)
+            odds[id(canary)] = max(odds[id(canary)], odds[id(woodpecker)])
+        odds = {id(it): odds[id(it)] if it.is_positive else min(odds[id(it)], _LOWEST_THRESHOLD) for it in counted}
         return sorted(((odds[id(it)], it) for it in counted), key=lambda weighed: -weighed[0])
 
     def threshold(self, checks: Collection[str], rate: float | None = None) -> float:

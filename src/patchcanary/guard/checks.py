@@ -101,16 +101,18 @@ class Checks:
             before = before.clamp(window.box[:2].repeat(2), window.box[2:].repeat(2))
             if not explained(new.boxes, before) and geometry.ioa(new.boxes, before).sum() < 0.9:
                 gain = float(new.scores) - self._score_before(new)
-                return Evidence(check, (gain, *cues), changed, suspect, new, self._disproved(new, found))
+                disproved = self._disproved(new, predictions[0], window) if check == REPAIR else ()
+                return Evidence(check, (gain, *cues), changed, suspect, new, disproved)
         return None
 
     def _score_before(self, new: Detections) -> float:
         weak = self.scene.weak.only(new.class_ids.tolist())
         return max(weak.scores[geometry.iou(weak.boxes, new.boxes)[:, 0] >= 0.5].tolist(), default=0.0)
 
-    def _disproved(self, new: Detections, found: Detections) -> tuple[int, ...]:
-        """Detections in the new object's place that the detector no longer believes in."""
+    def _disproved(self, new: Detections, predictions: Predictions, window: Window) -> tuple[int, ...]:
+        """Detections in the new object's place of which hardly a trace is left. A real chair would leave one."""
         before = self.scene.detections
-        persists = (geometry.iou(before.boxes, found.boxes) >= 0.5) & (before.class_ids[:, None] == found.class_ids)
-        in_place = geometry.iou(before.boxes, new.boxes)[:, 0] >= 0.5
-        return tuple((in_place & ~persists.any(1)).nonzero()[:, 0].tolist())
+        near = geometry.iou(before.boxes, window.to_frame(predictions.boxes)) >= 0.4
+        traces = (predictions.scores.T[before.class_ids] * near).amax(1)
+        in_place = geometry.iou(before.boxes, new.boxes)[:, 0] >= 0.4
+        return tuple((in_place & (traces < self.detector.confidence / 4)).nonzero()[:, 0].tolist())

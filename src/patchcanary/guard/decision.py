@@ -50,10 +50,10 @@ def _with_restored(detections: Detections, evidence: Sequence[Evidence], alarms:
         new = it.appeared
         if not len(new) or geometry.ioa(places, new.boxes).max() < 0.5:
             continue
+        kept[list(it.disproved)] = False
         same_patch = geometry.ioa(it.box[None], restored.boxes)[0] >= 0.8
         if not explained(new.boxes, restored.boxes) and not same_patch.any():
             restored += replace(new, restored=torch.tensor([True]))
-            kept[list(it.disproved)] = False
     return detections.where(kept) + restored
 
 

@@ -40,6 +40,11 @@ class Evidence:
     disproved: tuple[int, ...] = ()
     """Indices of the frame's detections that were this object under a wrong class."""
 
+    @property
+    def is_positive(self) -> bool:
+        """The canary is fainter than it was trained to be in clean scenes, or the object's score rose clearly."""
+        return self.cues[0] > (-1 if self.check == CANARY else 0.1)
+
     def counts_for(self, checks: Collection[str]) -> bool:
         """Masks come with `repair`. Without it the probes have only the paper's suspects."""
         return self.check in checks and (REPAIR in checks or not (self.suspect and self.suspect.from_mask))

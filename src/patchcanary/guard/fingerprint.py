@@ -39,6 +39,11 @@ class Fingerprint:
         return float((_answers(detector, self.scenes) - self.answers).abs().mean())
 
 
+def identity(detector: Detector) -> tuple[object, ...]:
+    """Tells whether a job that is being resumed still has the same detector."""
+    return detector.size, detector.confidence, round(float(Fingerprint.take(detector).answers.mean()), 2)
+
+
 @torch.no_grad()
 def unseen_canaries(detector: Detector, bank: Bank) -> list[str]:
     """The canaries that the detector misses on plain backgrounds, where nothing should harm them."""

@@ -17,6 +17,7 @@ from PIL import Image
 from torch import Tensor
 
 from patchcanary.core import boxes as geometry
+from patchcanary.core.defence import Defence
 from patchcanary.core.detector import Detector
 from patchcanary.core.errors import BadImageError, PatchcanaryError, first_line
 from patchcanary.core.pixels import Pixels
@@ -30,13 +31,13 @@ from patchcanary.guard.examiner import Examiner
 from patchcanary.guard.matching import open_for, starter_for
 from patchcanary.media.images import ImageLike, as_pixels
 from patchcanary.repair.choice import make_filler
-from patchcanary.repair.fillers import Filler
+from patchcanary.repair.fillers import Filler, Inpainting
 from patchcanary.repair.segmenter import Segmenter
 
 log = logging.getLogger(__name__)
 
 
-class Guard:
+class Guard(Defence):
     """A detector with its checks. Make one with `Guard.load`, then call it on frames."""
 
     def __init__(
@@ -97,6 +98,8 @@ class Guard:
                 raise PatchcanaryError(f"{checks[0]} needs a fitted guard: run {advice}")
             log.warning("No starter guard matches, so only repair runs. For all three checks: %s", advice)
         examiner = replace(examiner, filler=make_filler(filler, model.device))
+        if stored and examiner.filler.name != Inpainting.name:
+            log.warning("The false-alarm rate was set with inpaint: measure this filler's with `bench --filler`")
         return cls(examiner, calibration, checks=checks, false_alarms=false_alarms, seed=seed)
 
     @property

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from patchcanary.core.errors import BadImageError, first_line
@@ -141,6 +141,8 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 @contextmanager
 def _decoding() -> Iterator[None]:
+    # Training code often switches this on, and Pillow then pads a cut file without a word.
+    was_lenient, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, False
     try:
         yield
     except BadImageError:
@@ -151,3 +153,5 @@ def _decoding() -> Iterator[None]:
         raise BadImageError(f"it is over the limit of {MAX_PIXELS // 10**6} megapixels: scale it down") from error
     except Exception as error:  # Pillow's decoders raise many types on damaged files.
         raise BadImageError(getattr(error, "strerror", None) or first_line(error)) from error
+    finally:
+        ImageFile.LOAD_TRUNCATED_IMAGES = was_lenient

@@ -78,7 +78,7 @@ def digest_of(photos: Sequence[Photo]) -> str:
 def look_at(photos: Sequence[Photo], detector: Detector, progress: Progress = no_progress) -> list[Scene]:
     scenes = []
     for photo in photos:
-        scenes.append(detector.look(photo.pixels, photo.name))
+        scenes.append(detector.look(photo.pixels))
         progress("Detecting in the photos", len(scenes) / len(photos))
     return scenes
 

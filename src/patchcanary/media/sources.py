@@ -11,14 +11,16 @@ from patchcanary.core.pixels import Pixels
 from patchcanary.media.images import read_pages
 from patchcanary.media.video import read_video
 
-# HEIC cannot be read, but is listed so that it is reported and not passed over.
+# The last row cannot be read, but is listed so that such a file is reported and not passed over.
 IMAGE_SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"),
-    *(".avif", ".jp2", ".ppm", ".pgm", ".pnm", ".heic", ".heif"),
+    *(".avif", ".jp2", ".ppm", ".pgm", ".pnm"),
+    *(".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2", ".exr", ".tga"),
 }
 VIDEO_SUFFIXES = {
     *(".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".wmv", ".asf"),
-    *(".flv", ".3gp", ".ogv", ".mjpeg", ".mjpg", ".h264", ".h265", ".hevc", ".dav"),
+    *(".flv", ".3gp", ".ogv", ".mjpeg", ".mjpg", ".dav", ".mxf", ".vob"),
+    *(".h264", ".264", ".h265", ".265", ".hevc", ".y4m"),
 }
 
 
@@ -48,8 +50,12 @@ class Frame:
 def find_sources(names: Iterable[str | os.PathLike[str]]) -> list[Source]:
     """Each file once, in the order named. Folders are searched to any depth, in sorted order."""
     found: dict[str, Source] = {}
-    for name in map(os.fspath, names):
-        for source in list(_expand(name)) or [Source(Path(name), "no images or videos there")]:
+    for name in (os.fspath(name) for name in names):
+        try:
+            sources = list(_expand(name)) or [Source(Path(name), "no images or videos there")]
+        except OSError as error:
+            sources = [Source(Path(name), error.strerror)]
+        for source in sources:
             found.setdefault(os.path.realpath(source.path), source)
     return list(found.values())
 
@@ -59,18 +65,19 @@ def read_frames(source: Source) -> Iterator[Frame]:
     if source.error:
         yield Frame(source, 0, error=source.error)
         return
+    timed: Iterator[tuple[Pixels | None, float | None]]
     timed = read_video(source.path) if source.is_video else ((page, None) for page in read_pages(source.path))
     index = 0
     try:
         for pixels, time in timed:
-            yield Frame(source, index, pixels, time)
+            yield Frame(source, index, pixels, time, "the frame is damaged" if pixels is None else None)
             index += 1
     except BadImageError as error:
         yield Frame(source, index, error=str(error))
 
 
 def _expand(name: str) -> Iterator[Source]:
-    if "://" in name and not Path(name).exists():
+    if "://" in name:
         # The rest of a URL may hold a password.
         yield Source(Path(name.partition("://")[0] + "-url"), "URLs are not read: give a file")
     elif not name:

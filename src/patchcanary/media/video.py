@@ -6,6 +6,7 @@ from pathlib import Path
 import av
 import numpy as np
 from av.container import InputContainer
+from av.stream import Disposition
 
 from patchcanary.core.errors import BadImageError, first_line
 from patchcanary.core.pixels import Pixels
@@ -14,22 +15,27 @@ from patchcanary.media.images import check_size
 _SLACK_SECONDS = 0.5
 
 
-def read_video(path: Path) -> Iterator[tuple[Pixels, float | None]]:
-    """Each frame and its time in seconds. A damaged or cut file raises after the frames that could be read."""
+def read_video(path: Path) -> Iterator[tuple[Pixels | None, float | None]]:
+    """Each frame, or None for a damaged one, and its time. A cut file raises after the frames that could be read."""
     try:
         if path.stat().st_size == 0:
             raise BadImageError("the file is empty")
         # A playlist that is named like a video must not make us fetch anything.
         with av.open(f"file:{path}", options={"protocol_whitelist": "file"}, metadata_errors="replace") as container:
             yield from _decode(container)
-    except (av.FFmpegError, OSError) as error:
-        raise BadImageError(f"the video cannot be read: {error.strerror or first_line(error)}") from error
+    except BadImageError:
+        raise
+    except Exception as error:  # PyAV raises many types on odd files.
+        raise BadImageError(
+            f"the video cannot be read: {getattr(error, 'strerror', '') or first_line(error)}"
+        ) from error
 
 
-def _decode(container: InputContainer) -> Iterator[tuple[Pixels, float | None]]:
-    if not container.streams.video:
+def _decode(container: InputContainer) -> Iterator[tuple[Pixels | None, float | None]]:
+    tracks = [it for it in container.streams.video if not it.disposition & Disposition.attached_pic]
+    if not tracks:
         raise BadImageError("the file has no video stream")
-    stream = container.streams.video[0]
+    stream = tracks[0]
     check_size(stream.height, stream.width)
     packets, frames, reached, damaged = 0, 0, 0.0, 0
     for packet in container.demux():
@@ -46,9 +52,12 @@ def _decode(container: InputContainer) -> Iterator[tuple[Pixels, float | None]]:
         for frame in decoded:
             frames += 1
             upright = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
-            yield np.ascontiguousarray(upright, dtype=np.uint8), frame.time
+            # A decoder smears over damage and goes on, and the smear may be where the attacker stood.
+            yield None if frame.is_corrupt else np.ascontiguousarray(upright, dtype=np.uint8), frame.time
     if damaged or not frames:
         raise BadImageError(f"the video is damaged: {frames} frames could be read and {damaged} could not")
+    if len(tracks) > 1:
+        raise BadImageError(f"only the first of {len(tracks)} video tracks was read: save each as a file of its own")
     if stream.frames and stream.average_rate:
         promised = float(stream.frames / stream.average_rate) if packets < stream.frames else 0.0
         slack = 1.5 / float(stream.average_rate)

@@ -19,6 +19,7 @@ from patchcanary.core.scenes import victims_of
 from patchcanary.core.training import Budget, Progress, no_progress
 from patchcanary.core.workspace import Workspace
 from patchcanary.evaluation.protocol import CARD, trials
+from patchcanary.guard.fingerprint import identity
 from patchcanary.media.photos import digest_of, load_photos, look_at, spread
 from patchcanary.redteam.tally import Tally
 
@@ -48,9 +49,9 @@ def train_attack(
     wrong_class = method.wrong_class_id(detector, class_ids)
     if out.suffix.lower() != ".png":
         raise PatchcanaryError(f"{out} must end in .png: a lossy format would weaken the patch")
+    if out.exists() and b"patchcanary\0" not in out.read_bytes():
+        raise PatchcanaryError(f"{out} exists and is not a patch from `attack train`: give --out another name")
     photos = load_photos(data, detector.resize, _MAX_PHOTOS)
-    if any(photo.source.path.resolve() == out.resolve() for photo in photos):
-        raise PatchcanaryError(f"{out} is one of the photos: give --out another name")
     scenes = [scene for scene in look_at(photos, detector, progress) if scene.victims(class_ids)]
     labels = [detector.class_names[class_id] for class_id in class_ids]
     if not scenes:
@@ -58,7 +59,9 @@ def train_attack(
     aside = spread(scenes[4::5], _MAX_TESTED)
     training = [scene for scene in scenes if not any(scene is other for other in aside)]
 
-    workspace = Workspace(out, (digest_of(photos), detector.name, class_ids, method, budget), method.seed, progress)
+    workspace = Workspace(
+        out, (digest_of(photos), identity(detector), class_ids, method, budget), method.seed, progress
+    )
     run = workspace.run("Training the patch", budget)
     patch = to_pixels(
         train_patch(method.against(detector, class_ids), victims_of(training, class_ids, per_scene=3), run)

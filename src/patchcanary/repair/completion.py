@@ -10,6 +10,8 @@ Mask = NDArray[np.bool_]
 
 TOLERANCES = 1 - 0.9 * 0.7 ** np.arange(15)
 _SIDE_SHARES = (1.0, 0.9, 0.8, 0.65)
+_MAX_GROWTH = 3
+"""A blob that would grow by more, such as a slanted band, is no rectangle and is left as it is."""
 
 
 def complete_shape(mask: Mask, shapes: Iterable[tuple[int, int]]) -> Mask:
@@ -47,7 +49,9 @@ def complete_patches(mask: Mask, min_area: int = 16) -> Iterator[Mask]:
         left, top, width, height = cv2.boundingRect(blob.astype(np.uint8))
         shapes = {(max(round(height * a), 1), max(round(width * b), 1)) for a in _SIDE_SHARES for b in _SIDE_SHARES}
         region = np.s_[top : top + height, left : left + width]
-        blob[region] |= complete_shape(blob[region], shapes)
+        completed = complete_shape(blob[region], shapes)
+        if completed.sum() <= _MAX_GROWTH * blob.sum():
+            blob[region] |= completed
         yield blob
 
 

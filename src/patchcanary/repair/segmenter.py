@@ -45,7 +45,7 @@ class Segmenter(nn.Module):
         self.encoder = nn.ModuleList(_block(down[i], down[i + 1], down[i + 1]) for i in range(_LEVELS + 1))
         self.decoder = nn.ModuleList(_block(2 * k * width, k * width, max(k // 2, 1) * width) for k in (8, 4, 2, 1))
         self.head = nn.Conv2d(width, 1, 1)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         """(B, 3, H, W) images of any size to (B, H / fold, W / fold) logits, rounded up."""

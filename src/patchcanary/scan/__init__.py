@@ -1,5 +1,5 @@
 """Checking many files."""
 
-from patchcanary.scan.files import exit_status, scan
+from patchcanary.scan.files import scan
 
-__all__ = ["exit_status", "scan"]
+__all__ = ["scan"]

@@ -1,7 +1,7 @@
 """A verdict for every frame of every source."""
 
 import logging
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,11 +26,6 @@ def scan(guard: Guard, sources: str | Path | Iterable[str | Path], *, save: Path
             if folder and verdict.status != "unchecked":
                 _save(folder, frame, verdict)
             yield replace(verdict, source=str(source.path), time=frame.time)
-
-
-def exit_status(statuses: Collection[str]) -> int:
-    """1 if anything is attacked, else 2 if anything is unchecked or there was nothing, else 0."""
-    return 1 if "attacked" in statuses else 2 if "unchecked" in statuses or not statuses else 0
 
 
 def _save(folder: OutputFolder, frame: Frame, verdict: Verdict) -> None:
