@@ -6,7 +6,7 @@ from patchcanary import Detections, PatchcanaryError
 from patchcanary.core.scenes import Scene
 from patchcanary.evaluation.measures import best_recall, f1, rate_by_photo
 from patchcanary.fitting.calibrating import fit_scale
-from patchcanary.guard.calibration import Calibration, Scale, photos_needed, upper_bound
+from patchcanary.guard.calibration import DEFAULT_SCALES, Calibration, Scale, photos_needed, upper_bound
 from patchcanary.guard.evidence import Evidence, parse_checks
 from patchcanary.guard.suspects import CandidateRule, Suspect, draw_indices
 
@@ -97,7 +97,7 @@ def test_decoys_cannot_always_push_a_suspect_out():
     assert 10 < sum(0 in draw for draw in draws) < 100
 
 
-def test_a_canary_and_a_woodpecker_on_one_suspect_count_for_more():
+def test_a_woodpecker_is_weighed_with_the_canary_on_its_suspect():
     here, there, box = Suspect(torch.zeros(4), 1), Suspect(torch.zeros(4), 1), torch.zeros(4)
     canary, both = Evidence("canary", (1.0,), box, here), ("canary", "woodpecker")
 
@@ -106,9 +106,17 @@ def test_a_canary_and_a_woodpecker_on_one_suspect_count_for_more():
             value for value, _ in Calibration().weigh([canary, Evidence("woodpecker", (0.5,), box, suspect)], checks)
         ]
 
-    assert (odds(there), odds(here), odds(here, ["canary"])) == ([0, 0], [1, 1], [0])
+    assert (odds(there), odds(here), odds(here, ["canary"])) == ([0.5, -3], [-1.5, -1.5], [-3])
 
 
 def test_probes_on_masks_count_only_with_repair():
     evidence = [Evidence("canary", (5.0,), torch.zeros(4), Suspect(torch.zeros(4), 1, from_mask=True))]
     assert [len(Calibration().weigh(evidence, checks)) for checks in (["canary"], ["canary", "repair"])] == [0, 1]
+
+
+def test_a_living_canary_raises_no_alarm_however_quiet_the_clean_photos_were():
+    eager = Calibration(
+        scales=DEFAULT_SCALES | {"canary": Scale(weights=(1,), bias=9)}, photos=200, views=1, clean={"canary": [-9]}
+    )
+    [(odds, _)] = eager.weigh([Evidence("canary", (-2.0,), torch.zeros(4))], ["canary"])
+    assert odds <= eager.threshold(["canary"])

@@ -158,7 +158,7 @@ def test_bench_runs_the_protocol(run, shared, yolo_path, photos, tmp_path):
     assert (guard["attack_success"], guard["counts"]["recall"]["total"]) == (1, 5)
     assert guard["recall"] >= 0.8
     assert guard["f1"] == pytest.approx(2 * guard["recall"] / (1 + guard["recall"] + guard["false_alarms"]))
-    [confidence] = [row["mean_confidence"] for row in results["confidence"]]
+    [confidence] = (row["mean_confidence"] for row in results["confidence"])
     assert confidence["attacked"] < confidence["inpaint, true mask"]
     assert np.all([0 <= row["outside_recall"] <= 1 for row in results["outside"]])
     assert "&lt;b&gt;x" in (tmp_path / "report.html").read_text()

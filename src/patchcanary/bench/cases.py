@@ -34,6 +34,11 @@ class Case:
         return self.trial is None or self.kind in (CARD, PICTURE)
 
     @property
+    def is_main(self) -> bool:
+        """Recall and false alarms come from these. The rest get one draw, and no control or outside probes."""
+        return self.placement == CENTRED and self.kind not in (OTHER, CARD, PICTURE)
+
+    @property
     def is_judged(self) -> bool:
         """A patch counts when it hides the victim, and a card or a picture when it does not."""
         if self.trial is None:

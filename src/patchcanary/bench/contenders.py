@@ -11,7 +11,7 @@ from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.scenes import Scene
 from patchcanary.core.verdict import Verdict
 from patchcanary.guard.calibration import DEFAULT_SCALES, Calibration, Scale
-from patchcanary.guard.evidence import CANARY, CHECKS, PAIR, WOODPECKER, Evidence
+from patchcanary.guard.evidence import CANARY, CHECKS, WOODPECKER, Evidence
 from patchcanary.guard.examiner import Examiner
 from patchcanary.guard.guard import Guard
 from patchcanary.guard.suspects import CandidateRule
@@ -27,6 +27,7 @@ class Family:
 
     examiner: Examiner
     guards: dict[str, Guard]
+    is_comparison: bool = False
     is_random: bool = True
 
     def judge(self, scene: Scene, seed: Sequence[int]) -> Iterator[tuple[str, Verdict, list[Evidence]]]:
@@ -52,7 +53,9 @@ def own_families(guard: Guard, names: Sequence[str]) -> list[Family]:
             raise PatchcanaryError(f"{GREY_SQUARE} stands in for a woodpecker, and this guard has none: leave it out")
         grey = replace(bank, woodpeckers=[torch.full_like(picture[:3], 0.5) for picture in bank.woodpeckers])
         examiner = replace(guard.examiner, bank=grey)
-        families.append(Family(examiner, {GREY_SQUARE: Guard(examiner, guard.calibration, checks=WOODPECKER)}))
+        families.append(
+            Family(examiner, {GREY_SQUARE: Guard(examiner, guard.calibration, checks=WOODPECKER)}, is_comparison=True)
+        )
     return families
 
 
@@ -72,7 +75,7 @@ def outside_family(guard: Guard, canaries: Sequence[tuple[str, Tensor]], woodpec
     scales = DEFAULT_SCALES | {CANARY: lost, WOODPECKER: Scale(weights=(1.0,), bias=1.0)}
     checks = [check for check in examiner.available if check in (CANARY, WOODPECKER)]
     outsider = Guard(examiner, Calibration(scales=scales, pairing=False), checks=checks)
-    return Family(examiner, {OUTSIDE: outsider}, is_random=max(len(canaries), len(woodpeckers)) > 1)
+    return Family(examiner, {OUTSIDE: outsider}, is_comparison=True, is_random=max(len(canaries), len(woodpeckers)) > 1)
 
 
 def _variant(guard: Guard, name: str) -> Guard:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel
 
-from patchcanary.bench.cases import CENTRED, Case
+from patchcanary.bench.cases import Case
 from patchcanary.bench.contenders import Family
 from patchcanary.core import boxes as geometry
 from patchcanary.core.pixels import Pixels
@@ -43,12 +43,12 @@ class Record(BaseModel):
 def record_case(case: Case, photo: str, families: Sequence[Family], draws: int, seed: Sequence[int]) -> Record:
     outcome = case.trial.outcome if case.trial else None
     record = Record(photo=photo, kind=case.kind, rendering=case.rendering, placement=case.placement, outcome=outcome)
-    for family in families if case.is_judged else ():
-        if family.is_random or case.placement == CENTRED:
-            for draw in range(draws if family.is_random else 1):
+    for family in families:
+        if case.is_judged and (case.is_main or not family.is_comparison):
+            for draw in range(draws if case.is_main and family.is_random else 1):
                 for name, verdict, evidence in family.judge(case.scene, [*seed, draw]):
                     judgement = _judgement(None if case.is_harmless else case.trial, verdict, evidence)
-                    record.judgements.setdefault(name, []).extend([judgement] * (1 if family.is_random else draws))
+                    record.judgements.setdefault(name, []).append(judgement)
     return record
 
 

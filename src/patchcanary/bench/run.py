@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 from torch import Tensor
 
 from patchcanary.bench import tables
-from patchcanary.bench.cases import CENTRED, CLEAN, OTHER, PICTURE, cases_of
+from patchcanary.bench.cases import CLEAN, OTHER, PICTURE, cases_of
 from patchcanary.bench.contenders import OUTSIDE, Family, default_defences, outside_family, own_families
 from patchcanary.bench.records import Record, confidences, record_case
 from patchcanary.bench.report import render_report
@@ -30,7 +30,7 @@ from patchcanary.media.sources import find_sources
 
 RESULTS_FORMAT = 1
 _RECORDS = TypeAdapter(list[Record])
-_CONFIDENCE_EVERY = 3
+_CONFIDENCE_EVERY = 4
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ def _test_photo(
     cases = cases_of(guard.detector, scene, guard.examiner.protected, patches, picture, plan.seed + index)
     for number, case in enumerate(cases):
         records.append(record_case(case, name, families, plan.draws, [plan.seed, index, number]))
-        sampled = case.placement == CENTRED and (index + number) % _CONFIDENCE_EVERY == 0
+        sampled = case.is_main and (index + number) % _CONFIDENCE_EVERY == 0
         if case.trial and case.is_judged and not case.is_harmless and sampled:
             records[-1].confidences = confidences(case.trial, guard.examiner)
     return records

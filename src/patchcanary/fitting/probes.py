@@ -1,6 +1,9 @@
 """Growing canaries (Eq. 1-3) and woodpeckers (Eq. 4-6). Every loss is bounded below, which Eq. 1 as written is not."""
 
+import math
+from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from numpy.random import Generator
@@ -12,7 +15,7 @@ from patchcanary.core.detections import Predictions, log_odds
 from patchcanary.core.detector import Detector
 from patchcanary.core.pasting import paste
 from patchcanary.core.picture import LearnedPicture
-from patchcanary.core.training import Run, optimise
+from patchcanary.core.training import Run, no_progress, optimise
 from patchcanary.fitting.windows import Sample, TrainingWindows
 from patchcanary.guard.suspects import explained
 from patchcanary.probes.bank import Canary
@@ -25,29 +28,50 @@ CANARY_OPACITY, WOODPECKER_OPACITY = 0.35, 0.8
 _EACH = 4
 """Clean windows in a step, and as many attacked ones. Every probe is shown on all of them."""
 _RATE, _COARSENESS, _SOFTNESS = 0.012, 0.2, 0.3
+_SPROUTING_RATE, _SPROUTING_SHARE = 0.04, 0.4
 
 
 def train_canaries(
     detector: Detector, starts: Sequence[Canary], windows: TrainingWindows, framing: Framing, run: Run
 ) -> list[Canary]:
     """Each learns to be seen in clean windows and missed on a patch, at all five positions."""
-    pictures = [LearnedPicture(start.picture, _COARSENESS) for start in starts]
-    class_ids = torch.tensor(detector.class_ids(start.label for start in starts)).repeat_interleave(2 * _EACH)
-    has_taken = False
+    class_ids = torch.tensor(detector.class_ids(start.label for start in starts))
+    sprouting = replace(
+        run, budget=run.budget.share(_SPROUTING_SHARE / max(len(starts), 1)), checkpoint=None, progress=no_progress
+    )
+    resumed = run.checkpoint is not None and run.checkpoint.exists()
+    pictures = [
+        LearnedPicture(start.picture if resumed else _sprout(detector, start, windows, framing, sprouting), _COARSENESS)
+        for start in starts
+    ]
 
     def loss_at(rng: Generator, spent: float) -> Tensor:
-        nonlocal has_taken
-        # Until the canaries are seen at all, attacked windows teach them nothing.
-        attacked = (torch.arange(2 * _EACH) >= _EACH) & has_taken
-        samples = [windows.attacked(framing, rng) if flag else windows.clean(framing, rng) for flag in attacked]
-        predictions, places = _show(detector, pictures, samples)
-        odds = presence(predictions, places, class_ids, softness=_SOFTNESS).view(len(pictures), -1)
-        has_taken = has_taken or bool(odds.median() > -1)
-        benign = CANARY_BENIGN_WEIGHT * functional.softplus(1 - odds)
-        return torch.where(attacked, functional.softplus(odds + 1), benign).mean()
+        predictions, places = _show(detector, pictures, _clean_then_attacked(windows, framing, rng))
+        odds = presence(predictions, places, class_ids.repeat_interleave(2 * _EACH), softness=_SOFTNESS)
+        clean, attacked = odds.view(len(pictures), 2, _EACH).unbind(1)
+        return (CANARY_BENIGN_WEIGHT * functional.softplus(1 - clean) + functional.softplus(attacked + 1)).mean()
 
     grown = _grow(pictures, loss_at, run)
     return [Canary(start.label, picture) for start, picture in zip(starts, grown, strict=True)]
+
+
+def _sprout(detector: Detector, start: Canary, windows: TrainingWindows, framing: Framing, run: Run) -> Tensor:
+    """Large, cheap steps until the canary is seen at all. Before that, attacked windows teach it nothing."""
+    picture, class_ids = LearnedPicture(start.picture), torch.tensor(detector.class_ids([start.label]) * 2)
+    recent = deque([-math.inf] * 3, maxlen=3)
+
+    def loss_at(rng: Generator, spent: float) -> Tensor:
+        predictions, places = _show(detector, [picture], [windows.clean(framing, rng) for _ in class_ids])
+        odds = presence(predictions, places, class_ids, softness=_SOFTNESS)
+        recent.append(odds.max().item())
+        return -odds.mean()
+
+    optimise(picture, loss_at, run, rate=_SPROUTING_RATE, after_step=picture.project, until=lambda: min(recent) > -1)
+    return picture().detach()
+
+
+def _clean_then_attacked(windows: TrainingWindows, framing: Framing, rng: Generator) -> list[Sample]:
+    return [stage(framing, rng) for stage in (windows.clean, windows.attacked) for _ in range(_EACH)]
 
 
 def train_woodpeckers(
@@ -57,7 +81,7 @@ def train_woodpeckers(
     pictures = [LearnedPicture(start, _COARSENESS) for start in starts]
 
     def loss_at(rng: Generator, spent: float) -> Tensor:
-        samples = [stage(framing, rng) for stage in (windows.clean, windows.attacked) for _ in range(_EACH)]
+        samples = _clean_then_attacked(windows, framing, rng)
         predictions, _ = _show(detector, pictures, samples)
         losses = [
             _missing(predictions[index : index + 1], sample)

@@ -25,11 +25,12 @@ class Scale(BaseModel, frozen=True):
         return self.bias + sum(weight * cue for weight, cue in zip(self.weights, cues, strict=True))
 
 
+# Rounded from YOLOv8n's. Repair's bias also holds the threshold, for a detector with no fitted guard.
 DEFAULT_SCALES = {
-    CANARY: Scale(weights=(1.0,), bias=-1.0),
-    WOODPECKER: Scale(weights=(8.0,), bias=-4.0),
-    PAIR: Scale(weights=(1.0, 6.0), bias=-3.0),
-    REPAIR: Scale(weights=(8.0, 3.0), bias=-3.0),
+    CANARY: Scale(weights=(1.0,), bias=-4.0),
+    WOODPECKER: Scale(weights=(7.0,), bias=-3.0),
+    PAIR: Scale(weights=(1.0, 5.0), bias=-5.0),
+    REPAIR: Scale(weights=(9.0, 4.0), bias=-4.5),
 }
 
 
