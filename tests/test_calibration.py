@@ -120,3 +120,9 @@ def test_a_living_canary_raises_no_alarm_however_quiet_the_clean_photos_were():
     )
     [(odds, _)] = eager.weigh([Evidence("canary", (-2.0,), torch.zeros(4))], ["canary"])
     assert odds <= eager.threshold(["canary"])
+
+
+def test_noisy_canaries_do_not_mute_a_clear_repair():
+    checks, repair = ("canary", "repair"), Evidence("repair", (0.5, 0.8), torch.zeros(4))
+    noisy = Calibration(photos=120, views=2, clean={"canary,repair": [5.0, 4.0]})
+    assert noisy.weigh([repair], checks)[0][0] > noisy.threshold(checks) > 5

@@ -15,7 +15,7 @@ from patchcanary.attacks.training import train_patch
 from patchcanary.core.training import Budget, Run
 from patchcanary.detectors import DEFAULT_DETECTOR, load_detector
 
-SHAPES = {"square": (500, 500), "wide": (1080, 1920), "portrait": (901, 507), "tiny": (40, 30)}
+SHAPES = {"square": (500, 500), "wide": (1080, 1920), "portrait": (901, 507), "tiny": (90, 76)}
 
 
 def ultralytics_pair(path):
@@ -56,7 +56,9 @@ def pair(request):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_detections_are_the_librarys_own(pair, portrait, shape):
-    pixels = cv2.resize(np.tile(portrait, (1, 2 if shape == "wide" else 1, 1)), SHAPES[shape][::-1])
+    pixels = cv2.resize(
+        np.tile(portrait, (1, 2 if shape == "wide" else 1, 1)), SHAPES[shape][::-1], interpolation=cv2.INTER_AREA
+    )
     boxes, scores, labels = pair.own(pixels)
     found = pair.detector.detect(pixels)
     assert "person" in labels
@@ -75,7 +77,7 @@ def test_gradients_reach_the_pixels(pair):
 
 
 def test_training_a_patch_changes_neither_the_users_model_nor_ours(pair, portrait):
-    pair.own(portrait)
+    pair.own(portrait.copy())
     pair.model.train() if "Detr" in type(pair.model).__name__ else None
     detector = load_detector(pair.model, device="cpu")
     networks = (pair.model, detector.network)

@@ -13,6 +13,7 @@ CONFIDENCE = 0.9
 MAX_RATE = 0.25
 # Evidence that is not positive is held at or under this, so it raises no alarm however quiet the clean photos were.
 _LOWEST_THRESHOLD = -5.0
+_CLEAR_REPAIR, _STEEPNESS = 2.0, 4.0
 
 
 class Scale(BaseModel, frozen=True):
@@ -60,12 +61,17 @@ class Calibration(BaseModel, frozen=True):
         is rare. So where both ran, the woodpecker is weighed together with the canary and never alone.
         """
         counted = [it for it in evidence if it.counts_for(checks)]
-        odds = {id(it): self.scales[it.check](it.cues) for it in counted}
+        odds = {id(it): self._alone(it) for it in counted}
         for canary, woodpecker in pairs(counted) if self.pairing else ():
             odds[id(woodpecker)] = self.scales[PAIR](canary.cues + woodpecker.cues)
             odds[id(canary)] = max(odds[id(canary)], odds[id(woodpecker)])
         odds = {id(it): odds[id(it)] if it.is_positive else min(odds[id(it)], _LOWEST_THRESHOLD) for it in counted}
         return sorted(((odds[id(it)], it) for it in counted), key=lambda weighed: -weighed[0])
+
+    def _alone(self, evidence: Evidence) -> float:
+        odds = self.scales[evidence.check](evidence.cues)
+        # A clear repair climbs steeply, so that noisy canaries cannot push the shared threshold out of its reach.
+        return odds + _STEEPNESS * max(odds - _CLEAR_REPAIR, 0) if evidence.check == REPAIR else odds
 
     def threshold(self, checks: Collection[str], rate: float | None = None) -> float:
         """The lowest whose false-alarm rate is within `rate` at 90% confidence, or else above every clean view."""
