@@ -54,7 +54,7 @@ def run_bench(guard: Guard, plan: BenchPlan, out: Path, progress: Progress = no_
         canaries = [(label, read_picture(path)) for label, path in plan.canaries]
         families.append(outside_family(guard, canaries, [read_picture(path) for path in plan.woodpeckers]))
     photos = load_photos(plan.test, guard.detector.resize, plan.max_photos)
-    pictures = [patch.sum().item() for patch in patches.values()]
+    pictures = [patch.numpy().tobytes() for patch in patches.values()]
     job = (digest_of(photos), plan, pictures, identity(guard.detector), guard.calibration, guard.examiner.filler.name)
     workspace = Workspace(out / "results.json", job, plan.seed, progress)
 
