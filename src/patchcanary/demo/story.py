@@ -71,7 +71,7 @@ def _seen(victim: Victim, detections: Detections) -> str:
 
 
 def _draw(path: Path, panels: list[tuple[str, Verdict]]) -> None:
-    figure = Figure(figsize=(12, 5.2), layout="constrained")
+    figure = Figure(figsize=(12, 5.5), layout="compressed")
     for axes, (title, verdict) in zip(figure.subplots(1, len(panels)), panels, strict=True):
         axes.imshow(verdict.plot())
         axes.set_title(title, fontsize=11)
