@@ -33,4 +33,4 @@ class FitSettings(BaseModel, frozen=True):
     """None takes one from the system, so that nobody can grow the same probes."""
 
 
-QUICK = {"minutes": 1.2, "canaries": 2, "woodpeckers": 1, "max_photos": 260, "draws": 1, "trials": 50}
+QUICK = {"minutes": 0.8, "canaries": 2, "woodpeckers": 1, "max_photos": 260, "draws": 1, "trials": 30}
