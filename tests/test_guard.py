@@ -201,3 +201,14 @@ def test_supervision_gets_the_restored_column(yolo_guard, caught):
     converted = verdict.to_supervision()
     assert converted.data["restored"].tolist() == [it.restored for it in verdict.detections]
     assert converted[converted.data["restored"]].data["class_name"].tolist() == ["person"]
+
+
+@pytest.mark.parametrize("broken", ["boxes", "segmenter"])
+def test_values_that_are_not_numbers_make_a_frame_unchecked(yolo, portrait, monkeypatch, broken):
+    guard = Guard.load(yolo)
+    if broken == "boxes":
+        answer = yolo.predict(torch.zeros(1, 3, 64, 64))
+        monkeypatch.setattr(guard.detector, "predict", lambda images: replace(answer, boxes=answer.boxes * torch.nan))
+    else:
+        guard.examiner.segmenter.head.bias.data.fill_(torch.nan)
+    assert "not numbers" in guard(portrait).error

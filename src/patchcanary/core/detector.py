@@ -74,8 +74,8 @@ class Detector(ABC):
         if extra_width or extra_height:
             inputs = functional.pad(inputs, (left, extra_width - left, top, extra_height - top), value=GREY)
         predictions = self.predict(inputs.contiguous(memory_format=torch.channels_last))
-        if not predictions.scores.sum().isfinite():
-            raise PatchcanaryError(f"{self.name} gave scores that are not numbers: check its weights")
+        if not (predictions.scores.sum() + predictions.boxes.sum()).isfinite():
+            raise PatchcanaryError(f"{self.name} gave scores or boxes that are not numbers: check its weights")
         boxes = predictions.boxes.to(images.device)
         return Predictions(boxes - boxes.new_tensor([left, top, left, top]), predictions.scores.to(images.device))
 

@@ -68,7 +68,10 @@ class Segmenter(nn.Module):
     @torch.no_grad()
     def heat(self, pixels: Pixels) -> Tensor:
         """The probability of "patch" on a coarse grid that spans the frame."""
-        return self(to_tensor(self.shrink(pixels))[None])[0].sigmoid()
+        logits = self(to_tensor(self.shrink(pixels))[None])[0]
+        if logits.isnan().any():
+            raise PatchcanaryError("the segmenter gave values that are not numbers: fit the guard again")
+        return logits.sigmoid()
 
     def tensors(self) -> dict[str, Tensor]:
         weights = {name: value.detach().cpu().contiguous() for name, value in self.state_dict().items()}
