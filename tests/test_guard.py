@@ -212,3 +212,9 @@ def test_values_that_are_not_numbers_make_a_frame_unchecked(yolo, portrait, monk
     else:
         guard.examiner.segmenter.head.bias.data.fill_(torch.nan)
     assert "not numbers" in guard(portrait).error
+
+
+def test_a_suspect_that_no_probe_can_check_is_not_passed_as_clean(yolo, portrait):
+    guard = Guard.load(yolo, checks="repair")
+    assert guard(portrait, suspects=[[0, 0, 200, 400]]).status == "unchecked"
+    assert guard(portrait, suspects=[]).status == "clean"

@@ -26,7 +26,7 @@ from patchcanary.core.verdict import Verdict
 from patchcanary.detectors import DEFAULT_DETECTOR, load_detector
 from patchcanary.guard.calibration import Calibration, photos_needed
 from patchcanary.guard.decision import decide
-from patchcanary.guard.evidence import Examination, parse_checks
+from patchcanary.guard.evidence import REPAIR, Examination, parse_checks
 from patchcanary.guard.examiner import Examiner
 from patchcanary.guard.matching import open_for, starter_for
 from patchcanary.media.images import ImageLike, as_pixels
@@ -144,6 +144,8 @@ class Guard(Defence):
         return replace(verdict, frame=frame, image=pixels, ms=1000 * (time.perf_counter() - started))
 
     def judge(self, scene: Scene, rng: Generator, suspects: Tensor | None = None) -> Verdict:
+        if suspects is not None and len(suspects) and self.checks == (REPAIR,):
+            raise PatchcanaryError("suspects are for the probes, and only repair runs: fit a guard, or leave them out")
         extra = None if suspects is None else geometry.clip(scene.from_source(suspects), *scene.shape)
         return self.decide(self.examiner.examine(scene, self.checks, rng, extra))
 
