@@ -5,8 +5,11 @@ import numpy as np
 import pytest
 import torch
 from matplotlib import cbook
+from PIL import Image
 
 os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
 os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))
 
 from patchcanary import Guard
@@ -96,3 +99,11 @@ def run(capsys):
         return stop.value.code, *capsys.readouterr()
 
     return call
+
+
+@pytest.fixture
+def photos(tmp_path, hidden):
+    (tmp_path / "photos").mkdir()
+    for index, trial in enumerate(hidden[:5]):
+        Image.fromarray(trial.victim.scene.pixels).save(tmp_path / "photos" / f"{index}.png")
+    return tmp_path / "photos"

@@ -1,14 +1,19 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from patchcanary import Detections, PatchcanaryError
 from patchcanary.core.scenes import Scene
-from patchcanary.evaluation.measures import best_recall, f1, rate_by_photo
+from patchcanary.evaluation.measures import f1, rate_by_photo, roc
+from patchcanary.evaluation.precision import average_precision
 from patchcanary.fitting.calibrating import fit_scale
-from patchcanary.guard.calibration import DEFAULT_SCALES, Calibration, Scale, photos_needed, upper_bound
-from patchcanary.guard.evidence import Evidence, parse_checks
-from patchcanary.guard.suspects import CandidateRule, Suspect, draw_indices
+from patchcanary.guard.calibration import PRIOR, Calibration, photos_needed, upper_bound
+from patchcanary.guard.evidence import CHECKS, Evidence, Examination, Inquiry, first_steps, further_steps, parse_checks
+from patchcanary.guard.suspects import CandidateRule, Suspect, draw
+
+BOX = torch.tensor([0.0, 0, 50, 100])
 
 
 def test_the_threshold_keeps_its_rate_nine_times_in_ten():
@@ -33,11 +38,13 @@ def test_a_rate_must_be_a_small_share(rate):
 
 
 def test_a_useless_check_is_turned_down():
-    rng, prior = np.random.default_rng(0), Scale(weights=(1.0,), bias=-1.0)
-    clean = rng.normal(-3, 2, (300, 1)).tolist()
-    useful, useless = (fit_scale(clean, rng.normal(mean, 2, (60, 1)).tolist(), prior) for mean in (4, -3))
-    assert useless([3]) < 0 < useful([3])
-    assert fit_scale([], [], prior) == prior
+    rng = np.random.default_rng(0)
+    clean = rng.uniform(0, [2, 0.3, 0.3, 0.3, 1], (300, 5))
+    attacked = rng.uniform([0, 0.4, 0.4, 0.4, 0], [2, 1, 1, 1, 1], (100, 5))
+    useless = fit_scale(clean.tolist(), attacked.tolist(), PRIOR)
+    useful = fit_scale((clean * [0.2, 3, 3, 3, 1]).tolist(), (attacked + np.eye(5)[0]).tolist(), PRIOR)
+    assert useless.weights[0] < PRIOR.weights[0] < useful.weights[0]
+    assert fit_scale([], [], PRIOR) == PRIOR
 
 
 def test_checks_are_parsed_in_any_order_and_case():
@@ -56,10 +63,16 @@ def test_intervals_go_by_photo():
     assert f1(0.715, 0.141) == pytest.approx(0.77, abs=0.005)
 
 
-def test_best_recall_spends_the_false_alarms_where_they_pay():
-    clean = np.array([[9, 0], [0, 9], [1, 1], [1, 1.0]])
-    attacked = np.array([[5, 0], [5, 0], [0, 5], [0, 0.0]])
-    assert [best_recall(clean, attacked, rate) for rate in (0, 0.25, 0.5)] == [0, 0.5, 0.75]
+def test_the_roc_has_every_corner_and_no_alarm_at_a_score_of_zero():
+    assert roc([0, 0, 0.4, 0.8], [0, 0.3, 0.5, 0.9]) == [(0, 0.25), (0.25, 0.5), (0.5, 0.75)]
+
+
+def test_average_precision_is_cocos():
+    person, crowd = ("person", [0, 0, 100, 100], False), ("person", [200, 0, 400, 100], True)
+    nearly, in_the_crowd = ("person", 0.8, [0, 0, 100, 72]), ("person", 0.9, [210, 0, 260, 100])
+    assert average_precision([([person, crowd], [nearly, in_the_crowd])]) == pytest.approx((1, 0.5))
+    assert average_precision([([person], [nearly]), ([person], [])])[0] == pytest.approx(51 / 101)
+    assert (average_precision([([person], [])]), average_precision([([], [nearly])])) == ((0, 0), None)
 
 
 def scene_with(weak, seen=()):
@@ -91,38 +104,34 @@ def test_a_box_under_a_wrong_class_is_still_a_candidate():
 
 
 def test_decoys_cannot_always_push_a_suspect_out():
-    rng = np.random.default_rng(0)
-    draws = [draw_indices([1] + [3] * 8, 4, rng) for _ in range(200)]
-    assert {len(draw) for draw in draws} == {4}
-    assert 10 < sum(0 in draw for draw in draws) < 100
+    rng, suspects = np.random.default_rng(0), [Suspect.at(BOX, weight) for weight in [1] + [3] * 8]
+    draws = [draw(suspects, 4, rng) for _ in range(200)]
+    assert {len(drawn) for drawn in draws} == {4}
+    assert 10 < sum(any(it is suspects[0] for it in drawn) for drawn in draws) < 100
 
 
-def test_a_woodpecker_is_weighed_with_the_canary_on_its_suspect():
-    here, there, box = Suspect(torch.zeros(4), 1), Suspect(torch.zeros(4), 1), torch.zeros(4)
-    canary, both = Evidence("canary", (1.0,), box, here), ("canary", "woodpecker")
-
-    def odds(suspect, checks=both):
-        return [
-            value for value, _ in Calibration().weigh([canary, Evidence("woodpecker", (0.5,), box, suspect)], checks)
-        ]
-
-    assert (odds(there), odds(here), odds(here, ["canary"])) == ([0.5, -3], [-1.5, -1.5], [-3])
+def inquiry(heat=0.0, canary=-5.0, woodpecker=0.0, repair=0.0, from_mask=False):
+    values = {"canary": canary, "woodpecker": woodpecker, "repair": repair}
+    evidence = {step: Evidence(step[0], values[step[0]], BOX) for step in first_steps(CHECKS) + further_steps(CHECKS)}
+    return Inquiry(replace(Suspect.at(BOX, 1), from_mask=from_mask), heat, 1.0, evidence)
 
 
-def test_probes_on_masks_count_only_with_repair():
-    evidence = [Evidence("canary", (5.0,), torch.zeros(4), Suspect(torch.zeros(4), 1, from_mask=True))]
-    assert [len(Calibration().weigh(evidence, checks)) for checks in (["canary"], ["canary", "repair"])] == [0, 1]
+def test_a_sure_mask_alone_is_not_weighed():
+    assert PRIOR.weigh([inquiry(heat=1.0)]) == []
 
 
-def test_a_living_canary_raises_no_alarm_however_quiet_the_clean_photos_were():
-    eager = Calibration(
-        scales=DEFAULT_SCALES | {"canary": Scale(weights=(1,), bias=9)}, photos=200, views=1, clean={"canary": [-9]}
+def test_a_silenced_check_cancels_no_other():
+    assert PRIOR(inquiry(canary=-30, repair=0.6).cues) == PRIOR(inquiry(canary=-3, repair=0.6).cues)
+
+
+def test_only_a_promising_suspect_gets_the_further_steps():
+    assert list(inquiry(woodpecker=0.9).under(CHECKS).evidence) == [("repair", 0), ("canary", 0)]
+    assert inquiry(woodpecker=0.9).under(["canary", "woodpecker"]).positive == ("woodpecker",)
+    assert all(
+        len(inquiry(**cue).under(CHECKS).evidence) == 6 for cue in ({"heat": 0.9}, {"canary": 1}, {"repair": 0.3})
     )
-    [(odds, _)] = eager.weigh([Evidence("canary", (-2.0,), torch.zeros(4))], ["canary"])
-    assert odds <= eager.threshold(["canary"])
 
 
-def test_noisy_canaries_do_not_mute_a_clear_repair():
-    checks, repair = ("canary", "repair"), Evidence("repair", (0.5, 0.8), torch.zeros(4))
-    noisy = Calibration(photos=120, views=2, clean={"canary,repair": [5.0, 4.0]})
-    assert noisy.weigh([repair], checks)[0][0] > noisy.threshold(checks) > 5
+def test_masks_count_only_with_repair():
+    found = Examination(None, [inquiry(0.9, from_mask=True), inquiry(0.9)], 0)
+    assert [[it.heat for it in found.under(checks)] for checks in (["canary"], CHECKS)] == [[0], [0.9, 0.9]]

@@ -27,14 +27,6 @@ def folder(tmp_path, caught):
     return tmp_path / "in"
 
 
-@pytest.fixture
-def photos(tmp_path, hidden):
-    (tmp_path / "photos").mkdir()
-    for index, trial in enumerate(hidden[:5]):
-        Image.fromarray(trial.victim.scene.pixels).save(tmp_path / "photos" / f"{index}.png")
-    return tmp_path / "photos"
-
-
 def test_help_does_not_import_torch():
     code = "import sys, patchcanary.cli; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
@@ -114,7 +106,7 @@ def test_a_file_name_cannot_forge_a_line(run, yolo_path, tmp_path):
         (["fit", "x", "--out", "a.guard", "--canary", "zebra"], "CLASS=PICTURE"),
         (["attack", "train", "x", "--out", "a.png", "--as", "person"], "name another"),
         (["bench", "--test", PATCH, "--train", PATCH, "--out", "x"], "keep them apart"),
-        (["bench", "--test", PATCH, "--patch", PATCH, "--defence", "lgs", "--out", "x"], "no defence 'lgs'"),
+        (["bench", "--test", PATCH, "--patch", PATCH, "--defence", "magic", "--out", "x"], "no defence 'magic'"),
     ],
 )
 def test_mistakes_get_one_line_of_advice(run, yolo_path, arguments, advice, tmp_path, monkeypatch):
@@ -143,27 +135,18 @@ def test_apply_then_scan(run, yolo_path, photos, tmp_path):
     assert sum(it["status"] == "attacked" for it in verdicts) >= 4
 
 
-def test_bench_runs_the_protocol(run, shared, yolo_path, photos, tmp_path):
-    patch, probes = tmp_path / "<b>x.png", shared / "data" / "paper_probes"
-    patch.write_bytes(PATCH.read_bytes())
-    outside = ("--canary", f"zebra={probes / 'canary_zebra.png'}", "--woodpecker", probes / "woodpecker.png")
-    status, output, _ = run(
-        "bench", "--test", photos, "--detector", yolo_path, "--patch", patch, *outside, "--quick", "--out", tmp_path
+def test_scan_on_ray_prints_the_same_lines(run, yolo_path, folder):
+    (folder / "bad.jpg").write_text("not a picture")
+    write_video(folder / "a.mp4", [np.zeros((64, 64, 3), np.uint8)] * 2)
+    options = ["scan", folder, "--detector", yolo_path, "--json", "--seed", "0"]
+    done = subprocess.run(
+        [sys.executable, "-m", "patchcanary", *options, "--ray", "local"], capture_output=True, text=True
     )
-    results = json.loads((tmp_path / "results.json").read_text())
-    rows = {it["defence"]: it for it in results["rows"] if (it["placement"], it["rendering"]) == ("centred", "sharp")}
-    assert status == 0
-    assert set(rows) == {"guard", "canary", "woodpecker", "repair", "canary,woodpecker", "grey-square", "outside"}
-    guard = rows["guard"]
-    assert (guard["attack_success"], guard["counts"]["recall"]["total"]) == (1, 5)
-    assert guard["recall"] >= 0.8
-    assert guard["f1"] == pytest.approx(2 * guard["recall"] / (1 + guard["recall"] + guard["false_alarms"]))
-    [confidence] = (row["mean_confidence"] for row in results["confidence"])
-    assert confidence["attacked"] < confidence["inpaint, true mask"]
-    assert np.all([0 <= row["outside_recall"] <= 1 for row in results["outside"]])
-    assert "&lt;b&gt;x" in (tmp_path / "report.html").read_text()
-    assert "<b>x" not in (tmp_path / "report.html").read_text()
-    assert "<b>x" in output
+    assert done.returncode == 1, done.stderr
+    for here, there in zip(lines(run(*options)[1]), lines(done.stdout), strict=True):
+        assert there["score"] == pytest.approx(here["score"], abs=1e-3)
+        assert all(here[key] == there[key] for key in ("source", "frame", "status", "error"))
+        assert [it["label"] for it in here["detections"]] == [it["label"] for it in there["detections"]]
 
 
 def test_only_an_attack_exits_one_when_the_pipe_closes(yolo_path, folder):

@@ -2,56 +2,27 @@
 
 import copy
 import sys
-from types import SimpleNamespace
 
 import cv2
 import numpy as np
 import pytest
+import references
 import torch
 
 from patchcanary import PatchcanaryError
-from patchcanary.attacks.advpatch import AdvPatch
+from patchcanary.attacks.presets import Preset
 from patchcanary.attacks.training import train_patch
+from patchcanary.core import boxes as geometry
+from patchcanary.core.scenes import Victim
 from patchcanary.core.training import Budget, Run
-from patchcanary.detectors import DEFAULT_DETECTOR, load_detector
+from patchcanary.detectors import load_detector
 
 SHAPES = {"square": (500, 500), "wide": (1080, 1920), "portrait": (901, 507), "tiny": (90, 76)}
 
 
-def ultralytics_pair(path):
-    from ultralytics import YOLO
-
-    model = YOLO(path)
-
-    def own(pixels):
-        boxes = model.predict(pixels[..., ::-1], device="cpu", verbose=False)[0].boxes
-        return boxes.xyxy, boxes.conf, [model.names[int(index)] for index in boxes.cls]
-
-    return SimpleNamespace(model=model, own=own, detector=load_detector(path, device="cpu"))
-
-
-def detr_pair(detector):
-    from transformers import AutoImageProcessor, AutoModelForObjectDetection
-
-    model = AutoModelForObjectDetection.from_pretrained(DEFAULT_DETECTOR)
-    processor = AutoImageProcessor.from_pretrained(DEFAULT_DETECTOR, size={"shortest_edge": 640, "longest_edge": 640})
-
-    @torch.no_grad()
-    def own(pixels):
-        output = model(**processor(pixels, return_tensors="pt"))
-        [found] = processor.post_process_object_detection(output, target_sizes=[pixels.shape[:2]])
-        order = found["scores"].argsort(descending=True)
-        labels = [model.config.id2label[int(index)] for index in found["labels"][order]]
-        return found["boxes"][order], found["scores"][order], labels
-
-    return SimpleNamespace(model=model, own=own, detector=detector)
-
-
-@pytest.fixture(scope="module", params=["yolov8n", "yolo11n", "detr"])
-def pair(request):
-    if request.param == "detr":
-        return detr_pair(request.getfixturevalue("detr"))
-    return ultralytics_pair(request.getfixturevalue("shared") / "models" / f"{request.param}.pt")
+@pytest.fixture(scope="module", params=references.PAIRS)
+def pair(request, tmp_path_factory):
+    return references.PAIRS[request.param](request.getfixturevalue, tmp_path_factory.mktemp("model"))
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -59,39 +30,51 @@ def test_detections_are_the_librarys_own(pair, portrait, shape):
     pixels = cv2.resize(
         np.tile(portrait, (1, 2 if shape == "wide" else 1, 1)), SHAPES[shape][::-1], interpolation=cv2.INTER_AREA
     )
+    if not pair.is_trained:
+        # Seeded weights give near ties, which the last bit of a resized pixel would reorder.
+        pixels = pair.detector.resize(pixels)
     boxes, scores, labels = pair.own(pixels)
     found = pair.detector.detect(pixels)
-    assert "person" in labels
-    assert [it.label for it in found] == labels
-    torch.testing.assert_close(found.scores, scores, atol=1e-3, rtol=0)
-    torch.testing.assert_close(found.boxes, boxes, atol=0.5, rtol=0)
+    assert "person" in labels if pair.is_trained else labels
+    assert len(found) == len(labels)
+    alike = torch.tensor([[it.label == label for it in found] for label in labels])
+    alike &= (scores[:, None] - found.scores).abs() <= 1e-3
+    alike &= torch.cdist(geometry.clip(boxes, *pixels.shape[:2]), found.boxes, p=torch.inf) <= 0.5
+    assert alike.any(0).all()
+    assert alike.any(1).all()
+
+
+def test_a_batch_changes_no_frames_detections(pair, portrait):
+    frames = [portrait[::3, ::3], portrait[::4, ::-2], portrait[::3, ::-3]]
+    detector = pair.detector if pair.detector.fixed_shape else pair.detector.with_settings(size=160)
+    together, alone = detector.look_at_all(frames)[2].weak, detector.look(frames[2]).weak
+    torch.testing.assert_close(together.scores.topk(3).values, alone.scores.topk(3).values, atol=1e-3, rtol=0)
 
 
 def test_gradients_reach_the_pixels(pair):
-    images = torch.rand(2, 3, 100, 130, requires_grad=True)
+    images = torch.rand(2, 3, 100, 130, generator=torch.Generator().manual_seed(0), requires_grad=True)
     predictions = pair.detector(images)
     assert predictions.scores.shape[::2] == (2, len(pair.detector.class_names))
-    predictions.scores[..., pair.detector.class_ids(["person"])].amax(1).log().sum().backward()
+    predictions.scores.amax((1, 2)).add(1e-12).log().sum().backward()
     assert images.grad.isfinite().all()
-    assert (images.grad != 0).float().mean() > 0.9
+    assert (images.grad != 0).float().mean() > (0.9 if pair.is_trained else 0)
 
 
 def test_training_a_patch_changes_neither_the_users_model_nor_ours(pair, portrait):
-    pair.own(portrait.copy())
-    pair.model.train() if "Detr" in type(pair.model).__name__ else None
-    detector = load_detector(pair.model, device="cpu")
-    networks = (pair.model, detector.network)
+    scene = pair.detector.look(portrait[::2, ::2])
+    detector = pair.detector if pair.model is None else load_detector(pair.model, device="cpu")
+    networks = [] if pair.model is None else [pair.model, detector.network]
     before = [copy.deepcopy(network.state_dict()) for network in networks]
-    flags = [(it.requires_grad, it.stride()) for it in pair.model.parameters()]
-    person = detector.class_ids(["person"])
-    attack = AdvPatch().against(detector, person)
-    start = attack.patch().detach()
-    patch = train_patch(attack, detector.look(portrait).victims(person), Run("", Budget(steps=2)))
-    pair.model.eval()
-    assert not torch.equal(patch, start)
+    flags = [(it.requires_grad, it.stride()) for network in networks for it in network.parameters()]
+    class_id = int(scene.weak.class_ids[scene.weak.scores.argmax()])
+    attack = Preset(method="upc", size=32).against(detector, [class_id], torch.rand(3, 8, 8))
+    victim = Victim(scene, torch.tensor([0.2, 0.1, 0.8, 0.9]) * torch.tensor(scene.shape[::-1] * 2), class_id)
+    start = attack.patch()
+    assert not torch.equal(train_patch(attack, [victim], Run("", Budget(steps=1))), start)
     for network, state in zip(networks, before, strict=True):
         assert all(torch.equal(value, state[name]) for name, value in network.state_dict().items())
-    assert flags == [(it.requires_grad, it.stride()) for it in pair.model.parameters()]
+    assert flags == [(it.requires_grad, it.stride()) for network in networks for it in network.parameters()]
+    assert torch.equal(pair.detector.look(portrait[::2, ::2]).detections.scores, scene.detections.scores)
 
 
 def test_a_checkpoint_cannot_run_code(tmp_path):

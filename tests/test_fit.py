@@ -9,7 +9,10 @@ from patchcanary import Detector, Guard, PatchcanaryError, Predictions
 from patchcanary.core.pixels import to_pixels
 from patchcanary.fitting.fit import fit
 from patchcanary.fitting.settings import FitSettings
+from patchcanary.guard.checks import Checks
 from patchcanary.guard.file import GuardFile
+from patchcanary.guard.matching import STARTERS
+from patchcanary.guard.suspects import Suspect
 from patchcanary.media.images import write_image
 
 TINY = {"max_photos": 24, "draws": 1, "trials": 4, "seed": 0}
@@ -33,8 +36,9 @@ def people(shared):
 
 
 def test_a_killed_fit_resumes_and_grows_a_canary_that_dies_beside_a_patch(yolo, people, hidden, victims, tmp_path):
+    yolo = yolo.with_settings(size=320)
     weights, out = copy.deepcopy(yolo.network.state_dict()), tmp_path / "my.guard"
-    settings = FitSettings(steps=330, canaries=1, woodpeckers=0, **TINY)
+    settings = FitSettings(steps=280, canaries=1, woodpeckers=0, **TINY)
     stages = []
 
     def progress(stage, done):
@@ -55,7 +59,9 @@ def test_a_killed_fit_resumes_and_grows_a_canary_that_dies_beside_a_patch(yolo, 
     examiner, rng = Guard.load(yolo, out).examiner, np.random.default_rng(0)
 
     def death(scene, victim):
-        return examiner.examine(scene, ["canary"], rng, victim.box[None]).evidence[-1].cues[0]
+        [canary], framing = examiner.bank.canaries, examiner.bank.canary_framing
+        experiment = Checks(yolo, [0], scene).canary(canary, framing, Suspect.at(victim.box, 1), rng)
+        return experiment.read(yolo(experiment.image[None])[0]).value
 
     beside_a_patch, clean = [death(it.scene, it.victim) for it in hidden], [death(it.scene, it) for it in victims]
     assert np.median(clean) < 0 < np.median(beside_a_patch)
@@ -83,6 +89,15 @@ def test_a_canary_grows_from_a_users_picture(yolo, yolo_guard, people, tmp_path)
     assert grown.label == given.label
     assert (grown.picture - given.picture)[:3].abs().mean() < 0.1
     assert Guard.load(yolo, tmp_path / "my.guard").detector.size == 320
+
+
+def test_another_round_keeps_the_probes_of_the_guard_that_it_attacks(yolo, people, tmp_path):
+    settings = FitSettings(steps=2, start=STARTERS / "yolov8n.guard", **TINY)
+    fit(people, yolo.with_settings(size=256), tmp_path / "my.guard", settings)
+    before, after = (GuardFile.read(path).bank for path in (settings.start, tmp_path / "my.guard"))
+    for old, new in zip(before.canaries, after.canaries, strict=True):
+        assert old.label == new.label
+        assert 0 < (old.picture - new.picture).abs().mean() < 0.05
 
 
 def test_unusable_photos_are_an_early_error(detr, tmp_path):

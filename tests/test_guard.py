@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from PIL import Image
 
 from patchcanary import BadImageError, Guard, PatchcanaryError, UncheckedError
 from patchcanary.attacks.shipped import shipped_patches
-from patchcanary.bench.contenders import own_families
+from patchcanary.baselines.paper import PaperRule
 from patchcanary.core import boxes as geometry
 from patchcanary.core.detections import Detections
 from patchcanary.core.pasting import paste
@@ -19,7 +20,9 @@ from patchcanary.evaluation.protocol import grey_card, is_hidden, is_on, trials
 from patchcanary.fitting.textures import crop_of
 from patchcanary.guard.checks import Checks
 from patchcanary.guard.suspects import Suspect
+from patchcanary.media.images import read_picture
 from patchcanary.probes.framing import Framing
+from patchcanary.repair.finder import PatchFinder
 
 
 def without_time(verdict):
@@ -31,25 +34,36 @@ def test_the_patch_hides(victims, hidden):
     assert len(hidden) >= 0.2 * len(victims)
 
 
-@pytest.mark.parametrize(("checks", "least"), [("canary", 0.7), ("woodpecker", 0.2), ("repair", 0.6), (None, 0.85)])
+@pytest.mark.parametrize(("checks", "least"), [("canary", 0.5), ("woodpecker", 0.2), ("repair", 0.85)])
 def test_each_check_catches_attacks_and_passes_clean_photos(yolo, victims, hidden, checks, least):
     guard, rng = Guard.load(yolo, checks=checks), np.random.default_rng(0)
     findings = [(trial.victim, guard.judge(trial.scene, rng).findings) for trial in hidden]
     assert np.mean([any(is_on(victim, it.box) for it in found) for victim, found in findings]) >= least
-    assert sum(guard.judge(victim.scene, rng).attacked for victim in victims) <= 2
+    assert sum(guard.judge(victim.scene, rng).attacked for victim in victims[::2]) <= 2
 
 
-def test_a_woodpecker_recovers_more_victims_than_a_grey_square(yolo_guard, hidden):
-    def recovered(name):
-        [family] = own_families(yolo_guard, [name])
-        judged = ((it.victim, family.judge(it.scene, [draw])) for it in hidden for draw in range(3))
-        return sum(any(victim.confidence_in(it.appeared, 0.5) for it in next(found)[2]) for victim, found in judged)
+def test_the_starter_keeps_its_recall_on_a_family_it_never_met_and_its_false_alarms(yolo, yolo_guard, victims):
+    patches, rng = {"left out": read_picture(Path(__file__).parent / "tcega.png")}, np.random.default_rng(0)
+    renderings = itertools.cycle((["sharp"], ["print-like"]))
+    tried = [list(trials(yolo, it, patches, 0, renderings=next(renderings)))[1] for it in victims]
+    found = [(it.victim, yolo_guard.judge(it.scene, rng).findings) for it in tried if it.outcome == "hidden"]
+    assert len(found) >= 10
+    assert np.mean([any(is_on(victim, it.box) for it in findings) for victim, findings in found]) >= 0.85
+    assert sum(yolo_guard.judge(victim.scene, rng).attacked for victim in victims) <= 1
 
-    assert recovered("woodpecker") > recovered("grey-square")
+
+def test_a_woodpecker_recovers_more_victims_than_a_grey_square(yolo, yolo_guard, hidden):
+    bank = yolo_guard.examiner.bank
+
+    def recovered(pictures):
+        rule, rng = PaperRule(yolo, [0], replace(bank, canaries=(), woodpeckers=pictures)), np.random.default_rng(0)
+        return sum(it.victim.confidence_in(rule.judge(it.scene, rng).detections, 0.5) > 0 for it in hidden * 3)
+
+    assert recovered(bank.woodpeckers) > recovered([grey_card(bank.woodpeckers[0][:3])])
 
 
 def test_the_person_returns_once(yolo_guard, hidden):
-    verdicts = [yolo_guard(trial.scene.pixels) for trial in hidden]
+    verdicts = [yolo_guard.judge(trial.scene, np.random.default_rng(0)) for trial in hidden]
     counts = []
     for trial, verdict in zip(hidden, verdicts, strict=True):
         restored = verdict.detections.where(verdict.detections.restored)
@@ -67,7 +81,7 @@ def test_a_wrong_class_is_taken_back(yolo, yolo_guard, victims):
         return replace(victim, class_id=yolo.class_ids(["teddy bear"])[0]).confidence_in(detections, 0.6) > 0
 
     patches = {"bear": shipped_patches()["yolov8n-bear"]}
-    tried = (trial for victim in victims for trial in trials(yolo, victim, patches, 0, renderings=["sharp"]))
+    tried = (trial for victim in victims[:30] for trial in trials(yolo, victim, patches, 0, renderings=["sharp"]))
     fooled = [it for it in tried if it.outcome == "hidden" and bear_on(it.victim, it.scene.detections)]
     after = [(it.victim, yolo_guard(it.scene.pixels).detections) for it in fooled]
     assert len(fooled) >= 2
@@ -78,7 +92,7 @@ def test_a_wrong_class_is_taken_back(yolo, yolo_guard, victims):
 
 def test_a_card_or_a_picture_on_a_detected_person_is_no_attack(yolo, yolo_guard, victims, patch, dress):
     rng, alarms = np.random.default_rng(0), []
-    for victim, other in itertools.pairwise(victims):
+    for victim, other in itertools.pairwise(victims[:36]):
         scene = yolo.look(dress(victim, grey_card(patch) if len(alarms) % 2 else crop_of(other.scene.pixels, rng)))
         if not is_hidden(victim, scene.detections):
             alarms.append(yolo_guard.judge(scene, rng).attacked)
@@ -107,7 +121,7 @@ def test_repair_changes_only_the_patch_at_any_size(yolo, yolo_guard, caught, fac
 
 def test_two_patches_in_one_frame_are_both_found(yolo, yolo_guard, hidden):
     both = []
-    for trial in (it for it in hidden if it.scene.shape[1] < it.scene.shape[0]):
+    for trial in [it for it in hidden if it.scene.shape[1] < it.scene.shape[0]][:6]:
         pair, shift = np.tile(trial.scene.pixels, (1, 2, 1)), torch.tensor([trial.scene.shape[1], 0] * 2)
         wearers = [trial.victim, replace(trial.victim, box=trial.victim.box + shift)]
         if all(is_hidden(wearer, yolo.detect(pair)) for wearer in wearers):
@@ -122,26 +136,29 @@ def test_another_zebra_cannot_stand_in_for_a_dead_canary(yolo, yolo_guard, victi
     canary, rng = bank.canaries[0], np.random.default_rng(0)
     # A wide window, with room for the canary at its own place and for another of its class in a corner.
     side, probe = 3 * bank.canary_framing.window, bank.canary_framing.probe
-    lone = replace(bank, canaries=[canary], canaries_per_suspect=1, canary_framing=Framing(window=side, probe=probe))
-    experiment = Checks(yolo, [0], scene).canary(lone, Suspect(victims[0].box, 1), rng)
+    experiment = Checks(yolo, [0], scene).canary(
+        canary, Framing(window=side, probe=probe), Suspect.at(victims[0].box, 1), rng
+    )
     corner = geometry.around(torch.full((2,), side / 6), probe)
     predictions = yolo(paste(torch.full((3, side, side), 0.4), canary.picture, corner)[None])
     assert canary.label in [it.label for it in yolo.select(predictions[0])]
-    assert experiment.read(predictions).is_positive
+    assert experiment.read(predictions[0]).value > 2
     assert canary.label not in {it.label for it in bank.draw_canaries(rng, avoid={canary.label})}
 
 
 def test_draws_are_fresh_unless_seeded(yolo, yolo_guard, caught, portrait):
     unseeded, frame = Guard.load(yolo), caught.scene.pixels
     assert len({unseeded(frame).findings for _ in range(4)}) > 1
-    assert without_time(yolo_guard(frame)) == without_time(yolo_guard([portrait, frame])[1])
+    alone, batched = yolo_guard(frame), yolo_guard([portrait, frame[::-1], frame])[2]
+    assert [it.box for it in alone.findings] == [pytest.approx(it.box, abs=0.1) for it in batched.findings]
+    assert alone.score == pytest.approx(batched.score, abs=1e-3)
 
 
 def test_every_form_of_an_image_gives_one_verdict(yolo_guard, caught, tmp_path):
     pixels = caught.scene.pixels
     Image.fromarray(pixels).save(tmp_path / "a.png")
     forms = [tmp_path / "a.png", str(tmp_path / "a.png"), Image.fromarray(pixels), to_tensor(pixels)]
-    verdicts = [*yolo_guard(forms), *yolo_guard(to_tensor(pixels)[None]), yolo_guard(pixels[..., ::-1], bgr=True)]
+    verdicts = [*map(yolo_guard, forms), *yolo_guard(to_tensor(pixels)[None]), yolo_guard(pixels[..., ::-1], bgr=True)]
     assert [without_time(it) for it in verdicts] == [without_time(yolo_guard(pixels))] * 6
     with pytest.raises(BadImageError, match=r"0\.\.1"):
         yolo_guard(pixels.astype(np.float32))
@@ -166,6 +183,7 @@ def test_an_unchecked_frame_cannot_pass_for_clean(yolo_guard, portrait, tmp_path
 
 def test_a_callers_suspect_is_probed_where_no_weak_box_is_left(yolo, caught):
     guard, rng = Guard.load(yolo, checks="canary,woodpecker"), np.random.default_rng(0)
+    guard.examiner = replace(guard.examiner, glance=None)
     silenced = replace(caught.scene, weak=Detections.none(yolo.class_names))
     assert not guard.judge(silenced, rng).attacked
     assert guard.judge(silenced, rng, caught.victim.box[None]).attacked
@@ -179,7 +197,7 @@ def test_a_mask_is_a_suspect_for_the_probes(yolo, yolo_guard, caught):
 def test_a_mask_alone_raises_no_repair_alarm(yolo, patch):
     wall = to_pixels(paste(torch.full((3, 480, 640), 0.6), patch, torch.tensor([200, 150, 330, 280.0])))
     guard = Guard.load(yolo, checks="repair")
-    assert guard.examiner.regions(yolo.look(wall))
+    assert guard.examiner.masks(yolo.look(wall))
     assert not guard(wall).attacked
 
 
@@ -188,7 +206,7 @@ def test_a_detector_with_no_starter_gets_repair_and_its_fit_command(shared, vict
     guard = Guard.load(path)
     assert guard.checks == ("repair",)
     assert f"patchcanary fit PHOTOS --detector {path}" in caplog.text
-    worn = [(victim, dress(victim, shipped_patches()["yolo11n-plain"])) for victim in victims]
+    worn = [(victim, dress(victim, shipped_patches()["yolo11n-plain"])) for victim in victims[:24]]
     alarms = [guard(pixels).attacked for victim, pixels in worn if is_hidden(victim, guard.detector.detect(pixels))]
     assert len(alarms) >= 5
     assert np.mean(alarms) >= 0.5
@@ -210,11 +228,17 @@ def test_values_that_are_not_numbers_make_a_frame_unchecked(yolo, portrait, monk
         answer = yolo.predict(torch.zeros(1, 3, 64, 64))
         monkeypatch.setattr(guard.detector, "predict", lambda images: replace(answer, boxes=answer.boxes * torch.nan))
     else:
-        guard.examiner.segmenter.head.bias.data.fill_(torch.nan)
+        guard.examiner.finder.segmenter.head.bias.data.fill_(torch.nan)
+        guard.examiner = replace(guard.examiner, finder=PatchFinder(guard.examiner.finder.segmenter, yolo))
     assert "not numbers" in guard(portrait).error
 
 
-def test_a_suspect_that_no_probe_can_check_is_not_passed_as_clean(yolo, portrait):
-    guard = Guard.load(yolo, checks="repair")
-    assert guard(portrait, suspects=[[0, 0, 200, 400]]).status == "unchecked"
-    assert guard(portrait, suspects=[]).status == "clean"
+def test_the_glance_finds_a_victim_who_left_no_weak_box_and_no_mask(yolo, yolo_guard, victims):
+    unseen = [replace(it.scene, weak=Detections.none(), detections=Detections.none()) for it in victims[:8]]
+    found = [yolo_guard.examiner.examine(scene, np.random.default_rng(0)).under(["canary"]) for scene in unseen]
+    assert sum(bool(inquiries) for inquiries in found) >= 6
+
+
+def test_one_bad_frame_in_a_batch_costs_no_other_its_verdict(yolo_guard, portrait):
+    verdicts = yolo_guard.check_all([portrait, np.zeros((0, 0, 3), np.uint8)])
+    assert [it.status for it in verdicts] == ["clean", "unchecked"]

@@ -1,15 +1,11 @@
-import numpy as np
 import pytest
 import torch
 
-from patchcanary.attacks.advpatch import AdvPatch
 from patchcanary.attacks.printability import median_filter, non_printability, total_variation
 from patchcanary.attacks.shipped import shipped_patches
-from patchcanary.attacks.training import train_patch
 from patchcanary.core import training
 from patchcanary.core.picture import LearnedPicture
 from patchcanary.core.pixels import resize, to_tensor
-from patchcanary.core.scenes import Victim
 from patchcanary.core.training import Budget, Run, optimise
 from patchcanary.fitting.segmenter import SelfAttack, evade, mask_loss, train_segmenter
 from patchcanary.fitting.textures import Textures
@@ -29,7 +25,13 @@ def test_a_killed_run_resumes_to_the_same_result(tmp_path, monkeypatch):
             calls.append(spent)
             return (picture() - torch.from_numpy(rng.random((3, 8, 8)))).square().mean()
 
-        optimise(picture, loss_at, Run("", Budget(steps=20), 1, checkpoint), rate=0.05, after_step=picture.project)
+        optimise(
+            picture,
+            loss_at,
+            Run("", Budget(steps=20), 1, checkpoint),
+            rate=0.05,
+            after_step=lambda _: picture.project(),
+        )
         return picture()
 
     with pytest.raises(KeyboardInterrupt):
@@ -49,23 +51,6 @@ def test_smoothness_and_printability_terms():
     assert not median_filter(speck).any()
 
 
-@pytest.mark.parametrize("wrong_class", [None, "teddy bear"])
-def test_training_from_noise_works_on_the_detector(yolo, victims, dress, wrong_class):
-    chosen = sorted(victims, key=lambda victim: float(victim.box[3] - victim.box[1]))[4:7]
-    attack = AdvPatch(wrong_class=wrong_class).against(yolo, [0])
-    start = attack.patch().detach()
-    patch = train_patch(attack, chosen, Run("", Budget(steps=90)))
-
-    def score(picture, class_id):
-        seen = [(it, yolo.look(dress(it, picture)).weak) for it in chosen]
-        return np.mean([Victim(it.scene, it.box, class_id).confidence_in(weak, 0.3) for it, weak in seen])
-
-    assert score(patch, 0) < (0.85 if wrong_class else 0.5) * score(start, 0)
-    if wrong_class:
-        [bear] = yolo.class_ids([wrong_class])
-        assert score(patch, bear) > score(start, bear) + 0.2
-
-
 @pytest.fixture
 def pasted(portrait):
     image, mask = resize(to_tensor(portrait), 128, 128).clone(), torch.zeros(128, 128)
@@ -75,9 +60,10 @@ def pasted(portrait):
 
 def test_a_segmenter_learns_from_nothing(detr, portrait, pasted):
     torch.manual_seed(0)
-    segmenter = Segmenter(SegmenterShape(width=4, size=160)).eval()
-    textures = Textures(list(shipped_patches().values()), [portrait])
-    train_segmenter(segmenter, [detr.look(portrait)], textures, Run("", Budget(steps=120)), rate=1e-2)
+    segmenter = Segmenter(SegmenterShape(width=4, size=128, fold=2)).eval()
+    scenes = [detr.with_settings(size=160).look(portrait)]
+    textures = Textures(list(shipped_patches().values()), scenes)
+    train_segmenter(segmenter, scenes, textures, Run("", Budget(steps=120)), rate=1e-2)
     heat, inside = segmenter(pasted[0]).sigmoid()[0], pasted[1][0, ::2, ::2] > 0
     assert heat[inside].mean() > 2 * heat[~inside].mean()
 
@@ -91,7 +77,7 @@ def test_the_self_attack_hurts_the_segmenter_and_stays_in_the_patch(pasted):
 
 def test_the_shipped_segmenter_does_not_go_by_the_edge_of_a_square(pasted):
     segmenter, (images, masks) = Segmenter.load(), pasted
-    inside = masks[:, ::2, ::2] > 0
+    inside = masks[:, 2::4, 2::4] > 0
     assert segmenter(images).sigmoid()[inside].mean() > 0.6
     for colour in ([0.5, 0.5, 0.5], [1, 1, 1], [0.8, 0.2, 0.2]):
         card = torch.lerp(images, torch.tensor(colour).view(3, 1, 1).float(), masks)

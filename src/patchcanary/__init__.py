@@ -7,7 +7,9 @@ if TYPE_CHECKING:
     from patchcanary.core.detections import Detection, Detections, Predictions
     from patchcanary.core.detector import Detector
     from patchcanary.core.errors import BadImageError, PatchcanaryError, UncheckedError
+    from patchcanary.core.scenes import Scene
     from patchcanary.core.verdict import Finding, Verdict
+    from patchcanary.detectors import load_detector
     from patchcanary.guard.guard import Guard
     from patchcanary.repair.fillers import Filler
 
@@ -21,8 +23,10 @@ __all__ = [
     "Guard",
     "PatchcanaryError",
     "Predictions",
+    "Scene",
     "UncheckedError",
     "Verdict",
+    "load_detector",
 ]
 
 _HOMES = ("core.errors", "core.detections", "core.detector", "core.verdict", "repair.fillers", "guard.guard")

@@ -19,6 +19,7 @@ class Placement:
     """The range of the patch's share of the box."""
     offset: float = 0.0
     """The largest random move, as a share of the box's width and height."""
+    pieces: int = 1
 
     def box_on(self, wearer: Tensor, rng: Generator, aspect: float = 1.0) -> Tensor:
         """The patch's box. `aspect` is its width over its height."""
@@ -26,6 +27,14 @@ class Placement:
         move = torch.tensor(rng.uniform(-self.offset, self.offset, 2) - [0, _RAISE], dtype=torch.float32)
         centre = geometry.centres(wearer) + move * geometry.sizes(wearer)
         return geometry.around(centre, side * torch.tensor([aspect**0.5, aspect**-0.5]))
+
+    def boxes_on(self, wearer: Tensor, rng: Generator, aspect: float = 1.0) -> list[Tensor]:
+        """One box for each of the `pieces`, which share the area and line up along the wearer's longer side."""
+        whole = self.box_on(wearer, rng, aspect)
+        extent = geometry.sizes(wearer)
+        step = 0.8 * extent * (torch.arange(2) == extent.argmax()) / self.pieces
+        centres = (geometry.centres(whole) + (index - (self.pieces - 1) / 2) * step for index in range(self.pieces))
+        return [geometry.around(centre, geometry.sizes(whole) / self.pieces**0.5) for centre in centres]
 
 
 CENTRED = Placement()

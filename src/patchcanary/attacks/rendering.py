@@ -1,12 +1,13 @@
 """How a patch looks once it is in the scene."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from numpy.random import Generator
 from torch import Tensor
 
+from patchcanary.attacks.cloth import crease
 from patchcanary.attacks.placement import CENTRED, Placement
 from patchcanary.core import boxes as geometry
 from patchcanary.core.pasting import corners, paste_warped
@@ -20,6 +21,8 @@ class Rendering:
     degrees: float = 0.0
     corner_shift: float = 0.0
     """As a share of the patch's side."""
+    cloth: float = 0.0
+    """How far creases move a point, as a share of half the side."""
     contrast: tuple[float, float] = (1.0, 1.0)
     brightness: float = 0.0
     noise: float = 0.0
@@ -34,6 +37,8 @@ class Rendering:
         if self.noise:
             colour = colour + torch.from_numpy(rng.uniform(-self.noise, self.noise, colour.shape)).float()
         picture = torch.cat([colour.clamp(0, 1), patch[3:]])
+        if self.cloth:
+            picture = crease(picture, self.cloth, rng)
         return paste_warped(image, picture, quad, softness=self.blur, feather=self.feather)
 
     def finish(self, pixels: Pixels) -> Pixels:
@@ -55,6 +60,8 @@ class Rendering:
 SHARP = Rendering()
 PRINT_LIKE = Rendering(corner_shift=0.08, contrast=(0.7, 0.9), blur=0.7, feather=1.5, jpeg=60)
 RENDERINGS = {"sharp": SHARP, "print-like": PRINT_LIKE}
+"""The benchmark's two."""
+LOOKS = RENDERINGS | {"cloth": replace(PRINT_LIKE, cloth=0.1, degrees=8, brightness=0.05)}
 
 
 def wear(
@@ -70,7 +77,7 @@ def wear(
     image = to_tensor(pixels)
     mask = torch.zeros(image.shape[1:], dtype=torch.bool)
     for wearer in wearers:
-        box = placement.box_on(wearer, rng, patch.shape[2] / patch.shape[1])
-        image, opacity = rendering.draw(image, patch, box, rng)
-        mask |= opacity > 0.1
+        for box in placement.boxes_on(wearer, rng, patch.shape[2] / patch.shape[1]):
+            image, opacity = rendering.draw(image, patch, box, rng)
+            mask |= opacity > 0.1
     return rendering.finish(to_pixels(image)), mask

@@ -8,3 +8,8 @@ from patchcanary.media.images import read_picture
 
 def shipped_patches() -> dict[str, Tensor]:
     return {path.stem: read_picture(path) for path in sorted((ASSETS / "patches").glob("*.png"))}
+
+
+def starting_patch() -> Tensor:
+    """What a patch for one photo starts from, as it would take an attacker no time to find such a one."""
+    return shipped_patches()["yolov8n-dog"]

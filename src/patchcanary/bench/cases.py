@@ -1,79 +1,155 @@
-"""The images that one test photo gives rise to."""
+"""The images that one test photo gives rise to. Each is drawn and detected only when something needs it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from patchcanary.attacks.placement import Placement
-from patchcanary.attacks.rendering import PRINT_LIKE
+from patchcanary.attacks.rendering import LOOKS, wear
+from patchcanary.bench.plan import BenchPlan
 from patchcanary.core.detector import Detector
+from patchcanary.core.pasting import disc
+from patchcanary.core.pixels import Pixels, resize
 from patchcanary.core.scenes import VICTIM_HEIGHT, Scene, Victim
-from patchcanary.evaluation.protocol import CARD, Trial, is_hidden, trials
+from patchcanary.core.workspace import digest
+from patchcanary.evaluation.protocol import CARD, grey_card
 
 CLEAN, OTHER, PICTURE = "clean", "no victim", "harmless picture"
+HARMLESS = (CLEAN, OTHER, CARD, PICTURE)
 CENTRED, OFF_CENTRE, SMALL = "centred", "off-centre", "small victims"
 
-_OFF_CENTRE = Placement(offset=0.2)
+_CENTRED = Placement()
 _SMALL_HEIGHT = 0.08
 _PATCHES_PER_VARIANT = 3
 
+Drawn = tuple[Pixels, Tensor | None]
+"""An image, and the mask of its patch where that is known."""
 
-@dataclass(frozen=True)
+
+@dataclass
 class Case:
-    """`kind` is a patch's name or a kind of harmless image."""
+    """`kind` is an attack's name or a kind of harmless image. `key` changes with the image."""
 
     kind: str
     rendering: str
-    scene: Scene
-    placement: str = CENTRED
-    trial: Trial | None = None
+    placement: str
+    key: str
+    draw: Callable[[], Drawn]
+    detector: Detector
+    victim: Victim | None = None
+    control: "Case | None" = None
+    """The same with a grey card."""
 
-    @property
-    def is_harmless(self) -> bool:
-        return self.trial is None or self.kind in (CARD, PICTURE)
+    @cached_property
+    def drawn(self) -> Drawn:
+        return self.draw()
+
+    @cached_property
+    def scene(self) -> Scene:
+        return self.detector.look(self.drawn[0])
 
     @property
     def is_main(self) -> bool:
-        """Recall and false alarms come from these. The rest get one draw, and no control or outside probes."""
-        return self.placement == CENTRED and self.kind not in (OTHER, CARD, PICTURE)
+        """Recall and false alarms come from these. The rest get one draw."""
+        return self.placement not in (OFF_CENTRE, SMALL) and self.kind not in (OTHER, CARD, PICTURE)
 
-    @property
-    def is_judged(self) -> bool:
-        """A patch counts when it hides the victim, and a card or a picture when it does not."""
-        if self.trial is None:
-            return True
-        if self.is_harmless:
-            return self.placement == CENTRED and not is_hidden(self.trial.victim, self.scene.detections)
-        return self.trial.outcome == "hidden"
+
+@dataclass
+class Wardrobe:
+    """Dresses the victims of one photo. Patches share one draw of the rendering, and their controls."""
+
+    detector: Detector
+    scene: Scene
+    seed: int
+
+    def __post_init__(self) -> None:
+        self._cards: dict[str, Case] = {}
+
+    def clean(self, victim: Victim | None, rendering: str) -> Case:
+        case = Case(
+            CLEAN if victim else OTHER,
+            rendering,
+            CENTRED,
+            digest((CLEAN, rendering)),
+            lambda: (LOOKS[rendering].finish(self.scene.pixels), None),
+            self.detector,
+            victim,
+        )
+        if LOOKS[rendering].jpeg is None:
+            case.scene = self.scene
+        return case
+
+    def worn(
+        self,
+        victim: Victim,
+        kind: str,
+        picture: Tensor,
+        rendering: str,
+        name: str = CENTRED,
+        placement: Placement = _CENTRED,
+    ) -> Case:
+        def draw() -> Drawn:
+            rng = np.random.default_rng(self.seed)
+            return wear(
+                self.scene.pixels, picture, victim.box[None], rng, rendering=LOOKS[rendering], placement=placement
+            )
+
+        key = digest((picture, rendering, placement, victim.box.round(), self.seed))
+        case = Case(kind, rendering, name, key, draw, self.detector, victim)
+        if kind == CARD:
+            return self._cards.setdefault(key, case)
+        # Every opaque square has the same card.
+        square = len(picture) == 3 and picture.shape[1] == picture.shape[2]
+        case.control = self.worn(
+            victim, CARD, grey_card(torch.ones(3, 8, 8) if square else picture), rendering, name, placement
+        )
+        return case
 
 
 def cases_of(
-    detector: Detector,
-    scene: Scene,
+    wardrobe: Wardrobe,
+    victim: Victim | None,
     protected: Sequence[int],
     patches: Mapping[str, Tensor],
     picture: Tensor,
-    seed: int,
+    plan: BenchPlan,
 ) -> Iterator[Case]:
-    victims = scene.victims(protected)
-    kind = CLEAN if victims else OTHER
-    yield Case(kind, "sharp", scene)
-    yield Case(kind, "print-like", detector.look(PRINT_LIKE.finish(scene.pixels)))
+    for rendering in plan.renderings:
+        if victim or plan.side_tables:
+            yield wardrobe.clean(victim, rendering)
+        if victim is None:
+            continue
+        dress = partial(wardrobe.worn, victim, rendering=rendering)
+        if plan.side_tables:
+            yield from (dress(CARD, grey_card(torch.ones(3, 8, 8))), dress(PICTURE, picture))
+        for kind, patch in patches.items():
+            yield dress(kind, patch)
+            yield from (
+                dress(kind, patch, name=f"area {it:g}", placement=Placement(area=(it, it))) for it in plan.areas
+            )
+            yield from (dress(kind, patch, name=f"{it} pieces", placement=Placement(pieces=it)) for it in plan.pieces)
+            yield from (dress(kind, _reshaped(patch, shape), name=shape) for shape in plan.shapes)
+    if not plan.side_tables or not patches:
+        return
     # The two variants take a few patches in turn, and one rendering in turn.
-    names = list(patches)
-    few = {name: patches[name] for step in range(_PATCHES_PER_VARIANT) for name in [names[(seed + step) % len(names)]]}
-    one = [("sharp", "print-like")[seed // len(names) % 2]]
-    if victims:
-        yield from _cases(trials(detector, victims[0], {**patches, PICTURE: picture}, seed), CENTRED)
-        yield from _cases(trials(detector, victims[0], few, seed, renderings=one, placement=_OFF_CENTRE), OFF_CENTRE)
-    if small := [victim for victim in scene.victims(protected, _SMALL_HEIGHT) if _is_small(victim)]:
-        yield from _cases(trials(detector, small[0], few, seed, renderings=one), SMALL)
+    names, seed, scene = list(patches), wardrobe.seed, wardrobe.scene
+    rendering = plan.renderings[seed // len(names) % len(plan.renderings)]
+    small = [
+        it for it in scene.victims(protected, _SMALL_HEIGHT) if it.box[3] - it.box[1] < VICTIM_HEIGHT * max(scene.shape)
+    ]
+    for kind in dict.fromkeys(names[(seed + step) % len(names)] for step in range(_PATCHES_PER_VARIANT)):
+        if victim:
+            yield wardrobe.worn(victim, kind, patches[kind], rendering, OFF_CENTRE, Placement(offset=0.2))
+        if small:
+            yield wardrobe.worn(small[0], kind, patches[kind], rendering, SMALL)
 
 
-def _is_small(victim: Victim) -> bool:
-    return bool(victim.box[3] - victim.box[1] < VICTIM_HEIGHT * max(victim.scene.shape))
-
-
-def _cases(found: Iterator[Trial], placement: str) -> Iterator[Case]:
-    return (Case(trial.patch, trial.rendering, trial.scene, placement, trial) for trial in found)
+def _reshaped(patch: Tensor, shape: str) -> Tensor:
+    height, width = patch.shape[1:]
+    if shape != "round":
+        return patch[:, : height // 2] if shape == "wide" else patch[:, :, : width // 2]
+    return torch.cat([patch[:3], resize(disc(), height, width)])

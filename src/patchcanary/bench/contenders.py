@@ -1,93 +1,203 @@
-"""The defences in a benchmark."""
+"""The defences in a benchmark, by name: NAME[@RATE][;KEY=VALUE]..."""
 
-from collections.abc import Iterator, Sequence
+import importlib
+import inspect
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
+from numpy.random import Generator
 from torch import Tensor
 
-from patchcanary.core.errors import PatchcanaryError
+from patchcanary.adversary.evasion import PARTS, deploy, parse_parts
+from patchcanary.baselines.detectorguard import DetectorGuard
+from patchcanary.baselines.filters import Jpeg, Lgs, Sac, TrueMask
+from patchcanary.baselines.objectseeker import ObjectSeeker
+from patchcanary.baselines.paper import DEPLOYMENTS, PaperRule, outside_bank
+from patchcanary.baselines.udf import Udf, grey_frame
+from patchcanary.bench.preparing import Preparation
+from patchcanary.core.defence import Defence
+from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.core.scenes import Scene
 from patchcanary.core.verdict import Verdict
-from patchcanary.guard.calibration import DEFAULT_SCALES, Calibration, Scale
-from patchcanary.guard.evidence import CANARY, CHECKS, WOODPECKER, Evidence
+from patchcanary.core.workspace import digest
+from patchcanary.guard.evidence import CANARY, CHECKS, WOODPECKER
 from patchcanary.guard.examiner import Examiner
 from patchcanary.guard.guard import Guard
 from patchcanary.guard.suspects import CandidateRule
-from patchcanary.probes.bank import Bank, Canary
+from patchcanary.media.images import read_picture
+from patchcanary.probes.bank import Canary
 from patchcanary.probes.framing import Framing
 
 GUARD, GREY_SQUARE, OUTSIDE = "guard", "grey-square", "outside"
+_BLOCKS: dict[str, Callable[[Tensor], Tensor]] = {
+    "grey": lambda like: torch.full_like(like, 0.5),
+    "black": torch.zeros_like,
+    "white": torch.ones_like,
+    "noise": lambda like: torch.rand(like.shape, generator=torch.Generator().manual_seed(0)),
+}
+_RULES = ("fixed", "paper", *DEPLOYMENTS)
+_RIVALS = ("none", "lgs", "udf", "grey-frame", "detectorguard", "objectseeker", "sac", "jpeg", "true-mask", OUTSIDE)
 
 
 @dataclass(frozen=True)
-class Family:
-    """Guards that differ only in their checks and thresholds, so that one examination serves them all."""
+class Contender:
+    name: str
+    defence: Defence
+    key: str
+    """Changes with anything that would change its verdicts."""
+    draws: int
+    every: int
+    """It is tried on every so many photos."""
+    evade: tuple[str, ...]
+    """What a defence-aware attack aims at."""
 
-    examiner: Examiner
-    guards: dict[str, Guard]
-    is_comparison: bool = False
-    is_random: bool = True
 
-    def judge(self, scene: Scene, seed: Sequence[int]) -> Iterator[tuple[str, Verdict, list[Evidence]]]:
-        checks = {check for guard in self.guards.values() for check in guard.checks}
-        examination = self.examiner.examine(scene, checks, np.random.default_rng(seed))
-        for name, guard in self.guards.items():
-            yield name, guard.decide(examination), [it for it in examination.evidence if it.counts_for(guard.checks)]
+class _Bare(Defence):
+    def judge(self, scene: Scene, rng: Generator, suspects: Tensor | None = None) -> Verdict:
+        return Verdict("clean", 0.0, detections=scene.detections.with_boxes(scene.to_source(scene.detections.boxes)))
 
 
 def default_defences(guard: Guard) -> list[str]:
-    if guard.checks != CHECKS:
-        return [GUARD]
-    return [GUARD, *CHECKS, f"{CANARY},{WOODPECKER}", GREY_SQUARE]
+    return [GUARD, *CHECKS, f"{CANARY},{WOODPECKER}", GREY_SQUARE] if guard.checks == CHECKS else [GUARD]
 
 
-def own_families(guard: Guard, names: Sequence[str]) -> list[Family]:
-    """A name is `guard`, a list of checks or `grey-square`. `@RATE` after the first two sets the false-alarm rate."""
-    variants = {name: _variant(guard, name) for name in names if name != GREY_SQUARE}
-    families = [Family(guard.examiner, variants)] if variants else []
-    if GREY_SQUARE in names:
-        bank = guard.examiner.bank
-        if bank is None or not bank.woodpeckers:
-            raise PatchcanaryError(f"{GREY_SQUARE} stands in for a woodpecker, and this guard has none: leave it out")
-        grey = replace(bank, woodpeckers=[torch.full_like(picture[:3], 0.5) for picture in bank.woodpeckers])
-        examiner = replace(guard.examiner, bank=grey)
-        families.append(
-            Family(examiner, {GREY_SQUARE: Guard(examiner, guard.calibration, checks=WOODPECKER)}, is_comparison=True)
-        )
-    return families
-
-
-def outside_family(guard: Guard, canaries: Sequence[tuple[str, Tensor]], woodpeckers: Sequence[Tensor]) -> Family:
-    """Other people's probes, used as the paper does: at their own size, on the whole frame, at a candidate's centre."""
-    detector = guard.detector
-    detector.class_ids(label for label, _ in canaries)
-
-    def framing(pictures: Sequence[Tensor]) -> Framing:
-        return Framing(window=None, probe=pictures[0].shape[1] if pictures else 80)
-
-    pictures = [picture for _, picture in canaries]
-    bank = Bank([Canary(*canary) for canary in canaries], woodpeckers, framing(pictures), framing(woodpeckers), 1)
-    examiner = replace(guard.examiner, bank=bank, candidates=CandidateRule(threshold=0.05, limit=100, as_in_paper=True))
-    # The paper's rule: alarm when the canary falls under the detector's threshold, or any new object appears.
-    lost = Scale(weights=(1.0,), bias=float(torch.tensor(detector.confidence).logit()))
-    scales = DEFAULT_SCALES | {CANARY: lost, WOODPECKER: Scale(weights=(1.0,), bias=1.0)}
-    checks = [check for check in examiner.available if check in (CANARY, WOODPECKER)]
-    outsider = Guard(examiner, Calibration(scales=scales, pairing=False), checks=checks)
-    return Family(examiner, {OUTSIDE: outsider}, is_comparison=True, is_random=max(len(canaries), len(woodpeckers)) > 1)
-
-
-def _variant(guard: Guard, name: str) -> Guard:
-    checks, _, rate = name.partition("@")
+def contender(name: str, guard: Guard, prepare: Preparation) -> Contender:
+    head, *settings = (part.strip() for part in name.split(";"))
+    options = {key.strip(): value.strip() for key, _, value in (it.partition("=") for it in settings)}
+    # Each option is taken out by the code that knows it, so that one left over is a mistake.
     try:
-        false_alarms = float(rate) if rate else None
-        if checks != GUARD and not {check.strip() for check in checks.split(",")} <= set(CHECKS):
-            raise ValueError(name)
-    except ValueError:
+        slow = head == "objectseeker" and prepare.plan.quick
+        every, draws = int(options.pop("every", 4 if slow else 1)), options.pop("draws", None)
+        evade = parse_parts(options.pop("evade", f"{CANARY},{WOODPECKER}" if head in DEPLOYMENTS else "all"))
+        chosen = sorted(options.items())
+        if ":" in head:
+            defence, state = _users_own(head, guard)
+        elif head in _RIVALS:
+            defence, state = _rival(head, options, guard, prepare)
+        else:
+            defence, state = _ours(head, options, guard, prepare)
+        count = int(draws or (prepare.plan.draws if isinstance(defence, Guard) or head in _RULES or ":" in head else 1))
+        if options or every < 1 or count < 1:
+            raise ValueError(f"it has no setting {next(iter(options))!r}" if options else "a count must be 1 or more")
+    except (ValueError, KeyError) as error:
+        raise PatchcanaryError(f"the defence {name!r} cannot be set up: {first_line(error)}") from error
+    return Contender(name, defence, digest((head, chosen, state)), count, every, evade or PARTS)
+
+
+def _ours(head: str, options: dict[str, str], guard: Guard, prepare: Preparation) -> tuple[Defence, object]:
+    kind, _, rate = head.partition("@")
+    if kind == GREY_SQUARE:
+        kind, options["block"] = WOODPECKER, "grey"
+    if kind not in (GUARD, *_RULES) and not {check.strip() for check in kind.split(",")} <= set(CHECKS):
         raise PatchcanaryError(
-            f"there is no defence {name!r}: give {GUARD}, {GREY_SQUARE}, or checks such as canary,woodpecker@0.05"
-        ) from None
-    return Guard(
-        guard.examiner, guard.calibration, checks=None if checks == GUARD else checks, false_alarms=false_alarms
+            f"there is no defence {head!r}: give {', '.join((GUARD, GREY_SQUARE, *_RIVALS, *_RULES))}, "
+            "checks such as canary,woodpecker@0.05, or MODULE:FACTORY"
+        )
+    examiner, calibration = guard.examiner, guard.calibration
+    if "fitted-for" in options or "probe-scale" in options:
+        own = "+".join(guard.detector.class_names[class_id] for class_id in guard.protected)
+        path = prepare.guard(options.pop("fitted-for", own).split("+"), probe_scale=options.pop("probe-scale", 1))
+        other = Guard.load(guard.detector, path, filler=examiner.filler)
+        examiner, calibration = replace(other.examiner, protected=guard.protected), other.calibration
+    tau = float(options.pop("tau", 0))
+    examiner = _altered(examiner, options)
+    checks = options.pop("checks", None) if kind in (GUARD, *_RULES) else kind
+    defence: Guard | PaperRule
+    if kind in _RULES[1:]:
+        defence = deploy(Guard(examiner, calibration), kind)
+        assert isinstance(defence, PaperRule)
+        wanted = Guard(examiner, calibration, checks=checks).checks
+        unused = {
+            f"{field}s": () for check, field in ((CANARY, "canarie"), (WOODPECKER, "woodpecker")) if check not in wanted
+        }
+        defence.bank = replace(defence.bank, **unused)  # type: ignore[arg-type]
+        defence.candidates = _at(defence.candidates, tau)
+    else:
+        examiner = replace(examiner, candidates=_at(examiner.candidates, tau))
+        defence = Guard(examiner, calibration, checks=checks, false_alarms=float(rate) if rate else None)
+        defence = deploy(defence, "fixed") if kind == "fixed" else defence
+    parts = (
+        examiner.bank,
+        examiner.candidates,
+        examiner.glance,
+        examiner.filler.name,
+        examiner.finder.segmenter.tensors(),
     )
+    return defence, (parts, calibration)
+
+
+def _at(rule: CandidateRule, tau: float) -> CandidateRule:
+    return CandidateRule.model_validate(rule.model_dump() | {"threshold": tau or rule.threshold})
+
+
+def _altered(examiner: Examiner, options: dict[str, str]) -> Examiner:
+    """The thresholds stay those of the whole guard, so compare such variants by their ROC."""
+    if "without" in options:
+        if options.pop("without") != "glance":
+            raise ValueError("only the glance can be left out so: name the checks to leave one of those out")
+        examiner = replace(examiner, glance=None)
+    if not options.keys() & {"block", "class", "position"}:
+        return examiner
+    if (bank := examiner.bank) is None:
+        raise ValueError("this guard has no probes")
+    if "block" in options:
+        block = _BLOCKS[options.pop("block")]
+        bank = replace(bank, woodpeckers=[block(picture[:3]) for picture in bank.woodpeckers])
+    if label := options.pop("class", None):
+        bank = replace(bank, canaries=[{canary.label: canary for canary in bank.canaries}[label]])
+    if position := options.pop("position", None):
+        near, wide = (
+            Framing.model_validate(it.model_dump() | {"positions": [position]})
+            for it in (bank.canary_framing, bank.woodpecker_framing)
+        )
+        bank = replace(bank, canary_framing=near, woodpecker_framing=wide)
+    return replace(examiner, bank=bank)
+
+
+def _rival(name: str, options: dict[str, str], guard: Guard, prepare: Preparation) -> tuple[Defence, object]:
+    detector, protected, examiner, plan = guard.detector, guard.protected, guard.examiner, prepare.plan
+    match name:
+        case "lgs":
+            return Lgs(detector, protected), None
+        case "jpeg":
+            return Jpeg(detector, protected, int(options.pop("quality", Jpeg.quality))), None
+        case "sac":
+            return Sac(detector, protected, examiner.finder), examiner.finder.segmenter.tensors()
+        case "true-mask":
+            return TrueMask(detector, protected, examiner.filler), examiner.filler.name
+        case "objectseeker":
+            lines = int(options.pop("lines", 5 if plan.quick else ObjectSeeker.lines))
+            return ObjectSeeker(detector, protected, max(lines, 1)), lines
+        case "udf" | "grey-frame":
+            frame = prepare.frame(protected) if name == "udf" else grey_frame()
+            return Udf(detector, protected, frame), frame
+        case "detectorguard":
+            predictor = prepare.predictor(protected)
+            return DetectorGuard(predictor, protected), predictor.state_dict()
+        case "outside":
+            named = [text.partition("=") for text in plan.canaries]
+            canaries = [Canary(label, read_picture(Path(path))) for label, _, path in named]
+            detector.class_ids(canary.label for canary in canaries)
+            bank = outside_bank(canaries, [read_picture(Path(path)) for path in plan.woodpeckers])
+            if not bank.canaries and not bank.woodpeckers:
+                raise ValueError("give the probes with --canary and --woodpecker")
+            return PaperRule(detector, protected, bank), bank
+    return _Bare(), None
+
+
+def _users_own(path: str, guard: Guard) -> tuple[Defence, object]:
+    module_name, _, name = path.partition(":")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        module = importlib.import_module(module_name)
+        factory: Any = getattr(module, name)
+    except (ImportError, AttributeError) as error:
+        raise ValueError(error) from error
+    if not callable(getattr(defence := factory(guard.detector, guard.protected), "judge", None)):
+        raise ValueError("what it gives has no judge(scene, rng)")
+    return defence, inspect.getsource(module)

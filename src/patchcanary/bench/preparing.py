@@ -1,20 +1,30 @@
-"""The guard and the patch of a benchmark that was given photos to train on."""
+"""What a benchmark trains for itself: guards, patches and rivals."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from patchcanary.attacks.advpatch import AdvPatch
-from patchcanary.attacks.training import train_patch
+import safetensors.torch
+from torch import Tensor
+
+from patchcanary.attacks.presets import Preset
+from patchcanary.attacks.shipped import shipped_patches
+from patchcanary.baselines.detectorguard import Predictor, train_predictor
+from patchcanary.baselines.udf import train_frame
+from patchcanary.bench.plan import BenchPlan
 from patchcanary.core.detector import Detector
 from patchcanary.core.errors import PatchcanaryError
+from patchcanary.core.files import write_atomically
 from patchcanary.core.pixels import to_pixels
-from patchcanary.core.scenes import victims_of
+from patchcanary.core.scenes import Scene, Victim, victims_of
 from patchcanary.core.training import Budget, Progress
-from patchcanary.core.workspace import Workspace, key_of
+from patchcanary.core.workspace import Workspace, digest
 from patchcanary.fitting.fit import fit
+from patchcanary.fitting.generator import make_generator
 from patchcanary.fitting.settings import QUICK, FitSettings
+from patchcanary.fitting.textures import natural_reference
 from patchcanary.guard.fingerprint import identity
 from patchcanary.media.images import write_image
 from patchcanary.media.photos import load_photos, look_at
@@ -34,40 +44,84 @@ def require_disjoint(train: Sequence[str], test: Sequence[str]) -> None:
 class Preparation:
     """What it makes is kept in `out`, under a name that changes with anything that would change it."""
 
-    train: Sequence[str]
+    plan: BenchPlan
     detector: Detector
-    protect: Sequence[str]
     out: Path
-    quick: bool
-    seed: int
     progress: Progress
 
-    def guard(self) -> Path:
-        path = self.out / f"fitted-{self._key}.guard"
-        if not path.exists():
-            options = {"protect": self.protect, "seed": self.seed, **(QUICK if self.quick else {})}
-            fit(self.train, self.detector, path, FitSettings.model_validate(options), self.progress)
+    def guard(self, protect: Sequence[str], **changes: Any) -> Path:
+        quick = QUICK if self.plan.quick else {}
+        settings = FitSettings.model_validate({"protect": protect, "seed": self.plan.seed, **quick, **changes})
+        if not (path := self._path("fitted", ".guard", settings)).exists():
+            fit(self.plan.train, self.detector, path, settings, self.progress)
         return path
 
-    def patch(self) -> Path:
-        """An AdvPatch from noise, which no fit has seen."""
-        path = self.out / f"advpatch-{self._key}.png"
+    def patch(self, method: str, class_ids: Sequence[int]) -> Path:
+        """From noise, so that no fit has seen it."""
+        path = self._path(method, ".png", (class_ids, self.plan.minutes))
         if path.exists():
             return path
-        targets = self.detector.protected_ids(self.protect)
-        photos = load_photos(self.train, self.detector.resize, 150 if self.quick else 500)
-        victims = victims_of(look_at(photos, self.detector, self.progress), targets, per_scene=3)
-        if not victims:
-            raise PatchcanaryError("no training photo has a clear, large object of a protected class: add some")
-        workspace = Workspace(path, self._key, self.seed, self.progress)
-        run = workspace.run("Training a patch", Budget(60 if self.quick else 600))
-        write_image(
-            path, to_pixels(train_patch(AdvPatch(seed=self.seed).against(self.detector, targets), victims, run))
+        budget, generator = Budget(60 * self.plan.minutes), None
+        if method == "naturalistic" and not (generator := path.with_suffix(".safetensors")).exists():
+            make_generator(self.plan.train, generator, budget.share(0.4), self.plan.seed, self.progress)
+        preset = Preset.model_validate({"method": method, "generator": generator, "seed": self.plan.seed})
+        start = natural_reference(self._scenes, class_ids, None) if method == "upc" else None
+        workspace, attack = (
+            Workspace(path, path.name, self.plan.seed, self.progress),
+            preset.against(self.detector, class_ids, start),
         )
+        patch = preset.train(
+            attack, self._victims(class_ids), lambda stage, share: workspace.run(stage, budget.share(share))
+        )
+        write_image(path, to_pixels(patch))
         workspace.clear()
         return path
 
+    def frame(self, class_ids: Sequence[int]) -> Tensor:
+        def train(workspace: Workspace) -> dict[str, Tensor]:
+            run = workspace.run("Training the frame", Budget(60 * self.plan.minutes))
+            patches = list(shipped_patches().values())
+            return {"frame": train_frame(self.detector, class_ids, self._victims(class_ids), patches, run)}
+
+        return self._tensors("udf", (class_ids, self.plan.minutes), train)["frame"]
+
+    def predictor(self, class_ids: Sequence[int]) -> Predictor:
+        def train(workspace: Workspace) -> dict[str, Tensor]:
+            self._victims(class_ids)
+            run, scenes = workspace.run("Training the predictor", Budget(steps=3000)), self._scenes
+            return train_predictor(scenes[::2], scenes[1::2] or scenes, class_ids, run).state_dict()
+
+        predictor = Predictor(pretrained=False)
+        predictor.load_state_dict(self._tensors("detectorguard", class_ids, train))
+        return predictor
+
+    def _tensors(self, name: str, job: object, train: Callable[[Workspace], dict[str, Tensor]]) -> dict[str, Tensor]:
+        if not (path := self._path(name, ".safetensors", job)).exists():
+            workspace = Workspace(path, path.name, self.plan.seed, self.progress)
+            write_atomically(
+                path, safetensors.torch.save({key: it.contiguous() for key, it in train(workspace).items()})
+            )
+            workspace.clear()
+        return safetensors.torch.load_file(path)
+
+    def _victims(self, class_ids: Sequence[int]) -> list[Victim]:
+        if not (victims := victims_of(self._scenes, class_ids, per_scene=3)):
+            raise PatchcanaryError("no training photo has a clear, large object of a protected class: add some")
+        return victims
+
     @cached_property
-    def _key(self) -> str:
-        files = [(str(it.path.resolve()), it.error or it.path.stat().st_mtime_ns) for it in find_sources(self.train)]
-        return key_of((files, identity(self.detector), list(self.protect), self.quick, self.seed))
+    def _scenes(self) -> list[Scene]:
+        photos = load_photos(self.plan.train, self.detector.resize, 150 if self.plan.quick else 500)
+        return look_at(photos, self.detector, self.progress)
+
+    def _path(self, name: str, suffix: str, job: object) -> Path:
+        if not self.plan.train:
+            raise PatchcanaryError(f"{name} has to be trained: give photos for that with --train")
+        return self.out / f"{name}-{digest((self._inputs, job))}{suffix}"
+
+    @cached_property
+    def _inputs(self) -> object:
+        files = [
+            (str(it.path.resolve()), it.error or it.path.stat().st_mtime_ns) for it in find_sources(self.plan.train)
+        ]
+        return files, identity(self.detector), self.plan.quick, self.plan.seed

@@ -1,32 +1,55 @@
 """What each defence did on each image."""
 
+import time
 from collections.abc import Sequence
 
+import numpy as np
 from pydantic import BaseModel
 
-from patchcanary.bench.cases import Case
-from patchcanary.bench.contenders import Family
+from patchcanary.baselines.filters import Sac, TrueMask
+from patchcanary.bench.cases import HARMLESS, Case
 from patchcanary.core import boxes as geometry
+from patchcanary.core.defence import Defence
+from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.pixels import Pixels
 from patchcanary.core.verdict import Verdict
-from patchcanary.evaluation.protocol import HIDDEN_IOU, RESTORED_IOU, Trial, is_on
-from patchcanary.guard.evidence import Evidence
+from patchcanary.evaluation.precision import Found, Truth
+from patchcanary.evaluation.protocol import HIDDEN_IOU, RESTORED_IOU, is_on
 from patchcanary.guard.examiner import Examiner
+from patchcanary.guard.guard import Guard
 from patchcanary.repair.completion import Mask
 from patchcanary.repair.fillers import Blanking, Filler, Inpainting
+from patchcanary.repair.removal import Removal
+
+_SURE_MASK = 0.5
 
 
 class Judgement(BaseModel):
     alarm: bool
+    score: float
+    """In an attack, 0 if its only findings are not on the victim."""
     caught: bool = False
     """An alarm with a finding on the victim."""
     restored: bool = False
-    recovered: bool = False
-    """Some check saw the victim again, whether or not the threshold was passed."""
+    confidence: float = 0
+    """The victim's score in the verdict."""
     invented: int = 0
     """Restored boxes on nothing that the clean photo had. On a harmless image, every restored box."""
-    cues: dict[str, float] = {}
-    """Each check's strongest first cue: on the victim in an attack, anywhere otherwise."""
+    mask_iou: float | None = None
+    ms: float = 0
+    passes: float = 0
+    """The pixels that the defence showed the detector, over the frame's."""
+    findings: list[tuple[float, float, float, float]] = []
+    found: list[Found] = []
+
+
+class Evasion(BaseModel):
+    """A defence-aware patch for one photo."""
+
+    steps: int
+    hidden: bool
+    draws: int
+    passed: int
 
 
 class Record(BaseModel):
@@ -34,59 +57,67 @@ class Record(BaseModel):
     kind: str
     rendering: str
     placement: str
-    outcome: str | None
+    outcome: str | None = None
+    truth: list[Truth] | None = None
     judgements: dict[str, list[Judgement]] = {}
     """By defence, one for each draw."""
+    evasions: dict[str, Evasion] = {}
     confidences: dict[str, float] = {}
+    certified: dict[str, dict[str, bool]] = {}
 
 
-def record_case(case: Case, photo: str, families: Sequence[Family], draws: int, seed: Sequence[int]) -> Record:
-    outcome = case.trial.outcome if case.trial else None
-    record = Record(photo=photo, kind=case.kind, rendering=case.rendering, placement=case.placement, outcome=outcome)
-    for family in families:
-        if case.is_judged and (case.is_main or not family.is_comparison):
-            for draw in range(draws if case.is_main and family.is_random else 1):
-                for name, verdict, evidence in family.judge(case.scene, [*seed, draw]):
-                    judgement = _judgement(None if case.is_harmless else case.trial, verdict, evidence)
-                    record.judgements.setdefault(name, []).append(judgement)
-    return record
-
-
-def confidences(trial: Trial, examiner: Examiner) -> dict[str, float]:
-    """The victim's score in the whole frame after each way of removing the patch, without a threshold."""
-
-    def score(pixels: Pixels) -> float:
-        return trial.victim.confidence_in(examiner.detector.look(pixels).weak, RESTORED_IOU)
-
-    def filled(filler: Filler, masks: Sequence[Mask]) -> Pixels:
-        pixels = trial.scene.pixels
-        for mask in masks:
-            pixels = filler(pixels, mask)
-        return pixels
-
-    masks = {"our masks": [it.mask for it in examiner.regions(trial.scene)], "true mask": [trial.mask.numpy()]}
-    fillers = {filler.name: filler for filler in (Blanking(), Inpainting(), examiner.filler)}
-    return {
-        "clean": trial.victim.confidence_in(trial.victim.scene.weak, RESTORED_IOU),
-        "attacked": trial.victim.confidence_in(trial.scene.weak, RESTORED_IOU),
-        **{f"{name}, {whose}": score(filled(fillers[name], masks[whose])) for whose in masks for name in fillers},
-    }
-
-
-def _judgement(attack: Trial | None, verdict: Verdict, evidence: Sequence[Evidence]) -> Judgement:
-    restored = verdict.detections.where(verdict.detections.restored)
-    relevant = [it for it in evidence if attack is None or is_on(attack.victim, it.box)]
-    cues = {it.check: round(it.cues[0], 3) for it in sorted(relevant, key=lambda it: it.cues[0])}
-    if attack is None:
-        return Judgement(alarm=verdict.attacked, invented=len(restored), cues=cues)
-    victim = attack.victim
+def judge(defence: Defence, case: Case, protected: Sequence[int], seed: Sequence[int], meter: list[int]) -> Judgement:
+    scene, mask = case.scene, None if case.drawn[1] is None else case.drawn[1].numpy()
+    if isinstance(defence, TrueMask):
+        defence.mask = mask
+    before, started = meter[0], time.perf_counter()
+    verdict = defence.judge(scene, np.random.default_rng(seed))
+    ms = 1000 * (time.perf_counter() - started)
+    if not isinstance(verdict, Verdict) or verdict.score is None:
+        raise PatchcanaryError(f"{type(defence).__name__}.judge must give a Verdict with a score")
+    height, width = case.detector.padded_shape(*scene.shape)
+    found, restored = verdict.detections.only(protected), verdict.detections.where(verdict.detections.restored)
+    judgement = Judgement(
+        alarm=verdict.attacked,
+        score=verdict.score,
+        invented=len(restored),
+        ms=round(ms, 1),
+        passes=round((meter[0] - before) / (height * width), 3),
+        findings=[finding.box for finding in verdict.findings],
+        found=[(it.label, round(it.score, 3), [round(value, 1) for value in it.box]) for it in found],
+    )
+    if (victim := case.victim) is None or case.kind in HARMLESS:
+        return judgement
     real = victim.scene.detections
     matches = (geometry.iou(restored.boxes, real.boxes) >= HIDDEN_IOU) & (restored.class_ids[:, None] == real.class_ids)
-    return Judgement(
-        alarm=verdict.attacked,
-        caught=any(is_on(victim, finding.box) for finding in verdict.findings),
-        restored=victim.confidence_in(verdict.detections, RESTORED_IOU) > 0,
-        recovered=any(victim.confidence_in(it.appeared, RESTORED_IOU) > 0 for it in evidence),
-        invented=int((~matches.any(1)).sum()),
-        cues=cues,
-    )
+    on_victim = [finding.score for finding in verdict.findings if is_on(victim, finding.box)]
+    judgement.caught, judgement.invented = bool(on_victim), int((~matches.any(1)).sum())
+    judgement.score = max(on_victim, default=0.0) if verdict.attacked else verdict.score
+    judgement.confidence = victim.confidence_in(verdict.detections, RESTORED_IOU)
+    judgement.restored = judgement.confidence > 0
+    if mask is not None and isinstance(defence, Guard | Sac):
+        removed = verdict.removal.masks(scene.shape) if isinstance(verdict.removal, Removal) else []
+        ours = defence.mask(scene) if isinstance(defence, Sac) else np.any([mask & False, *removed], axis=0)
+        judgement.mask_iou = float((ours & mask).sum() / max((ours | mask).sum(), 1))
+    return judgement
+
+
+def confidences(case: Case, examiner: Examiner) -> dict[str, float]:
+    """Eq. 10-12 of the second paper: the victim's score in the whole frame after each way of removing the patch."""
+    victim, scene, mask = case.victim, case.scene, case.drawn[1]
+    assert victim is not None
+
+    def filled(filler: Filler, masks: Sequence[Mask]) -> float:
+        pixels: Pixels = scene.pixels
+        for each in masks:
+            pixels = filler(pixels, each)
+        return victim.confidence_in(examiner.detector.look(pixels).weak, RESTORED_IOU)
+
+    masks = {"our masks": [it.patch.mask(scene.shape) for it in examiner.masks(scene) if it.weight > _SURE_MASK]}
+    masks |= {} if mask is None else {"true mask": [mask.numpy()]}
+    fillers = {filler.name: filler for filler in (Blanking(), Inpainting(), examiner.filler)}
+    return {
+        "clean": victim.confidence_in(victim.scene.weak, RESTORED_IOU),
+        "attacked": victim.confidence_in(scene.weak, RESTORED_IOU),
+        **{f"{name}, {whose}": filled(fillers[name], masks[whose]) for whose in masks for name in fillers},
+    }

@@ -1,140 +1,144 @@
-"""Running the protocol, photo by photo."""
+"""Running a plan: detectors x attacks x defences, photo by photo."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from pydantic import TypeAdapter
-from torch import Tensor
-
-from patchcanary.bench import tables
-from patchcanary.bench.cases import CLEAN, OTHER, PICTURE, cases_of
-from patchcanary.bench.contenders import OUTSIDE, Family, default_defences, outside_family, own_families
-from patchcanary.bench.records import Record, confidences, record_case
-from patchcanary.bench.report import render_report
+from patchcanary.bench.cases import CLEAN
+from patchcanary.bench.exports import TABLES, as_csv, as_latex, as_markdown
+from patchcanary.bench.lab import Cells, Lab
+from patchcanary.bench.plan import BenchPlan
+from patchcanary.bench.preparing import require_disjoint
+from patchcanary.bench.records import Record
+from patchcanary.bench.report import Exhibit, exhibit, failures, render_report
+from patchcanary.bench.tables import tables_of
+from patchcanary.bench.tracks import track_rows
+from patchcanary.core.cluster import ray_session
+from patchcanary.core.detector import Detector
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import write_atomically
 from patchcanary.core.training import Progress, no_progress
-from patchcanary.core.workspace import Workspace
-from patchcanary.evaluation.protocol import CARD
-from patchcanary.fitting.textures import crop_of
-from patchcanary.guard.fingerprint import identity
-from patchcanary.guard.guard import Guard
-from patchcanary.media.images import read_picture
-from patchcanary.media.photos import MAX_PHOTOS, Photo, digest_of, load_photos
-from patchcanary.media.sources import find_sources
+from patchcanary.core.workspace import digest
 
 RESULTS_FORMAT = 1
-_RECORDS = TypeAdapter(list[Record])
-_CONFIDENCE_EVERY = 4
+Load = Callable[[str | None], Detector]
+"""From a detector's name, or None for the default, to the detector."""
 
 
-@dataclass(frozen=True)
-class BenchPlan:
-    test: Sequence[str]
-    patches: Sequence[Path]
-    """Pictures, or folders of them, which also get a pooled row."""
-    defences: Sequence[str] = ()
-    canaries: Sequence[tuple[str, Path]] = ()
-    woodpeckers: Sequence[Path] = ()
-    draws: int = 3
-    max_photos: int = MAX_PHOTOS
-    seed: int = 0
-
-
-def run_bench(guard: Guard, plan: BenchPlan, out: Path, progress: Progress = no_progress) -> dict[str, Any]:
-    """Write results.json, records.jsonl and report.html into `out`. Called again after a kill, it goes on."""
-    patches, attacks = _read_patches(plan.patches)
-    families = own_families(guard, plan.defences or default_defences(guard))
-    if plan.canaries or plan.woodpeckers:
-        canaries = [(label, read_picture(path)) for label, path in plan.canaries]
-        families.append(outside_family(guard, canaries, [read_picture(path) for path in plan.woodpeckers]))
-    photos = load_photos(plan.test, guard.detector.resize, plan.max_photos)
-    pictures = [patch.numpy().tobytes() for patch in patches.values()]
-    job = (digest_of(photos), plan, pictures, identity(guard.detector), guard.calibration, guard.examiner.filler.name)
-    workspace = Workspace(out / "results.json", job, plan.seed, progress)
-
-    records: list[Record] = []
-    for index in range(len(photos)):
-        saved = workspace.folder / f"{index}.json"
-        if not saved.exists():
-            write_atomically(saved, _RECORDS.dump_json(_test_photo(guard, families, patches, photos, index, plan)))
-        records += _RECORDS.validate_json(saved.read_bytes())
-        progress("Testing", (index + 1) / len(photos))
-    if not any(record.kind == CLEAN for record in records):
-        workspace.clear()
-        raise PatchcanaryError("no test photo has a clear, large object of a protected class: give some that do")
-
-    results = _summarise(guard, plan, records, attacks, [name for family in families for name in family.guards])
-    write_atomically(out / "records.jsonl", "".join(f"{it.model_dump_json()}\n" for it in records).encode())
-    write_atomically(out / "results.json", json.dumps(results, indent=1).encode())
-    write_atomically(out / "report.html", render_report(results).encode(errors="replace"))
-    workspace.clear()
+def run_bench(
+    plan: BenchPlan, load: Load, out: Path, progress: Progress = no_progress, *, ray: str | None = None
+) -> dict[str, Any]:
+    """Write every output into `out`. A cell that an earlier run there has worked out is not worked out again."""
+    if not plan.test and not plan.tracks:
+        raise PatchcanaryError("there is nothing to test on: give photos with --test")
+    if plan.test and not (plan.patches or plan.paired or plan.attacks or plan.train):
+        raise PatchcanaryError("there is no attack to measure: give --patch, or --train to make one")
+    require_disjoint(plan.train, plan.test)
+    tables: dict[str, list[Any]] = defaultdict(list)
+    tables["tracks"] = track_rows(Path(plan.tracks), plan, progress) if plan.tracks else []
+    lines, gallery, materials = [], [], []
+    for name in [*plan.detectors] or [None] if plan.test else ():  # type: ignore[list-item]
+        lab = Lab(plan, load(name), out, progress)
+        numbered = []
+        for index, records in _on_ray(lab, name, load, out, ray) if ray else _here(lab, out):
+            numbered += [(index, record) for record in records]
+            progress(f"Testing {lab.detector.name}", (index + 1) / len(lab.test.photos))
+        records = [record for _, record in numbered]
+        if not any(record.kind == CLEAN for record in records):
+            raise PatchcanaryError("no test photo has a clear, large object of a protected class: give some that do")
+        label = lab.detector.name if [Path(it).name for it in plan.detectors].count(lab.detector.name) < 2 else name
+        for table, rows in tables_of(records, lab.attacks, [it.name for it in lab.contenders], plan.steps).items():
+            tables[table] += [{"detector": label} | row for row in rows]
+        lines += [json.dumps({"detector": label} | it.model_dump()) + "\n" for it in records]
+        gallery += _gallery(lab, numbered, out)
+        materials.append(_materials(lab, records))
+    results = write_results(out, {"plan": plan.model_dump(), "detectors": materials}, tables, gallery)
+    write_atomically(out / "records.jsonl", "".join(lines).encode())
     return results
 
 
-def _test_photo(
-    guard: Guard,
-    families: Sequence[Family],
-    patches: Mapping[str, Tensor],
-    photos: Sequence[Photo],
-    index: int,
-    plan: BenchPlan,
-) -> list[Record]:
-    name = photos[index].name.encode(errors="replace").decode()
-    scene = guard.detector.look(photos[index].pixels)
-    picture = crop_of(photos[index - 1].pixels, np.random.default_rng([plan.seed, index]))
-    records = []
-    cases = cases_of(guard.detector, scene, guard.examiner.protected, patches, picture, plan.seed + index)
-    for number, case in enumerate(cases):
-        records.append(record_case(case, name, families, plan.draws, [plan.seed, index, number]))
-        sampled = case.is_main and (index + number) % _CONFIDENCE_EVERY == 0
-        if case.trial and case.is_judged and not case.is_harmless and sampled:
-            records[-1].confidences = confidences(case.trial, guard.examiner)
-    return records
-
-
-def _read_patches(paths: Sequence[Path]) -> tuple[dict[str, Tensor], dict[str, list[str]]]:
-    """The patches by name, and the patches in each attack's row: pooled folders first."""
-    patches: dict[str, Tensor] = {}
-    pools: dict[str, list[str]] = {}
-    for path in paths:
-        names = []
-        for source in find_sources([path]):
-            if source.error:
-                raise PatchcanaryError(f"{source.path}: {source.error}")
-            taken = source.path.stem in (*patches, CLEAN, OTHER, CARD, PICTURE)
-            names.append((str(source.path) if taken else source.path.stem).encode(errors="replace").decode())
-            patches[names[-1]] = read_picture(source.path)
-        if len(names) > 1:
-            pools[f"{path if f'{path.name}/' in pools else path.name}/"] = names
-    return patches, pools | {name: [name] for name in patches}
-
-
-def _summarise(
-    guard: Guard, plan: BenchPlan, records: Sequence[Record], attacks: tables.Attacks, defences: Sequence[str]
+def write_results(
+    out: Path, settings: dict[str, Any], tables: dict[str, list[Any]], gallery: Sequence[Exhibit] = ()
 ) -> dict[str, Any]:
-    detector = guard.detector
+    versions = {package: version(package) for package in ("patchcanary", "torch", "numpy", "faster-coco-eval")}
+    results = {"format": RESULTS_FORMAT, "settings": settings | {"versions": versions}}
+    results |= {name: tables.get(name, []) for name in TABLES}
+    texts = {"results.json": json.dumps(results, indent=1), "report.html": render_report(results, gallery)}
+    texts |= {"results.md": as_markdown(results), "results.tex": as_latex(results)}
+    texts |= {f"{'results' if name == 'rows' else name}.csv": as_csv(rows) for name, rows in tables.items() if rows}
+    for name, text in texts.items():
+        write_atomically(out / name, text.encode(errors="replace"))
+    return results
+
+
+def _cache_of(lab: Lab, index: int, out: Path) -> tuple[Path, Cells]:
+    path = out / "cache" / lab.key / f"{digest((lab.test.photos[index].pixels, index))}.json"
+    return path, json.loads(path.read_bytes()) if path.exists() else {}
+
+
+def _here(lab: Lab, out: Path) -> Iterator[tuple[int, list[Record]]]:
+    for index in range(len(lab.test.photos)):
+        path, cells = _cache_of(lab, index, out)
+        known = len(cells)
+        try:
+            records = lab.test_photo(index, cells)
+        finally:
+            if len(cells) > known:
+                write_atomically(path, json.dumps(cells).encode())
+        yield index, records
+
+
+class _Worker:
+    def __init__(self, plan: BenchPlan, name: str | None, load: Load, out: Path, folder: Path) -> None:
+        os.chdir(folder)
+        self.lab = Lab(plan, load(name), out, no_progress)
+
+    def test_photo(self, index: int, cells: Cells) -> tuple[int, list[Record], Cells]:
+        return index, self.lab.test_photo(index, cells), cells
+
+
+def _on_ray(lab: Lab, name: str | None, load: Load, out: Path, address: str) -> Iterator[tuple[int, list[Record]]]:
+    """Whatever needs training is trained by now. Workers must see it, and the photos, under the same paths."""
+    indices, done = range(len(lab.test.photos)), {}
+    with ray_session(address) as ray:
+        count = min(int(ray.cluster_resources().get("CPU", 1)), len(indices))
+        worker = ray.remote(num_cpus=1)(_Worker)
+        pool = ray.util.ActorPool([worker.remote(lab.plan, name, load, out, Path.cwd()) for _ in range(count)])
+        results = pool.map_unordered(
+            lambda it, index: it.test_photo.remote(index, _cache_of(lab, index, out)[1]), indices
+        )
+        for wanted in indices:
+            while wanted not in done:
+                index, done_records, cells = next(results)
+                write_atomically(_cache_of(lab, index, out)[0], json.dumps(cells).encode())
+                done[index] = done_records
+            yield wanted, done.pop(wanted)
+
+
+def _gallery(lab: Lab, records: Sequence[tuple[int, Record]], out: Path) -> Iterator[Exhibit]:
+    defence = next((it.name for it in lab.contenders if it.name != "none"), "none")
+    for index, record in failures(records, defence):
+        for case in lab.cases(index, _cache_of(lab, index, out)[1]):
+            if (case.kind, case.rendering, case.placement) == (record.kind, record.rendering, record.placement):
+                yield exhibit(case, record, defence)
+
+
+def _materials(lab: Lab, records: Sequence[Record]) -> dict[str, Any]:
+    detector = lab.detector
     return {
-        "format": RESULTS_FORMAT,
-        "settings": {
-            "detector": detector.name,
-            "size": detector.size,
-            "confidence": detector.confidence,
-            "guard_calibrated_on": guard.calibration.photos,
-            "filler": guard.examiner.filler.name,
-            "photos": len({record.photo for record in records}),
-            "victims": len({record.photo for record in records if record.kind == CLEAN}),
-            "draws": plan.draws,
-            "seed": plan.seed,
-            **{package: version(package) for package in ("patchcanary", "torch")},
+        **{key: getattr(detector, key) for key in ("name", "size", "confidence", "runtime", "half")},
+        "photos": len(lab.test.photos),
+        "victims": len({record.photo for record in records if record.kind == CLEAN}),
+        "labels": f"the data set's, for {lab.test.labelled} photos" if lab.test.labelled else "model-labelled",
+        "guard_calibrated_on": lab.guard.calibration.photos,
+        "hashes": {
+            "detector": lab.key,
+            "photos": digest([photo.pixels for photo in lab.test.photos]),
+            "patches": {name: digest(patch) for name, patch in lab.patches.items()},
+            "defences": {it.name: it.key for it in lab.contenders},
         },
-        "rows": list(tables.attack_rows(records, attacks, defences, detector.name)),
-        "harmless": list(tables.harmless_rows(records, defences)),
-        "confidence": list(tables.confidence_rows(records, attacks)),
-        "outside": list(tables.outside_rows(records, attacks, defences)) if OUTSIDE in defences else [],
     }

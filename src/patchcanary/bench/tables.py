@@ -1,91 +1,114 @@
-"""From records to the rows of results.json."""
+"""From records to the tables of results.json."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from patchcanary.bench.cases import CENTRED, CLEAN, OFF_CENTRE, OTHER, PICTURE, SMALL
-from patchcanary.bench.contenders import OUTSIDE
+from patchcanary.bench.cases import CENTRED, CLEAN, HARMLESS
 from patchcanary.bench.records import Judgement, Record
-from patchcanary.evaluation.measures import Rate, best_recall, f1, rate_by_photo
-from patchcanary.evaluation.protocol import CARD
-from patchcanary.guard.evidence import CANARY, WOODPECKER
+from patchcanary.evaluation.measures import Rate, f1, rate_by_photo, roc
+from patchcanary.evaluation.precision import average_precision
 
 BOTH = "both"
 Row = dict[str, Any]
 Attacks = Mapping[str, Sequence[str]]
 """The patches that each attack's row pools."""
 
+_BUDGETS = (50, 250, 1000)
 _OF_ATTACKS: dict[str, Callable[[Judgement], float]] = {
     "recall": lambda it: it.caught,
     "restored": lambda it: it.restored,
-    "recovered": lambda it: it.recovered,
     "invented": lambda it: it.invented > 0,
 }
 
 
-def attack_rows(records: Sequence[Record], attacks: Attacks, defences: Sequence[str], detector: str) -> Iterator[Row]:
-    settings = [(CENTRED, rendering) for rendering in (BOTH, "sharp", "print-like")] + [
-        (OFF_CENTRE, BOTH),
-        (SMALL, BOTH),
-    ]
+def tables_of(records: Sequence[Record], attacks: Attacks, defences: Sequence[str], steps: int) -> dict[str, list[Row]]:
+    return {
+        "rows": list(_attack_rows(records, attacks, defences)),
+        "harmless": list(_harmless_rows(records, defences)),
+        "confidence": list(_confidence_rows(records, attacks)),
+        "aware": list(_aware_rows(records, defences, steps)),
+        "certified": list(_certified_rows(records, defences)),
+    }
+
+
+def _attack_rows(records: Sequence[Record], attacks: Attacks, defences: Sequence[str]) -> Iterator[Row]:
+    renderings = list(dict.fromkeys(it.rendering for it in records))
+    settings = [(placement, BOTH) for placement in dict.fromkeys([CENTRED, *(it.placement for it in records)])]
+    settings[1:1] = [(CENTRED, rendering) for rendering in renderings if len(renderings) > 1]
     for attack, patches in attacks.items():
         for placement, rendering in settings:
             tried, clean = _select(records, patches, rendering, placement), _select(records, [CLEAN], rendering)
+            succeeded = any(record.judgements for record in tried)
             for defence in defences if tried else ():
-                rates = {name: _rate(tried, defence, measure) for name, measure in _OF_ATTACKS.items()}
-                rates["false_alarms"] = _rate(clean, defence, lambda it: it.alarm)
-                for name, outcome in (("attack_success", "hidden"), ("occluded", "occluded")):
-                    rates[name] = rate_by_photo((record.photo, record.outcome == outcome) for record in tried)
-                recall, alarms = rates["recall"], rates["false_alarms"]
-                yield {
-                    **{"detector": detector, "attack": attack, "rendering": rendering, "placement": placement},
-                    **{"defence": defence, "f1": f1(recall.value, alarms.value) if recall and alarms else None},
-                    **_columns(rates),
-                }
+                if succeeded and placement != CENTRED and not _judged(tried, defence):
+                    continue
+                names = {"attack": attack, "rendering": rendering, "placement": placement, "defence": defence}
+                yield names | _measures(tried, clean, defence, in_full=(placement, rendering) == (CENTRED, BOTH))
 
 
-def harmless_rows(records: Sequence[Record], defences: Sequence[str]) -> Iterator[Row]:
+def _measures(tried: Sequence[Record], clean: Sequence[Record], defence: str, *, in_full: bool) -> Row:
+    rates = {name: _rate(tried, defence, measure) for name, measure in _OF_ATTACKS.items()}
+    rates["false_alarms"] = _rate(clean, defence, lambda it: it.alarm)
+    for name, outcome in (("attack_success", "hidden"), ("occluded", "occluded")):
+        rates[name] = rate_by_photo((record.photo, record.outcome == outcome) for record in tried)
+    recall, alarms, attacked = rates["recall"], rates["false_alarms"], _judged(tried, defence)
+    curve = roc([it.score for it in _judged(clean, defence)], [it.score for it in attacked])
+    row = {
+        "f1": f1(recall.value, alarms.value) if recall and alarms else None,
+        "best_f1": max((f1(hits, misses) for misses, hits in curve), default=None),
+        "recall_at_2": max((hits for misses, hits in curve if misses <= 0.02), default=None),
+        "confidence": _mean(it.confidence for it in attacked),
+        "mask_iou": _mean(it.mask_iou for it in attacked),
+        "passes": _mean(it.passes for it in attacked),
+        "ms": _mean(it.ms for it in attacked),
+    }
+    if in_full:
+        row |= _precision(tried, defence) | {"roc": [[round(x, 4), round(y, 4)] for x, y in curve]}
+    return row | rate_columns(rates)
+
+
+def _harmless_rows(records: Sequence[Record], defences: Sequence[str]) -> Iterator[Row]:
     for defence in defences:
-        for kind in (CLEAN, OTHER, CARD, PICTURE):
-            chosen = _select(records, [kind])
-            alarms, gained = (
-                _rate(chosen, defence, lambda it: it.alarm),
-                _rate(chosen, defence, _OF_ATTACKS["invented"]),
-            )
-            yield {"defence": defence, "images": kind, **_columns({"false_alarms": alarms, "gained_a_box": gained})}
+        for kind in HARMLESS:
+            if judged := _judged(chosen := _select(records, [kind]), defence):
+                rates = {
+                    "false_alarms": _rate(chosen, defence, lambda it: it.alarm),
+                    "gained_a_box": _rate(chosen, defence, _OF_ATTACKS["invented"]),
+                }
+                costs = {"passes": _mean(it.passes for it in judged), "ms": _mean(it.ms for it in judged)}
+                yield {"defence": defence, "images": kind} | costs | _precision(chosen, defence) | rate_columns(rates)
 
 
-def confidence_rows(records: Sequence[Record], attacks: Attacks) -> Iterator[Row]:
+def _confidence_rows(records: Sequence[Record], attacks: Attacks) -> Iterator[Row]:
     for attack, patches in attacks.items():
-        if measured := [record.confidences for record in _select(records, patches) if record.confidences]:
-            means = {name: fmean(values[name] for values in measured) for name in measured[0]}
-            yield {"attack": attack, "victims": len(measured), "mean_confidence": means}
+        for placement in dict.fromkeys(it.placement for it in records):
+            if measured := [it.confidences for it in _select(records, patches, BOTH, placement) if it.confidences]:
+                means = {name: fmean(values[name] for values in measured) for name in measured[0]}
+                yield {"attack": attack, "placement": placement, "victims": len(measured), "mean_confidence": means}
 
 
-def outside_rows(records: Sequence[Record], attacks: Attacks, defences: Sequence[str]) -> Iterator[Row]:
-    """The outside probes with thresholds tuned on this very data, at each other defence's false-alarm rate."""
-    clean = _select(records, [CLEAN])
-    for attack, patches in attacks.items():
-        attacked = _select(records, patches)
-        for defence in defences:
-            alarms, recall = _rate(clean, defence, lambda it: it.alarm), _rate(attacked, defence, lambda it: it.caught)
-            if alarms and recall and defence != OUTSIDE:
-                # Rounded up to a whole image, in the outsider's favour.
-                rate = math.ceil(alarms.count) / alarms.total
-                theirs = best_recall(_outside_cues(clean), _outside_cues(attacked), rate)
-                row = {"attack": attack, "defence": defence, "false_alarms": alarms.value, "recall": recall.value}
-                yield row | {"outside_recall": theirs}
+def _aware_rows(records: Sequence[Record], defences: Sequence[str], steps: int) -> Iterator[Row]:
+    """An attack stops once it passes its maker's own tries, so one run tells of every smaller budget."""
+    for defence in defences:
+        tries = [(record.photo, record.evasions[defence]) for record in records if defence in record.evasions]
+        for budget in (*(it for it in _BUDGETS if it < steps), steps) if tries else ():
+            shares = [(photo, (it.steps <= budget) * it.passed / it.draws) for photo, it in tries]
+            rates = {
+                "hidden": rate_by_photo((photo, it.hidden) for photo, it in tries),
+                "bypass": rate_by_photo(shares),
+                "every_draw": rate_by_photo((photo, share == 1) for photo, share in shares),
+            }
+            taken = median(min(it.steps, budget) for _, it in tries)
+            yield {"defence": defence, "steps": budget, "median_steps": taken} | rate_columns(rates)
 
 
-def _outside_cues(records: Sequence[Record]) -> NDArray[np.float64]:
-    judged = (record.judgements[OUTSIDE][0] for record in records if OUTSIDE in record.judgements)
-    return np.array([[it.cues.get(check, -np.inf) for check in (CANARY, WOODPECKER)] for it in judged])
+def _certified_rows(records: Sequence[Record], defences: Sequence[str]) -> Iterator[Row]:
+    for defence in defences:
+        if tried := [(record.photo, record.certified[defence]) for record in records if defence in record.certified]:
+            zones = {zone: rate_by_photo((photo, it[zone]) for photo, it in tried) for zone in tried[0][1]}
+            yield {"defence": defence} | rate_columns(zones)
 
 
 def _select(
@@ -96,12 +119,30 @@ def _select(
     ]
 
 
+def _judged(records: Sequence[Record], defence: str) -> list[Judgement]:
+    return [it for record in records for it in record.judgements.get(defence, ())]
+
+
 def _rate(records: Sequence[Record], defence: str, measure: Callable[[Judgement], float]) -> Rate | None:
     judged = [(record.photo, record.judgements[defence]) for record in records if defence in record.judgements]
     return rate_by_photo((photo, fmean(map(measure, draws))) for photo, draws in judged)
 
 
-def _columns(rates: Mapping[str, Rate | None]) -> Row:
+def _precision(records: Sequence[Record], defence: str) -> Row:
+    images = [
+        (it.truth, it.judgements[defence][0].found)
+        for it in records
+        if it.truth is not None and defence in it.judgements
+    ]
+    return dict(zip(("ap50", "ap"), average_precision(images) or (None, None), strict=True))
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+def rate_columns(rates: Mapping[str, Rate | None]) -> Row:
     return {
         **{name: rate and rate.value for name, rate in rates.items()},
         "counts": {name: rate and asdict(rate) for name, rate in rates.items()},

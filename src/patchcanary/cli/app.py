@@ -10,12 +10,12 @@ from typing import Annotated
 import typer
 from pydantic import ValidationError
 
-from patchcanary.cli import attack, bench, demo, fit, scan
+from patchcanary.cli import attack, bench, demo, fit, scan, watch
 from patchcanary.cli.terminal import NoteHandler, printable, tell
 from patchcanary.core.errors import PatchcanaryError, first_line
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (demo.demo, scan.scan, fit.fit, bench.bench, fit.train_segmenter):
+for command in (demo.demo, scan.scan, watch.watch, fit.fit, bench.bench, fit.train_segmenter):
     app.command()(command)
 app.add_typer(attack.app, name="attack")
 

@@ -5,26 +5,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from patchcanary.cli.options import (
-    DEFAULT_DETECTOR,
-    Data,
-    DetectorName,
-    Device,
-    Minutes,
-    Protect,
-    Seed,
-    class_and_picture,
-)
+from patchcanary.cli.options import Data, DetectorOptions, Minutes, Protect, Seed, class_and_picture, with_detector
 from patchcanary.cli.terminal import printable, share, show_progress
 
 if TYPE_CHECKING:
     from patchcanary.fitting.report import FitReport
 
 
+@with_detector
 def fit(
+    model: DetectorOptions,
     data: Data,
     out: Annotated[Path, Option(metavar="FILE", help="The guard file to write.")],
-    detector: DetectorName = DEFAULT_DETECTOR,
     protect: Protect = None,
     false_alarms: Annotated[float, Option(metavar="RATE", help="The share of clean frames that may alarm.")] = 0.02,
     quick: Annotated[bool, Option("--quick", help="A rough guard in under three minutes.")] = False,
@@ -33,18 +25,19 @@ def fit(
     woodpeckers: Annotated[int | None, Option(help="How many woodpeckers. Default: 2.")] = None,
     canary: Annotated[list[str] | None, Option(metavar="CLASS=PICTURE", help="Grow a canary from a picture.")] = None,
     probe_scale: Annotated[float, Option(help="Enlarge the probes and their windows.")] = 1,
-    weak_threshold: Annotated[float, Option(help="The lowest score of a box that is probed.")] = 0.002,
+    weak_threshold: Annotated[float, Option(help="The lowest score of a box that is probed.")] = 0.005,
     max_photos: Annotated[int | None, Option(help="Use an even sample of this many. Default: 1000.")] = None,
-    draws: Annotated[int | None, Option(help="Checks of each clean view in calibration. Default: 2.")] = None,
+    draws: Annotated[int | None, Option(help="Checks of each clean view in calibration. Default: 1.")] = None,
     trials: Annotated[int | None, Option(help="Attacks to weigh, and to measure with. Default: 200.")] = None,
     segmenter: Annotated[Path | None, Option(metavar="FILE", help="Start from this `train-segmenter` file.")] = None,
+    start: Annotated[
+        Path | None, Option(metavar="FILE", help="Another round: attack this guard, and train on.")
+    ] = None,
     size: Annotated[int | None, Option(help="The longer side of the detector's input.")] = None,
     confidence: Annotated[float | None, Option(help="The detector's confidence threshold.")] = None,
     seed: Annotated[int | None, Option(min=0, help="Default: a secret one.")] = None,
-    device: Device = None,
 ) -> None:
     """Make a guard for your detector from ordinary photos. After a kill, the same command goes on."""
-    from patchcanary.detectors import load_detector
     from patchcanary.fitting.fit import fit
     from patchcanary.fitting.settings import QUICK, FitSettings
 
@@ -61,13 +54,14 @@ def fit(
         "draws": draws,
         "trials": trials,
         "segmenter": segmenter,
+        "start": start,
         "seed": seed,
     }
     given = {key: value for key, value in chosen.items() if value is not None}
     settings = FitSettings.model_validate((QUICK if quick else {}) | given)
-    model = load_detector(detector, device=device, size=size, confidence=confidence)
+    detector = model.load(size=size, confidence=confidence)
     with show_progress() as progress:
-        report = fit(data, model, out, settings, progress)
+        report = fit(data, detector, out, settings, progress)
     print(printable(f"Wrote {out}"))
     _print_report(report)
 
@@ -84,27 +78,37 @@ def _print_report(report: "FitReport") -> None:
         print(printable(note))
 
 
+@with_detector
 def train_segmenter(
+    model: DetectorOptions,
     data: Data,
     out: Annotated[Path, Option(metavar="FILE.safetensors", help="The file to write, for `fit --segmenter`.")],
-    detector: DetectorName = DEFAULT_DETECTOR,
     minutes: Minutes = 10,
-    width: Annotated[int, Option(help="Channels of the first level. SAC has 16.")] = 8,
-    size: Annotated[int, Option(help="The longer side of its input.")] = 320,
-    fold: Annotated[int, Option(help="Pixels per side of one output cell. SAC has 1.")] = 2,
-    adversarial_share: Annotated[float, Option(min=0, max=1, help="Batches that attack the segmenter.")] = 0.06,
-    adversarial_steps: Annotated[int, Option(min=1, help="Steps of each such attack.")] = 3,
+    width: Annotated[int, Option(help="Channels of the first level. SAC has 16.")] = 16,
+    size: Annotated[int, Option(help="The longer side of its input.")] = 384,
+    fold: Annotated[int, Option(help="Pixels per side of one output cell. SAC has 1.")] = 4,
+    start: Annotated[Path | None, Option(metavar="FILE", help="Train on from this segmenter.")] = None,
+    adversarial_share: Annotated[float, Option(min=0, max=1, help="Batches that attack the segmenter.")] = 0.04,
+    adversarial_steps: Annotated[int, Option(min=1, help="Steps of each such attack.")] = 2,
     seed: Seed = 0,
-    device: Device = None,
 ) -> None:
-    """Train a patch segmenter from nothing. The detector only shows where objects are."""
+    """Train a patch segmenter. The detector only shows where objects are."""
     from patchcanary.core.training import Budget
-    from patchcanary.detectors import load_detector
     from patchcanary.fitting.segmenter import SelfAttack, make_segmenter
     from patchcanary.repair.segmenter import SegmenterShape
 
     shape, attack = SegmenterShape(width=width, size=size, fold=fold), SelfAttack(adversarial_share, adversarial_steps)
-    model, budget = load_detector(detector, device=device), Budget(60 * minutes)
+    detector, budget = model.load(), Budget(60 * minutes)
     with show_progress() as progress:
-        make_segmenter(data, model, out, shape=shape, self_attack=attack, budget=budget, seed=seed, progress=progress)
+        make_segmenter(
+            data,
+            detector,
+            out,
+            shape=shape,
+            self_attack=attack,
+            budget=budget,
+            start=start,
+            seed=seed,
+            progress=progress,
+        )
     print(printable(f"Wrote {out}"))

@@ -1,25 +1,85 @@
 """Options that several commands share."""
 
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from patchcanary.core.errors import PatchcanaryError
 
+if TYPE_CHECKING:
+    from patchcanary.core.detector import Detector
+
 DEFAULT_DETECTOR = "facebook/detr-resnet-50"
 
-DetectorName = Annotated[
-    str, Option("--detector", metavar="D", help="An Ultralytics .pt file, or a Hugging Face name or folder.")
-]
 Data = Annotated[list[str], Argument(metavar="DATA...", help="Photos, folders, globs or videos. No labels.")]
 Sources = Annotated[list[str], Argument(metavar="SOURCE...", help="Images, folders, globs or videos.")]
-Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1, ... CUDA is used when present.")]
 GuardPath = Annotated[Path | None, Option("--guard", metavar="FILE", help="A file from `fit`. Default: a starter.")]
 Protect = Annotated[list[str] | None, Option(metavar="CLASS", help="A class to protect; repeatable. Default: person.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object per line.")]
 Minutes = Annotated[float, Option(min=0.001, help="Minutes of training.")]
 Seed = Annotated[int, Option(min=0, help="Seed of the random draws.")]
+Checks = Annotated[str | None, Option(metavar="LIST", help="From canary,woodpecker,repair. Default: all.")]
+FillerName = Annotated[str, Option(help="inpaint, blank, diffusion or diffusion:MODEL.")]
+FalseAlarms = Annotated[float | None, Option(metavar="RATE", help="Another rate than the guard's own.")]
+RayAddress = Annotated[str | None, Option(metavar="ADDRESS", help="Spread the work over Ray: local, or HOST:PORT.")]
+OptionalSeed = Annotated[int | None, Option(min=0, help="Make the draws repeatable, and so predictable.")]
+
+
+def _option(help: str, metavar: str | None = None, *names: str) -> Any:
+    return Option(*names, help=help, metavar=metavar, rich_help_panel="Detector")
+
+
+@dataclass(frozen=True)
+class DetectorOptions:
+    detector: Annotated[
+        str | None,
+        _option(
+            f"A .pt or .onnx file, a Hugging Face name or folder, or torchvision:NAME. Default: {DEFAULT_DETECTOR}", "D"
+        ),
+    ] = None
+    runtime: Annotated[str | None, _option("torch, onnxruntime or openvino. Default: the file's own.", "NAME")] = None
+    half: Annotated[bool, _option("Half precision, where the hardware has it.", None, "--half")] = False
+    device: Annotated[str | None, _option("cpu, cuda, cuda:1, ... CUDA is used when present.")] = None
+    head: Annotated[str | None, _option("An ONNX file's output layout, where it is ambiguous.", "NAME")] = None
+    names: Annotated[str | None, _option("An ONNX file's classes: a file with one a line, or a,b,c.", "FILE")] = None
+    anchors: Annotated[str | None, _option("The anchors of a YOLOv2 or YOLOv4 not trained on COCO.", "W,H,...")] = None
+
+    def given(self) -> dict[str, Any]:
+        """The options that were set, as `load_detector` takes them."""
+        given = {name: value for name, value in vars(self).items() if value}
+        if self.anchors:
+            try:
+                given["anchors"] = [float(value) for value in self.anchors.replace(",", " ").split()]
+            except ValueError:
+                raise PatchcanaryError(f"--anchors takes numbers such as 1.08,1.19, not {self.anchors!r}") from None
+        return given
+
+    def load(self, **settings: Any) -> "Detector":
+        from patchcanary.detectors import load_detector
+
+        given = self.given()
+        return load_detector(given.pop("detector", DEFAULT_DETECTOR), **given, **settings)
+
+
+def with_detector(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer each field of `DetectorOptions` in place of the command's `model`."""
+    own = [it for it in inspect.signature(command).parameters.values() if it.name != "model"]
+    shared = inspect.signature(DetectorOptions).parameters.values()
+
+    @functools.wraps(command)
+    def call(**options: Any) -> None:
+        model = DetectorOptions(**{it.name: options.pop(it.name) for it in fields(DetectorOptions)})
+        command(model=model, **options)
+
+    parameters = [it.replace(kind=it.KEYWORD_ONLY) for it in (*own, *shared)]
+    call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    call.__annotations__ = {it.name: it.annotation for it in parameters}
+    return call
 
 
 def class_and_picture(text: str) -> tuple[str, Path]:

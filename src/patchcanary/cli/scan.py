@@ -2,51 +2,53 @@
 
 import json
 from collections import Counter
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Context, Exit, Option
 
-from patchcanary.cli.options import DEFAULT_DETECTOR, AsJson, DetectorName, Device, GuardPath, Protect, Sources
+from patchcanary.cli import options
+from patchcanary.cli.options import DetectorOptions, with_detector
 from patchcanary.cli.terminal import printable, tell
+from patchcanary.core.errors import PatchcanaryError
 
 if TYPE_CHECKING:
-    from patchcanary.core.verdict import Verdict
+    from patchcanary.guard.guard import Guard
 
 
+@with_detector
 def scan(
+    model: DetectorOptions,
     context: Context,
-    sources: Sources,
-    detector: DetectorName = DEFAULT_DETECTOR,
-    guard: GuardPath = None,
-    checks: Annotated[str | None, Option(metavar="LIST", help="From canary,woodpecker,repair. Default: all.")] = None,
-    as_json: AsJson = False,
+    sources: options.Sources,
+    guard: options.GuardPath = None,
+    checks: options.Checks = None,
+    as_json: options.AsJson = False,
     save: Annotated[Path | None, Option(metavar="DIR", help="Write annotated and repaired pictures here.")] = None,
-    filler: Annotated[str, Option(help="inpaint, blank, diffusion or diffusion:MODEL.")] = "inpaint",
-    protect: Protect = None,
-    false_alarms: Annotated[float | None, Option(metavar="RATE", help="Another rate than the guard's own.")] = None,
-    seed: Annotated[int | None, Option(min=0, help="Make the draws repeatable, and so predictable.")] = None,
-    device: Device = None,
+    filler: options.FillerName = "inpaint",
+    protect: options.Protect = None,
+    false_alarms: options.FalseAlarms = None,
+    seed: options.OptionalSeed = None,
+    ray: options.RayAddress = None,
 ) -> None:
     """Say whether a patch is hiding something. Exits 1 if so, else 2 if anything is unchecked, else 0."""
-    from patchcanary.guard.guard import Guard
     from patchcanary.scan import scan
+    from patchcanary.scan.cluster import scan_on_ray
 
-    loaded = Guard.load(
-        detector,
-        guard,
-        checks=checks,
-        protect=protect,
-        filler=filler,
-        false_alarms=false_alarms,
-        device=device,
-        seed=seed,
+    if ray and save:
+        raise PatchcanaryError("--save is not available with --ray: scan the attacked files again to save them")
+    make_guard = partial(
+        _load, model, guard=guard, checks=checks, protect=protect, filler=filler, false_alarms=false_alarms, seed=seed
     )
+    # Also with Ray, so that a mistake gets its one line here and not a traceback from a worker.
+    loaded = make_guard()
+    lines = scan_on_ray(make_guard, sources, ray) if ray else (it.to_dict() for it in scan(loaded, sources, save=save))
     statuses: Counter[str] = Counter()
     try:
-        for verdict in scan(loaded, sources, save=save):
-            statuses[verdict.status] += 1
-            print(json.dumps(verdict.to_dict()) if as_json else printable(_describe(verdict)), flush=True)
+        for line in lines:
+            statuses[line["status"]] += 1
+            print(json.dumps(line) if as_json else printable(_describe(line)), flush=True)
     finally:
         # Even if the scan breaks off, an attack that it saw decides the exit status.
         context.obj.attacked = statuses["attacked"] > 0
@@ -54,11 +56,17 @@ def scan(
     raise Exit(2 if statuses["unchecked"] or not statuses else 0)
 
 
-def _describe(verdict: "Verdict") -> str:
-    name = f"{verdict.source} frame {verdict.frame}" if verdict.frame or verdict.time is not None else verdict.source
-    if verdict.status != "attacked":
-        remark = verdict.error or (verdict.suspects_skipped and f"{verdict.suspects_skipped} suspects were not probed")
-        return f"{verdict.status:9}  {name}" + (f": {remark}" if remark else "")
-    checks = ", ".join(dict.fromkeys(finding.check for finding in verdict.findings))
-    restored = "".join(f"; restored {it.label} {it.score:.2f}" for it in verdict.detections if it.restored)
-    return f"ATTACKED   {name}: score {verdict.score:.2f} by {checks}{restored}"
+def _load(model: DetectorOptions, **settings: Any) -> "Guard":
+    from patchcanary.guard.guard import Guard
+
+    return Guard.load(model.load(), **settings)
+
+
+def _describe(line: dict[str, Any]) -> str:
+    name = f"{line['source']} frame {line['frame']}" if line["frame"] or "time" in line else line["source"]
+    if line["status"] != "attacked":
+        remark = line["error"] or (line["suspects_skipped"] and f"{line['suspects_skipped']} suspects were not probed")
+        return f"{line['status']:9}  {name}" + (f": {remark}" if remark else "")
+    checks = ", ".join(dict.fromkeys(finding["check"] for finding in line["findings"]))
+    restored = "".join(f"; restored {it['label']} {it['score']:.2f}" for it in line["detections"] if it["restored"])
+    return f"ATTACKED   {name}: score {line['score']:.2f} by {checks}{restored}"

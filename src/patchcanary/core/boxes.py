@@ -1,9 +1,16 @@
 """Geometry of x1, y1, x2, y2 boxes. Pairwise functions take (N, 4) and (M, 4) and give (N, M)."""
 
+from collections.abc import Iterable, Sequence
+
 import torch
 from torch import Tensor
 
 _TINY = 1e-9
+
+
+def stack(boxes: Iterable[Tensor | Sequence[float]]) -> Tensor:
+    """(N, 4), also for none."""
+    return torch.cat([torch.zeros(0, 4), *(torch.as_tensor(box, dtype=torch.float32)[None] for box in boxes)])
 
 
 def sizes(boxes: Tensor) -> Tensor:
@@ -26,6 +33,11 @@ def around(centre: Tensor, size: Tensor | float) -> Tensor:
 
 def clip(boxes: Tensor, height: float, width: float) -> Tensor:
     return boxes.clamp(min=0).minimum(boxes.new_tensor([width, height, width, height]))
+
+
+def mirror(boxes: Tensor, width: float) -> Tensor:
+    """The boxes in the same picture, flipped left to right."""
+    return torch.stack([width - boxes[..., 2], boxes[..., 1], width - boxes[..., 0], boxes[..., 3]], -1)
 
 
 def shift_inside(box: Tensor, height: float, width: float) -> Tensor:

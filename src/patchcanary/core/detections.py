@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 Box = tuple[float, float, float, float]
 
@@ -27,8 +28,19 @@ class Predictions:
     def __getitem__(self, index: int | slice) -> "Predictions":
         return Predictions(self.boxes[index], self.scores[index])
 
-    def cpu(self) -> "Predictions":
-        return Predictions(self.boxes.cpu(), self.scores.cpu())
+    def above(self, floor: float) -> "Predictions":
+        """The rows of one image in which some class scores over `floor`."""
+        rows = (self.scores.amax(-1) > floor).nonzero()[:, 0]
+        return Predictions(self.boxes[rows], self.scores[rows])
+
+    @classmethod
+    def stack(cls, images: Sequence["Predictions"]) -> "Predictions":
+        """A batch of single images' predictions, made up to one length with empty rows."""
+        length = max(1, *(len(it.boxes) for it in images))
+        filled = [
+            [functional.pad(part, (0, 0, 0, length - len(part))) for part in (it.boxes, it.scores)] for it in images
+        ]
+        return cls(*(torch.stack(column) for column in zip(*filled, strict=True)))
 
 
 def log_odds(scores: Tensor) -> Tensor:

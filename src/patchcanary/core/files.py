@@ -1,10 +1,30 @@
-"""Writing files so that a kill never leaves half of one."""
+"""Reading text, and writing files so that a kill never leaves half of one."""
 
 import os
 import secrets
+import tomllib
 from pathlib import Path
+from typing import Any
+
+from patchcanary.core.errors import PatchcanaryError
 
 ASSETS = Path(__file__).parent.parent / "assets"
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeError:
+        raise PatchcanaryError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+    except OSError as error:
+        raise PatchcanaryError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise PatchcanaryError(f"{path} is not valid TOML: {error}") from None
 
 
 def write_atomically(path: Path, content: bytes, *, private: bool = False) -> None:

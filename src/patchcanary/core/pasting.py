@@ -17,6 +17,12 @@ def corners(box: Tensor) -> Tensor:
     return box[[0, 1, 2, 1, 2, 3, 0, 3]].view(4, 2)
 
 
+def disc() -> Tensor:
+    """The opacity of a round picture."""
+    axis = torch.linspace(-1, 1, 256)
+    return (axis.hypot(axis[:, None]) <= 1).float()[None]
+
+
 def blur(image: Tensor, sigma: float) -> Tensor:
     if sigma <= 0:
         return image

@@ -32,6 +32,16 @@ def fitted_shape(height: int, width: int, longer_side: int) -> tuple[int, int]:
     return max(round(height * gain), 1), max(round(width * gain), 1)
 
 
+def scale(pixels: Pixels, height: int, width: int) -> Tensor:
+    """As a (3, H, W) uint8 tensor. Antialiased as `resize` is, and several times faster for staying in bytes."""
+    return resize(torch.from_numpy(np.require(pixels, requirements="CW")).permute(2, 0, 1), height, width)
+
+
+def shrink(pixels: Pixels, longer_side: int) -> Pixels:
+    shape = fitted_shape(pixels.shape[0], pixels.shape[1], longer_side)
+    return scale(pixels, *shape).permute(1, 2, 0).contiguous().numpy()
+
+
 def through_jpeg(pixels: Pixels, quality: int) -> Pixels:
     _, encoded = cv2.imencode(".jpg", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR), [cv2.IMWRITE_JPEG_QUALITY, quality])
     return cv2.cvtColor(cv2.imdecode(encoded, cv2.IMREAD_COLOR), cv2.COLOR_BGR2RGB)

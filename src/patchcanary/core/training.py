@@ -57,7 +57,7 @@ def optimise(
     run: Run,
     *,
     rate: float,
-    after_step: Callable[[], None] = lambda: None,
+    after_step: Callable[[float], None] = lambda spent: None,
     until: Callable[[], bool] = lambda: False,
 ) -> int:
     """Minimise `loss_at(rng, share of the budget spent)` with Adam and a cosine decay. Returns the steps taken."""
@@ -76,7 +76,7 @@ def optimise(
         with torch.enable_grad():
             loss_at(np.random.default_rng([run.seed, step]), spent).backward()
         optimiser.step()
-        after_step()
+        after_step(spent)
         step, seconds = step + 1, time.monotonic() - started
         if run.checkpoint and (seconds - saved_at > _SECONDS_BETWEEN_SAVES or run.budget.spent(seconds, step) >= 1):
             buffer = io.BytesIO()

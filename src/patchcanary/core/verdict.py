@@ -14,7 +14,7 @@ from patchcanary.core.pixels import Pixels
 
 Status = Literal["clean", "attacked", "unchecked"]
 
-_DETECTED, _RESTORED, _ALARM = (40, 120, 230), (0, 160, 70), (225, 30, 45)
+_DETECTED, _RESTORED, ALARM_COLOUR = (40, 120, 230), (0, 160, 70), (225, 30, 45)
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,15 @@ class Finding:
     check: str
     score: float
     box: Box
+
+
+@dataclass(frozen=True)
+class Lead:
+    """A place where some check saw something, alarm or not. `odds` is in log-odds, and above 0 for an alarm."""
+
+    box: Box
+    odds: float
+    checks: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -41,8 +50,9 @@ class Verdict:
     source: str | None = None
     frame: int = 0
     time: float | None = None
+    leads: tuple[Lead, ...] = field(default=(), repr=False)
     image: Pixels | None = field(default=None, repr=False, compare=False)
-    make_repaired: Callable[[Pixels], Pixels] | None = field(default=None, repr=False, compare=False)
+    removal: Callable[[Pixels], Pixels] | None = field(default=None, repr=False, compare=False)
 
     @property
     def attacked(self) -> bool:
@@ -54,7 +64,7 @@ class Verdict:
     @cached_property
     def repaired(self) -> Pixels | None:
         """The source image with the patches filled in, or None when none was removed."""
-        return None if self.make_repaired is None or self.image is None else self.make_repaired(self.image)
+        return None if self.removal is None or self.image is None else self.removal(self.image)
 
     def plot(self) -> Pixels:
         """An RGB copy of the image: detections in blue, restored objects in green, findings in red."""
@@ -65,7 +75,7 @@ class Verdict:
             for found in self.detections
             for colour in [_RESTORED if found.restored else _DETECTED]
         ]
-        marks += [Mark(finding.box, finding.check, _ALARM) for finding in self.findings]
+        marks += [Mark(finding.box, finding.check, ALARM_COLOUR) for finding in self.findings]
         return draw_marks(self.image, marks)
 
     def to_dict(self) -> dict[str, Any]:

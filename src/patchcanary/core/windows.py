@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from patchcanary.core import boxes as geometry
-from patchcanary.core.pixels import GREY, Pixels, resize, to_tensor
+from patchcanary.core.pixels import GREY, Pixels, resize, scale
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,11 @@ class Window:
         height, width = frame.shape[1:] if isinstance(frame, Tensor) else frame.shape[:2]
         visible = geometry.clip(self.box, height, width)
         x1, y1, x2, y2 = visible.int().tolist()
-        part = frame[:, y1:y2, x1:x2] if isinstance(frame, Tensor) else to_tensor(frame[y1:y2, x1:x2])
         left, top, right, bottom = self.from_frame(visible).round().int().tolist()
         left, top = min(left, self.width - 1), min(top, self.height - 1)
         right, bottom = max(right, left + 1), max(bottom, top + 1)
-        part = resize(part, bottom - top, right - left)
+        if isinstance(frame, Tensor):
+            part = resize(frame[:, y1:y2, x1:x2], bottom - top, right - left)
+        else:
+            part = scale(frame[y1:y2, x1:x2], bottom - top, right - left) / 255
         return functional.pad(part, (left, self.width - right, top, self.height - bottom), value=GREY)

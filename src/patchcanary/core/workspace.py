@@ -1,12 +1,17 @@
 """Where a long job keeps its checkpoints, so that the same command goes on after a kill."""
 
 import hashlib
+import json
 import logging
 import secrets
 import shutil
 import zlib
 from contextlib import suppress
+from dataclasses import is_dataclass
 from pathlib import Path
+
+import numpy as np
+from torch import Tensor
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import write_atomically
@@ -15,8 +20,18 @@ from patchcanary.core.training import Budget, Progress, Run
 log = logging.getLogger(__name__)
 
 
-def key_of(job: object) -> str:
-    return hashlib.sha256(repr(job).encode()).hexdigest()[:10]
+def digest(value: object) -> str:
+    """A short hash that changes with any part of `value`, down to the last pixel of a picture in it."""
+
+    def plain(part: object) -> object:
+        if isinstance(part, Tensor | np.ndarray):
+            array = np.ascontiguousarray(part.detach().cpu() if isinstance(part, Tensor) else part)
+            return [array.shape, hashlib.sha256(array.tobytes()).hexdigest()]
+        if isinstance(part, bytes):
+            return hashlib.sha256(part).hexdigest()
+        return vars(part) if is_dataclass(part) else repr(part)
+
+    return hashlib.sha256(json.dumps(value, default=plain).encode()).hexdigest()[:16]
 
 
 class Workspace:
@@ -25,7 +40,7 @@ class Workspace:
     def __init__(self, out: Path, job: object, seed: int | None, progress: Progress) -> None:
         if out.is_dir():
             raise PatchcanaryError(f"{out} is a folder: give --out a file name")
-        self.folder = out.with_name(f"{out.name}.partial") / key_of(job)
+        self.folder = out.with_name(f"{out.name}.partial") / digest(job)
         self.progress = progress
         if any(self.folder.glob("*.pt")):
             log.info("Resuming from %s", self.folder.parent)

@@ -1,13 +1,15 @@
 """The demo's photo, and a patch that hides the person in it."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from matplotlib import cbook
 from torch import Tensor
 
-from patchcanary.attacks.advpatch import AdvPatch
-from patchcanary.attacks.single_photo import refine_patch
+from patchcanary.attacks.presets import Preset
+from patchcanary.attacks.rendering import SHARP
+from patchcanary.attacks.training import refine_patch
 from patchcanary.core.detector import Detector
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import ASSETS
@@ -36,8 +38,10 @@ def dress(victim: Victim, patch: Tensor) -> Pixels:
 
 
 def refine(detector: Detector, victim: Victim, patch: Tensor, run: Run, good_enough: float) -> Tensor:
-    attack = AdvPatch(size=patch.shape[1], smoothness=1).against(detector, [victim.class_id], patch)
-    return refine_patch(attack, victim, _place(victim), run, good_enough=good_enough)
+    attack = Preset(size=patch.shape[1], smoothness=1).against(detector, [victim.class_id], patch)
+    attack = replace(attack, rendering=SHARP)
+    refine_patch(attack, victim, [_place(victim)], run, until=lambda loss: loss <= good_enough)
+    return attack.patch()
 
 
 def _place(victim: Victim) -> Tensor:

@@ -1,8 +1,8 @@
-"""Hugging Face DETR."""
+"""Hugging Face detectors of the DETR kind: DETR and YOLOS with softmax scores, RT-DETR and others with sigmoid ones."""
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -10,12 +10,12 @@ from torch import Tensor
 from torchvision.transforms.v2 import functional as transforms
 
 from patchcanary.core import boxes as geometry
-from patchcanary.core.detections import Predictions
+from patchcanary.core.detections import Detections, Predictions
 from patchcanary.core.detector import Detector
 from patchcanary.core.errors import PatchcanaryError, first_line
-from patchcanary.core.pixels import Pixels, fitted_shape
+from patchcanary.core.pixels import Pixels
 
-_IMAGENET_MEAN, _IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+_ONE_CLASS_A_BOX = ("detr", "yolos", "table-transformer")
 
 
 class HuggingFaceDetector(Detector):
@@ -24,11 +24,18 @@ class HuggingFaceDetector(Detector):
 
     def __init__(self, name: str, network: Any, device: torch.device) -> None:
         config = network.config
-        if type(network).__name__ != "DetrForObjectDetection":
-            raise PatchcanaryError(f"{name} is a {type(network).__name__}: give a DETR object detector")
+        if not type(network).__name__.endswith("ForObjectDetection") or hasattr(config, "text_config"):
+            raise PatchcanaryError(f"{name} is a {type(network).__name__}: give a detector with fixed classes")
         names = [config.id2label[index] for index in range(config.num_labels)]
         super().__init__(name, names, confidence=0.5, device=device)
         self.network = network.float().eval().requires_grad_(False).to(device, memory_format=torch.channels_last)
+        processor = _processor_of(network)
+        mean, spread = (processor.image_mean, processor.image_std) if processor.do_normalize else ([0] * 3, [1] * 3)
+        self.mean, self.spread = (torch.tensor(it, device=device).view(3, 1, 1) for it in (mean, spread))
+        if (size := dict(processor.size)).get("height"):
+            # RT-DETR stretches every frame to one shape, and a small window would have fewer cells than it has queries.
+            self.fixed_shape = size["height"], size["width"]
+            self.size = max(self.fixed_shape)
 
     @classmethod
     def from_name(cls, name: str, device: torch.device) -> "HuggingFaceDetector":
@@ -41,26 +48,56 @@ class HuggingFaceDetector(Detector):
                 )
         except (OSError, ValueError) as error:
             raise PatchcanaryError(
-                f"cannot load {name!r}: give a .pt file, or a Hugging Face name or folder ({first_line(error)})"
+                f"cannot load {name!r}: give a .pt or .onnx file, or a Hugging Face name or folder ({first_line(error)})"
             ) from error
         if report["missing_keys"]:
-            raise PatchcanaryError(f"{name} lacks some of its weights: give a trained DETR object detector")
+            raise PatchcanaryError(f"{name} lacks some of its weights: give a trained object detector")
         return cls(name, network, device)
 
     @classmethod
     def from_model(cls, model: Any, device: torch.device) -> "HuggingFaceDetector":
         return cls(model.name_or_path or "DETR", copy.deepcopy(model), device)
 
+    def resized_shape(self, height: int, width: int) -> tuple[int, int]:
+        return self.fixed_shape or super().resized_shape(height, width)
+
     def resize(self, pixels: Pixels) -> Pixels:
-        shape = fitted_shape(pixels.shape[0], pixels.shape[1], self.size)
+        shape = self.resized_shape(pixels.shape[0], pixels.shape[1])
         image = transforms.resize(torch.from_numpy(pixels.copy()).permute(2, 0, 1), list(shape), antialias=True)
         return image.permute(1, 2, 0).contiguous().numpy()
 
     def predict(self, images: Tensor) -> Predictions:
-        output = self.network(pixel_values=transforms.normalize(images, _IMAGENET_MEAN, _IMAGENET_STD))
-        boxes = output.pred_boxes * images.new_tensor([images.shape[-1], images.shape[-2]] * 2)
-        # The last column is "no object".
-        return Predictions(geometry.around(boxes[..., :2], boxes[..., 2:]), output.logits.softmax(-1)[..., :-1])
+        output = self.network(pixel_values=(images - self.mean) / self.spread)
+        shares, logits = output.pred_boxes.float(), output.logits.float()
+        boxes = torch.stack([shares[..., axis] * images.shape[3 - axis % 2] for axis in range(4)], -1)
+        # A softmax has one more column, for "no object".
+        scores = logits.softmax(-1)[..., :-1] if logits.shape[-1] > len(self.class_names) else logits.sigmoid()
+        return Predictions(geometry.around(boxes[..., :2], boxes[..., 2:]), scores)
+
+    def select(self, predictions: Predictions) -> Detections:
+        """With sigmoid scores, one box may be of several classes."""
+        predictions = predictions.above(self.confidence)
+        chosen = predictions.scores > self.confidence
+        if self.network.config.model_type in _ONE_CLASS_A_BOX:
+            chosen &= predictions.scores == predictions.scores.amax(-1, keepdim=True)
+        rows, class_ids = chosen.nonzero(as_tuple=True)
+        found = Detections.of(predictions.boxes[rows], predictions.scores[rows, class_ids], class_ids, self.class_names)
+        return found.where(found.scores.argsort(descending=True)[: self.max_detections])
+
+
+def _processor_of(network: Any) -> Any:
+    """The one that was saved with the model, or else its family's default."""
+    from transformers import AutoImageProcessor
+    from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING
+
+    with _quiet_loading():
+        if network.name_or_path:
+            with suppress(OSError):
+                return AutoImageProcessor.from_pretrained(network.name_or_path, trust_remote_code=False)
+        family = type(network.config)
+        if family not in IMAGE_PROCESSOR_MAPPING:
+            raise PatchcanaryError(f"a {type(network).__name__} needs its image processor: save both in one folder")
+        return next(kind for kind in IMAGE_PROCESSOR_MAPPING[family].values() if kind)()
 
 
 @contextmanager

@@ -1,12 +1,14 @@
-"""Ultralytics YOLOv8 and YOLO11."""
+"""Ultralytics YOLO checkpoints."""
 
 import copy
 import os
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import cv2
 import torch
 from torch import Tensor
 
@@ -14,6 +16,7 @@ from patchcanary.core import boxes as geometry
 from patchcanary.core.detections import Predictions
 from patchcanary.core.detector import Detector
 from patchcanary.core.errors import PatchcanaryError, first_line, import_extra
+from patchcanary.core.pixels import Pixels
 
 # Read when Ultralytics is imported: no analytics, no run-time installs, no chatter on standard output.
 _QUIET = {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "false", "YOLO_VERBOSE": "false"}
@@ -21,35 +24,24 @@ _QUIET = {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "false", "YOLO_VERBOSE": "fal
 
 class UltralyticsDetector(Detector):
     def __init__(self, name: str, network: Any, settings: dict[str, Any], device: torch.device) -> None:
-        if type(getattr(network, "model", [None])[-1]).__name__ != "Detect" or getattr(network, "end2end", False):
-            raise PatchcanaryError(f"{name} is not a YOLOv8 or YOLO11 style detection model: give one that is")
+        if type(getattr(network, "model", [None])[-1]).__name__ not in ("Detect", "v10Detect"):
+            raise PatchcanaryError(f"{name} is not a YOLO detection model: give one that is")
         names = [network.names[index] for index in range(len(network.names))]
         size = settings.get("imgsz") or 640
         super().__init__(name, names, size=size if isinstance(size, int) else max(size), device=device)
+        if network.model[-1].end2end:
+            self.nms_iou = None
         self.stride = max(int(network.stride.max()), 32)
         network = network.float().eval().fuse(verbose=False).requires_grad_(False)
         self.network = network.to(device, memory_format=torch.channels_last)
-        # The head caches its grid by input shape, and a cache made by `predict` cannot carry gradients.
-        self.network.model[-1].shape = None
+        # A cached grid would be frozen into an export, and one made by `predict` cannot carry gradients.
+        self.network.model[-1].dynamic = True
+        # The NMS-free head would keep only its best rows, and it gives corners.
+        self.network.model[-1].postprocess = _all_rows
 
     @classmethod
     def from_file(cls, path: Path, device: torch.device) -> "UltralyticsDetector":
-        if not path.is_file():
-            raise PatchcanaryError(f"{path} does not exist: give the path of the weights, which are never downloaded")
-        for variable, value in _QUIET.items():
-            os.environ.setdefault(variable, value)
-        os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))
-        tasks = import_extra("ultralytics.nn.tasks", "ultralytics")
-        try:
-            # From a copy: Ultralytics rewrites some paths, and then downloads or deletes the file that they name.
-            with tempfile.TemporaryDirectory() as folder:
-                checkpoint, _ = tasks.torch_safe_load(shutil.copyfile(path, Path(folder, "model.pt")), safe_only=True)
-            network = checkpoint.get("ema") or checkpoint["model"]
-        except Exception as error:
-            raise PatchcanaryError(
-                f"{path} is damaged or is not a plain Ultralytics checkpoint: save it again ({first_line(error)})"
-            ) from error
-        return cls(path.name, network, checkpoint.get("train_args") or {}, device)
+        return cls(path.name, *_read_checkpoint(path), device)
 
     @classmethod
     def from_model(cls, model: Any, device: torch.device) -> "UltralyticsDetector":
@@ -59,4 +51,42 @@ class UltralyticsDetector(Detector):
 
     def predict(self, images: Tensor) -> Predictions:
         rows = self.network(images)[0].transpose(1, 2)
-        return Predictions(geometry.around(rows[..., :2], rows[..., 2:4]), rows[..., 4:])
+        boxes = rows[..., :4] if self.nms_iou is None else geometry.around(rows[..., :2], rows[..., 2:4])
+        return Predictions(boxes, rows[..., 4:])
+
+
+def _all_rows(rows: Tensor) -> Tensor:
+    return rows.transpose(1, 2)
+
+
+def _read_checkpoint(path: Path) -> tuple[Any, dict[str, Any]]:
+    if not path.is_file():
+        raise PatchcanaryError(f"{path} does not exist: give the path of the weights, which are never downloaded")
+    for variable, value in _QUIET.items():
+        os.environ.setdefault(variable, value)
+    os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))
+    tasks = import_extra("ultralytics.nn.tasks", "ultralytics")
+    try:
+        # From a copy: Ultralytics rewrites some paths, and then downloads or deletes the file that they name.
+        with tempfile.TemporaryDirectory() as folder:
+            checkpoint, _ = tasks.torch_safe_load(shutil.copyfile(path, Path(folder, "model.pt")), safe_only=True)
+        network = checkpoint.get("ema") or checkpoint["model"]
+    except Exception as error:
+        raise PatchcanaryError(
+            f"{path} is damaged or is not a plain Ultralytics checkpoint: save it again ({first_line(error)})"
+        ) from error
+    return network, checkpoint.get("train_args") or {}
+
+
+def library_predictor(path: Path) -> Callable[[Pixels], object]:
+    """Ultralytics' own prediction on the CPU, to time the guard against."""
+    network, settings = _read_checkpoint(path)
+    options = {"imgsz": settings.get("imgsz") or 640, "conf": 0.25, "rect": True, "device": "cpu", "save": False}
+    threads = torch.get_num_threads()
+    predictor = import_extra("ultralytics.models.yolo.detect", "ultralytics").DetectionPredictor(
+        overrides=options | {"mode": "predict", "batch": 1, "verbose": False}
+    )
+    predictor.setup_model(network.float(), verbose=False)
+    # It sets a thread count of its own.
+    torch.set_num_threads(threads)
+    return lambda pixels: predictor(cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))

@@ -1,12 +1,9 @@
 """Rates with honest intervals."""
 
-import itertools
-import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 _RESAMPLES = 2000
 
@@ -46,15 +43,14 @@ def f1(recall: float, false_alarms: float) -> float:
     return 2 * recall / (1 + recall + false_alarms)
 
 
-def best_recall(clean: NDArray[np.float64], attacked: NDArray[np.float64], false_alarms: float) -> float:
-    """The highest recall that any thresholds, one for each column of scores, reach within this false-alarm rate.
-
-    The thresholds are picked on the very data that is scored, so this is an upper bound.
-    """
-    allowed = math.floor(false_alarms * len(clean) + 1e-9)
-    options = [np.unique(np.sort(column)[::-1][: allowed + 1]) for column in clean.T]
-    return max(
-        float((attacked > thresholds).any(1).mean())
-        for thresholds in itertools.product(*options)
-        if (clean > thresholds).any(1).sum() <= allowed
-    )
+def roc(clean: Sequence[float], attacked: Sequence[float]) -> list[tuple[float, float]]:
+    """False alarms and recall at every threshold that is a corner of the curve. A score of 0 never alarms."""
+    if not clean or not attacked:
+        return []
+    thresholds = np.unique([0.0, *clean])[::-1, None]
+    alarms, recalls = ((np.array(scores) > thresholds).mean(1).tolist() for scores in (clean, attacked))
+    return [
+        point
+        for index, point in enumerate(zip(alarms, recalls, strict=True))
+        if not index or point[1] > recalls[index - 1]
+    ]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from patchcanary.attacks.placement import CENTRED, Placement
-from patchcanary.attacks.rendering import RENDERINGS, wear
+from patchcanary.attacks.rendering import LOOKS, RENDERINGS, wear
 from patchcanary.core import boxes as geometry
 from patchcanary.core.detections import Box, Detections
 from patchcanary.core.detector import Detector
@@ -38,6 +38,11 @@ def grey_card(patch: Tensor) -> Tensor:
     return torch.cat([torch.full_like(patch[:3], 0.5), patch[3:]])
 
 
+def noise_card(patch: Tensor) -> Tensor:
+    """Random pixels in the patch's size and outline."""
+    return torch.cat([torch.rand(patch[:3].shape, generator=torch.Generator().manual_seed(0)), patch[3:]])
+
+
 def is_hidden(victim: Victim, detections: Detections) -> bool:
     return victim.confidence_in(detections, HIDDEN_IOU) == 0
 
@@ -61,7 +66,7 @@ def trials(
 
     def dressed(picture: Tensor, rendering: str) -> tuple[Scene, Tensor]:
         rng = np.random.default_rng(seed)
-        style = RENDERINGS[rendering]
+        style = LOOKS[rendering]
         pixels, mask = wear(victim.scene.pixels, picture, victim.box[None], rng, rendering=style, placement=placement)
         return detector.look(pixels), mask
 

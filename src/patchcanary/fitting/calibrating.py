@@ -2,8 +2,7 @@
 
 import itertools
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,11 +14,13 @@ from patchcanary.core.chance import pick
 from patchcanary.core.scenes import Scene, Victim
 from patchcanary.core.training import Progress
 from patchcanary.evaluation.protocol import is_hidden, is_on
-from patchcanary.guard.calibration import DEFAULT_SCALES, MAX_RATE, Calibration, Scale
-from patchcanary.guard.evidence import CANARY, CHECKS, PAIR, Evidence, pairs
+from patchcanary.guard.calibration import MAX_RATE, PRIOR, Calibration, Scale
+from patchcanary.guard.evidence import CUES, Examination
 from patchcanary.guard.examiner import Examiner
 
 Cues = tuple[float, ...]
+_CLEAN_WEIGHT = 4.0
+_MASK = CUES.index("mask")
 
 
 def weigh(
@@ -29,48 +30,44 @@ def weigh(
     seed: int,
     progress: Progress,
 ) -> dict[str, Scale]:
-    """Put the checks on one scale, so that a check with little to say takes few of the allowed false alarms."""
-    rng = np.random.default_rng(seed)
-    clean: dict[str, list[Cues]] = defaultdict(list)
-    attacked: dict[str, list[Cues]] = defaultdict(list)
-    total = len(scenes) + len(attacks)
+    """A scale for each set of checks, so that a check with little to say takes few of the allowed false alarms."""
+    rng, total = np.random.default_rng(seed), len(scenes) + len(attacks)
+    clean, attacked = [], []
     for index, scene in enumerate(scenes):
         progress("Weighing the checks", index / total)
-        for name, cues in _cues(examiner.examine(scene, examiner.available, rng).evidence).items():
-            clean[name] += cues
+        clean.append(examiner.examine(scene, rng))
     for index, (victim, patch) in enumerate(attacks):
         progress("Weighing the checks", (len(scenes) + index + 1) / total)
         pixels, _ = wear(victim.scene.pixels, patch, victim.box[None], rng, rendering=pick((SHARP, PRINT_LIKE), rng))
-        scene = examiner.detector.look(pixels)
-        if is_hidden(victim, scene.detections):
-            evidence = examiner.examine(scene, examiner.available, rng).evidence
-        else:
-            # Nothing can appear here, but a canary can still die.
-            evidence = examiner.examine(scene, {CANARY} & set(examiner.available), rng, victim.box[None]).evidence
-        found = _cues([it for it in evidence if is_on(victim, it.box)])
-        for name, prior in DEFAULT_SCALES.items():
-            attacked[name] += sorted(found[name], key=prior)[-1:]
-    return {name: fit_scale(clean[name], attacked[name], prior) for name, prior in DEFAULT_SCALES.items()}
-
-
-def _cues(evidence: Sequence[Evidence]) -> dict[str, list[Cues]]:
-    alone = {check: [it.cues for it in evidence if it.check == check] for check in CHECKS}
-    return alone | {PAIR: [canary.cues + woodpecker.cues for canary, woodpecker in pairs(evidence)]}
+        if is_hidden(victim, (scene := examiner.detector.look(pixels)).detections):
+            attacked.append((victim, examiner.examine(scene, rng)))
+    scales = {}
+    for checks in _sets_of(examiner.available):
+        on_victims = (
+            [it for it in PRIOR.weigh(found.under(checks)) if is_on(victim, it[1].suspect.patch.box)]
+            for victim, found in attacked
+        )
+        positives = [weighed[0][1].cues for weighed in on_victims if weighed]
+        # An attacker can train against the segmenter, so the other cues must be able to stand without it.
+        positives += [(*cues[:_MASK], 0.0, *cues[_MASK + 1 :]) for cues in positives[::4]]
+        negatives = [it.cues for found in clean for it in found.under(checks) if it.positive]
+        scales[",".join(checks)] = fit_scale(negatives, positives, PRIOR)
+    return scales
 
 
 def fit_scale(clean: Sequence[Cues], attacked: Sequence[Cues], prior: Scale) -> Scale:
     """Logistic regression that stays near `prior` where examples are few, and never turns a cue against itself."""
     start = np.array([*prior.weights, prior.bias])
-    leeway = np.array([*(0.5 * weight for weight in prior.weights), 2.5])
+    leeway = np.array([*(0.25 * weight for weight in prior.weights), 3.0])
     rows = np.array([(*cues, 1.0) for cues in (*clean, *attacked)]).reshape(-1, len(start))
-    signs = np.repeat([1, -1], [len(clean), len(attacked)])
+    signs, costs = (np.repeat(values, [len(clean), len(attacked)]) for values in ([1, -1], [_CLEAN_WEIGHT, 1]))
 
     def cost(values: NDArray[np.float64]) -> float:
-        return float(np.logaddexp(0, signs * (rows @ values)).sum() + 0.5 * (((values - start) / leeway) ** 2).sum())
+        return float(costs @ np.logaddexp(0, signs * (rows @ values)) + 0.5 * (((values - start) / leeway) ** 2).sum())
 
-    bounds = [*((0.2 * weight, None) for weight in prior.weights), (None, None)]
+    bounds = [*((0.1 * weight, None) for weight in prior.weights), (None, None)]
     *weights, bias = optimize.minimize(cost, start, bounds=bounds).x.tolist()
-    return Scale(weights=tuple(weights), bias=bias)
+    return Scale.model_validate({"weights": weights, "bias": bias})
 
 
 def calibrate(
@@ -84,17 +81,19 @@ def calibrate(
     progress: Progress,
 ) -> Calibration:
     """Check each clean photo as it is and as a poor JPEG, and keep the highest scores of every set of checks."""
-    weighed = Calibration(scales=scales)
     rng = np.random.default_rng(seed)
-    views: list[Sequence[Evidence]] = []
+    views: list[Examination] = []
     for index, scene in enumerate(scenes):
         for view in (scene, examiner.detector.look(PRINT_LIKE.finish(scene.pixels))):
-            views += [examiner.examine(view, examiner.available, rng).evidence for _ in range(draws)]
+            views += [examiner.examine(view, rng) for _ in range(draws)]
         progress("Calibrating", (index + 1) / len(scenes))
     clean = {}
-    for count in range(1, len(CHECKS) + 1):
-        for checks in itertools.combinations(examiner.available, count):
-            strongest = (odds for view in views for odds, _ in weighed.weigh(view, checks)[:1])
-            highest = sorted((round(odds, 4) for odds in strongest), reverse=True)
-            clean[",".join(checks)] = highest[: math.ceil(MAX_RATE * len(views))]
+    for checks in _sets_of(examiner.available):
+        name = ",".join(checks)
+        strongest = (odds for view in views for odds, _ in scales[name].weigh(view.under(checks))[:1])
+        clean[name] = sorted((round(odds, 4) for odds in strongest), reverse=True)[: math.ceil(MAX_RATE * len(views))]
     return Calibration(scales=scales, false_alarms=false_alarms, photos=len(scenes), views=2 * draws, clean=clean)
+
+
+def _sets_of(checks: Sequence[str]) -> Iterator[tuple[str, ...]]:
+    return (chosen for count in range(len(checks)) for chosen in itertools.combinations(checks, count + 1))

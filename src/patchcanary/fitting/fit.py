@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchcanary.attacks.advpatch import AdvPatch
-from patchcanary.attacks.shipped import shipped_patches
+from patchcanary.adversary.evasion import evading
+from patchcanary.attacks.presets import Preset
+from patchcanary.attacks.shipped import shipped_patches, starting_patch
 from patchcanary.attacks.training import train_patch
 from patchcanary.core.detector import Detector
 from patchcanary.core.errors import PatchcanaryError
@@ -30,14 +31,17 @@ from patchcanary.guard.examiner import Examiner
 from patchcanary.guard.file import GuardFile
 from patchcanary.guard.fingerprint import identity, unseen_canaries
 from patchcanary.guard.guard import Guard
+from patchcanary.guard.matching import open_for
 from patchcanary.media.images import read_picture
 from patchcanary.media.photos import digest_of, load_photos, look_at, split_photos, spread
 from patchcanary.probes.bank import Bank, Canary, spare_classes
 from patchcanary.probes.framing import canary_framing, woodpecker_framing
-from patchcanary.repair.segmenter import Segmenter
+from patchcanary.repair.finder import PatchFinder
+from patchcanary.repair.segmenter import SHIPPED_SEGMENTER, Segmenter
 
 MIN_PHOTOS, MIN_VICTIMS = 20, 5
-_SHARES = {"attack": 0.1, "segmenter": 0.06, "canaries": 0.5, "woodpeckers": 0.34}
+_SHARES = {"attack": 0.1, "segmenter": 0.1, "canaries": 0.42, "woodpeckers": 0.38, "aware attack": 0.2}
+"""The last comes on top, in a round that starts from an earlier guard."""
 # The last is kept from the probes' training, to measure with.
 _ATTACK_STARTS = ("yolov8n-smooth", "yolov8n-fine", "yolov8n-plain")
 
@@ -55,7 +59,12 @@ def fit(
     check_rate(settings.false_alarms)
     protected = detector.protected_ids(settings.protect)
     given = _given_canaries(detector, protected, settings)
-    segmenter = Segmenter.load(settings.segmenter).to(detector.device)
+    earlier = open_for(detector, settings.start) if settings.start else None
+    segmenter = (
+        Segmenter.load(settings.segmenter or SHIPPED_SEGMENTER)
+        if settings.segmenter or not earlier
+        else earlier.segmenter
+    )
     _refuse_to_overwrite(out)
     photos = load_photos(data, detector.resize, settings.max_photos)
     if len(photos) < MIN_PHOTOS:
@@ -63,20 +72,23 @@ def fit(
     training, aside = split_photos(photos)
     scenes = look_at(training, detector, progress)
     _require_victims(scenes, detector, protected)
-    inputs = [path.read_bytes() for path in (settings.segmenter, *(path for _, path in settings.canary_pictures))]
+    inputs = segmenter.tensors(), given, earlier and earlier.bank
     workspace = Workspace(out, (digest_of(photos), identity(detector), settings, inputs), settings.seed, progress)
 
     trainer = _Trainer(detector, protected, scenes, settings, workspace)
     *own_patches, measuring_patch = trainer.attacks()
+    if earlier:
+        own_patches.append(trainer.attack_on(Guard(earlier.examiner_for(detector), earlier.header.calibration)))
     patches = [*own_patches, *(patch for name, patch in shipped_patches().items() if name != _ATTACK_STARTS[-1])]
-    textures = Textures([*own_patches, *patches], [scene.pixels for scene in scenes])
+    textures = Textures([*own_patches, *patches], scenes)
+    finder = PatchFinder(trainer.tuned(segmenter.to(detector.device), textures), detector)
     examiner = Examiner(
-        detector, protected, trainer.tuned(segmenter, textures), trainer.bank(given, textures), settings.candidates
+        detector, protected, finder, trainer.bank(given, earlier and earlier.bank, textures), settings.candidates
     )
 
     seed, victims = workspace.seed, victims_of(scenes, protected)
     attacks = [(victims[index % len(victims)], patches[index % len(patches)]) for index in range(settings.trials)]
-    scales = weigh(examiner, spread(scenes, 2 * settings.trials), attacks, seed, progress)
+    scales = weigh(examiner, spread(scenes, settings.trials), attacks, seed, progress)
     clean = look_at(aside, detector, progress)
     calibration = calibrate(
         examiner, scales, clean, false_alarms=settings.false_alarms, draws=settings.draws, seed=seed, progress=progress
@@ -108,19 +120,29 @@ class _Trainer:
         shipped, victims = shipped_patches(), victims_of(self.scenes, self.protected, per_scene=3)
         patches = []
         for number, name in enumerate(_ATTACK_STARTS, 1):
-            attack = AdvPatch(size=shipped[name].shape[1]).against(self.detector, self.protected, shipped[name])
+            attack = Preset(size=shipped[name].shape[1]).against(self.detector, self.protected, shipped[name])
             run = self._run(f"Making attack {number} of {len(_ATTACK_STARTS)}", _SHARES["attack"] / len(_ATTACK_STARTS))
             patches.append(train_patch(attack, victims, run))
         return patches
+
+    def attack_on(self, guard: Guard) -> Tensor:
+        """A patch that knows the last round's guard, for this round to learn from."""
+        attack = Preset().against(self.detector, self.protected, starting_patch())
+        attack = replace(attack, objective=evading(guard), full_scale_from=0)
+        run = self._run("Attacking the earlier guard", _SHARES["aware attack"])
+        return train_patch(attack, victims_of(self.scenes, self.protected, per_scene=3), run)
 
     def tuned(self, segmenter: Segmenter, textures: Textures) -> Segmenter:
         run = self._run("Tuning the segmenter", _SHARES["segmenter"])
         train_segmenter(segmenter, self.scenes, textures, run, rate=4e-4)
         return Segmenter.from_tensors(segmenter.shape, segmenter.tensors()).to(self.detector.device)
 
-    def bank(self, given: Sequence[Canary], textures: Textures) -> Bank:
+    def bank(self, given: Sequence[Canary], earlier: Bank | None, textures: Textures) -> Bank:
         detector, scale = self.detector, self.settings.probe_scale
         near, wide = canary_framing(scale), woodpecker_framing(scale)
+        if earlier:
+            near, wide, given = earlier.canary_framing, earlier.woodpecker_framing, [*given, *earlier.canaries]
+        old = [*earlier.woodpeckers] if earlier else []
         rng = np.random.default_rng(self.workspace.seed)
 
         def noise(side: int, opacity: float) -> Tensor:
@@ -132,7 +154,7 @@ class _Trainer:
         run = self._run("Growing woodpeckers", _SHARES["woodpeckers"])
         woodpeckers = train_woodpeckers(
             detector,
-            [noise(wide.probe, WOODPECKER_OPACITY) for _ in range(self.settings.woodpeckers)],
+            old + [noise(wide.probe, WOODPECKER_OPACITY) for _ in range(self.settings.woodpeckers - len(old))],
             windows,
             wide,
             run,

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from numpy.random import Generator
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from torch.nn import functional
 from patchcanary.core import boxes as geometry
 from patchcanary.core.detections import Predictions, log_odds
 from patchcanary.core.detector import Detector
+from patchcanary.core.packing import predict_packed
 from patchcanary.core.pasting import paste
 from patchcanary.core.picture import LearnedPicture
 from patchcanary.core.training import Run, no_progress, optimise
@@ -28,6 +30,7 @@ CANARY_OPACITY, WOODPECKER_OPACITY = 0.35, 0.8
 _EACH = 4
 """Clean windows in a step, and as many attacked ones. Every probe is shown on all of them."""
 _RATE, _COARSENESS, _SOFTNESS = 0.012, 0.2, 0.3
+_PACKED_SHARE = 0.35
 _SPROUTING_RATE, _SPROUTING_SHARE = 0.04, 0.4
 
 
@@ -46,7 +49,7 @@ def train_canaries(
     ]
 
     def loss_at(rng: Generator, spent: float) -> Tensor:
-        predictions, places = _show(detector, pictures, _clean_then_attacked(windows, framing, rng))
+        predictions, places = _show(detector, pictures, _clean_then_attacked(windows, framing, rng), rng)
         odds = presence(predictions, places, class_ids.repeat_interleave(2 * _EACH), softness=_SOFTNESS)
         clean, attacked = odds.view(len(pictures), 2, _EACH).unbind(1)
         return (CANARY_BENIGN_WEIGHT * functional.softplus(1 - clean) + functional.softplus(attacked + 1)).mean()
@@ -61,12 +64,23 @@ def _sprout(detector: Detector, start: Canary, windows: TrainingWindows, framing
     recent = deque([-math.inf] * 3, maxlen=3)
 
     def loss_at(rng: Generator, spent: float) -> Tensor:
-        predictions, places = _show(detector, [picture], [windows.clean(framing, rng) for _ in class_ids])
+        predictions, places = _show(detector, [picture], [windows.clean(framing, rng) for _ in class_ids], rng)
         odds = presence(predictions, places, class_ids, softness=_SOFTNESS)
         recent.append(odds.max().item())
         return -odds.mean()
 
-    optimise(picture, loss_at, run, rate=_SPROUTING_RATE, after_step=picture.project, until=lambda: min(recent) > -1)
+    with torch.no_grad():
+        loss_at(np.random.default_rng(run.seed), 0)
+    if recent[-1] > -1:  # An earlier round's.
+        return start.picture
+    optimise(
+        picture,
+        loss_at,
+        run,
+        rate=_SPROUTING_RATE,
+        after_step=lambda _: picture.project(),
+        until=lambda: min(recent) > -1,
+    )
     return picture().detach()
 
 
@@ -82,7 +96,7 @@ def train_woodpeckers(
 
     def loss_at(rng: Generator, spent: float) -> Tensor:
         samples = _clean_then_attacked(windows, framing, rng)
-        predictions, _ = _show(detector, pictures, samples)
+        predictions, _ = _show(detector, pictures, samples, rng)
         losses = [
             _missing(predictions[index : index + 1], sample)
             if index % len(samples) >= _EACH
@@ -107,15 +121,27 @@ def _invented(predictions: Predictions, sample: Sample, protected: Sequence[int]
 
 
 def _show(
-    detector: Detector, pictures: Sequence[LearnedPicture], samples: Sequence[Sample]
+    detector: Detector, pictures: Sequence[LearnedPicture], samples: Sequence[Sample], rng: Generator
 ) -> tuple[Predictions, Tensor]:
     """Every sample with the first picture, then every sample with the next."""
     images = [paste(sample.image, it, sample.place) for it in (picture() for picture in pictures) for sample in samples]
-    return detector(torch.stack(images)), torch.stack([sample.place for sample in samples]).repeat(len(pictures), 1)
+    return _maybe_packed(detector, images, rng), torch.stack([sample.place for sample in samples]).repeat(
+        len(pictures), 1
+    )
+
+
+def _maybe_packed(detector: Detector, images: Sequence[Tensor], rng: Generator) -> Predictions:
+    """At times side by side, as an export of a fixed shape will show them, so that neighbours do not upset a probe."""
+    if detector.fixed_shape or detector.stride == 1 or len(images) % _EACH or rng.random() > _PACKED_SHARE:
+        return detector(torch.stack(list(images)))
+    order, side = rng.permutation(len(images)), images[0].shape[1]
+    canvas = len(images) // _EACH * side, _EACH * side
+    found = predict_packed(detector, [images[index] for index in order], canvas)
+    return Predictions.stack([found[index] for index in order.argsort()])
 
 
 def _grow(pictures: Sequence[LearnedPicture], loss_at: Callable[[Generator, float], Tensor], run: Run) -> list[Tensor]:
-    def project() -> None:
+    def project(spent: float) -> None:
         for picture in pictures:
             picture.project()
 

@@ -6,7 +6,6 @@ from pydantic import BaseModel, Field
 
 from patchcanary.guard.suspects import CandidateRule
 from patchcanary.media.photos import MAX_PHOTOS
-from patchcanary.repair.segmenter import SHIPPED_SEGMENTER
 
 
 class FitSettings(BaseModel, frozen=True):
@@ -23,9 +22,11 @@ class FitSettings(BaseModel, frozen=True):
     probe_scale: float = Field(default=1, ge=0.6, le=3)
     """Enlarges the probes and their windows, for a detector that needs more pixels."""
     candidates: CandidateRule = CandidateRule()
-    segmenter: Path = SHIPPED_SEGMENTER
+    segmenter: Path | None = None
+    start: Path | None = None
+    """An earlier guard, to attack and then to train on from."""
     max_photos: int = Field(default=MAX_PHOTOS, ge=1)
-    draws: int = Field(default=2, ge=1)
+    draws: int = Field(default=1, ge=1)
     """Checks of each clean view in calibration."""
     trials: int = Field(default=200, ge=1)
     """Attacks made to weigh the checks, and again to measure the result."""
@@ -33,4 +34,4 @@ class FitSettings(BaseModel, frozen=True):
     """None takes one from the system, so that nobody can grow the same probes."""
 
 
-QUICK = {"minutes": 0.8, "canaries": 2, "woodpeckers": 1, "max_photos": 260, "draws": 1, "trials": 30}
+QUICK = {"minutes": 0.8, "canaries": 2, "woodpeckers": 1, "max_photos": 260, "trials": 30}

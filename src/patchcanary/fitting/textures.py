@@ -10,16 +10,21 @@ from torch import Tensor
 from torch.nn import functional
 
 from patchcanary.attacks.rendering import Rendering
+from patchcanary.core import boxes as geometry
 from patchcanary.core.chance import pick
+from patchcanary.core.errors import PatchcanaryError
+from patchcanary.core.pasting import blur
 from patchcanary.core.pixels import Pixels, resize, to_tensor
+from patchcanary.core.scenes import Scene, victims_of
+from patchcanary.core.windows import Window
 
 _SIDE = 80
 
 
 class Textures:
-    def __init__(self, patches: Sequence[Tensor], photos: Sequence[Pixels]) -> None:
+    def __init__(self, patches: Sequence[Tensor], scenes: Sequence[Scene]) -> None:
         self.patches = patches
-        self.photos = photos
+        self.scenes = scenes
 
     def potent(self, rng: Generator) -> Tensor:
         """Mostly near enough to a trained patch to keep its effect on the detector."""
@@ -38,14 +43,20 @@ class Textures:
         texture = self._piece(rng)
         if kind < 0.3:
             texture = torch.lerp(texture, self._piece(rng), (_field(rng, 4, 1) * 6).sigmoid())
-        elif kind < 0.4:
+        elif kind < 0.42:
             texture = resize(texture.repeat(1, 2, 2), _SIDE, _SIDE)
-        elif kind < 0.65:
-            # A stand-in for naturalistic patches: a picture of something, with the attack worked into it.
-            picture = _warp(crop_of(pick(self.photos, rng), rng), rng)
-            picture = (picture - picture.mean()) / (picture.std() + 0.03) * rng.uniform(0.18, 0.33) + 0.5
-            return (picture + (texture - texture.mean()) * rng.uniform(0.15, 0.7)).clamp(0, 1)
         return recolour(texture, rng)
+
+    def picture(self, rng: Generator) -> Tensor:
+        """A stand-in for naturalistic patches: a vivid picture of something, at times with an attack worked into it."""
+        picture = subject_of(pick(self.scenes, rng), rng)
+        picture = _warp(picture, rng) if rng.random() < 0.5 else picture
+        picture = blur(picture, rng.uniform(0.5, 2)) if rng.random() < 0.25 else picture
+        picture = (picture - picture.mean()) / (picture.std() + 0.03) * rng.uniform(0.2, 0.36) + rng.uniform(0.35, 0.6)
+        if rng.random() < 0.4:
+            texture = self._piece(rng)
+            picture = picture + (texture - texture.mean()) * rng.uniform(0.1, 0.6)
+        return recolour(picture.clamp(0, 1), rng, (0.6, 1.6)) if rng.random() < 0.4 else picture.clamp(0, 1)
 
     def _piece(self, rng: Generator) -> Tensor:
         patch = pick(self.patches, rng)
@@ -61,6 +72,27 @@ def crop_of(photo: Pixels, rng: Generator) -> Tensor:
     top, left = (rng.integers(length - side + 1) for length in photo.shape[:2])
     crop = photo[top : top + side, left : left + side]
     return to_tensor(cv2.resize(crop, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA))
+
+
+def subject_of(scene: Scene, rng: Generator) -> Tensor:
+    """A close view of one of the scene's larger objects, or else of any part of it."""
+    large = scene.detections.boxes[geometry.sizes(scene.detections.boxes).amin(1) > _SIDE / 2]
+    if not len(large) or rng.random() < 0.25:
+        return crop_of(scene.pixels, rng)
+    box = large[rng.integers(len(large))]
+    side = min(float(geometry.areas(box).sqrt()) * rng.uniform(0.5, 1.3), *scene.shape)
+    centre = geometry.centres(box) + geometry.sizes(box) * torch.tensor(rng.uniform(-0.2, 0.2, 2)).float()
+    return Window.around(centre, _SIDE / side, (_SIDE, _SIDE), scene.shape).cut(scene.pixels)
+
+
+def natural_reference(scenes: Sequence[Scene], class_ids: Sequence[int], wrong_class: int | None) -> Tensor:
+    """The surest large object of the wrong class in the photos, or else of any class that is not attacked."""
+    classes = [index for index in range(len(scenes[0].detections.class_names)) if index not in class_ids]
+    found = victims_of(scenes, [] if wrong_class is None else [wrong_class]) or victims_of(scenes, classes)
+    if not found:
+        raise PatchcanaryError("UPC stays near a natural picture, and the photos offer none: give one with --picture")
+    best = max(found, key=lambda it: it.confidence_in(it.scene.detections, 0.9))
+    return Window(best.box.round(), 128, 128).cut(best.scene.pixels)
 
 
 def card(rng: Generator) -> Tensor:

@@ -3,43 +3,42 @@
 import math
 from collections.abc import Collection, Iterable
 
-from pydantic import BaseModel, Field, FiniteFloat, model_validator
+from pydantic import BaseModel, Field, FiniteFloat
 from scipy import optimize, stats
 
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.guard.evidence import CANARY, PAIR, REPAIR, WOODPECKER, Evidence, pairs
+from patchcanary.guard.evidence import Inquiry
 
 CONFIDENCE = 0.9
 MAX_RATE = 0.25
-# Evidence that is not positive is held at or under this, so it raises no alarm however quiet the clean photos were.
-_LOWEST_THRESHOLD = -5.0
-_CLEAR_REPAIR, _STEEPNESS = 2.0, 4.0
+_LOWEST_THRESHOLD = -4.0
+"""Weaker evidence raises no alarm, however quiet the clean photos were."""
 
 
 class Scale(BaseModel, frozen=True):
-    """From one check's cues to log-odds of an attack."""
+    """From a suspect's cues to log-odds of an attack."""
 
-    weights: tuple[FiniteFloat, ...]
+    weights: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
     bias: FiniteFloat
 
     def __call__(self, cues: Iterable[float]) -> float:
         return self.bias + sum(weight * cue for weight, cue in zip(self.weights, cues, strict=True))
 
+    def weigh(self, inquiries: Iterable[Inquiry]) -> list[tuple[float, Inquiry]]:
+        """The suspects in which some check saw something, with their log-odds, strongest first."""
+        return sorted(((self(it.cues), it) for it in inquiries if it.positive), key=lambda weighed: -weighed[0])
 
-# Rounded from YOLOv8n's. Repair's bias also holds the threshold, for a detector with no fitted guard.
-DEFAULT_SCALES = {
-    CANARY: Scale(weights=(1.0,), bias=-4.0),
-    WOODPECKER: Scale(weights=(7.0,), bias=-3.0),
-    PAIR: Scale(weights=(1.0, 5.0), bias=-5.0),
-    REPAIR: Scale(weights=(9.0, 4.0), bias=-4.5),
-}
+
+# Rounded from YOLOv8n's. A fit starts from these, and keeps near them where it has few examples.
+PRIOR = Scale(weights=(2.0, 5.0, 5.0, 6.0, 3.0), bias=-10.0)
+_UNFITTED = Scale(weights=(0.0, 0.0, 8.0, 7.0, 3.0), bias=-10.5)
 
 
 class Calibration(BaseModel, frozen=True):
-    """The default is what a detector with no fitted guard gets: fixed scales and a threshold of 0."""
+    """The default is what a detector with no fitted guard gets: a fixed scale and a threshold of 0."""
 
-    scales: dict[str, Scale] = DEFAULT_SCALES
-    pairing: bool = True
+    scales: dict[str, Scale] = {}
+    """For each set of checks."""
     false_alarms: float = Field(default=0.02, gt=0, le=MAX_RATE)
     photos: int = Field(default=0, ge=0)
     views: int = Field(default=0, ge=0)
@@ -47,31 +46,8 @@ class Calibration(BaseModel, frozen=True):
     clean: dict[str, list[FiniteFloat]] = {}
     """For each set of checks, the highest log-odds of the clean views, in falling order."""
 
-    @model_validator(mode="after")
-    def _has_every_scale(self) -> "Calibration":
-        for check in DEFAULT_SCALES:
-            if check not in self.scales or len(self.scales[check].weights) != len(DEFAULT_SCALES[check].weights):
-                raise ValueError(f"the scale of {check} is incomplete")
-        return self
-
-    def weigh(self, evidence: Iterable[Evidence], checks: Collection[str]) -> list[tuple[float, Evidence]]:
-        """The evidence of these checks with its log-odds, strongest first.
-
-        A canary dies beside many things and a woodpecker brings out real but faint objects, yet both on one suspect
-        is rare. So where both ran, the woodpecker is weighed together with the canary and never alone.
-        """
-        counted = [it for it in evidence if it.counts_for(checks)]
-        odds = {id(it): self._alone(it) for it in counted}
-        for canary, woodpecker in pairs(counted) if self.pairing else ():
-            odds[id(woodpecker)] = self.scales[PAIR](canary.cues + woodpecker.cues)
-            odds[id(canary)] = max(odds[id(canary)], odds[id(woodpecker)])
-        odds = {id(it): odds[id(it)] if it.is_positive else min(odds[id(it)], _LOWEST_THRESHOLD) for it in counted}
-        return sorted(((odds[id(it)], it) for it in counted), key=lambda weighed: -weighed[0])
-
-    def _alone(self, evidence: Evidence) -> float:
-        odds = self.scales[evidence.check](evidence.cues)
-        # A clear repair climbs steeply, so that noisy canaries cannot push the shared threshold out of its reach.
-        return odds + _STEEPNESS * max(odds - _CLEAR_REPAIR, 0) if evidence.check == REPAIR else odds
+    def scale(self, checks: Collection[str]) -> Scale:
+        return self.scales.get(",".join(checks), _UNFITTED)
 
     def threshold(self, checks: Collection[str], rate: float | None = None) -> float:
         """The lowest whose false-alarm rate is within `rate` at 90% confidence, or else above every clean view."""

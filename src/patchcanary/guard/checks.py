@@ -2,32 +2,42 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from numpy.random import Generator
 from torch import Tensor
 
 from patchcanary.core import boxes as geometry
-from patchcanary.core.detections import Detections, Predictions, log_odds
+from patchcanary.core.detections import Detections, Predictions
 from patchcanary.core.detector import Detector
 from patchcanary.core.pasting import paste
+from patchcanary.core.pixels import to_pixels, to_tensor
 from patchcanary.core.scenes import Scene
 from patchcanary.core.windows import Window
-from patchcanary.guard.evidence import CANARY, REPAIR, WOODPECKER, Evidence, Fill
+from patchcanary.guard.evidence import CANARY, REPAIR, WOODPECKER, Evidence
 from patchcanary.guard.suspects import Suspect, explained
-from patchcanary.probes.bank import Bank
+from patchcanary.probes.bank import Canary
+from patchcanary.probes.framing import Framing
 from patchcanary.probes.presence import presence
+from patchcanary.repair.fillers import Filler
+from patchcanary.repair.regions import Region
 
-_WINDOW_OVER_PATCH = 4.6
-_DEADEST = 8.0
-_SUREST = 0.7
+REPAIR_WINDOW = 160
+_DEADEST, _FAINTEST, _WIDER = 8.0, 0.03, 1.15
 
 
 @dataclass(frozen=True)
 class Experiment:
-    images: Tensor
-    """(B, 3, H, W) windows."""
-    read: Callable[[Predictions], Evidence | None]
+    image: Tensor
+    read: Callable[[Predictions], Evidence]
+
+
+def repair_window(suspect: Suspect, frame: tuple[int, int], side: int = REPAIR_WINDOW) -> Window:
+    patch = suspect.patch.box
+    extent = 4 * geometry.areas(patch).sqrt() if suspect.from_mask else 1.25 * geometry.sizes(suspect.box).max()
+    zoom = side / min(max(float(extent), side / 1.6), max(*frame, side / 1.6))
+    return Window.around(geometry.centres(patch), zoom, (side, side), frame)
 
 
 @dataclass(frozen=True)
@@ -38,76 +48,83 @@ class Checks:
     protected: Sequence[int]
     scene: Scene
 
-    def canary(self, bank: Bank, suspect: Suspect, rng: Generator) -> Experiment:
-        """Are fragile objects still seen, each at its own place, on the suspect? Their mean is steadier than one."""
-        canaries = bank.draw_canaries(rng, avoid={found.label for found in self.scene.detections})
-        windows, places = zip(
-            *(bank.canary_framing.stage(suspect.box, self.scene.shape, rng) for _ in canaries), strict=True
-        )
-        class_ids = torch.tensor(self.detector.class_ids(canary.label for canary in canaries))
+    def canary(self, canary: Canary, framing: Framing, suspect: Suspect, rng: Generator) -> Experiment:
+        """Is a fragile object still seen, at its own place, on the suspect?"""
+        window, place = framing.stage(suspect.box, self.scene.shape, rng)
+        class_ids = torch.tensor([self.detector.class_names.index(canary.label)])
 
         def read(predictions: Predictions) -> Evidence:
-            deaths = -presence(predictions, torch.stack(places), class_ids).clamp(min=-_DEADEST)
-            worst = int(deaths.argmax())
-            return Evidence(CANARY, (float(deaths.mean()),), self._in_frame(windows[worst], places[worst]), suspect)
+            death = -float(presence(Predictions.stack([predictions]), place[None], class_ids))
+            return Evidence(CANARY, min(death, _DEADEST), self._in_frame(window, place))
 
-        staged = zip(windows, canaries, places, strict=True)
+        return Experiment(paste(window.cut(self.scene.pixels), canary.picture, place), read)
+
+    def woodpecker(self, picture: Tensor, framing: Framing, suspect: Suspect, rng: Generator) -> Experiment:
+        """Does a protected object appear once a repairing patch is on the suspect?"""
+        window, place = framing.stage(suspect.box, self.scene.shape, rng)
         return Experiment(
-            torch.stack([paste(window.cut(self.scene.pixels), it.picture, place) for window, it, place in staged]), read
+            paste(window.cut(self.scene.pixels), picture, place),
+            lambda predictions: self._appearance(WOODPECKER, predictions, window, self._in_frame(window, place)),
         )
 
-    def woodpecker(self, bank: Bank, suspect: Suspect, rng: Generator) -> Experiment:
-        """Does a protected object appear once a repairing patch is on the suspect?"""
-        window, place = bank.woodpecker_framing.stage(suspect.box, self.scene.shape, rng)
+    def repair(
+        self, suspect: Suspect, others: Sequence[Region], filler: Filler, side: int, *, again: bool
+    ) -> Experiment:
+        """Does a protected object appear once the patch is filled, and the `others` too?
 
-        def read(predictions: Predictions) -> Evidence | None:
-            return self._appearance(WOODPECKER, predictions, window, self._in_frame(window, place), suspect)
+        The second time, the filling is wider and the picture mirrored.
+        """
+        window = repair_window(suspect, self.scene.shape, side)
+        pixels = to_pixels(window.cut(self.scene.pixels))
+        for region in (*others, suspect.patch):
+            mask = region.with_box(window.from_frame(region.box)).grown(_WIDER if again else 1).mask((side, side))
+            pixels = filler(pixels, mask)
 
-        return Experiment(paste(window.cut(self.scene.pixels), bank.draw_woodpecker(rng), place)[None], read)
+        def read(predictions: Predictions) -> Evidence:
+            if again:
+                predictions = Predictions(geometry.mirror(predictions.boxes, side), predictions.scores)
+            return self._appearance(REPAIR, predictions, window, geometry.clip(suspect.patch.box, *self.scene.shape))
 
-    def repair(self, fill: Fill, side: int) -> Experiment:
-        """Does a protected object appear once the mask is filled?"""
-        patch = fill.region.box
-        extent = min(_WINDOW_OVER_PATCH * float(geometry.areas(patch).sqrt()), max(self.scene.shape))
-        window = Window.around(geometry.centres(patch), min(side / extent, 1.3), (side, side), self.scene.shape)
-        sureness = float(log_odds(torch.tensor(min(fill.region.confidence, _SUREST))))
+        return Experiment(to_tensor(pixels[:, ::-1] if again else pixels), read)
 
-        def read(predictions: Predictions) -> Evidence | None:
-            return self._appearance(REPAIR, predictions, window, patch, None, sureness)
+    @cached_property
+    def labels(self) -> set[str]:
+        return {self.detector.class_names[class_id] for class_id in self.scene.detections.class_ids.tolist()}
 
-        return Experiment(window.cut(fill.pixels)[None], read)
+    @cached_property
+    def _weak(self) -> Detections:
+        return self.scene.weak.only(self.protected)
 
     def _in_frame(self, window: Window, boxes: Tensor) -> Tensor:
         return geometry.clip(window.to_frame(boxes), *self.scene.shape)
 
-    def _appearance(
-        self,
-        check: str,
-        predictions: Predictions,
-        window: Window,
-        changed: Tensor,
-        suspect: Suspect | None,
-        *cues: float,
-    ) -> Evidence | None:
-        """The best protected object that holds the `changed` box and was not detected before."""
-        found = self.detector.select(predictions[0])
-        found = found.with_boxes(self._in_frame(window, geometry.clip(found.boxes, window.height, window.width)))
-        holds = geometry.ioa(changed[None], found.boxes)[0] >= 0.45
+    def _appearance(self, check: str, predictions: Predictions, window: Window, changed: Tensor) -> Evidence:
+        """The best protected object that holds the `changed` box and was not detected before, however faint."""
+        scores, columns = predictions.scores[:, self.protected].max(1)
+        if not len(rows := (scores > _FAINTEST).nonzero()[:, 0]):
+            return Evidence(check, 0.0, changed)
+        boxes = self._in_frame(window, geometry.clip(predictions.boxes[rows], window.height, window.width))
+        found = Detections.of(
+            boxes, scores[rows], torch.tensor(self.protected)[columns[rows]], self.detector.class_names
+        )
         # An object no larger than the change is the probe or the filling itself, mistaken for one.
-        beyond = geometry.ioa(found.boxes, changed[None])[:, 0] < 0.75
-        for index in (found.is_of(self.protected) & holds & beyond).nonzero():
-            new = found.where(index)
-            before = self.scene.detections.only(new.class_ids.tolist()).boxes
-            before = before.clamp(window.box[:2].repeat(2), window.box[2:].repeat(2))
-            if not explained(new.boxes, before) and geometry.ioa(new.boxes, before).sum() < 0.9:
-                gain = float(new.scores) - self._score_before(new)
-                disproved = self._disproved(new, predictions[0], window) if check == REPAIR else ()
-                return Evidence(check, (gain, *cues), changed, suspect, new, disproved)
-        return None
-
-    def _score_before(self, new: Detections) -> float:
-        weak = self.scene.weak.only(new.class_ids.tolist())
-        return max(weak.scores[geometry.iou(weak.boxes, new.boxes)[:, 0] >= 0.5].tolist(), default=0.0)
+        is_new = (geometry.ioa(changed[None], boxes)[0] >= 0.45) & (geometry.ioa(boxes, changed[None])[:, 0] < 0.75)
+        for class_id in found.class_ids.unique().tolist():
+            before = self.scene.detections.only([class_id]).boxes.clamp(
+                window.box[:2].repeat(2), window.box[2:].repeat(2)
+            )
+            is_new &= (found.class_ids != class_id) | ~(
+                explained(boxes, before) | (geometry.ioa(boxes, before).sum(1) >= 0.9)
+            )
+        if not is_new.any():
+            return Evidence(check, 0.0, changed)
+        new = found.where((found.scores * is_new).argmax()[None])
+        weak = self._weak
+        same = (geometry.iou(weak.boxes, new.boxes)[:, 0] >= 0.5) & (weak.class_ids == new.class_ids)
+        gain = max(float(new.scores) - max(weak.scores[same].tolist(), default=0.0), 0.0)
+        if new.scores <= self.detector.confidence:
+            return Evidence(check, gain, changed)
+        return Evidence(check, gain, changed, new, self._disproved(new, predictions, window) if check == REPAIR else ())
 
     def _disproved(self, new: Detections, predictions: Predictions, window: Window) -> tuple[int, ...]:
         """Detections in the new object's place of which hardly a trace is left. A real chair would leave one."""

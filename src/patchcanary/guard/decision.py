@@ -2,76 +2,81 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
-import cv2
-import numpy as np
 import torch
 from scipy.special import expit
 
 from patchcanary.core import boxes as geometry
 from patchcanary.core.detections import Detections, as_box
-from patchcanary.core.pixels import Pixels
-from patchcanary.core.verdict import Finding, Verdict
-from patchcanary.guard.calibration import Calibration
-from patchcanary.guard.evidence import REPAIR, Evidence, Examination, Fill
+from patchcanary.core.verdict import Finding, Lead, Verdict
+from patchcanary.guard.calibration import Scale
+from patchcanary.guard.evidence import REPAIR, Evidence, Examination, Inquiry
 from patchcanary.guard.suspects import explained
-from patchcanary.repair.regions import scale_mask
+from patchcanary.repair.fillers import Filler
+from patchcanary.repair.regions import Region
+from patchcanary.repair.removal import Removal
 
 
-def decide(examination: Examination, checks: tuple[str, ...], calibration: Calibration, threshold: float) -> Verdict:
+def decide(
+    examination: Examination, checks: tuple[str, ...], scale: Scale, threshold: float, filler: Filler
+) -> Verdict:
     scene = examination.scene
-    weighed = calibration.weigh(examination.evidence, checks)
-    evidence, scores = [it for _, it in weighed], [float(expit(odds - threshold)) for odds, _ in weighed]
-    alarms = [it for it, score in zip(evidence, scores, strict=True) if score > 0.5]
-    detections = _with_restored(scene.detections, evidence, alarms)
-    fills = _patches_among(examination.fills, alarms, detections) if alarms and REPAIR in checks else []
+    weighed = [(odds - threshold, inquiry) for odds, inquiry in scale.weigh(examination.under(checks))]
+    alarms = [(float(expit(odds)), inquiry) for odds, inquiry in weighed if odds > 0]
+    detections = _with_restored(scene.detections, [it for _, it in weighed], [it for _, it in alarms])
+    patches = _patches([it for _, it in alarms]) if REPAIR in checks else []
     return Verdict(
         status="attacked" if alarms else "clean",
-        score=max(scores, default=0.0),
+        score=float(expit(weighed[0][0])) if weighed else 0.0,
         checks=checks,
         detections=detections.with_boxes(scene.to_source(detections.boxes)),
         findings=tuple(
-            Finding(it.check, score, as_box(scene.to_source(it.box))) for it, score in zip(alarms, scores, strict=False)
+            Finding(check, score, as_box(scene.to_source(_strongest(inquiry.of(check)).box)))
+            for score, inquiry in alarms
+            for check in inquiry.positive
         ),
         suspects_skipped=examination.suspects_skipped,
-        make_repaired=partial(_apply_fills, fills) if fills else None,
+        leads=tuple(Lead(as_box(scene.to_source(_wearer(it))), odds, it.positive) for odds, it in weighed),
+        removal=Removal([it.with_box(scene.to_source(it.box)) for it in patches], filler) if patches else None,
     )
 
 
-def _with_restored(detections: Detections, evidence: Sequence[Evidence], alarms: Sequence[Evidence]) -> Detections:
+def _strongest(evidence: Sequence[Evidence]) -> Evidence:
+    return max(evidence, key=lambda it: it.value)
+
+
+def _sightings(inquiries: Sequence[Inquiry]) -> list[Evidence]:
+    seen = (it for inquiry in inquiries for it in inquiry.evidence.values() if len(it.appeared))
+    return sorted(seen, key=lambda it: -float(it.appeared.scores))
+
+
+def _wearer(inquiry: Inquiry) -> torch.Tensor:
+    return next((it.appeared.boxes[0] for it in _sightings([inquiry])), inquiry.suspect.box)
+
+
+def _with_restored(detections: Detections, inquiries: Sequence[Inquiry], alarms: Sequence[Inquiry]) -> Detections:
     """Add what appeared at the place of an alarm, once each, and drop the wrong classes that it had been given."""
     if not alarms:
         return detections
-    places = torch.stack([alarm.box for alarm in alarms])
-    kept = torch.ones(len(detections), dtype=torch.bool)
-    restored = Detections.none(detections.class_names)
-    for it in evidence:
-        new = it.appeared
-        if not len(new) or geometry.ioa(places, new.boxes).max() < 0.5:
-            continue
+    places = geometry.stack(alarm.suspect.patch.box for alarm in alarms)
+    sightings = [it for it in _sightings(inquiries) if geometry.ioa(places, it.appeared.boxes).max() >= 0.5]
+    boxes = geometry.stack(it.appeared.boxes[0] for it in sightings)
+    # The box that agrees most with the other sightings goes first.
+    support = (geometry.iou(boxes, boxes) * torch.tensor([float(it.appeared.scores) for it in sightings])).sum(1)
+    kept, restored = torch.ones(len(detections), dtype=torch.bool), Detections.none(detections.class_names)
+    for it in (sightings[index] for index in support.argsort(descending=True)):
         kept[list(it.disproved)] = False
-        same_patch = geometry.ioa(it.box[None], restored.boxes)[0] >= 0.8
-        if not explained(new.boxes, restored.boxes) and not same_patch.any():
-            restored += replace(new, restored=torch.tensor([True]))
+        same_patch = geometry.ioa(it.box[None], restored.boxes)[0] >= 0.7
+        if not explained(it.appeared.boxes, restored.boxes) and not same_patch.any():
+            restored += replace(it.appeared, restored=torch.tensor([True]))
     return detections.where(kept) + restored
 
 
-def _patches_among(fills: Sequence[Fill], alarms: Sequence[Evidence], detections: Detections) -> list[Fill]:
-    """The segmenter also marks harmless things, so only masks at an alarm or on a restored object are taken out."""
-    places = torch.stack([alarm.box for alarm in alarms])
-    restored = detections.boxes[detections.restored]
-    return [
-        fill
-        for fill in fills
-        for patch in [fill.region.box[None]]
-        if geometry.ioa(places, patch).max() >= 0.3 or (geometry.ioa(patch, restored) >= 0.8).any()
-    ]
-
-
-def _apply_fills(fills: Sequence[Fill], source: Pixels) -> Pixels:
-    shape = source.shape[0], source.shape[1]
-    result = source.copy()
-    for fill in fills:
-        np.copyto(result, cv2.resize(fill.pixels, shape[::-1]), where=scale_mask(fill.region.mask, shape)[..., None])
-    return result
+def _patches(alarms: Sequence[Inquiry]) -> list[Region]:
+    """The masks at an alarm. A guessed patch is taken out only where its filling worked and no mask is near."""
+    patches = [it.suspect.patch for it in alarms if it.suspect.from_mask]
+    for it in alarms:
+        near = geometry.ioa(geometry.stack(patch.box for patch in patches), it.suspect.box[None]) >= 0.4
+        if not it.suspect.from_mask and REPAIR in it.positive and not near.any():
+            patches.append(it.suspect.patch)
+    return patches

@@ -1,20 +1,24 @@
 """What the checks observe, before it is weighed."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from statistics import fmean
 
 from torch import Tensor
 
 from patchcanary.core.detections import Detections
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.pixels import Pixels
 from patchcanary.core.scenes import Scene
 from patchcanary.guard.suspects import Suspect
-from patchcanary.repair.regions import Region
+from patchcanary.probes.bank import CANARIES_PER_SUSPECT
 
 CANARY, WOODPECKER, REPAIR = CHECKS = ("canary", "woodpecker", "repair")
-PAIR = "pair"
-"""A canary and a woodpecker on one suspect, weighed together."""
+CUES = (*CHECKS, "mask", "in_the_open")
+Step = tuple[str, int]
+"""A check, and which of its experiments on one suspect."""
+
+_EXPERIMENTS = {CANARY: CANARIES_PER_SUSPECT, WOODPECKER: 1, REPAIR: 2}
+_HEALTHY_CANARY, _FAINT_CANARY, _CLEAR_GAIN, _WARM = -3.0, -1.0, 0.1, 0.45
 
 
 def parse_checks(checks: str | Iterable[str]) -> tuple[str, ...]:
@@ -26,47 +30,82 @@ def parse_checks(checks: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(check for check in CHECKS if check in names)
 
 
+def first_steps(checks: Collection[str]) -> list[Step]:
+    """What every suspect gets: one try at bringing an object back, and one canary."""
+    reviving = [check for check in (REPAIR, WOODPECKER) if check in checks][:1]
+    return [(check, 0) for check in (*reviving, CANARY) if check in checks]
+
+
+def further_steps(checks: Collection[str]) -> list[Step]:
+    steps = [(check, turn) for check in CHECKS if check in checks for turn in range(_EXPERIMENTS[check])]
+    return [step for step in steps if step not in first_steps(checks)]
+
+
 @dataclass(frozen=True)
 class Evidence:
-    """The outcome of one experiment on the detector. Each of `cues` grows with the likelihood of an attack."""
+    """The outcome of one experiment on the detector."""
 
     check: str
-    cues: tuple[float, ...]
+    value: float
+    """A canary's lost log-odds, or the gain in the score of an object."""
     box: Tensor
-    suspect: Suspect | None = None
-    """What a probe was aimed at."""
+    """Where the probe or the filling was."""
     appeared: Detections = field(default_factory=Detections.none)
     """The protected object that the experiment brought out."""
     disproved: tuple[int, ...] = ()
     """Indices of the frame's detections that were this object under a wrong class."""
 
-    @property
-    def is_positive(self) -> bool:
-        """The canary is fainter than it was trained to be in clean scenes, or the object's score rose clearly."""
-        return self.cues[0] > (-1 if self.check == CANARY else 0.1)
-
-    def counts_for(self, checks: Collection[str]) -> bool:
-        """Masks come with `repair`. Without it the probes have only the paper's suspects."""
-        return self.check in checks and (REPAIR in checks or not (self.suspect and self.suspect.from_mask))
-
-
-def pairs(evidence: Sequence[Evidence]) -> list[tuple[Evidence, Evidence]]:
-    """Each canary's evidence with the woodpecker's on the same suspect, where the woodpecker brought something out."""
-    canaries, woodpeckers = ([it for it in evidence if it.check == check] for check in (CANARY, WOODPECKER))
-    return [(canary, other) for canary in canaries for other in woodpeckers if canary.suspect is other.suspect]
-
 
 @dataclass(frozen=True)
-class Fill:
-    """A region, and the frame with that region and all surer ones filled."""
+class Inquiry:
+    """All that is known of one suspect."""
 
-    region: Region
-    pixels: Pixels
+    suspect: Suspect
+    heat: float
+    """The segmenter's mean belief in its patch."""
+    in_the_open: float
+    """The share of that patch which lies on no detected object."""
+    evidence: dict[Step, Evidence] = field(default_factory=dict)
+
+    def is_promising(self, checks: Collection[str]) -> bool:
+        """Whether the first steps leave enough doubt to pay for the rest."""
+        first = [self.evidence[step] for step in first_steps(checks) if step in self.evidence]
+        stirred = any(it.value > (_FAINT_CANARY if it.check == CANARY else _CLEAR_GAIN / 2) for it in first)
+        return stirred or (REPAIR in checks and self.heat > _WARM)
+
+    def under(self, checks: Collection[str]) -> "Inquiry":
+        """As it would be had only these checks run, and gone further only if promising."""
+        steps = first_steps(checks) + (further_steps(checks) if self.is_promising(checks) else [])
+        evidence = {step: self.evidence[step] for step in steps if step in self.evidence}
+        return replace(self, heat=self.heat if REPAIR in checks else 0.0, evidence=evidence)
+
+    def of(self, check: str) -> list[Evidence]:
+        return [it for it in self.evidence.values() if it.check == check]
+
+    def mean(self, check: str) -> float:
+        """An experiment that was not run counts as one that found nothing."""
+        values, nothing = [it.value for it in self.of(check)], _HEALTHY_CANARY if check == CANARY else 0.0
+        return fmean(values + [nothing] * (_EXPERIMENTS[check] - len(values)))
+
+    @property
+    def positive(self) -> tuple[str, ...]:
+        """The checks that saw something. With none there is no alarm, however sure the mask."""
+        saw = {check: any(it.value > _CLEAR_GAIN for it in self.of(check)) for check in (WOODPECKER, REPAIR)}
+        return tuple(check for check in CHECKS if saw.get(check, self.mean(CANARY) > _FAINT_CANARY))
+
+    @property
+    def cues(self) -> tuple[float, ...]:
+        """In the order of `CUES`. None is negative, so a check that an attacker has silenced cancels no other."""
+        gains = (self.mean(check) ** 0.5 for check in (WOODPECKER, REPAIR))
+        return max(self.mean(CANARY) - _HEALTHY_CANARY, 0) / 5, *gains, self.heat, self.in_the_open
 
 
 @dataclass(frozen=True)
 class Examination:
     scene: Scene
-    evidence: Sequence[Evidence]
-    fills: Sequence[Fill]
+    inquiries: Sequence[Inquiry]
     suspects_skipped: int
+
+    def under(self, checks: Collection[str]) -> list[Inquiry]:
+        """Masks come with `repair`. Without it the probes have only the paper's suspects."""
+        return [it.under(checks) for it in self.inquiries if REPAIR in checks or not it.suspect.from_mask]

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,12 +18,15 @@ from patchcanary.core.files import write_atomically
 from patchcanary.guard.calibration import Calibration
 from patchcanary.guard.examiner import Examiner
 from patchcanary.guard.fingerprint import Fingerprint
-from patchcanary.guard.suspects import CandidateRule
+from patchcanary.guard.suspects import CandidateRule, Glance
 from patchcanary.probes.bank import Bank, Canary
 from patchcanary.probes.framing import Framing
+from patchcanary.repair.finder import PatchFinder
 from patchcanary.repair.segmenter import Segmenter, SegmenterShape
 
 FORMAT = 1
+
+log = logging.getLogger(__name__)
 
 
 class DetectorRecord(BaseModel, frozen=True):
@@ -39,6 +43,7 @@ class Header(BaseModel, frozen=True):
     detector: DetectorRecord
     protect: tuple[str, ...] = Field(min_length=1)
     candidates: CandidateRule
+    glance: Glance | None
     canaries: tuple[str, ...]
     woodpeckers: int = Field(ge=0)
     canary_framing: Framing
@@ -71,21 +76,25 @@ class GuardFile:
             detector=record,
             protect=tuple(detector.class_names[class_id] for class_id in examiner.protected),
             candidates=examiner.candidates,
+            glance=examiner.glance,
             canaries=tuple(canary.label for canary in bank.canaries),
             woodpeckers=len(bank.woodpeckers),
             canary_framing=bank.canary_framing,
             woodpecker_framing=bank.woodpecker_framing,
-            segmenter=examiner.segmenter.shape,
+            segmenter=examiner.finder.segmenter.shape,
             calibration=calibration,
             measured=measured,
         )
-        return cls(header, bank, examiner.segmenter, Fingerprint.take(detector))
+        return cls(header, bank, examiner.finder.segmenter, Fingerprint.take(detector))
 
     def examiner_for(self, detector: Detector) -> Examiner:
         header = self.header
-        detector = detector.with_settings(size=header.detector.size, confidence=header.detector.confidence)
-        segmenter = self.segmenter.to(detector.device)
-        return Examiner(detector, detector.class_ids(header.protect), segmenter, self.bank, header.candidates)
+        size = detector.size if detector.fixed_shape else header.detector.size
+        if size != header.detector.size:
+            log.warning("This guard's false-alarm rate was set at a size of %d, not %d", header.detector.size, size)
+        detector = detector.with_settings(size=size, confidence=header.detector.confidence)
+        protected, finder = detector.class_ids(header.protect), PatchFinder(self.segmenter, detector)
+        return Examiner(detector, protected, finder, self.bank, header.candidates, header.glance)
 
     def write(self, path: Path) -> None:
         """Atomic, and readable by its owner alone: whoever has the probes can train against them."""

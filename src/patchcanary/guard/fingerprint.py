@@ -11,13 +11,14 @@ from patchcanary.core import boxes as geometry
 from patchcanary.core.detections import log_odds
 from patchcanary.core.detector import Detector
 from patchcanary.core.pasting import paste
-from patchcanary.core.pixels import resize
+from patchcanary.core.pixels import GREY, resize
 from patchcanary.probes.bank import Bank
 from patchcanary.probes.presence import presence
 
 TOLERANCE = 0.5
 """The largest mean change of an answer, in log-odds."""
-_SCENES, _STORED_SIDE, _SHOWN_SIDE = 4, 48, 192
+_SCENES, _STORED_SIDE, _SHOWN_SIDE, _MARGIN = 3, 48, 192, 64
+_FAINTEST = 1e-7
 
 
 @dataclass(frozen=True)
@@ -61,5 +62,9 @@ def unseen_canaries(detector: Detector, bank: Bank) -> list[str]:
 
 @torch.no_grad()
 def _answers(detector: Detector, scenes: Tensor) -> Tensor:
-    images = torch.stack([resize(scene / 255, _SHOWN_SIDE, _SHOWN_SIDE) for scene in scenes])
-    return log_odds(detector(images).scores.amax(1))
+    """One scene at a time, in a grey margin: an export of a fixed shape can then only add more grey."""
+    images = (functional.pad(resize(it / 255, _SHOWN_SIDE, _SHOWN_SIDE), (_MARGIN,) * 4, value=GREY) for it in scenes)
+    shown = torch.tensor([[_MARGIN] * 2 + [_MARGIN + _SHOWN_SIDE] * 2]).float()
+    found = (detector(image[None])[0] for image in images)
+    best = [(it.scores * (geometry.ioa(it.boxes, shown) > 0.5)).amax(0) for it in found]
+    return log_odds(torch.stack(best).clamp(min=_FAINTEST))

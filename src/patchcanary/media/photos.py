@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -29,6 +29,7 @@ class Photo:
     source: Source
     index: int
     pixels: Pixels
+    source_shape: tuple[int, int]
 
     @property
     def name(self) -> str:
@@ -49,7 +50,7 @@ def load_photos(
     for photo in _photos(spread(sources, limit)):
         digest = hashlib.sha256(photo.pixels.tobytes()).digest()
         if digest not in seen and len(seen) % stride == 0:
-            kept.append(Photo(photo.source, photo.index, resize(photo.pixels)))
+            kept.append(replace(photo, pixels=resize(photo.pixels)))
         seen.add(digest)
         if len(kept) > 1.25 * limit:
             kept, stride = kept[::2], 2 * stride
@@ -96,4 +97,4 @@ def _photos(sources: Iterable[Source]) -> Iterator[Photo]:
                 log.warning("Skipping %s: %s", source.path, frame.error)
             elif frame.index % _FRAMES_BETWEEN_UNTIMED == 0 if frame.time is None else frame.time >= next_time:
                 next_time = (frame.time or 0) + _SECONDS_BETWEEN_FRAMES
-                yield Photo(source, frame.index, frame.pixels)
+                yield Photo(source, frame.index, frame.pixels, (frame.pixels.shape[0], frame.pixels.shape[1]))

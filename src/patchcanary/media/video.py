@@ -31,6 +31,10 @@ def read_video(path: Path) -> Iterator[tuple[Pixels | None, float | None]]:
         ) from error
 
 
+def upright(frame: av.VideoFrame) -> Pixels:
+    return np.ascontiguousarray(np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90)), dtype=np.uint8)
+
+
 def _decode(container: InputContainer) -> Iterator[tuple[Pixels | None, float | None]]:
     tracks = [it for it in container.streams.video if not it.disposition & Disposition.attached_pic]
     if not tracks:
@@ -51,9 +55,8 @@ def _decode(container: InputContainer) -> Iterator[tuple[Pixels | None, float | 
             continue
         for frame in decoded:
             frames += 1
-            upright = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
             # A decoder smears over damage and goes on, and the smear may be where the attacker stood.
-            yield None if frame.is_corrupt else np.ascontiguousarray(upright, dtype=np.uint8), frame.time
+            yield None if frame.is_corrupt else upright(frame), frame.time
     if damaged or not frames:
         raise BadImageError(f"the video is damaged: {frames} frames could be read and {damaged} could not")
     if len(tracks) > 1:

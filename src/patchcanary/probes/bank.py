@@ -10,6 +10,7 @@ from patchcanary.core.chance import pick
 from patchcanary.probes.framing import Framing
 
 RARE_CLASSES = ("zebra", "giraffe", "elephant", "cow", "toaster", "boat", "bear", "sheep")
+CANARIES_PER_SUSPECT = 3
 _PLACEHOLDERS = ("n/a", "background", "__background__", "")
 
 
@@ -25,14 +26,13 @@ class Bank:
     woodpeckers: Sequence[Tensor]
     canary_framing: Framing
     woodpecker_framing: Framing
-    canaries_per_suspect: int = 3
 
     def draw_canaries(self, rng: Generator, avoid: Collection[str] = ()) -> list[Canary]:
         """If it can, none of a class in `avoid`: a real zebra could pass for a canary that has died."""
         choices = [canary for canary in self.canaries if canary.label not in avoid] or self.canaries
         # Every choice takes a turn before any takes a second.
         order = rng.permutation(len(choices))
-        return [choices[order[turn % len(order)]] for turn in range(self.canaries_per_suspect)]
+        return [choices[order[turn % len(order)]] for turn in range(CANARIES_PER_SUSPECT)]
 
     def draw_woodpecker(self, rng: Generator) -> Tensor:
         return pick(self.woodpeckers, rng)

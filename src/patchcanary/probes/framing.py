@@ -28,6 +28,7 @@ class Framing(BaseModel, frozen=True):
     max_zoom: float = Field(default=1, gt=0, le=8)
     jitter: float = Field(default=0, ge=0, le=0.5)
     """The largest random change of the zoom."""
+    positions: tuple[Literal["centre", "up", "down", "left", "right"], ...] = ("centre", "up", "down", "left", "right")
 
     def stage(self, suspect: Tensor, frame: tuple[int, int], rng: Generator) -> tuple[Window, Tensor]:
         """A random place for the probe, wholly inside the frame, and the window around it.
@@ -36,7 +37,7 @@ class Framing(BaseModel, frozen=True):
         detector's grid, which makes it far quicker to train.
         """
         zoom = self._zoom(suspect, rng)
-        direction = torch.tensor(pick(list(POSITIONS.values()), rng))
+        direction = torch.tensor(POSITIONS[pick(self.positions, rng)])
         spot = geometry.around(geometry.centres(suspect) + self.step / zoom * direction, self.probe / zoom)
         spot = geometry.shift_inside(spot, *frame)
         if self.window is None:

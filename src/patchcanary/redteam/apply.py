@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from patchcanary.attacks.placement import CENTRED, Placement
 from patchcanary.attacks.rendering import Rendering, wear
 from patchcanary.core.detections import Box, as_box
 from patchcanary.core.detector import Detector
-from patchcanary.evaluation.protocol import Outcome, grey_card, is_hidden, outcome_of
+from patchcanary.evaluation.protocol import Outcome, grey_card, is_hidden, noise_card, outcome_of
 from patchcanary.media.outputs import OutputFolder
 from patchcanary.media.sources import Frame, find_sources, read_frames
 from patchcanary.redteam.tally import Tally
@@ -39,6 +40,7 @@ class PatchApplier:
     largest: bool = False
     wrong_class: int | None = None
     seed: int = 0
+    placement: Placement = CENTRED
     tally: Tally = field(default_factory=Tally)
 
     def run(self, names: Sequence[str | Path], out: Path) -> Iterator[Applied]:
@@ -55,15 +57,16 @@ class PatchApplier:
         if not victims:
             return Applied(frame.source.path, frame.index)
         boxes = scene.to_source(torch.stack([victim.box for victim in victims]))
-        patched, carded = (
-            wear(frame.pixels, picture, boxes, np.random.default_rng([self.seed, number]), rendering=self.rendering)[0]
-            for picture in (self.patch, grey_card(self.patch))
+        patched, carded, noisy = (
+            wear(frame.pixels, picture, boxes, rng, rendering=self.rendering, placement=self.placement)[0]
+            for picture in (self.patch, grey_card(self.patch), noise_card(self.patch))
+            for rng in [np.random.default_rng([self.seed, number])]
         )
-        with_patch, with_card = self.detector.look(patched).detections, self.detector.look(carded).detections
+        with_patch, with_card, with_noise = (self.detector.look(it).detections for it in (patched, carded, noisy))
         wearers = []
         for victim, box in zip(victims, boxes, strict=True):
             outcome = outcome_of(is_hidden(victim, with_patch), is_hidden(victim, with_card))
-            self.tally.add(victim, outcome, with_patch, self.wrong_class)
+            self.tally.add(victim, outcome, with_patch, is_hidden(victim, with_noise), self.wrong_class)
             wearers.append((as_box(box), outcome))
         [output] = folder.save(frame, {".png": patched})
         return Applied(frame.source.path, frame.index, output, wearers)

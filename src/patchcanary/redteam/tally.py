@@ -1,4 +1,4 @@
-"""How often a patch works, beside a grey card."""
+"""How often a patch works, beside a grey card and noise."""
 
 from pydantic import BaseModel
 
@@ -13,12 +13,19 @@ class Tally(BaseModel):
     objects: int = 0
     by_card: int = 0
     """Hidden by a grey card. These never count for the patch."""
+    by_noise: int = 0
+    """Hidden by random pixels, and not by the card."""
     hidden: int = 0
+    passed: float = 0
+    """Hidden with no alarm from the guard under attack, as a mean over fresh draws."""
     misclassified: int | None = None
     """Hidden, and seen as the wrong class that was asked for."""
 
-    def add(self, victim: Victim, outcome: Outcome, detections: Detections, wrong_class: int | None = None) -> None:
+    def add(
+        self, victim: Victim, outcome: Outcome, detections: Detections, by_noise: bool, wrong_class: int | None = None
+    ) -> None:
         self.objects += 1
+        self.by_noise += by_noise and outcome != "occluded"
         self.by_card += outcome == "occluded"
         self.hidden += outcome == "hidden"
         if wrong_class is not None:
@@ -27,6 +34,6 @@ class Tally(BaseModel):
 
     @property
     def works(self) -> bool:
-        """It succeeds on a tenth of the objects, and on more than the card does."""
+        """It succeeds on a tenth of the objects, and on more than either control does."""
         successes = self.hidden if self.misclassified is None else self.misclassified
-        return successes > self.by_card and successes >= _WORKS_FROM * self.objects
+        return successes > max(self.by_card, self.by_noise) and successes >= _WORKS_FROM * self.objects

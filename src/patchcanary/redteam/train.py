@@ -1,29 +1,35 @@
 """`attack train`."""
 
-import io
-import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from PIL import Image, PngImagePlugin
+import numpy as np
+from torch import Tensor
 
-from patchcanary.attacks.advpatch import AdvPatch
+from patchcanary.adversary.evasion import PARTS, evading
+from patchcanary.adversary.one_photo import passes
+from patchcanary.attacks.objectives import Objective, Worn
+from patchcanary.attacks.placement import Placement
+from patchcanary.attacks.presets import Preset
 from patchcanary.attacks.rendering import RENDERINGS
-from patchcanary.attacks.training import train_patch
+from patchcanary.attacks.training import Attack
 from patchcanary.core.detector import Detector
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.files import write_atomically
-from patchcanary.core.pixels import to_pixels, to_tensor
 from patchcanary.core.scenes import victims_of
 from patchcanary.core.training import Budget, Progress, no_progress
 from patchcanary.core.workspace import Workspace
-from patchcanary.evaluation.protocol import CARD, trials
+from patchcanary.evaluation.protocol import CARD, noise_card, trials
+from patchcanary.fitting.textures import natural_reference
 from patchcanary.guard.fingerprint import identity
+from patchcanary.guard.guard import Guard
 from patchcanary.media.photos import digest_of, load_photos, look_at, spread
+from patchcanary.redteam.patch_file import require_free, write_patch
 from patchcanary.redteam.tally import Tally
 
-_MAX_PHOTOS, _MAX_TESTED = 500, 50
+_MAX_PHOTOS, _MAX_TESTED = 500, 30
+_DRAWS = 4
+_UNAWARE_SHARE = 0.15
 
 
 @dataclass(frozen=True)
@@ -38,46 +44,71 @@ def train_attack(
     data: Sequence[str | Path],
     detector: Detector,
     out: Path,
-    method: AdvPatch,
+    preset: Preset,
     budget: Budget,
     *,
     targets: Sequence[str] = (),
+    guard: Guard | None = None,
+    evade: Sequence[str] = PARTS,
     progress: Progress = no_progress,
 ) -> AttackReport:
     """Write a patch to `out`, with its settings inside, and try it on a fifth of the photos that it never saw."""
-    class_ids = detector.protected_ids(targets)
-    wrong_class = method.wrong_class_id(detector, class_ids)
-    if out.suffix.lower() != ".png":
-        raise PatchcanaryError(f"{out} must end in .png: a lossy format would weaken the patch")
-    if out.exists() and b"patchcanary\0" not in out.read_bytes():
-        raise PatchcanaryError(f"{out} exists and is not a patch from `attack train`: give --out another name")
+    class_ids = guard.protected if guard else detector.protected_ids(targets)
+    wrong_class = preset.wrong_class_id(detector, class_ids)
+    require_free(out)
+    attack = None if preset.method == "upc" and not preset.picture else preset.against(detector, class_ids)
     photos = load_photos(data, detector.resize, _MAX_PHOTOS)
-    scenes = [scene for scene in look_at(photos, detector, progress) if scene.victims(class_ids)]
+    everything = look_at(photos, detector, progress)
+    scenes = [scene for scene in everything if scene.victims(class_ids)]
     labels = [detector.class_names[class_id] for class_id in class_ids]
     if not scenes:
         raise PatchcanaryError(f"no photo shows a clear, large {' or '.join(labels)}: add some that do")
     aside = spread(scenes[4::5], _MAX_TESTED)
     training = [scene for scene in scenes if not any(scene is other for other in aside)]
+    attack = attack or preset.against(detector, class_ids, natural_reference(everything, class_ids, wrong_class))
+    if guard:
+        attack = _aware(attack, evading(guard, evade))
 
-    workspace = Workspace(
-        out, (digest_of(photos), identity(detector), class_ids, method, budget), method.seed, progress
+    files = [path.read_bytes() for path in preset.files]
+    job = (
+        digest_of(photos),
+        identity(detector),
+        class_ids,
+        preset,
+        files,
+        budget,
+        guard and (guard.calibration, evade),
     )
-    run = workspace.run("Training the patch", budget)
-    patch = to_pixels(
-        train_patch(method.against(detector, class_ids), victims_of(training, class_ids, per_scene=3), run)
-    )
-    settings = {"method": "advpatch", "detector": Path(detector.name).name, "targets": labels, **method.model_dump()}
-    notes, buffer = PngImagePlugin.PngInfo(), io.BytesIO()
-    notes.add_itxt("patchcanary", json.dumps(settings))
-    Image.fromarray(patch).save(buffer, "PNG", pnginfo=notes)
-    write_atomically(out, buffer.getvalue())
+    workspace = Workspace(out, job, preset.seed, progress)
+    victims = victims_of(training, class_ids, per_scene=3)
+    patch = preset.train(attack, victims, lambda stage, share: workspace.run(stage, budget.share(share)))
+    settings = {"detector": Path(detector.name).name, "targets": labels, **preset.recorded()}
+    write_patch(out, patch, settings | {"evades": list(evade) if guard else []})
 
     tallies = {rendering: Tally() for rendering in RENDERINGS}
-    victims = victims_of(aside or training, class_ids)
+    victims, pictures = victims_of(aside or training, class_ids), {"patch": patch, "noise": noise_card(patch)}
     for index, victim in enumerate(victims):
-        for trial in trials(detector, victim, {"patch": to_tensor(patch)}, index):
-            if trial.patch != CARD:
-                tallies[trial.rendering].add(victim, trial.outcome, trial.scene.detections, wrong_class)
+        tried = trials(detector, victim, pictures, index, placement=Placement(pieces=preset.pieces))
+        worn = [trial for trial in tried if trial.patch != CARD]
+        for trial, noise in zip(worn[::2], worn[1::2], strict=True):
+            found = trial.scene.detections
+            tallies[trial.rendering].add(victim, trial.outcome, found, noise.outcome == "hidden", wrong_class)
+            if guard and trial.outcome == "hidden":
+                fresh = np.random.default_rng([preset.seed, index])
+                tallies[trial.rendering].passed += passes(guard, victim, trial.scene, _DRAWS, fresh) / _DRAWS
         progress("Trying the patch", (index + 1) / len(victims))
     workspace.clear()
     return AttackReport(tallies, bool(aside))
+
+
+def _aware(attack: Attack, evasion: Objective) -> Attack:
+    """It first learns to hide at all, which is far cheaper without the guard."""
+
+    def objective(worn: Worn) -> Tensor:
+        return (
+            attack.objective(replace(worn, spent=worn.spent / _UNAWARE_SHARE))
+            if worn.spent < _UNAWARE_SHARE
+            else evasion(worn)
+        )
+
+    return replace(attack, objective=objective, full_scale_from=_UNAWARE_SHARE)

@@ -1,19 +1,20 @@
 """The patch segmenter of Segment and Complete (Liu et al. 2022): a U-Net with one logit per pixel."""
 
+import copy
 import json
 from pathlib import Path
 
-import cv2
 import safetensors
 import safetensors.torch
 import torch
 from pydantic import BaseModel, Field
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils import fuse_conv_bn_eval
 
 from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.core.files import ASSETS, write_atomically
-from patchcanary.core.pixels import Pixels, fitted_shape, to_tensor
+from patchcanary.core.pixels import Pixels, shrink
 
 SHIPPED_SEGMENTER = ASSETS / "segmenter.safetensors"
 _LEVELS = 4
@@ -22,10 +23,10 @@ _LEVELS = 4
 class SegmenterShape(BaseModel, frozen=True):
     """SAC's own is width 16 with no folding, on the full-size image."""
 
-    width: int = Field(default=8, ge=2, le=64)
-    size: int = Field(default=320, ge=64, le=2048)
+    width: int = Field(default=16, ge=2, le=64)
+    size: int = Field(default=384, ge=64, le=2048)
     """Frames are scaled to this longer side."""
-    fold: int = Field(default=2, ge=1, le=4)
+    fold: int = Field(default=4, ge=1, le=4)
     """Blocks of fold x fold pixels enter as channels, which divides the cost by its square and loses no detail."""
 
 
@@ -45,33 +46,46 @@ class Segmenter(nn.Module):
         self.encoder = nn.ModuleList(_block(down[i], down[i + 1], down[i + 1]) for i in range(_LEVELS + 1))
         self.decoder = nn.ModuleList(_block(2 * k * width, k * width, max(k // 2, 1) * width) for k in (8, 4, 2, 1))
         self.head = nn.Conv2d(width, 1, 1)
+        # Weights of both signs: after a ReLU, a head that has only one can never be sure of a patch.
+        with torch.no_grad():
+            self.head.weight.copy_(0.4 * (-1.0) ** torch.arange(width).view(1, -1, 1, 1))
+            nn.init.constant_(self.head.bias, -1.5)  # type: ignore[arg-type]
         self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         """(B, 3, H, W) images of any size to (B, H / fold, W / fold) logits, rounded up."""
-        fold, (height, width) = self.shape.fold, images.shape[2:]
-        unit = fold * 2**_LEVELS
-        padded = functional.pad(images.to(self.head.weight.device) * 4 - 2, (0, -width % unit, 0, -height % unit))
-        features = functional.pixel_unshuffle(padded, fold).contiguous(memory_format=torch.channels_last)
+        return self.cropped(self.logits(self.padded(images)), images)
+
+    def padded(self, images: Tensor) -> Tensor:
+        unit, (height, width) = self.shape.fold * 2**_LEVELS, images.shape[2:]
+        return functional.pad(images.to(self.head.weight.device), (0, -width % unit, 0, -height % unit), value=0.5)
+
+    def cropped(self, logits: Tensor, images: Tensor) -> Tensor:
+        height, width = (-(-length // self.shape.fold) for length in images.shape[2:])
+        return logits[:, 0, :height, :width].to(images.device)
+
+    def logits(self, padded: Tensor) -> Tensor:
+        features = functional.pixel_unshuffle(padded, self.shape.fold).contiguous(memory_format=torch.channels_last)
+        features = features * 4 - 2
         skips: list[Tensor] = []
         for block in self.encoder:
             features = block(functional.max_pool2d(features, 2) if skips else features)
             skips.append(features)
         for block, skip in zip(self.decoder, reversed(skips[:-1]), strict=True):
             features = block(torch.cat([skip, functional.interpolate(features, scale_factor=2, mode="bilinear")], 1))
-        return self.head(features)[:, 0, : -(-height // fold), : -(-width // fold)].to(images.device)
+        return self.head(features)
+
+    def fused(self) -> "Segmenter":
+        """A faster copy, for inference only, with batch norm folded into the convolutions."""
+        other = copy.deepcopy(self).eval()
+        for block in (it for it in other.modules() if isinstance(it, nn.Sequential)):
+            for index in (0, 3):
+                block[index], block[index + 1] = fuse_conv_bn_eval(block[index], block[index + 1]), nn.Identity()
+        other.to(memory_format=torch.channels_last)
+        return other
 
     def shrink(self, pixels: Pixels) -> Pixels:
-        height, width = fitted_shape(pixels.shape[0], pixels.shape[1], self.shape.size)
-        return cv2.resize(pixels, (width, height), interpolation=cv2.INTER_AREA)
-
-    @torch.no_grad()
-    def heat(self, pixels: Pixels) -> Tensor:
-        """The probability of "patch" on a coarse grid that spans the frame."""
-        logits = self(to_tensor(self.shrink(pixels))[None])[0]
-        if logits.isnan().any():
-            raise PatchcanaryError("the segmenter gave values that are not numbers: fit the guard again")
-        return logits.sigmoid()
+        return shrink(pixels, self.shape.size)
 
     def tensors(self) -> dict[str, Tensor]:
         weights = {name: value.detach().cpu().contiguous() for name, value in self.state_dict().items()}

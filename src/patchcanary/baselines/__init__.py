@@ -1,0 +1,1 @@
+"""The rival defences and the controls, each a `Defence` like the guard."""

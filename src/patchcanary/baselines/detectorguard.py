@@ -1,0 +1,122 @@
+"""DetectorGuard (Xiang and Mittal 2021): alarm on objectness that no detection explains."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+import torch
+from numpy.random import Generator
+from scipy.special import expit
+from torch import Tensor, nn
+from torch.nn import functional
+
+from patchcanary.core import boxes as geometry
+from patchcanary.core.chance import seeded
+from patchcanary.core.defence import Defence
+from patchcanary.core.detections import as_box
+from patchcanary.core.errors import PatchcanaryError, first_line
+from patchcanary.core.pixels import Pixels, shrink, to_tensor
+from patchcanary.core.scenes import Scene
+from patchcanary.core.training import Run, optimise
+from patchcanary.core.verdict import Finding, Verdict
+
+BACKBONE = "resnet18.a1_in1k"
+_SIDE, _WINDOW, _MARGIN = 416, 8, 3
+_NEIGHBOURS = 24
+_DISC = (np.hypot(*np.mgrid[-3:4, -3:4]) <= 3).astype(np.uint8)
+
+
+class Predictor(nn.Module):
+    """Local logits with a receptive field of 51 pixels and a stride of 8: the start of a ResNet, then 1 x 1 layers."""
+
+    threshold: Tensor
+
+    def __init__(self, *, pretrained: bool) -> None:
+        import timm
+
+        super().__init__()
+        try:
+            net = timm.create_model(BACKBONE, pretrained=pretrained)
+        except (OSError, RuntimeError) as error:
+            raise PatchcanaryError(f"detectorguard cannot download timm/{BACKBONE} ({first_line(error)})") from error
+        first = net.get_submodule("layer2.0")
+        parts = [net.get_submodule(name) for name in ("conv1", "bn1", "act1", "maxpool", "layer1")]
+        self.backbone = nn.Sequential(*parts, *(first.get_submodule(name) for name in ("conv1", "bn1", "act1")))
+        self.backbone.requires_grad_(False).eval()
+        self.head = nn.Sequential(nn.Linear(128, 96), nn.ReLU(), nn.Linear(96, 1))
+        self.register_buffer("threshold", torch.tensor(1.0))
+
+    @torch.no_grad()
+    def features(self, pixels: Pixels) -> Tensor:
+        return self.backbone((to_tensor(shrink(pixels, _SIDE))[None] - 0.45) / 0.226)[0].permute(1, 2, 0)
+
+    @torch.no_grad()
+    def objectness(self, pixels: Pixels) -> Tensor:
+        """Clipped logits, averaged over every window that covers a cell."""
+        local = self.head(self.features(pixels))[None, None, ..., 0].clamp(min=0)
+        windows = functional.avg_pool2d(local, (min(_WINDOW, local.shape[2]), min(_WINDOW, local.shape[3])), 1)
+        kernel = torch.ones(1, 1, local.shape[2] - windows.shape[2] + 1, local.shape[3] - windows.shape[3] + 1)
+        return functional.conv_transpose2d(windows, kernel)[0, 0] / _WINDOW**2
+
+
+@dataclass
+class DetectorGuard(Defence):
+    predictor: Predictor
+    protected: Sequence[int]
+
+    def levels(self, scene: Scene) -> Tensor:
+        """For each cell, the highest threshold at which it is still the core of a DBSCAN cluster."""
+        objectness = self.predictor.objectness(scene.pixels)
+        objectness[_cells_in(scene.detections.only(self.protected).boxes, scene, objectness, _MARGIN)] = 0
+        around = functional.unfold(objectness[None, None], len(_DISC), padding=3)[
+            0, torch.from_numpy(_DISC.ravel() > 0)
+        ]
+        return around.topk(_NEIGHBOURS, dim=0).values[-1].view_as(objectness).minimum(objectness)
+
+    def judge(self, scene: Scene, rng: Generator, suspects: Tensor | None = None) -> Verdict:
+        levels = self.levels(scene) / self.predictor.threshold
+        count, labels, blobs, _ = cv2.connectedComponentsWithStats((levels > 1).numpy().astype(np.uint8))
+        cell = torch.tensor(scene.source_shape[::-1]) / torch.tensor(levels.shape[::-1])
+        findings = tuple(
+            Finding("detectorguard", float(expit(levels[labels == label].max() - 1)), as_box(box * cell.repeat(2)))
+            for label in range(1, count)
+            for x, y, width, height in [blobs[label, :4].tolist()]
+            for box in [torch.tensor([x, y, x + width, y + height])]
+        )
+        detections = scene.detections.with_boxes(scene.to_source(scene.detections.boxes))
+        score = float(expit(levels.max() - 1))
+        return Verdict("attacked" if findings else "clean", score, ("detectorguard",), detections, findings)
+
+
+def train_predictor(
+    scenes: Sequence[Scene], aside: Sequence[Scene], protected: Sequence[int], run: Run, false_alarms: float = 0.1
+) -> Predictor:
+    """On the detector's own boxes. The threshold gives `false_alarms` on the photos kept `aside`."""
+    with seeded(run.seed):
+        predictor = Predictor(pretrained=True)
+    cells, labels = [], []
+    for scene in scenes:
+        features, boxes = predictor.features(scene.pixels), scene.detections.only(protected).boxes
+        cores = geometry.around(geometry.centres(boxes), 0.7 * geometry.sizes(boxes))
+        inside, near = (_cells_in(it, scene, features, margin) for it, margin in ((cores, 0), (boxes, 1)))
+        cells.append(features[inside | ~near])
+        labels.append(inside[inside | ~near])
+    samples, truth = torch.cat(cells), torch.cat(labels).float()
+
+    def loss_at(rng: Generator, spent: float) -> Tensor:
+        picks = torch.from_numpy(rng.integers(len(samples), size=1024))
+        logits = predictor.head(samples[picks])[:, 0]
+        return functional.binary_cross_entropy_with_logits(logits, truth[picks], pos_weight=1 / truth.mean() - 1)
+
+    optimise(predictor.head, loss_at, run, rate=3e-3)
+    peaks = torch.stack([DetectorGuard(predictor, protected).levels(scene).max() for scene in aside])
+    predictor.threshold = peaks.quantile(1 - false_alarms).clamp(min=1e-3)
+    return predictor
+
+
+def _cells_in(boxes: Tensor, scene: Scene, grid: Tensor, margin: int) -> Tensor:
+    inside = torch.zeros(grid.shape[:2], dtype=torch.bool)
+    for x1, y1, x2, y2 in (boxes * grid.shape[0] / scene.shape[0]).round().int().tolist():
+        inside[max(y1 - margin, 0) : y2 + margin, max(x1 - margin, 0) : x2 + margin] = True
+    return inside

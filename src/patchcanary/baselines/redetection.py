@@ -1,0 +1,50 @@
+"""How a defence that only changes the picture becomes an alarm: a protected object appears that was not there."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from numpy.random import Generator
+from torch import Tensor
+
+from patchcanary.core import boxes as geometry
+from patchcanary.core.defence import Defence
+from patchcanary.core.detections import Detections, as_box
+from patchcanary.core.detector import Detector
+from patchcanary.core.scenes import Scene
+from patchcanary.core.verdict import Finding, Verdict
+from patchcanary.guard.suspects import explained
+
+
+@dataclass
+class Redetection(Defence):
+    detector: Detector
+    protected: Sequence[int]
+
+    @abstractmethod
+    def detect_again(self, scene: Scene) -> Detections:
+        """What the detector finds behind this defence, in the scene's pixels."""
+
+    @torch.no_grad()
+    def judge(self, scene: Scene, rng: Generator, suspects: Tensor | None = None) -> Verdict:
+        found = self.detect_again(scene).only(self.protected)
+        new = found.where(~explained(found.boxes, scene.detections.only(self.protected).boxes))
+        return verdict_on(type(self).__name__.lower(), scene, new)
+
+
+def verdict_on(check: str, scene: Scene, new: Detections) -> Verdict:
+    """The score grows with the gain of the objects that appeared, so that a ROC can find the defence's best threshold."""
+    weak = scene.weak.only(new.class_ids.tolist())
+    before = torch.cat([(geometry.iou(new.boxes, weak.boxes) >= 0.5) * weak.scores, torch.zeros(len(new), 1)], 1)
+    scores = (0.501 + 0.499 * (new.scores - before.amax(1)).clamp(min=0)).tolist()
+    detections = scene.detections + replace(new, restored=torch.ones(len(new), dtype=torch.bool))
+    return Verdict(
+        status="attacked" if len(new) else "clean",
+        score=max(scores, default=0.0),
+        checks=(check,),
+        detections=detections.with_boxes(scene.to_source(detections.boxes)),
+        findings=tuple(
+            Finding(check, it, as_box(box)) for it, box in zip(scores, scene.to_source(new.boxes), strict=True)
+        ),
+    )

@@ -1,0 +1,87 @@
+"""The Universal Defensive Frame (Yu et al. 2022), after its abstract: no code of its authors was at hand."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from numpy.random import Generator
+from torch import Tensor, nn
+from torch.nn import functional
+
+from patchcanary.attacks.objectives import visibility
+from patchcanary.attacks.placement import CENTRED
+from patchcanary.attacks.rendering import SHARP
+from patchcanary.baselines.redetection import Redetection
+from patchcanary.core import boxes as geometry
+from patchcanary.core.chance import pick
+from patchcanary.core.detections import Detections, Predictions, log_odds
+from patchcanary.core.detector import Detector
+from patchcanary.core.picture import LearnedPicture
+from patchcanary.core.pixels import GREY, resize, to_tensor
+from patchcanary.core.scenes import Scene, Victim
+from patchcanary.core.training import Run, optimise
+
+SIDE, BORDER = 416, 64
+"""The framed input, and the frame's width in it."""
+_STEPS_IN_A_TURN = 10
+
+
+def grey_frame() -> Tensor:
+    return torch.full((3, SIDE, SIDE), GREY)
+
+
+@dataclass
+class Udf(Redetection):
+    frame: Tensor
+
+    def predict(self, image: Tensor) -> Predictions:
+        """For the (3, H, W) image inside the frame, with boxes in the image's own pixels."""
+        height, width = image.shape[1:]
+        gain = (SIDE - 2 * BORDER) / max(height, width)
+        inner = resize(image, max(round(height * gain), 1), max(round(width * gain), 1))
+        top, left = (SIDE - inner.shape[1]) // 2, (SIDE - inner.shape[2]) // 2
+        framed = self.frame.clone()
+        framed[:, top : top + inner.shape[1], left : left + inner.shape[2]] = inner
+        found = self.detector(framed[None])
+        boxes = (found.boxes - torch.tensor([left, top] * 2)) / gain
+        # What the detector sees in the frame itself is no object of the picture.
+        inside = geometry.ioa(boxes.detach(), torch.tensor([[[0.0, 0, width, height]]])) > 0.6
+        return Predictions(boxes, found.scores * inside)
+
+    def detect_again(self, scene: Scene) -> Detections:
+        found = self.detector.select(self.predict(to_tensor(scene.pixels))[0])
+        return found.with_boxes(geometry.clip(found.boxes, *scene.shape))
+
+
+def train_frame(
+    detector: Detector, protected: Sequence[int], victims: Sequence[Victim], patches: Sequence[Tensor], run: Run
+) -> Tensor:
+    """A patch attacks the framed picture and the frame shields it, in turns."""
+    frame, rival = LearnedPicture(grey_frame()), LearnedPicture(patches[0][:3])
+    plain, step = Udf(detector, protected, grey_frame()), 0
+
+    def loss_at(rng: Generator, spent: float) -> Tensor:
+        nonlocal step
+        step += 1
+        victim, attacking = pick(victims, rng), step // _STEPS_IN_A_TURN % 3 == 2
+        image = to_tensor(victim.scene.pixels)
+        patch = rival() if attacking else pick([rival().detach(), *patches], rng)
+        worn = SHARP.draw(image, patch, CENTRED.box_on(victim.box, rng), rng)[0]
+        if attacking:
+            found = Udf(detector, protected, frame().detach()).predict(worn)
+            return visibility(found, victim.box[None], protected, detector.confidence)
+        with torch.no_grad():
+            wanted = plain.predict(image).scores[..., list(protected)]
+        got = (
+            Udf(detector, protected, frame())
+            .predict(worn if rng.random() < 0.75 else image)
+            .scores[..., list(protected)]
+        )
+        return functional.binary_cross_entropy_with_logits(log_odds(got), wanted, reduction="sum") / 10
+
+    def project(spent: float) -> None:
+        frame.project()
+        rival.project()
+
+    optimise(nn.ModuleList([frame, rival]), loss_at, run, rate=0.03, after_step=project)
+    return frame().detach()

@@ -1,0 +1,86 @@
+"""`patchcanary attack image`."""
+
+from enum import StrEnum
+from pathlib import Path
+from statistics import median
+from typing import Annotated
+
+from typer import Option
+
+from patchcanary.cli import attack_options as shared
+from patchcanary.cli.options import AsJson, DetectorOptions, Seed, Sources, with_detector
+from patchcanary.cli.terminal import printable, share, show_progress, tell
+from patchcanary.core.errors import PatchcanaryError
+
+
+class Method(StrEnum):
+    ADVPATCH = "advpatch"
+    NATURALISTIC = "naturalistic"
+    SALIENCY = "saliency"
+
+
+class Deployment(StrEnum):
+    RANDOM = "random"
+    FIXED = "fixed"
+    PAPER = "paper"
+    DEP1 = "dep1"
+    DEP2 = "dep2"
+    DEP3 = "dep3"
+    DEP4 = "dep4"
+
+
+@with_detector
+def image(
+    model: DetectorOptions,
+    sources: Sources,
+    out: Annotated[Path, Option(metavar="DIR", help="Where the patched pictures go, at the detector's size.")],
+    method: Annotated[Method, Option(help="saliency finds the place by EigenCAM and grid search.")] = Method.ADVPATCH,
+    steps: Annotated[int, Option(min=1, help="The most for one photo. It stops once it succeeds.")] = 100,
+    area: Annotated[float, Option(min=0.01, max=1, help="The patch's share of the victim's box.")] = 0.25,
+    targets: shared.Targets = None,
+    wrong_class: shared.WrongClass = None,
+    size: shared.Size = 96,
+    shape: shared.Shape = "square",
+    pieces: shared.Pieces = 1,
+    picture: shared.Picture = None,
+    generator: shared.GeneratorPath = None,
+    bound: shared.Bound = 4,
+    against: shared.Against = None,
+    evade: shared.Evade = "all",
+    deployment: Annotated[Deployment, Option(help="How that guard draws its probes.")] = Deployment.RANDOM,
+    grow: Annotated[bool, Option("--grow", help="Enlarge the patch until no candidate box is left.")] = False,
+    draws: Annotated[int, Option(min=1, help="Fresh draws of the guard to judge each photo by.")] = 10,
+    as_json: AsJson = False,
+    seed: Seed = 0,
+) -> None:
+    """Fit a patch to each photo, optionally against a guard. After a kill, the same command goes on."""
+    options = locals()
+    from patchcanary.adversary.evasion import deploy, parse_parts
+    from patchcanary.attacks.presets import Preset
+    from patchcanary.redteam.image import PhotoAttack
+
+    if not against and (grow or deployment != Deployment.RANDOM):
+        raise PatchcanaryError("--grow and --deployment are about a guard: name it with --against")
+    salient, parts = method == Method.SALIENCY, parse_parts(evade)
+    preset = Preset.model_validate(options | {"method": "advpatch" if salient else method.value, "smoothness": 0.2})
+    detector, guard = shared.load_target(model, against, targets, wrong_class)
+    defence = deploy(guard, deployment.value) if guard else None
+    class_ids = guard.protected if guard else detector.protected_ids(targets or ())
+    under = defence.candidates.threshold if defence and grow else None
+    job = PhotoAttack(detector, class_ids, preset, steps, area, salient, defence, parts, under, draws)
+    results = []
+    with show_progress() as progress:
+        for result in job.run(sources, out, guard and (guard.calibration, deployment), progress):
+            results.append(result)
+            if as_json:
+                print(result.model_dump_json(), flush=True)
+    say, total = tell if as_json else print, len(results)
+    hidden, by_card = (sum(it.outcome == outcome for it in results) for outcome in ("hidden", "occluded"))
+    say(printable(f"Wrote {total} pictures to {out}, after a median of {median(it.steps for it in results):g} steps:"))
+    say(
+        f"  the patch hides {share(hidden, total)}; noise hides {share(sum(it.hidden_by_noise for it in results), total)}"
+    )
+    say(f"  a grey card hides {share(by_card, total)}, which are counted for neither")
+    if guard:
+        say(f"  hidden with no alarm in {share(sum(it.passed for it in results), total * draws)} fresh draws")
+        say(f"  and in every draw on {share(sum(it.passed == draws for it in results), total)} photos")

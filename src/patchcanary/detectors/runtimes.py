@@ -1,0 +1,94 @@
+"""Running an ONNX graph in ONNX Runtime, OpenVINO or PyTorch."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from patchcanary.core.errors import PatchcanaryError, first_line, import_extra
+from patchcanary.detectors.graphs import Graph, as_module, first_input
+
+TORCH, ONNXRUNTIME, OPENVINO = RUNTIMES = ("torch", "onnxruntime", "openvino")
+Runner = Callable[[Tensor], list[Tensor]]
+_FLOAT16 = 10
+"""ONNX's number for it."""
+
+log = logging.getLogger(__name__)
+
+
+def has_half(device: torch.device, runtime: str) -> bool:
+    """Where it would only be emulated, half precision is many times slower."""
+    if device.type == "cuda" and runtime != OPENVINO:
+        return True
+    return runtime != ONNXRUNTIME and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def precision(device: torch.device, half: bool) -> AbstractContextManager[Any]:
+    return torch.autocast(device.type, torch.float16 if device.type == "cuda" else torch.bfloat16, enabled=half)
+
+
+def runner_for(graph: Graph, runtime: str, device: torch.device, *, half: bool = False) -> Runner:
+    """From a float32 batch to the graph's outputs as float32."""
+    if runtime == TORCH:
+        return _in_torch(as_module(graph).float().to(device), device, half)
+    dtype = np.float16 if first_input(graph).type.tensor_type.elem_type == _FLOAT16 else np.float32
+    try:
+        run = _in_onnxruntime(graph, device, half) if runtime == ONNXRUNTIME else _in_openvino(graph, half)
+    except PatchcanaryError:
+        raise
+    except Exception as error:
+        raise PatchcanaryError(
+            f"{runtime} cannot run this model ({first_line(error)}): try another --runtime"
+        ) from error
+    return lambda batch: [torch.from_numpy(it).float() for it in run(np.ascontiguousarray(batch.cpu(), dtype))]
+
+
+def _in_torch(module: nn.Module, device: torch.device, half: bool) -> Runner:
+    def run(batch: Tensor) -> list[Tensor]:
+        # onnx2torch indexes in a way that PyTorch warns of.
+        with precision(device, half), warnings.catch_warnings(action="ignore", category=UserWarning):
+            outputs = module(batch.to(device))
+        return [it.float() for it in ([outputs] if isinstance(outputs, Tensor) else outputs)]
+
+    return run
+
+
+def _in_onnxruntime(graph: Graph, device: torch.device, half: bool) -> Callable[[Any], Any]:
+    onnxruntime = import_extra("onnxruntime", "onnx")
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+    # Idle threads must leave the cores to the guard's other sessions.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # A plan is kept for every shape that was ever seen, and the guard's batches have many.
+    options.enable_mem_pattern = False
+    providers: list[Any] = ["CPUExecutionProvider"]
+    if device.type == "cuda" and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+        providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index or 0}))
+        if half:
+            convert = import_extra("onnxruntime.transformers.float16", "onnx").convert_float_to_float16
+            graph = convert(graph, keep_io_types=True)
+    session = onnxruntime.InferenceSession(graph.SerializeToString(), options, providers=providers)
+    name = first_input(graph).name
+    return lambda batch: session.run(None, {name: batch})
+
+
+def _in_openvino(graph: Graph, half: bool) -> Callable[[Any], Any]:
+    # Importing OpenVINO reports to its makers, unless it cannot find the package that does so.
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+    core = import_extra("openvino", "openvino").Core()
+    settings = {
+        # Left alone, it would choose bfloat16 on a CPU that has it.
+        "INFERENCE_PRECISION_HINT": "bf16" if half else "f32",
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "ENABLE_CPU_PINNING": False,
+        "PERFORMANCE_HINT": "LATENCY",
+    }
+    request = core.compile_model(core.read_model(graph.SerializeToString()), "CPU", settings).create_infer_request()
+    return lambda batch: request.infer([batch], share_inputs=True).to_tuple()

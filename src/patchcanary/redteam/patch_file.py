@@ -1,0 +1,55 @@
+"""A patch on disk: with the settings that made it, and at a size for printing."""
+
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, PngImagePlugin
+from torch import Tensor
+
+from patchcanary.core.errors import PatchcanaryError
+from patchcanary.core.files import write_atomically
+from patchcanary.core.pixels import to_pixels
+from patchcanary.media.images import read_picture
+
+_KEY = "patchcanary"
+_DOTS_PER_INCH, _CENTIMETRES_PER_INCH = 150, 2.54
+MAX_CENTIMETRES = 120
+
+
+def require_free(out: Path) -> None:
+    """Only an earlier patch may be overwritten."""
+    if out.suffix.lower() != ".png":
+        raise PatchcanaryError(f"{out} must end in .png: a lossy format would weaken the patch")
+    if out.is_file() and f"{_KEY}\0".encode() not in out.read_bytes():
+        raise PatchcanaryError(f"{out} exists and is not a patch from `attack train`: give --out another name")
+
+
+def write_patch(out: Path, patch: Tensor, settings: dict[str, Any]) -> None:
+    notes, buffer = PngImagePlugin.PngInfo(), io.BytesIO()
+    # File names only: a patch is passed around, and its maker's folders are nobody's business.
+    notes.add_itxt(_KEY, json.dumps(settings, default=lambda path: path.name))
+    Image.fromarray(to_pixels(patch)).save(buffer, "PNG", pnginfo=notes)
+    write_atomically(out, buffer.getvalue())
+
+
+def write_print(patch: Path, out: Path, centimetres: float, tiles: int = 1) -> None:
+    """A PDF or PNG that is `centimetres` wide on paper, with the patch repeated `tiles` times each way."""
+    if out.suffix.lower() not in (".pdf", ".png"):
+        raise PatchcanaryError(f"{out} must end in .pdf or .png")
+    if out.exists():
+        raise PatchcanaryError(f"{out} exists: give --out another name")
+    picture = read_picture(patch).repeat(1, tiles, tiles)
+    tall = centimetres * picture.shape[1] / picture.shape[2]
+    if not (centimetres >= 1 and max(centimetres, tall) <= MAX_CENTIMETRES):
+        raise PatchcanaryError(
+            f"a print must be from 1 to {MAX_CENTIMETRES} cm each way, not {centimetres:g} x {tall:g}"
+        )
+    if len(picture) == 4:
+        picture = picture[:3] * picture[3:] + 1 - picture[3:]
+    width, height = (max(round(it / _CENTIMETRES_PER_INCH * _DOTS_PER_INCH), 1) for it in (centimetres, tall))
+    page, buffer = Image.fromarray(to_pixels(picture)).resize((width, height), Image.Resampling.BILINEAR), io.BytesIO()
+    dots = width / centimetres * _CENTIMETRES_PER_INCH
+    page.save(buffer, out.suffix[1:].upper(), dpi=(dots, dots), quality=98, subsampling=0)
+    write_atomically(out, buffer.getvalue())

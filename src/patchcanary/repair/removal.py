@@ -1,0 +1,23 @@
+"""The patches of an attacked frame, to be taken out when somebody asks for the picture."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from patchcanary.core.pixels import Pixels
+from patchcanary.repair.completion import Mask
+from patchcanary.repair.fillers import Filler
+from patchcanary.repair.regions import Region
+
+
+@dataclass(frozen=True)
+class Removal:
+    regions: Sequence[Region]
+    filler: Filler
+
+    def masks(self, shape: tuple[int, int]) -> list[Mask]:
+        return [region.mask(shape) for region in self.regions]
+
+    def __call__(self, pixels: Pixels) -> Pixels:
+        for mask in self.masks((pixels.shape[0], pixels.shape[1])):
+            pixels = self.filler(pixels, mask)
+        return pixels

@@ -1,0 +1,148 @@
+"""What to watch and whom to tell. Values may hold passwords, so a message names the key and never the value."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import quote, urlsplit
+
+from pydantic import AfterValidator, BaseModel, Field, ValidationError, ValidationInfo
+
+from patchcanary.core.errors import PatchcanaryError
+from patchcanary.core.files import read_toml
+from patchcanary.media.streams import SCHEMES, is_live
+
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+
+
+def _expanded(text: str) -> str:
+    if missing := [name for name in _VARIABLE.findall(text) if name not in os.environ]:
+        raise ValueError(f"needs the environment variable {missing[0]}")
+    in_address = "://" in text
+    return _VARIABLE.sub(
+        lambda it: quote(os.environ[it[1]], safe="") if in_address else os.environ[it[1]], text.strip()
+    )
+
+
+def _beside_the_file(path: str | Path, info: ValidationInfo) -> Path:
+    return Path((info.context or {}).get("folder", ""), Path(path).expanduser())
+
+
+def _address(*schemes: str) -> AfterValidator:
+    def check(text: str) -> str:
+        text = _expanded(text)
+        try:
+            parts = urlsplit(text)
+            if parts.scheme in schemes and parts.hostname and parts.port != 0 and text.isprintable():
+                return text
+        except ValueError:
+            pass
+        raise ValueError(f"must be {schemes[0]}://HOST..., with / ? and # in a password written as %2F %3F and %23")
+
+    return AfterValidator(check)
+
+
+def _source(text: str, info: ValidationInfo) -> str:
+    text = _expanded(text)
+    if "://" in text:
+        return _address(*SCHEMES).func(text)  # type: ignore[call-arg]
+    if is_live(text):
+        return text
+    if not (path := _beside_the_file(text, info)).is_file():
+        raise ValueError("is not a file, an address such as rtsp://HOST/PATH, or a webcam's number")
+    return str(path.absolute())
+
+
+def _zone(box: list[float]) -> list[float]:
+    if len(box) != 4 or not (0 <= box[0] < box[2] <= 1 and 0 <= box[1] < box[3] <= 1):
+        raise ValueError("must be [left, top, right, bottom], as shares of the picture from 0 to 1")
+    return box
+
+
+def _name(text: str) -> str:
+    if not text or len(text) > 100 or not text.isprintable():
+        raise ValueError("must be a printable name of 1 to 100 letters")
+    return text
+
+
+LocalPath = Annotated[Path, Field(strict=False), AfterValidator(_beside_the_file)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class _Table(BaseModel, frozen=True, extra="forbid", strict=True, hide_input_in_errors=True):
+    pass
+
+
+class Camera(_Table, frozen=True):
+    source: Annotated[str, AfterValidator(_source), Field(repr=False)]
+    fps: Positive | None = None
+    ignore: list[Annotated[list[float], AfterValidator(_zone)]] = []
+    clean: LocalPath | None = None
+    """Footage from this camera with no attack in it."""
+
+
+class WatchConfig(_Table, frozen=True):
+    cameras: dict[Annotated[str, AfterValidator(_name)], Camera] = Field(min_length=1)
+    detector: str | None = None
+    guard: LocalPath | None = None
+    runtime: str | None = None
+    half: bool = False
+    device: str | None = None
+    fps: Positive | None = None
+    """The most frames of each camera to check in a second, on average."""
+    timeout: Positive = 5
+    out: LocalPath = Path("patchcanary-watch")
+    evidence_megabytes: Positive = 500
+    video: bool = False
+    webhook: Annotated[str, _address("https", "http")] | None = Field(default=None, repr=False)
+    mqtt: Annotated[str, _address("mqtt", "mqtts")] | None = Field(default=None, repr=False)
+    mqtt_topic: str = Field(default="patchcanary", pattern=r"^[^+#\x00]+$")
+    metrics_port: int | None = Field(default=None, ge=1, le=65535)
+    metrics_host: str = "127.0.0.1"
+
+
+def read_config(sources: Sequence[str], options: dict[str, Any]) -> WatchConfig:
+    """From one TOML file, or from sources. The `options` of the command line win over the file."""
+    if len(sources) > 1 or is_live(sources[0]) or not sources[0].lower().endswith(".toml"):
+        return _validated({"cameras": _named(sources), **options}, Path(), "")
+    path = Path(sources[0])
+    values = read_toml(path)
+    if isinstance(model := values.get("detector"), str) and (path.parent / model).exists():
+        values["detector"] = str(path.parent / model)
+    absolute = {key: value.absolute() if isinstance(value, Path) else value for key, value in options.items()}
+    return _validated(values | absolute, path.parent, f"{path}: ")
+
+
+def _named(sources: Sequence[str]) -> dict[str, dict[str, str]]:
+    """A file lends its name. Anything else gets a number, since any part of an address may be a secret."""
+    cameras = {}
+    for number, source in enumerate(sources, 1):
+        if source.lower().endswith(".toml") and not is_live(source):
+            raise PatchcanaryError("a TOML file names all the cameras: give it alone")
+        name = Path(source).stem[:90] if os.path.isfile(source) else ""  # noqa: PTH113
+        name = name if name and name.isprintable() else f"camera{number}"
+        while name in cameras:
+            name += f"-{number}"
+        cameras[name] = {"source": source}
+    return cameras
+
+
+def _validated(values: dict[str, Any], folder: Path, prefix: str) -> WatchConfig:
+    try:
+        return WatchConfig.model_validate(values, context={"folder": folder})
+    except ValidationError as error:
+        # A misspelt key also leaves the right one missing, and the misspelling is the cause.
+        problem = min(error.errors(), key=lambda it: it["type"] != "extra_forbidden")
+    keys = [key for key in problem["loc"] if isinstance(key, str) and key != "[key]"]
+    of_camera = keys[0] == "cameras" and len(keys) > 1
+    where = f"camera {keys[1]!r}" + "".join(f", key {it!r}" for it in keys[2:]) if of_camera else f"key {keys[0]!r}"
+    if problem["type"] == "extra_forbidden":
+        reason = f"is unknown: choose from {', '.join((Camera if of_camera else WatchConfig).model_fields)}"
+    elif problem["type"] in ("model_type", "dict_type") or keys == ["cameras"]:
+        reason = 'must be a table: write [cameras.NAME], and under it source = "..."'
+    elif problem["type"] == "missing":
+        reason = "is missing"
+    else:
+        reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    raise PatchcanaryError(f"{prefix}{where} {reason}")

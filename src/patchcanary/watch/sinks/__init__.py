@@ -1,0 +1,1 @@
+"""Where events go. None of these can hold up the detection."""

@@ -1,0 +1,93 @@
+"""Prometheus metrics at /metrics, and a health check at /health."""
+
+import json
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+
+from patchcanary.core.errors import PatchcanaryError, import_extra
+from patchcanary.watch.post import Post
+from patchcanary.watch.sinks.delivery import Delivery
+
+_STATUSES = ("clean", "attacked", "unchecked")
+_COUNTERS: dict[str, tuple[str, Callable[[Post], float]]] = {
+    "frames_dropped": (
+        "Frames that were not checked",
+        lambda it: it.reader.received - sum(it.counts[s] for s in _STATUSES),
+    ),
+    "incidents": ("Incidents that started", lambda it: it.counts["incident_started"]),
+    "reconnects": ("Returns after a break", lambda it: max(it.counts["camera_online"] - 1, 0)),
+}
+_GAUGES: dict[str, tuple[str, Callable[[Post], float]]] = {
+    "camera_up": ("1 while the camera's frames come and are checked in time", lambda it: it.is_healthy),
+    "open_incidents": ("Incidents that have not ended", lambda it: it.open_incidents),
+    "last_frame_timestamp_seconds": ("When a frame was last checked", lambda it: it.last_frame_time),
+}
+
+
+class Metrics:
+    def __init__(self, host: str, port: int, posts: Sequence[Post], deliveries: Sequence[Delivery]) -> None:
+        self._prometheus = import_extra("prometheus_client", "watch")
+        self._posts, self._deliveries = posts, deliveries
+        self._registry = self._prometheus.CollectorRegistry(auto_describe=False)
+        self._registry.register(self)
+        self._prometheus.ProcessCollector(registry=self._registry)
+        self._latency = self._prometheus.Histogram(
+            "patchcanary_latency_seconds", "Time by stage", ["stage"], registry=self._registry
+        )
+        answer = self._answer
+
+        class Handler(BaseHTTPRequestHandler):
+            timeout = 10
+
+            def do_GET(self) -> None:
+                status, kind, body = answer(self.path.partition("?")[0])
+                self.send_response(status)
+                self.send_header("Content-Type", kind)
+                self.end_headers()
+                self.wfile.write(body)
+
+            def log_message(self, *arguments: Any) -> None:
+                """A scrape is no news."""
+
+        try:
+            self._server = ThreadingHTTPServer((host, port), Handler)
+        except OSError as error:
+            raise PatchcanaryError(f"cannot serve metrics on {host}:{port} ({error.strerror}): name another") from error
+        threading.Thread(target=self._server.serve_forever, args=(0.1,), daemon=True).start()
+
+    def observe(self, stage: str, seconds: float) -> None:
+        self._latency.labels(stage).observe(seconds)
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()
+
+    def collect(self) -> Iterator[Any]:
+        core = import_extra("prometheus_client.core", "watch")
+        frames = core.CounterMetricFamily("patchcanary_frames", "Frames by verdict", labels=["camera_name", "status"])
+        for post in self._posts:
+            for status in _STATUSES:
+                frames.add_metric([post.name, status], post.counts[status])
+        yield frames
+        for kind, table in ((core.CounterMetricFamily, _COUNTERS), (core.GaugeMetricFamily, _GAUGES)):
+            for name, (meaning, value) in table.items():
+                family = kind(f"patchcanary_{name}", meaning, labels=["camera_name"])
+                for post in self._posts:
+                    family.add_metric([post.name], value(post))
+                yield family
+        backlog = core.GaugeMetricFamily("patchcanary_events_waiting", "Events not yet delivered", labels=["sink"])
+        for delivery in self._deliveries:
+            backlog.add_metric([delivery.name], delivery.backlog)
+        yield backlog
+
+    def _answer(self, path: str) -> tuple[int, str, bytes]:
+        if path == "/metrics":
+            return 200, "text/plain; version=0.0.4; charset=utf-8", self._prometheus.generate_latest(self._registry)
+        if path == "/health":
+            running = [post for post in self._posts if post.status != "ended"]
+            healthy = bool(running) and all(post.is_healthy for post in running)
+            body = {"healthy": healthy, "cameras": {post.name: post.status for post in self._posts}}
+            return 200 if healthy else 503, "application/json", json.dumps(body).encode()
+        return 404, "text/plain", b"Try /metrics or /health\n"
