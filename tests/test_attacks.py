@@ -83,7 +83,7 @@ def test_a_toroidal_crop_wraps_around():
 
 
 def test_the_cloth_is_expandable_and_has_no_seam():
-    source = LatentTile(ExpandableGenerator(), np.random.default_rng(0))
+    source = LatentTile(ExpandableGenerator())
     cloth = source.generate(source.tile.repeat(1, 1, 4, 4))[0]
     torch.testing.assert_close(cloth[:, :128, :128], source.picture().repeat(1, 2, 2))
 

@@ -25,7 +25,7 @@ from patchcanary.core.training import Run
 from patchcanary.media.images import read_picture
 
 _LURES = ("dog", "teddy bear", "cat")
-_GENERATOR_SHARE = 0.3
+_GENERATOR_SHARE = 0.8
 
 
 class Preset(BaseModel, frozen=True):
@@ -85,7 +85,12 @@ class Preset(BaseModel, frozen=True):
             yield "Training the patch", 1, attack
             return
         yield "Training the generator", _GENERATOR_SHARE, attack
-        second = replace(attack, source=LatentTile(attack.source, np.random.default_rng(self.seed)))
+        second = replace(
+            attack,
+            source=LatentTile(attack.source),
+            objective=lambda worn: attack.objective(replace(worn, spent=1.0)),
+            full_scale_from=0,
+        )
         yield "Choosing the latent", 1 - _GENERATOR_SHARE, second
 
     def _source(self, start: Tensor | None) -> Source:

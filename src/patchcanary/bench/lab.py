@@ -28,7 +28,7 @@ from patchcanary.bench.testset import TestSet, read_patches
 from patchcanary.core import boxes as geometry
 from patchcanary.core.detections import Predictions
 from patchcanary.core.detector import Detector
-from patchcanary.core.pixels import to_pixels, to_tensor
+from patchcanary.core.pixels import Pixels, to_pixels, to_tensor
 from patchcanary.core.scenes import Scene, Victim
 from patchcanary.core.training import Budget, Progress, Run
 from patchcanary.core.workspace import digest
@@ -115,15 +115,8 @@ class Lab:
             return
         for name in self.test.paired:
             if (pixels := self.test.attacked(name, index)) is not None:
-                yield Case(
-                    name,
-                    plan.renderings[0],
-                    CENTRED,
-                    digest(pixels),
-                    lambda it=pixels: (it, None),
-                    self.detector,
-                    victim,
-                )  # type: ignore[misc]
+                draw = partial(_unmasked, pixels)
+                yield Case(name, plan.renderings[0], CENTRED, digest(pixels), draw, self.detector, victim)
         for name in (it for it in plan.attacks if it in ("per-image", "saliency")):
             yield from (self._made_for(victim, name, area, index, cells) for area in (None, *plan.areas))
 
@@ -204,3 +197,7 @@ def _cell(cells: Cells, key: object, work: Callable[[], Any]) -> Any:
     if (name := digest(key)) not in cells:
         cells[name] = work()
     return cells[name]
+
+
+def _unmasked(pixels: Pixels) -> Drawn:
+    return pixels, None

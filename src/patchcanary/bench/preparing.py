@@ -61,8 +61,9 @@ class Preparation:
         path = self._path(method, ".png", (class_ids, self.plan.minutes))
         if path.exists():
             return path
-        budget, generator = Budget(60 * self.plan.minutes), None
-        if method == "naturalistic" and not (generator := path.with_suffix(".safetensors")).exists():
+        budget = Budget(60 * self.plan.minutes)
+        generator = path.with_suffix(".safetensors") if method == "naturalistic" else None
+        if generator and not generator.exists():
             make_generator(self.plan.train, generator, budget.share(0.4), self.plan.seed, self.progress)
         preset = Preset.model_validate({"method": method, "generator": generator, "seed": self.plan.seed})
         start = natural_reference(self._scenes, class_ids, None) if method == "upc" else None

@@ -40,7 +40,7 @@ def run_bench(
     require_disjoint(plan.train, plan.test)
     tables: dict[str, list[Any]] = defaultdict(list)
     tables["tracks"] = track_rows(Path(plan.tracks), plan, progress) if plan.tracks else []
-    lines, gallery, materials = [], [], []
+    lines, gallery, materials = [], list[Exhibit](), []
     for name in [*plan.detectors] or [None] if plan.test else ():  # type: ignore[list-item]
         lab = Lab(plan, load(name), out, progress)
         numbered = []

@@ -24,7 +24,7 @@ from patchcanary.guard.guard import BATCH, Guard
 from patchcanary.media.photos import load_photos
 from patchcanary.media.sources import find_sources
 
-_FRAMES = 48
+_FRAMES, _WARMING = 48, 16
 
 
 def run_speed(plan: BenchPlan, load: Load, out: Path, progress: Progress = no_progress) -> dict[str, Any]:
@@ -72,6 +72,9 @@ def _timed(guard: Guard, frames: Sequence[Pixels], batch: int, library: Callable
     }
     ways |= {"ultralytics": lambda some: library(some[0])} if library else {}
     seconds: Counter[str] = Counter()
+    # Long enough for a runtime to settle on these shapes, as it has after a camera's first seconds.
+    for frame in frames[:_WARMING] if batch > 1 else ():
+        guard.check(frame)
     for way in ways.values():
         way(frames[:batch])
     guard.examiner.stopwatch.seconds.clear()

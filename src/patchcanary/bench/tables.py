@@ -55,7 +55,7 @@ def _measures(tried: Sequence[Record], clean: Sequence[Record], defence: str, *,
         rates[name] = rate_by_photo((record.photo, record.outcome == outcome) for record in tried)
     recall, alarms, attacked = rates["recall"], rates["false_alarms"], _judged(tried, defence)
     curve = roc([it.score for it in _judged(clean, defence)], [it.score for it in attacked])
-    row = {
+    row: Row = {
         "f1": f1(recall.value, alarms.value) if recall and alarms else None,
         "best_f1": max((f1(hits, misses) for misses, hits in curve), default=None),
         "recall_at_2": max((hits for misses, hits in curve if misses <= 0.02), default=None),

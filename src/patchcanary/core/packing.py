@@ -21,7 +21,7 @@ def in_batches(network: Callable[[Tensor], Any], images: Sequence[Tensor]) -> li
     groups = defaultdict(list)
     for index, image in enumerate(images):
         groups[image.shape].append(index)
-    answers = {}
+    answers: dict[int, Any] = {}
     for members in groups.values():
         batch = network(images[members[0]][None] if len(members) == 1 else _stacked([images[it] for it in members]))
         answers |= {index: batch[row] for row, index in enumerate(members)}

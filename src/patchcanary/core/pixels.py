@@ -34,7 +34,7 @@ def fitted_shape(height: int, width: int, longer_side: int) -> tuple[int, int]:
 
 def scale(pixels: Pixels, height: int, width: int) -> Tensor:
     """As a (3, H, W) uint8 tensor. Antialiased as `resize` is, and several times faster for staying in bytes."""
-    return resize(torch.from_numpy(np.require(pixels, requirements="CW")).permute(2, 0, 1), height, width)
+    return resize(torch.from_numpy(np.require(pixels, requirements=["C", "W"])).permute(2, 0, 1), height, width)
 
 
 def shrink(pixels: Pixels, longer_side: int) -> Pixels:

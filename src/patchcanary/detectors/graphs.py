@@ -51,7 +51,8 @@ class _Function(nn.Module):
 
 def export(function: Callable[[Tensor], Any], owner: nn.Module, example: Tensor, *, any_size: bool = True) -> Graph:
     """The graph of `function`, whose weights are `owner`'s, for batches of any length."""
-    onnx, buffer = import_extra("onnx", "onnx"), io.BytesIO()
+    onnx = import_extra("onnx", "onnx")
+    buffer: Any = io.BytesIO()
     axes = {"images": {0: "batch", 2: "height", 3: "width"} if any_size else {0: "batch"}}
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         module = _Function(function, owner).eval()
@@ -62,7 +63,7 @@ def export(function: Callable[[Tensor], Any], owner: nn.Module, example: Tensor,
             input_names=["images"],
             dynamic_axes=axes,
             opset_version=_OPSET,
-            dynamo=False,  # type: ignore[arg-type]
+            dynamo=False,
         )
     return onnx.load_from_string(buffer.getvalue())
 

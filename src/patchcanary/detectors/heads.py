@@ -78,7 +78,9 @@ def _yolov4(output: Output) -> Predictions:
     anchors = output.first.new_tensor(output.anchors).view(len(levels), 3, 2)
     for level, sizes, reach in zip(levels, anchors, _V4_REACH, strict=False):
         offsets = (level[..., :2].sigmoid() - 0.5) * reach + 0.5
-        centres = (offsets + _cells(*level.shape[1:3], level)[:, :, None]) * output.shape[0] / level.shape[1]
+        centres = (
+            (offsets + _cells(level.shape[1], level.shape[2], level)[:, :, None]) * output.shape[0] / level.shape[1]
+        )
         boxes.append(geometry.around(centres, level[..., 2:4].clamp(max=10).exp() * sizes).flatten(1, 3))
         scores.append((level[..., 5:] * level[..., 4:5]).flatten(1, 3))
     return Predictions(torch.cat(boxes, 1), torch.cat(scores, 1))
@@ -87,7 +89,7 @@ def _yolov4(output: Output) -> Predictions:
 def _region(output: Output) -> Predictions:
     sizes = output.first.new_tensor(output.anchors).view(-1, 2)
     cells = output.first.unflatten(1, (len(sizes), -1)).permute(0, 3, 4, 1, 2)
-    centres = cells[..., :2].sigmoid() + _cells(*cells.shape[1:3], cells)[:, :, None]
+    centres = cells[..., :2].sigmoid() + _cells(cells.shape[1], cells.shape[2], cells)[:, :, None]
     boxes = 32 * geometry.around(centres, cells[..., 2:4].clamp(max=10).exp() * sizes)
     return Predictions(boxes.flatten(1, 3), (cells[..., 5:].softmax(-1) * cells[..., 4:5].sigmoid()).flatten(1, 3))
 

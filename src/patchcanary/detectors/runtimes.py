@@ -3,6 +3,7 @@
 import logging
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -16,6 +17,7 @@ from patchcanary.detectors.graphs import Graph, as_module, first_input
 
 TORCH, ONNXRUNTIME, OPENVINO = RUNTIMES = ("torch", "onnxruntime", "openvino")
 Runner = Callable[[Tensor], list[Tensor]]
+_SPECIAL_SHAPES, _USUAL_FROM = 10, 12
 _FLOAT16 = 10
 """ONNX's number for it."""
 
@@ -90,5 +92,22 @@ def _in_openvino(graph: Graph, half: bool) -> Callable[[Any], Any]:
         "ENABLE_CPU_PINNING": False,
         "PERFORMANCE_HINT": "LATENCY",
     }
-    request = core.compile_model(core.read_model(graph.SerializeToString()), "CPU", settings).create_infer_request()
-    return lambda batch: request.infer([batch], share_inputs=True).to_tuple()
+    model, seen = core.read_model(graph.SerializeToString()), Counter[tuple[int, ...]]()
+    general = core.compile_model(model, "CPU", settings).create_infer_request()
+    special: dict[tuple[int, ...], Any] = {}
+
+    def run(batch: Any) -> Any:
+        """A graph of free shape is planned anew whenever the shape changes, so the usual shapes get their own."""
+        shape = (1, *batch.shape[1:])
+        if model.is_dynamic() and shape not in special and len(special) < _SPECIAL_SHAPES:
+            seen[shape] += len(batch)
+            if seen[shape] >= _USUAL_FROM:
+                fixed = model.clone()
+                fixed.reshape(list(shape))
+                special[shape] = core.compile_model(fixed, "CPU", settings).create_infer_request()
+        if shape not in special:
+            return general.infer([batch], share_inputs=True).to_tuple()
+        each = [special[shape].infer([image[None]], share_inputs=True).to_tuple() for image in batch]
+        return each[0] if len(each) == 1 else [np.concatenate(part) for part in zip(*each, strict=True)]
+
+    return run

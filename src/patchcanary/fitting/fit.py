@@ -83,7 +83,11 @@ def fit(
     textures = Textures([*own_patches, *patches], scenes)
     finder = PatchFinder(trainer.tuned(segmenter.to(detector.device), textures), detector)
     examiner = Examiner(
-        detector, protected, finder, trainer.bank(given, earlier and earlier.bank, textures), settings.candidates
+        detector,
+        protected,
+        finder,
+        trainer.bank(given, earlier.bank if earlier else None, textures),
+        settings.candidates,
     )
 
     seed, victims = workspace.seed, victims_of(scenes, protected)

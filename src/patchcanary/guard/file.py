@@ -49,6 +49,7 @@ class Header(BaseModel, frozen=True):
     canary_framing: Framing
     woodpecker_framing: Framing
     segmenter: SegmenterShape
+    fingerprint_side: int = Field(ge=192, le=640)
     calibration: Calibration
     measured: dict[str, Any] = {}
     """What `fit` printed."""
@@ -65,6 +66,7 @@ class GuardFile:
     def of(cls, examiner: Examiner, calibration: Calibration, measured: dict[str, Any]) -> "GuardFile":
         detector, bank = examiner.detector, examiner.bank
         assert bank is not None
+        fingerprint = Fingerprint.take(detector)
         record = DetectorRecord(
             name=Path(detector.name).name,
             class_names=detector.class_names,
@@ -82,10 +84,11 @@ class GuardFile:
             canary_framing=bank.canary_framing,
             woodpecker_framing=bank.woodpecker_framing,
             segmenter=examiner.finder.segmenter.shape,
+            fingerprint_side=fingerprint.side,
             calibration=calibration,
             measured=measured,
         )
-        return cls(header, bank, examiner.finder.segmenter, Fingerprint.take(detector))
+        return cls(header, bank, examiner.finder.segmenter, fingerprint)
 
     def examiner_for(self, detector: Detector) -> Examiner:
         header = self.header
@@ -140,7 +143,9 @@ class GuardFile:
         )
         prefix = "segmenter."
         weights = {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
-        fingerprint = Fingerprint(tensors["fingerprint.scenes"], tensors["fingerprint.answers"])
+        fingerprint = Fingerprint(
+            tensors["fingerprint.scenes"], tensors["fingerprint.answers"], header.fingerprint_side
+        )
         return cls(header, bank, Segmenter.from_tensors(header.segmenter, weights), fingerprint)
 
 

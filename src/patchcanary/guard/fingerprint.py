@@ -11,13 +11,13 @@ from patchcanary.core import boxes as geometry
 from patchcanary.core.detections import log_odds
 from patchcanary.core.detector import Detector
 from patchcanary.core.pasting import paste
-from patchcanary.core.pixels import GREY, resize
+from patchcanary.core.pixels import GREY
 from patchcanary.probes.bank import Bank
 from patchcanary.probes.presence import presence
 
-TOLERANCE = 0.5
+_TOLERANCE, _TOLERANCE_AT_ANOTHER_SIZE = 0.45, 0.8
 """The largest mean change of an answer, in log-odds."""
-_SCENES, _STORED_SIDE, _SHOWN_SIDE, _MARGIN = 3, 48, 192, 64
+_SCENES, _STORED_SIDE, _SHOWN_SIDE = 2, 48, 192
 _FAINTEST = 1e-7
 
 
@@ -27,22 +27,26 @@ class Fingerprint:
     """(S, 3, H, W) uint8. Stored, so that no later change to a random generator can alter them."""
     answers: Tensor
     """(S, classes): the log-odds of each class's best box."""
+    side: int
+    """Of the grey square that each scene is shown in. As large as a fixed export's input, since padding sways answers."""
 
     @classmethod
-    def take(cls, detector: Detector) -> "Fingerprint":
-        rng = np.random.default_rng(0)
+    def take(cls, detector: Detector, side: int | None = None) -> "Fingerprint":
+        rng, side = np.random.default_rng(0), side or min(max(detector.size, 256), 640)
         noise = [torch.from_numpy(rng.standard_normal((_SCENES, 3, cells, cells))) for cells in (3, 6, 12, 24)]
         layers = [functional.interpolate(layer, _STORED_SIDE, mode="bicubic") for layer in noise]
         scenes = torch.stack(layers).sum(0).sigmoid().mul(255).byte()
-        return cls(scenes, _answers(detector, scenes))
+        return cls(scenes, _answers(detector, scenes, side), side)
 
-    def distance(self, detector: Detector) -> float:
-        return float((_answers(detector, self.scenes) - self.answers).abs().mean())
+    def matches(self, detector: Detector) -> bool:
+        alike = detector.fixed_shape in (None, (self.side, self.side))
+        distance = float((_answers(detector, self.scenes, self.side) - self.answers).abs().mean())
+        return distance <= (_TOLERANCE if alike else _TOLERANCE_AT_ANOTHER_SIZE)
 
 
 def identity(detector: Detector) -> tuple[object, ...]:
     """Tells whether a job that is being resumed still has the same detector."""
-    return detector.size, detector.confidence, round(float(Fingerprint.take(detector).answers.mean()), 2)
+    return detector.size, detector.confidence, round(float(Fingerprint.take(detector, 256).answers.mean()), 2)
 
 
 @torch.no_grad()
@@ -61,10 +65,11 @@ def unseen_canaries(detector: Detector, bank: Bank) -> list[str]:
 
 
 @torch.no_grad()
-def _answers(detector: Detector, scenes: Tensor) -> Tensor:
-    """One scene at a time, in a grey margin: an export of a fixed shape can then only add more grey."""
-    images = (functional.pad(resize(it / 255, _SHOWN_SIDE, _SHOWN_SIDE), (_MARGIN,) * 4, value=GREY) for it in scenes)
-    shown = torch.tensor([[_MARGIN] * 2 + [_MARGIN + _SHOWN_SIDE] * 2]).float()
-    found = (detector(image[None])[0] for image in images)
-    best = [(it.scores * (geometry.ioa(it.boxes, shown) > 0.5)).amax(0) for it in found]
+def _answers(detector: Detector, scenes: Tensor, side: int) -> Tensor:
+    height, width = (max(min(length, side), _SHOWN_SIDE) for length in detector.fixed_shape or (side, side))
+    # On the grid of the coarsest cells, whatever the square's size.
+    corner = (torch.tensor([width, height]) - _SHOWN_SIDE) // 64 * 32
+    shown, grey = torch.cat([corner, corner + _SHOWN_SIDE]).float(), torch.full((3, height, width), GREY)
+    found = (detector(paste(grey, scene / 255, shown)[None])[0] for scene in scenes)
+    best = [(it.scores * (geometry.ioa(it.boxes, shown[None]) > 0.5)).amax(0) for it in found]
     return log_odds(torch.stack(best).clamp(min=_FAINTEST))

@@ -6,7 +6,7 @@ from patchcanary.core.detector import Detector
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import ASSETS
 from patchcanary.guard.file import GuardFile
-from patchcanary.guard.fingerprint import TOLERANCE, unseen_canaries
+from patchcanary.guard.fingerprint import unseen_canaries
 
 STARTERS = ASSETS / "starters"
 
@@ -15,7 +15,7 @@ def mismatch(stored: GuardFile, detector: Detector) -> str | None:
     """Why this guard is not for this detector, if it is not."""
     if stored.header.detector.class_names != detector.class_names:
         return "has other classes"
-    if stored.fingerprint.distance(detector) > TOLERANCE:
+    if not stored.fingerprint.matches(detector):
         return "gives other answers"
     if missed := unseen_canaries(detector.with_settings(confidence=stored.header.detector.confidence / 2), stored.bank):
         return f"does not see the {missed[0]} canary"

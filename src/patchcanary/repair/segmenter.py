@@ -3,6 +3,7 @@
 import copy
 import json
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -78,7 +79,8 @@ class Segmenter(nn.Module):
     def fused(self) -> "Segmenter":
         """A faster copy, for inference only, with batch norm folded into the convolutions."""
         other = copy.deepcopy(self).eval()
-        for block in (it for it in other.modules() if isinstance(it, nn.Sequential)):
+        blocks: list[Any] = [*other.encoder, *other.decoder]
+        for block in blocks:
             for index in (0, 3):
                 block[index], block[index + 1] = fuse_conv_bn_eval(block[index], block[index + 1]), nn.Identity()
         other.to(memory_format=torch.channels_last)

@@ -66,8 +66,8 @@ class Post:
         return self.status in ("clean", "attacked") and self._late_at is None and not self._is_late(time.monotonic())
 
     @property
-    def open_incidents(self) -> int:
-        return len(self._places.incidents)
+    def incidents(self) -> list[Place]:
+        return self._places.incidents
 
     @property
     def rate(self) -> float:

@@ -81,7 +81,8 @@ class LiveReader:
     is_live, finished = True, False
 
     def __init__(self, source: str, fps: float | None, timeout: float, on_frame: Callable[[], None]) -> None:
-        self.received, self.error = 0, None
+        self.received = 0
+        self.error: str | None = None
         self._source, self._fps, self._timeout, self._on_frame = source, fps, timeout, on_frame
         self._newest: tuple[Any, int, float] | None = None
         self._taken, self._due = -1, 0.0

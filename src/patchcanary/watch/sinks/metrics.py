@@ -21,7 +21,7 @@ _COUNTERS: dict[str, tuple[str, Callable[[Post], float]]] = {
 }
 _GAUGES: dict[str, tuple[str, Callable[[Post], float]]] = {
     "camera_up": ("1 while the camera's frames come and are checked in time", lambda it: it.is_healthy),
-    "open_incidents": ("Incidents that have not ended", lambda it: it.open_incidents),
+    "open_incidents": ("Incidents that have not ended", lambda it: len(it.incidents)),
     "last_frame_timestamp_seconds": ("When a frame was last checked", lambda it: it.last_frame_time),
 }
 
