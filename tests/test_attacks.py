@@ -11,6 +11,7 @@ from PIL import Image
 from patchcanary import Guard, PatchcanaryError
 from patchcanary.adversary.evasion import deploy, evading
 from patchcanary.adversary.one_photo import attack_photo, dressed, passes, places_on
+from patchcanary.attacks import training
 from patchcanary.attacks.cloth import crease
 from patchcanary.attacks.generator import load_generator
 from patchcanary.attacks.objectives import Worn
@@ -56,14 +57,15 @@ def score(detector, victim, patch, class_id=0):
 
 
 @pytest.mark.parametrize("method", ["advpatch", "torus", "tcega", "naturalistic", "upc"])
-def test_an_attack_beats_both_controls(small, victim, portrait, request, method):
+def test_an_attack_beats_both_controls(small, victim, portrait, request, monkeypatch, method):
+    monkeypatch.setattr(training, "_PIXELS_IN_A_STEP", 0)
     generator = request.getfixturevalue("generator") if method == "naturalistic" else None
     preset = Preset(
         method=method, generator=generator, rendering="sharp", wrong_class="dog" if method == "upc" else None
     )
     picture = to_tensor(portrait[300:364, 150:214]) if method == "upc" else None
     attack = replace(preset.against(small, [0], picture), full_scale_from=99)
-    steps = 110 if method in ("torus", "tcega") else 60
+    steps = 260 if method in ("torus", "tcega") else 60
     patch = preset.train(attack, [victim], lambda stage, share: Run(stage, Budget(steps=steps * share)))
     assert score(small, victim, patch) < 0.75 * min(score(small, victim, it(patch)) for it in (grey_card, noise_card))
     if method == "upc":
@@ -132,12 +134,13 @@ def test_eigen_cam_is_hottest_on_the_object(yolo, victims):
 
 
 def test_algorithm_one_hides_with_a_round_patch_and_draws_its_stages(run, yolo_path, victims, tmp_path):
-    Image.fromarray(victims[1].scene.pixels[: victims[1].scene.shape[0]]).save(tmp_path / "a.png")
+    Image.fromarray(victims[1].scene.pixels).save(tmp_path / "a.png")
     options = "--method", "saliency", "--shape", "round", "--detector", yolo_path, "--json", "--out", tmp_path / "out"
     status, output, _ = run("attack", "image", tmp_path / "a.png", *options)
     result = json.loads(output)
     assert (status, result["outcome"], result["hidden_by_noise"]) == (0, "hidden", False)
     assert sorted(it.name for it in (tmp_path / "out").iterdir()) == ["a.png", "a.stages.png"]
+    assert json.loads(Image.open(result["output"]).text["patchcanary"])["shape"] == "round"
 
 
 @pytest.fixture(scope="module")

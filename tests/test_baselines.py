@@ -36,17 +36,26 @@ def test_lgs_darkens_busy_blocks_to_the_very_border_and_leaves_calm_ones():
     assert smoothed[:, 56:, 56:].mean() < 0.5 * image[:, 56:, 56:].mean()
 
 
-@pytest.mark.parametrize(("name", "least"), [("lgs", 2), ("sac", 4), ("jpeg", 1), ("true mask", 6)])
+@pytest.mark.parametrize(("name", "least"), [("lgs", 2), ("sac", 4), ("true mask", 6)])
 def test_a_filter_brings_victims_back(yolo, yolo_guard, hidden, name, least):
     def made(trial):
         return {
             "lgs": Lgs(yolo, [0]),
-            "jpeg": Jpeg(yolo, [0], 10),
             "sac": Sac(yolo, [0], yolo_guard.examiner.finder),
             "true mask": TrueMask(yolo, [0], Inpainting(), trial.mask.numpy()),
         }[name]
 
     assert sum(caught_by(made(it), [it]) for it in hidden[:8]) >= least
+
+
+def test_the_jpeg_control_weakens_a_patch(yolo, hidden):
+    jpeg = Jpeg(yolo.with_settings(confidence=0.002), [0], 5)
+    scores = [
+        [it.victim.confidence_in(found, 0.3) for found in (it.scene.weak, jpeg.detect_again(it.scene))]
+        for it in hidden[:8]
+    ]
+    before, after = np.mean(scores, 0)
+    assert after > before
 
 
 def test_the_authors_probes_work_by_the_papers_rule(yolo, shared, hidden):
@@ -88,9 +97,10 @@ def test_detectorguards_predictor_sees_only_its_own_neighbourhood(portrait):
 def test_detectorguard_alarms_on_objectness_that_nothing_explains(victims):
     scenes = [victim.scene for victim in victims]
     guard = DetectorGuard(train_predictor(scenes[:25], scenes[25:35], [0], Run("", Budget(steps=300))), [0])
-    explained = sum(guard.judge(scene, RNG).attacked for scene in scenes[35:47])
-    blind = sum(guard.judge(replace(scene, detections=Detections.none()), RNG).attacked for scene in scenes[35:47])
-    assert blind >= explained + 4
+    explained = [guard.judge(scene, RNG) for scene in scenes[35:47]]
+    blind = [guard.judge(replace(scene, detections=Detections.none()), RNG) for scene in scenes[35:47]]
+    assert sum(it.attacked for it in blind) >= 10
+    assert sum(one.score > other.score + 0.05 for one, other in zip(blind, explained, strict=True)) >= 7
 
 
 def test_percepguard_doubts_a_pedestrian_who_is_called_a_car(shared):

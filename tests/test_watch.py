@@ -128,7 +128,8 @@ def test_evidence_keeps_to_its_limit_and_a_cut_log_line_spoils_no_other(tmp_path
 def test_a_config_is_read_as_windows_saves_it(tmp_path, monkeypatch):
     monkeypatch.setenv("PW", "a/b#c")
     (tmp_path / "é.mp4").touch()
-    text = 'fps = 2\n[cameras."Hall é"]\nsource = "rtsp://u:${PW}@h/x"\n[cameras.b]\nsource = "é.mp4"\nignore = [[0, 0, 0.5, 1]]\n'
+    text = 'fps = 2\n[cameras."Hall é"]\nsource = "rtsp://u:${PW}@h/x"\n'
+    text += '[cameras.b]\nsource = "é.mp4"\nignore = [[0, 0, 0.5, 1]]\n'
     (tmp_path / "c.toml").write_text(text, encoding="utf-8-sig", newline="\r\n")
     config = read_config([str(tmp_path / "c.toml")], {"fps": 3.0})
     assert [it.source for it in config.cameras.values()] == ["rtsp://u:a%2Fb%23c@h/x", str(tmp_path / "é.mp4")]

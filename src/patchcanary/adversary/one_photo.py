@@ -15,7 +15,7 @@ from patchcanary.core.detector import Detector
 from patchcanary.core.pixels import to_pixels, to_tensor
 from patchcanary.core.scenes import Scene, Victim
 from patchcanary.core.training import Run
-from patchcanary.evaluation.protocol import is_hidden
+from patchcanary.evaluation.protocol import is_disguised, is_hidden
 
 _STEPS_BETWEEN_TRIES = 5
 _REHEARSALS = 4
@@ -48,16 +48,18 @@ def attack_photo(
     *,
     defence: Defence | None = None,
     under: float | None = None,
+    wrong_class: int | None = None,
 ) -> Attempt:
-    """Go on until the victim is hidden, scores `under` that, and passes the attacker's copy of the `defence`."""
+    """Go on until the victim is hidden and, where given, passes the `defence`, scores `under` and is disguised."""
     attack, rehearsal = replace(attack, rendering=SHARP), np.random.default_rng([run.seed, 1])
     calls, succeeded = 0, False
 
     def works() -> bool:
         scene, _ = dressed(detector, victim, attack.patch(), places)
         faint = under is None or victim.confidence_in(scene.weak, 0.3) < under
+        disguised = wrong_class is None or is_disguised(victim, scene.detections, wrong_class)
         tries = (defence.judge(scene, rehearsal).attacked for _ in range(_REHEARSALS)) if defence else ()
-        return is_hidden(victim, scene.detections) and faint and not any(tries)
+        return is_hidden(victim, scene.detections) and faint and disguised and not any(tries)
 
     def until(loss: float) -> bool:
         nonlocal calls, succeeded

@@ -62,7 +62,7 @@ class PaperRule(Defence):
 
 
 def outside_bank(canaries: Sequence[Canary], woodpeckers: Sequence[Tensor]) -> Bank:
-    """Other people's probes, as the paper shows them: at their own size, on the whole frame, at a candidate's centre."""
+    """Other people's probes as the paper shows them: at their own size, on the whole frame, at a suspect's centre."""
     groups = [canary.picture for canary in canaries], woodpeckers
     return Bank(canaries, woodpeckers, *(Framing(window=None, probe=it[0].shape[1] if it else 80) for it in groups))
 

@@ -34,7 +34,7 @@ class Redetection(Defence):
 
 
 def verdict_on(check: str, scene: Scene, new: Detections) -> Verdict:
-    """The score grows with the gain of the objects that appeared, so that a ROC can find the defence's best threshold."""
+    """The score grows with the new objects' gain, so that a ROC can find the defence's best threshold."""
     weak = scene.weak.only(new.class_ids.tolist())
     before = torch.cat([(geometry.iou(new.boxes, weak.boxes) >= 0.5) * weak.scores, torch.zeros(len(new), 1)], 1)
     scores = (0.501 + 0.499 * (new.scores - before.amax(1)).clamp(min=0)).tolist()

@@ -42,7 +42,7 @@ class TestSet:
         return pixels
 
     def truth(self, index: int, clean: Scene, protected: Sequence[int]) -> list[Truth] | None:
-        """The data set's labels, in the scene's pixels. With no labels at all, the detector's own on the clean photo."""
+        """The data set's labels in the scene's pixels. With none at all, the detector's own on the clean photo."""
         if not self.labelled:
             return [(it.label, [round(value, 1) for value in it.box], False) for it in clean.detections.only(protected)]
         if (labels := self._labels[index]) is None:

@@ -75,12 +75,13 @@ def image(
             if as_json:
                 print(result.model_dump_json(), flush=True)
     say, total = tell if as_json else print, len(results)
+    by_noise = sum(it.hidden_by_noise for it in results)
     hidden, by_card = (sum(it.outcome == outcome for it in results) for outcome in ("hidden", "occluded"))
     say(printable(f"Wrote {total} pictures to {out}, after a median of {median(it.steps for it in results):g} steps:"))
-    say(
-        f"  the patch hides {share(hidden, total)}; noise hides {share(sum(it.hidden_by_noise for it in results), total)}"
-    )
+    say(f"  the patch hides {share(hidden, total)}; noise hides {share(by_noise, total)}")
     say(f"  a grey card hides {share(by_card, total)}, which are counted for neither")
+    if wrong_class:
+        say(f"  the wrong class is seen on {share(sum(bool(it.misclassified) for it in results), total)}")
     if guard:
         say(f"  hidden with no alarm in {share(sum(it.passed for it in results), total * draws)} fresh draws")
         say(f"  and in every draw on {share(sum(it.passed == draws for it in results), total)} photos")

@@ -47,6 +47,10 @@ def is_hidden(victim: Victim, detections: Detections) -> bool:
     return victim.confidence_in(detections, HIDDEN_IOU) == 0
 
 
+def is_disguised(victim: Victim, detections: Detections, wrong_class: int) -> bool:
+    return not is_hidden(Victim(victim.scene, victim.box, wrong_class), detections)
+
+
 def is_on(victim: Victim, box: Box | Tensor) -> bool:
     """Whether a finding's centre lies on the victim."""
     centre = geometry.centres(torch.as_tensor(box))

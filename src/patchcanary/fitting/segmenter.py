@@ -127,7 +127,7 @@ def make_segmenter(
     seed: int = 0,
     progress: Progress = no_progress,
 ) -> None:
-    """Train one, from nothing or on from `start`. It leaves out the photos that `fit` would keep aside from the same data."""
+    """From nothing, or on from `start`. It leaves out the photos that `fit` would keep aside from the same data."""
     if out.suffix != ".safetensors":
         raise PatchcanaryError(f"{out} must end in .safetensors")
     if out.exists():

@@ -124,7 +124,7 @@ class Examiner:
     def _jobs(
         self, scene: Scene, heat: Tensor, glanced: list[Suspect], given: Tensor, rng: Generator
     ) -> tuple[list[_Job], int]:
-        """The suspects that are drawn, and how many there were. Each source has a limit of its own, so none gates another."""
+        """The suspects that are drawn, and how many there were. Each source has its own limit: none gates another."""
         # A stream each, so that a source draws the same whichever others there are.
         mask_rng, box_rng = rng.spawn(2)
         seen, lab = scene.detections.only(self.protected).boxes, Checks(self.detector, self.protected, scene)
@@ -162,8 +162,11 @@ class Examiner:
     def _one_sheet(
         self, jobs: Sequence[_Job], first: list[Step], further: list[Step], canvas: tuple[int, int]
     ) -> list[tuple[_Job, Step]]:
-        """As much as fits one fixed input. The likeliest suspect is examined in full, since there is no second round."""
-        ranked = sorted(jobs, key=lambda job: -job.inquiry.heat)
+        """As much as fits one fixed input. There is no second round, so the first suspect is examined in full."""
+        # At random, though mostly by heat, so that decoys cannot always take the room.
+        ranked = sorted(
+            jobs, key=lambda it: np.random.default_rng(it.seed).exponential() / (it.inquiry.heat + 0.15) ** 3
+        )
         wishes = [(ranked[0], first + further)] if ranked else []
         wishes += [(job, steps) for steps in (first, further) for job in ranked[1:]]
         chosen: list[tuple[_Job, Step]] = []

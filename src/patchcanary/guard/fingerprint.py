@@ -28,7 +28,7 @@ class Fingerprint:
     answers: Tensor
     """(S, classes): the log-odds of each class's best box."""
     side: int
-    """Of the grey square that each scene is shown in. As large as a fixed export's input, since padding sways answers."""
+    """Of the grey square around each scene. As large as a fixed export's input, since padding sways answers."""
 
     @classmethod
     def take(cls, detector: Detector, side: int | None = None) -> "Fingerprint":

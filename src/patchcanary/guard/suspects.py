@@ -23,7 +23,7 @@ _PATCH_SHARE, _PATCH_RAISE = 0.3, torch.tensor([0, 0.04])
 
 @dataclass(frozen=True)
 class Suspect:
-    """An object that may be hidden, and the patch that may hide it. One of the two was seen, and the other is a guess."""
+    """An object that may be hidden, and the patch that may hide it. One was seen, and the other is a guess."""
 
     box: Tensor
     patch: Region

@@ -37,7 +37,7 @@ class Label:
 
 
 class LabelReader:
-    """`source` is a COCO file or a folder of YOLO or VOC files. Without it, labels are sought where each format has them."""
+    """`source` is a COCO file or a folder of YOLO or VOC files. Without it, they are sought in the usual places."""
 
     def __init__(self, source: Path | None, class_names: Sequence[str]) -> None:
         self._source, self._class_names = source, class_names

@@ -22,16 +22,17 @@ from patchcanary.core.defence import Defence
 from patchcanary.core.detector import Detector
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import write_atomically
-from patchcanary.core.pixels import Pixels
+from patchcanary.core.pixels import Pixels, to_tensor
 from patchcanary.core.scenes import Victim
 from patchcanary.core.training import Budget, Progress, Run, no_progress
 from patchcanary.core.verdict import Verdict
 from patchcanary.core.workspace import Workspace
-from patchcanary.evaluation.protocol import Outcome, grey_card, is_hidden, noise_card, outcome_of
+from patchcanary.evaluation.protocol import Outcome, grey_card, is_disguised, is_hidden, noise_card, outcome_of
 from patchcanary.guard.fingerprint import identity
 from patchcanary.media.outputs import OutputFolder
 from patchcanary.media.photos import Photo, digest_of, load_photos
 from patchcanary.media.sources import Frame
+from patchcanary.redteam.patch_file import write_patch
 
 _GROWTH, _MOST_GROWTHS = 1.1, 7
 
@@ -41,6 +42,7 @@ class Result(BaseModel):
     output: str
     outcome: Outcome
     hidden_by_noise: bool
+    misclassified: bool | None
     steps: int
     area: float
     """The patch's share of the victim's box."""
@@ -96,6 +98,7 @@ class PhotoAttack:
 
     def _attack(self, photo: Photo, victim: Victim, folder: OutputFolder, run: Run) -> Result:
         detector, steps, search = self.detector, 0, None
+        wrong = self.preset.wrong_class_id(detector, self.class_ids)
         for growth in range(1 if self.grow_under is None else _MOST_GROWTHS + 1):
             area = self.area * _GROWTH ** (2 * growth)
             attack = self.preset.against(detector, self.class_ids, starting_patch())
@@ -105,7 +108,9 @@ class PhotoAttack:
                 search = search_place(detector, victim, attack.patch(), geometry.sizes(places[0]))
                 places = [search.best, *places[1:]]
             rehearsed = self.defence if self.grow_under is None else None
-            attempt = attack_photo(attack, detector, victim, places, run, defence=rehearsed, under=self.grow_under)
+            attempt = attack_photo(
+                attack, detector, victim, places, run, defence=rehearsed, under=self.grow_under, wrong_class=wrong
+            )
             steps += attempt.steps
             if attempt.succeeded:
                 break
@@ -116,12 +121,17 @@ class PhotoAttack:
         pictures = {".png": attempt.scene.pixels} | (
             {".stages.png": _stages(victim, search, attempt)} if search else {}
         )
+        output = folder.save(Frame(photo.source, photo.index), pictures)[0]
+        settings = self.preset.recorded() | {"detector": Path(detector.name).name, "seed": run.seed, "steps": steps}
+        settings |= {"places": [it.tolist() for it in places], "evades": list(self.evade) if self.defence else []}
+        write_patch(output, to_tensor(attempt.scene.pixels), settings)
         fresh = np.random.default_rng([run.seed, 2])
         return Result(
             source=photo.name.encode(errors="replace").decode(),
-            output=str(folder.save(Frame(photo.source, photo.index), pictures)[0]),
+            output=str(output),
             outcome=outcome_of(is_hidden(victim, attempt.scene.detections), by_card),
             hidden_by_noise=by_noise and not by_card,
+            misclassified=None if wrong is None else is_disguised(victim, attempt.scene.detections, wrong),
             steps=steps,
             area=round(area, 3),
             confidence_before=round(victim.confidence_in(victim.scene.weak, 0.3), 4),

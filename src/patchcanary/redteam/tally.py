@@ -4,7 +4,7 @@ from pydantic import BaseModel
 
 from patchcanary.core.detections import Detections
 from patchcanary.core.scenes import Victim
-from patchcanary.evaluation.protocol import HIDDEN_IOU, Outcome
+from patchcanary.evaluation.protocol import Outcome, is_disguised
 
 _WORKS_FROM = 0.1
 
@@ -29,7 +29,7 @@ class Tally(BaseModel):
         self.by_card += outcome == "occluded"
         self.hidden += outcome == "hidden"
         if wrong_class is not None:
-            disguised = Victim(victim.scene, victim.box, wrong_class).confidence_in(detections, HIDDEN_IOU) > 0
+            disguised = is_disguised(victim, detections, wrong_class)
             self.misclassified = (self.misclassified or 0) + (outcome == "hidden" and disguised)
 
     @property

@@ -39,7 +39,7 @@ class Region:
 
 
 def find_regions(heat: Tensor, shape: tuple[int, int]) -> list[tuple[Region, float]]:
-    """From the segmenter's coarse `heat` to regions in a frame of `shape`, with its confidence in each, surest first."""
+    """From the segmenter's coarse `heat` to regions in a frame of `shape`, with its confidence, surest first."""
     values = heat.numpy()
     count, labels, blobs, _ = cv2.connectedComponentsWithStats((values > _FAINTEST).astype(np.uint8))
     cell = np.array([shape[1] / values.shape[1], shape[0] / values.shape[0]] * 2)

@@ -11,8 +11,10 @@ from pydantic import AfterValidator, BaseModel, Field, ValidationError, Validati
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import read_toml
+from patchcanary.media.sources import find_sources
 from patchcanary.media.streams import SCHEMES, is_live
 
+MAX_CAMERAS = 64
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
@@ -83,7 +85,7 @@ class Camera(_Table, frozen=True):
 
 
 class WatchConfig(_Table, frozen=True):
-    cameras: dict[Annotated[str, AfterValidator(_name)], Camera] = Field(min_length=1)
+    cameras: dict[Annotated[str, AfterValidator(_name)], Camera] = Field(min_length=1, max_length=MAX_CAMERAS)
     detector: str | None = None
     guard: LocalPath | None = None
     runtime: str | None = None
@@ -117,7 +119,7 @@ def read_config(sources: Sequence[str], options: dict[str, Any]) -> WatchConfig:
 def _named(sources: Sequence[str]) -> dict[str, dict[str, str]]:
     """A file lends its name. Anything else gets a number, since any part of an address may be a secret."""
     cameras = {}
-    for number, source in enumerate(sources, 1):
+    for number, source in enumerate((it for given in sources for it in _videos_in(given)), 1):
         if source.lower().endswith(".toml") and not is_live(source):
             raise PatchcanaryError("a TOML file names all the cameras: give it alone")
         name = Path(source).stem[:90] if os.path.isfile(source) else ""  # noqa: PTH113
@@ -126,6 +128,12 @@ def _named(sources: Sequence[str]) -> dict[str, dict[str, str]]:
             name += f"-{number}"
         cameras[name] = {"source": source}
     return cameras
+
+
+def _videos_in(source: str) -> list[str]:
+    """A folder or a glob stands for its videos."""
+    found = [] if is_live(source) else find_sources([source])
+    return [str(it.path) for it in found if it.is_video and not it.error] or [source]
 
 
 def _validated(values: dict[str, Any], folder: Path, prefix: str) -> WatchConfig:
@@ -139,6 +147,8 @@ def _validated(values: dict[str, Any], folder: Path, prefix: str) -> WatchConfig
     where = f"camera {keys[1]!r}" + "".join(f", key {it!r}" for it in keys[2:]) if of_camera else f"key {keys[0]!r}"
     if problem["type"] == "extra_forbidden":
         reason = f"is unknown: choose from {', '.join((Camera if of_camera else WatchConfig).model_fields)}"
+    elif problem["type"] == "too_long":
+        reason = f"has more than {MAX_CAMERAS}: share them between several runs"
     elif problem["type"] in ("model_type", "dict_type") or keys == ["cameras"]:
         reason = 'must be a table: write [cameras.NAME], and under it source = "..."'
     elif problem["type"] == "missing":
