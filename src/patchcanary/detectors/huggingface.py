@@ -48,7 +48,8 @@ class HuggingFaceDetector(Detector):
                 )
         except (OSError, ValueError) as error:
             raise PatchcanaryError(
-                # RT-DETR stretches every frame to one shape, and a small window has fewer cells than it has queries.
+                f"cannot load {name!r}: give a .pt or .onnx file, or a Hugging Face name or folder "
+                f"({first_line(error)})"
             ) from error
         if report["missing_keys"]:
             raise PatchcanaryError(f"{name} lacks some of its weights: give a trained object detector")
