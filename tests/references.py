@@ -75,7 +75,7 @@ def nms_free(fixture, folder):
             level[-1].weight.mul_(0.05)
             level[-1].bias.normal_(-2, 0.02)
     model.save(folder / "m.pt")
-    path = YOLO(folder / "m.pt").export(format="onnx", simplify=False, imgsz=160, nms=False)
+    path = YOLO(folder / "m.pt").export(format="onnx", simplify=False, imgsz=160, nms=False, dynamic=True)
     detector = load_detector(path, device="cpu")
     detector = detector.with_settings(confidence=float(detector.look(fixture("portrait")).weak.scores.median()))
     return Pair(

@@ -51,6 +51,11 @@ def test_a_batch_changes_no_frames_detections(pair, portrait):
     torch.testing.assert_close(together.scores.topk(3).values, alone.scores.topk(3).values, atol=1e-3, rtol=0)
 
 
+def test_the_guards_windows_fit(pair):
+    answers = pair.detector.on_windows([torch.full((3, *shape), 0.5) for shape in ((96, 96), (160, 160), (50, 160))])
+    assert [it.scores.shape[1] for it in answers] == [len(pair.detector.class_names)] * 3
+
+
 def test_gradients_reach_the_pixels(pair):
     images = torch.rand(2, 3, 100, 130, generator=torch.Generator().manual_seed(0), requires_grad=True)
     predictions = pair.detector(images)

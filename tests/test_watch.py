@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -13,13 +14,14 @@ from patchcanary import PatchcanaryError, Verdict
 from patchcanary.cli.watch import status_table
 from patchcanary.core import boxes as geometry
 from patchcanary.core.verdict import Lead
+from patchcanary.watch import post as post_module
 from patchcanary.watch.archive import Archive
 from patchcanary.watch.config import read_config
 from patchcanary.watch.events import Event
 from patchcanary.watch.habits import Habits
 from patchcanary.watch.incidents import Places
 from patchcanary.watch.post import Post
-from patchcanary.watch.readers import FileReader, Shot
+from patchcanary.watch.readers import FileReader, Lag, Shot
 from patchcanary.watch.tracks import Tracker
 
 BLACK = np.zeros((100, 200, 3), np.uint8)
@@ -61,6 +63,25 @@ def test_a_walking_attacker_is_one_incident_and_scattered_alarms_are_none():
     assert changes([[lead(150 * (index % 4), 9)] for index in range(40)]) == []
     assert changes([[lead(0, 9)], [], [], []] * 10) == []
     assert changes([[lead(0, 3), lead(2, 2), lead(300, 3)]] * 5) == [(2, True), (2, True)]
+
+
+def test_a_faint_lead_where_the_attacker_was_does_not_split_the_incident():
+    assert changes([[lead(25 * index, 3), lead(25 * index - 25, -2)] for index in range(12)], step=0.4) == [(2, True)]
+
+
+def test_frames_that_queue_up_are_late_and_a_drifting_clock_is_not():
+    slow, drifting = Lag(), Lag()
+    assert [slow.of(second / 2, second) for second in range(11)][-1] == pytest.approx(5, abs=0.1)
+    assert max(drifting.of(0.999 * second, second) for second in range(0, 100_000, 10)) == 0
+
+
+@pytest.mark.parametrize(("fps", "told"), [(5, 1), (0.6, 0)])
+def test_a_camera_that_is_checked_far_under_its_budget_is_behind(monkeypatch, fps, told):
+    post = Post("a", SimpleNamespace(is_live=True, error=None), Habits(), [0], None, fps)
+    for check in range(15):
+        monkeypatch.setattr(post_module, "time", SimpleNamespace(monotonic=lambda at=1.8 * check: at, time=lambda: 0))
+        list(post.take_in(Shot(BLACK, 45 * check, 1.8 * check, None), Verdict("clean", image=BLACK)))
+    assert (post.counts["falling_behind"], post.status == "behind", post.counts["dropped"]) == (told, told, 44 * 14)
 
 
 def test_a_camera_that_is_checked_seldom_still_gives_an_incident():
@@ -150,6 +171,7 @@ def test_a_config_is_read_as_windows_saves_it(tmp_path, monkeypatch):
         ('[cameras]\ndoor = "rtsp://u:hunter2@h"', "camera 'door' must be a table"),
         ('webhook = "hunter2"\n[cameras.door]\nsource = "0"', "key 'webhook' must be https://"),
         ("[cameras.door]\nsource = rtsp://u:hunter2@h", "line 2"),
+        ('[cameras.door]\nsource = "0"\nclean = "http://u:hunter2@h/a.mp4"', "key 'clean' must be a path"),
         ("", "key 'cameras'"),
     ],
 )

@@ -20,6 +20,8 @@ from patchcanary.core.picture import LearnedPicture
 from patchcanary.core.pixels import GREY, resize, to_tensor
 from patchcanary.core.scenes import Scene, Victim
 from patchcanary.core.training import Run, optimise
+from patchcanary.guard.suspects import explained
+from patchcanary.probes.presence import presence
 
 SIDE, BORDER = 416, 64
 """The framed input, and the frame's width in it."""
@@ -71,13 +73,14 @@ def train_frame(
             found = Udf(detector, protected, frame().detach()).predict(worn)
             return visibility(found, victim.box[None], protected, detector.confidence)
         with torch.no_grad():
-            wanted = plain.predict(image).scores[..., list(protected)]
-        got = (
-            Udf(detector, protected, frame())
-            .predict(worn if rng.random() < 0.75 else image)
-            .scores[..., list(protected)]
-        )
-        return functional.binary_cross_entropy_with_logits(log_odds(got), wanted, reduction="sum") / 10
+            clean = detector.select(plain.predict(image)[0]).only(protected)
+        found = Udf(detector, protected, frame()).predict(worn if rng.random() < 0.75 else image)
+        # By box and not by row, since the rows of two passes need not be the same objects.
+        each = Predictions(found.boxes.expand(len(clean), -1, -1), found.scores.expand(len(clean), -1, -1))
+        missing = functional.softplus(1 - presence(each, clean.boxes, clean.class_ids, softness=0.3)).sum()
+        new = ~explained(found.boxes[0].detach(), torch.cat([clean.boxes, victim.box[None]]))
+        invented = log_odds(found.scores[0][:, list(protected)].amax(1)).where(new, -30.0).max()
+        return missing + functional.softplus(invented + 1)
 
     def project(spent: float) -> None:
         frame.project()

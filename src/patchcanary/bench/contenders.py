@@ -24,7 +24,7 @@ from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.core.scenes import Scene
 from patchcanary.core.verdict import Verdict
 from patchcanary.core.workspace import digest
-from patchcanary.guard.evidence import CANARY, CHECKS, WOODPECKER
+from patchcanary.guard.evidence import CANARY, CHECKS, REPAIR, WOODPECKER
 from patchcanary.guard.examiner import Examiner
 from patchcanary.guard.guard import Guard
 from patchcanary.guard.suspects import CandidateRule
@@ -90,6 +90,8 @@ def contender(name: str, guard: Guard, prepare: Preparation) -> Contender:
 
 def _ours(head: str, options: dict[str, str], guard: Guard, prepare: Preparation) -> tuple[Defence, object]:
     kind, _, rate = head.partition("@")
+    if rate and kind in _RULES:
+        raise ValueError("it takes no rate")
     if kind == GREY_SQUARE:
         kind, options["block"] = WOODPECKER, "grey"
     if kind not in (GUARD, *_RULES) and not {check.strip() for check in kind.split(",")} <= set(CHECKS):
@@ -105,16 +107,14 @@ def _ours(head: str, options: dict[str, str], guard: Guard, prepare: Preparation
         examiner, calibration = replace(other.examiner, protected=guard.protected), other.calibration
     tau = float(options.pop("tau", 0))
     examiner = _altered(examiner, options)
-    checks = options.pop("checks", None) if kind in (GUARD, *_RULES) else kind
+    checks = options.pop("checks", REPAIR if prepare.plan.salient else None) if kind in (GUARD, *_RULES) else kind
     defence: Guard | PaperRule
     if kind in _RULES[1:]:
         defence = deploy(Guard(examiner, calibration), kind)
         assert isinstance(defence, PaperRule)
-        wanted = Guard(examiner, calibration, checks=checks).checks
-        unused = {
-            f"{field}s": () for check, field in ((CANARY, "canarie"), (WOODPECKER, "woodpecker")) if check not in wanted
-        }
-        defence.bank = replace(defence.bank, **unused)  # type: ignore[arg-type]
+        wanted, bank = Guard(examiner, calibration, checks=checks).checks, defence.bank
+        bank = bank if CANARY in wanted else replace(bank, canaries=())
+        defence.bank = bank if WOODPECKER in wanted else replace(bank, woodpeckers=())
         defence.candidates = _at(defence.candidates, tau)
     else:
         examiner = replace(examiner, candidates=_at(examiner.candidates, tau))
@@ -124,7 +124,7 @@ def _ours(head: str, options: dict[str, str], guard: Guard, prepare: Preparation
         examiner.bank,
         examiner.candidates,
         examiner.glance,
-        examiner.filler.name,
+        prepare.plan.filler,
         examiner.finder.segmenter.tensors(),
     )
     return defence, (parts, calibration)
@@ -148,7 +148,9 @@ def _altered(examiner: Examiner, options: dict[str, str]) -> Examiner:
         block = _BLOCKS[options.pop("block")]
         bank = replace(bank, woodpeckers=[block(picture[:3]) for picture in bank.woodpeckers])
     if label := options.pop("class", None):
-        bank = replace(bank, canaries=[{canary.label: canary for canary in bank.canaries}[label]])
+        if not (chosen := [canary for canary in bank.canaries if canary.label == label]):
+            raise ValueError(f"this guard has no {label} canary")
+        bank = replace(bank, canaries=chosen)
     if position := options.pop("position", None):
         near, wide = (
             Framing.model_validate(it.model_dump() | {"positions": [position]})
@@ -168,7 +170,7 @@ def _rival(name: str, options: dict[str, str], guard: Guard, prepare: Preparatio
         case "sac":
             return Sac(detector, protected, examiner.finder), examiner.finder.segmenter.tensors()
         case "true-mask":
-            return TrueMask(detector, protected, examiner.filler), examiner.filler.name
+            return TrueMask(detector, protected, examiner.filler), prepare.plan.filler
         case "objectseeker":
             lines = int(options.pop("lines", 5 if plan.quick else ObjectSeeker.lines))
             return ObjectSeeker(detector, protected, max(lines, 1)), lines

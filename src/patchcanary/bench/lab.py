@@ -19,6 +19,8 @@ from patchcanary.attacks.saliency import search_place
 from patchcanary.attacks.shipped import starting_patch
 from patchcanary.attacks.training import Attack, put_on
 from patchcanary.baselines.objectseeker import ObjectSeeker
+from patchcanary.baselines.paper import PaperRule
+from patchcanary.baselines.udf import Udf
 from patchcanary.bench.cases import CENTRED, CLEAN, HARMLESS, OTHER, Case, Drawn, Wardrobe, cases_of
 from patchcanary.bench.contenders import OUTSIDE, Contender, contender, default_defences
 from patchcanary.bench.plan import TRAINED, BenchPlan
@@ -47,8 +49,7 @@ class Lab:
     def __init__(self, plan: BenchPlan, detector: Detector, out: Path, progress: Progress) -> None:
         self.plan, self.meter = plan, [0]
         prepare = Preparation(plan, detector, out, progress)
-        guard = plan.guard or (prepare.guard(plan.protect) if plan.train else None)
-        guard = None if guard == "starter" else guard
+        guard = prepare.chosen_guard()
         self.guard = Guard.load(self._metered(detector), guard, protect=plan.protect, filler=plan.filler)
         if plan.salient:
             everything = range(len(detector.class_names))
@@ -125,11 +126,11 @@ class Lab:
         assert victim is not None
         if case.kind != CLEAN:
             if plan.confidence_every and int(case.key, 16) % plan.confidence_every == 0:
-                key = "confidences", case.key, examiner.filler.name, self.guard.calibration.clean
+                key = "confidences", case.key, plan.filler, self.guard.calibration.clean
                 record.confidences = _cell(cells, key, lambda: confidences(case, examiner))
             return
         for it in chosen if case.rendering == plan.renderings[0] else ():
-            if AWARE in plan.attacks:
+            if AWARE in plan.attacks and isinstance(it.defence, Guard | PaperRule | Udf):
                 work = partial(self._evade, it, victim, index)
                 record.evasions[it.name] = Evasion.model_validate(
                     _cell(cells, (AWARE, it.key, it.evade, plan.steps), work)
@@ -144,7 +145,7 @@ class Lab:
 
     def _evade(self, contender: Contender, victim: Victim, index: int) -> dict[str, Any]:
         defence = contender.defence
-        attack = replace(self._attack_for(victim), objective=evading(defence, contender.evade))
+        attack = replace(self._attack_for(victim, starting_patch()), objective=evading(defence, contender.evade))
         attempt = attack_photo(attack, self.detector, victim, places_on(victim), self._run(index), defence=defence)
         passed = passes(defence, victim, attempt.scene, _FRESH_DRAWS, np.random.default_rng([self.plan.seed, index, 2]))
         hidden = is_hidden(victim, attempt.scene.detections)
@@ -152,6 +153,7 @@ class Lab:
 
     def _made_for(self, victim: Victim, kind: str, area: float | None, index: int, cells: Cells) -> Case:
         def make() -> dict[str, Any]:
+            # From noise: the defences were trained on the shipped patches.
             attack, [place] = self._attack_for(victim), places_on(victim, area or 0.25)
             if kind == "saliency":
                 place = search_place(self.detector, victim, attack.patch(), geometry.sizes(place)).best
@@ -172,9 +174,9 @@ class Lab:
 
         return replace(case(patch), control=case(grey_card(patch)))
 
-    def _attack_for(self, victim: Victim) -> Attack:
+    def _attack_for(self, victim: Victim, start: Tensor | None = None) -> Attack:
         class_ids = [victim.class_id] if self.plan.salient else self.protected
-        return Preset(size=_SIDE, smoothness=0.2).against(self.detector, class_ids, starting_patch())
+        return Preset(size=_SIDE, smoothness=0.2).against(self.detector, class_ids, start)
 
     def _run(self, index: int) -> Run:
         return Run("Attacking", Budget(steps=self.plan.steps), self.plan.seed + index)

@@ -49,6 +49,13 @@ class Preparation:
     out: Path
     progress: Progress
 
+    def chosen_guard(self) -> Path | None:
+        """The one that was named, or else one fitted on the training photos. None stands for the starter."""
+        if self.plan.guard:
+            return None if self.plan.guard == "starter" else Path(self.plan.guard)
+        by_class = any("class=" in name for name in self.plan.defences)
+        return self.guard(self.plan.protect, **({"canaries": 3} if by_class else {})) if self.plan.train else None
+
     def guard(self, protect: Sequence[str], **changes: Any) -> Path:
         quick = QUICK if self.plan.quick else {}
         settings = FitSettings.model_validate({"protect": protect, "seed": self.plan.seed, **quick, **changes})

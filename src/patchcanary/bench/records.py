@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from pydantic import BaseModel
+from scipy.special import expit
 
 from patchcanary.baselines.filters import Sac, TrueMask
 from patchcanary.bench.cases import HARMLESS, Case
@@ -92,7 +93,10 @@ def judge(defence: Defence, case: Case, protected: Sequence[int], seed: Sequence
     matches = (geometry.iou(restored.boxes, real.boxes) >= HIDDEN_IOU) & (restored.class_ids[:, None] == real.class_ids)
     on_victim = [finding.score for finding in verdict.findings if is_on(victim, finding.box)]
     judgement.caught, judgement.invented = bool(on_victim), int((~matches.any(1)).sum())
-    judgement.score = max(on_victim, default=0.0) if verdict.attacked else verdict.score
+    if isinstance(defence, Guard):
+        on_victim += [float(expit(lead.odds)) for lead in verdict.leads if lead.odds <= 0 and is_on(victim, lead.box)]
+    # A rival with no alarm has not said where its score comes from, and gets the benefit of the doubt.
+    judgement.score = max(on_victim, default=0.0) if verdict.attacked or isinstance(defence, Guard) else verdict.score
     judgement.confidence = victim.confidence_in(verdict.detections, RESTORED_IOU)
     judgement.restored = judgement.confidence > 0
     if mask is not None and isinstance(defence, Guard | Sac):

@@ -69,10 +69,16 @@ def write_results(
     results |= {name: tables.get(name, []) for name in TABLES}
     texts = {"results.json": json.dumps(results, indent=1), "report.html": render_report(results, gallery)}
     texts |= {"results.md": as_markdown(results), "results.tex": as_latex(results)}
-    texts |= {f"{'results' if name == 'rows' else name}.csv": as_csv(rows) for name, rows in tables.items() if rows}
+    texts |= {_csv_name(name): as_csv(rows) for name, rows in tables.items() if rows}
+    for name in (name for name in TABLES if not results[name]):
+        (out / _csv_name(name)).unlink(missing_ok=True)  # An earlier run's.
     for name, text in texts.items():
         write_atomically(out / name, text.encode(errors="replace"))
     return results
+
+
+def _csv_name(table: str) -> str:
+    return "results.csv" if table == "rows" else f"results-{table}.csv"
 
 
 def _cache_of(lab: Lab, index: int, out: Path) -> tuple[Path, Cells]:

@@ -12,6 +12,7 @@ import torch
 
 from patchcanary.attacks.rendering import wear
 from patchcanary.bench.plan import BenchPlan
+from patchcanary.bench.preparing import Preparation
 from patchcanary.bench.run import Load, write_results
 from patchcanary.bench.tables import Row
 from patchcanary.bench.testset import read_patches
@@ -30,15 +31,19 @@ _FRAMES, _WARMING = 48, 16
 def run_speed(plan: BenchPlan, load: Load, out: Path, progress: Progress = no_progress) -> dict[str, Any]:
     if not plan.test:
         raise PatchcanaryError("there is nothing to time: give photos or videos with --test")
+    if (out / "records.jsonl").exists():
+        raise PatchcanaryError(f"{out} holds a benchmark, which the timings would replace: give --out another folder")
     rows = []
     for name in [*plan.detectors] or [None]:  # type: ignore[list-item]
-        own = None if plan.guard == "starter" else plan.guard
-        guard = Guard.load(load(name), own, protect=plan.protect, filler=plan.filler, seed=plan.seed)
+        detector = load(name)
+        own = Preparation(plan, detector, out, progress).chosen_guard()
+        guard = Guard.load(detector, own, protect=plan.protect, filler=plan.filler, seed=plan.seed)
         library = library_predictor(Path(name)) if name and name.lower().endswith(".pt") else None
         for label, frames in _material(guard, plan):
             for batch in (BATCH, 1):
                 progress(f"Timing {label}", (batch == 1) / 2)
                 names = {"detector": guard.detector.name, "runtime": guard.detector.runtime, "frames": label}
+                names["checks"] = ",".join(guard.checks)
                 rows.append(names | _timed(guard, frames, batch, library if batch == 1 else None))
     return write_results(out, {"plan": plan.model_dump(), "threads": torch.get_num_threads()}, {"speed": rows})
 
@@ -68,7 +73,7 @@ def _attacked(guard: Guard, photos: Sequence[Pixels], patches: Sequence[torch.Te
 def _timed(guard: Guard, frames: Sequence[Pixels], batch: int, library: Callable[[Pixels], object] | None) -> Row:
     ways: dict[str, Callable[[Sequence[Pixels]], object]] = {
         "bare": guard.detector.look_at_all,
-        "guarded": guard.check_all,
+        "guarded": lambda some: [verdict.attacked for verdict in guard.check_all(some)],
     }
     ways |= {"ultralytics": lambda some: library(some[0])} if library else {}
     seconds: Counter[str] = Counter()

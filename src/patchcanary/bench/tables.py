@@ -96,7 +96,7 @@ def _aware_rows(records: Sequence[Record], defences: Sequence[str], steps: int) 
         for budget in (*(it for it in _BUDGETS if it < steps), steps) if tries else ():
             shares = [(photo, (it.steps <= budget) * it.passed / it.draws) for photo, it in tries]
             rates = {
-                "hidden": rate_by_photo((photo, it.hidden) for photo, it in tries),
+                "hidden": rate_by_photo((photo, it.hidden) for photo, it in tries if budget == steps),
                 "bypass": rate_by_photo(shares),
                 "every_draw": rate_by_photo((photo, share == 1) for photo, share in shares),
             }

@@ -12,6 +12,7 @@ from patchcanary.core.detector import Detector
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.pixels import Pixels
 from patchcanary.core.scenes import Scene
+from patchcanary.detectors.names import COCO
 from patchcanary.evaluation.precision import Truth
 from patchcanary.media.images import read_image, read_picture
 from patchcanary.media.labels import LabelReader, plain_name
@@ -24,7 +25,9 @@ class TestSet:
 
     def __init__(self, plan: BenchPlan, detector: Detector) -> None:
         self._detector, self.photos = detector, load_photos(plan.test, detector.resize, plan.max_photos)
-        reader = LabelReader(Path(plan.labels) if plan.labels else None, detector.class_names)
+        # YOLO files count COCO's classes from 0 to 79, where DETR and torchvision leave gaps.
+        numbered = COCO if set(COCO) <= set(detector.class_names) else detector.class_names
+        reader = LabelReader(Path(plan.labels) if plan.labels else None, numbered)
         self._labels = [
             None if it.source.is_video else reader.of(it.source.path, it.source_shape) for it in self.photos
         ]

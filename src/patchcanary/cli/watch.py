@@ -45,7 +45,7 @@ def watch(
     protect: Protect = None,
     seed: OptionalSeed = None,
 ) -> None:
-    """Turn cameras and video into incidents. On files it exits as `scan` does; on a signal, 0."""
+    """Turn cameras and video into incidents. On files it exits 1 after an incident; on a signal, 0."""
     from patchcanary.guard.guard import Guard
     from patchcanary.watch.config import read_config
     from patchcanary.watch.loop import Watch
@@ -72,7 +72,11 @@ def watch(
 
 @contextmanager
 def _stopped_by_signals(running: "Watch") -> Iterator[None]:
-    before = {number: signal.signal(number, lambda *_: running.stop()) for number in (signal.SIGTERM, signal.SIGINT)}
+    def stop(number: int, _: object) -> None:
+        running.stop()
+        signal.signal(number, signal.SIG_DFL)  # A second one does not wait.
+
+    before = {number: signal.signal(number, stop) for number in (signal.SIGTERM, signal.SIGINT)}
     try:
         yield
     finally:

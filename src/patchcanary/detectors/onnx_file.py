@@ -18,11 +18,14 @@ from patchcanary.detectors.heads import HEADS, SAME_AS, Output
 from patchcanary.detectors.names import COCO
 from patchcanary.detectors.runtimes import TORCH, Runner, runner_for
 
+_FEWEST_PIXELS = 128
 _STRETCHED = ("yolov2", "yolov4")
 """Darknet scales a frame to its input with no padding."""
 
 
 class OnnxDetector(Detector):
+    family = ""
+
     def __init__(
         self,
         path: Path,
@@ -69,6 +72,11 @@ class OnnxDetector(Detector):
         if self.family in _STRETCHED and self.layout.first.ndim != 5:
             return self.padded_shape(self.size, self.size)
         return super().resized_shape(height, width)
+
+    def padded_shape(self, height: int, width: int) -> tuple[int, int]:
+        # An NMS-free graph takes its best 300 cells, and fails on an input that has fewer.
+        least = _FEWEST_PIXELS if self.family == "nms-free" else 0
+        return super().padded_shape(max(height, least), max(width, least))
 
     @cached_property
     def _with_gradients(self) -> Runner:

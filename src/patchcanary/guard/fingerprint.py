@@ -46,7 +46,8 @@ class Fingerprint:
 
 def identity(detector: Detector) -> tuple[object, ...]:
     """Tells whether a job that is being resumed still has the same detector."""
-    return detector.size, detector.confidence, round(float(Fingerprint.take(detector, 256).answers.mean()), 2)
+    settings = detector.size, detector.confidence, detector.fixed_shape, detector.nms_iou, detector.class_names
+    return *settings, Fingerprint.take(detector, 256).answers.mul(10).round().int().tolist()
 
 
 @torch.no_grad()

@@ -20,6 +20,7 @@ from patchcanary.core.scenes import victims_of
 from patchcanary.core.training import Budget, Progress, no_progress
 from patchcanary.core.workspace import Workspace
 from patchcanary.evaluation.protocol import CARD, noise_card, trials
+from patchcanary.fitting.generator import make_generator
 from patchcanary.fitting.textures import natural_reference
 from patchcanary.guard.fingerprint import identity
 from patchcanary.guard.guard import Guard
@@ -29,7 +30,7 @@ from patchcanary.redteam.tally import Tally
 
 _MAX_PHOTOS, _MAX_TESTED = 500, 30
 _DRAWS = 4
-_UNAWARE_SHARE = 0.15
+_UNAWARE_SHARE, _GENERATOR_SHARE = 0.15, 0.3
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ def train_attack(
     class_ids = guard.protected if guard else detector.protected_ids(targets)
     wrong_class = preset.wrong_class_id(detector, class_ids)
     require_free(out)
+    if preset.method == "naturalistic" and preset.generator is None:
+        preset, budget = _with_own_generator(data, out, preset, budget, progress)
     attack = None if preset.method == "upc" and not preset.picture else preset.against(detector, class_ids)
     photos = load_photos(data, detector.resize, _MAX_PHOTOS)
     everything = look_at(photos, detector, progress)
@@ -99,6 +102,15 @@ def train_attack(
         progress("Trying the patch", (index + 1) / len(victims))
     workspace.clear()
     return AttackReport(tallies, bool(aside))
+
+
+def _with_own_generator(
+    data: Sequence[str | Path], out: Path, preset: Preset, budget: Budget, progress: Progress
+) -> tuple[Preset, Budget]:
+    """It takes a share of the budget, and stays beside the patch."""
+    if not (path := out.with_suffix(".generator.safetensors")).exists():
+        make_generator(data, path, budget.share(_GENERATOR_SHARE), preset.seed, progress)
+    return preset.model_copy(update={"generator": path}), budget.share(1 - _GENERATOR_SHARE)
 
 
 def _aware(attack: Attack, evasion: Objective) -> Attack:

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import quote, urlsplit
 
-from pydantic import AfterValidator, BaseModel, Field, ValidationError, ValidationInfo
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, ValidationInfo
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import read_toml
-from patchcanary.media.sources import find_sources
+from patchcanary.media.sources import IMAGE_SUFFIXES, find_sources
 from patchcanary.media.streams import SCHEMES, is_live
 
 MAX_CAMERAS = 64
@@ -53,6 +53,8 @@ def _source(text: str, info: ValidationInfo) -> str:
         return text
     if not (path := _beside_the_file(text, info)).is_file():
         raise ValueError("is not a file, an address such as rtsp://HOST/PATH, or a webcam's number")
+    if path.suffix.lower() in IMAGE_SUFFIXES - {".gif"}:
+        raise ValueError("is a still picture, which cannot give an incident: use `patchcanary scan`")
     return str(path.absolute())
 
 
@@ -68,7 +70,13 @@ def _name(text: str) -> str:
     return text
 
 
-LocalPath = Annotated[Path, Field(strict=False), AfterValidator(_beside_the_file)]
+def _not_an_address(value: object) -> object:
+    if isinstance(value, str) and "://" in value:
+        raise ValueError("must be a path on this machine, not an address")
+    return value
+
+
+LocalPath = Annotated[Path, Field(strict=False), BeforeValidator(_not_an_address), AfterValidator(_beside_the_file)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
@@ -133,7 +141,9 @@ def _named(sources: Sequence[str]) -> dict[str, dict[str, str]]:
 def _videos_in(source: str) -> list[str]:
     """A folder or a glob stands for its videos."""
     found = [] if is_live(source) else find_sources([source])
-    return [str(it.path) for it in found if it.is_video and not it.error] or [source]
+    if len(found) > 1 and (unread := [it for it in found if it.error]):
+        raise PatchcanaryError(f"{unread[0].path}: {unread[0].error}")
+    return [str(it.path) for it in found if it.is_video] or [source]
 
 
 def _validated(values: dict[str, Any], folder: Path, prefix: str) -> WatchConfig:

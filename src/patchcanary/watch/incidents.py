@@ -45,13 +45,17 @@ class Places:
     def update(self, leads: Sequence[Lead], clock: float) -> Iterator[tuple[bool, Place]]:
         """Take in one frame. Gives True with a place whose incident starts, and False with one whose incident ends."""
         leads = _one_for_each_object(leads)
-        known, boxes = list(self._places), geometry.stack(lead.box for lead in leads)
-        pairs = pair_up([place.box for place in known], boxes, [clock - place.seen_at for place in known])
-        led = {known[old]: leads[new] for new, old in pairs.items()}
-        for index, lead in enumerate(leads):
-            if index not in pairs and lead.odds > 0:
-                self._places.append(Place(boxes[index], clock))
-                led[self._places[-1]] = lead
+        led: dict[Place, Lead] = {}
+        # Alarms choose first, or a faint lead where the attacker just was would take the place from them.
+        for group in ([it for it in leads if it.odds > 0], [it for it in leads if it.odds <= 0]):
+            free, boxes = [it for it in self._places if it not in led], geometry.stack(lead.box for lead in group)
+            pairs = pair_up([place.box for place in free], boxes, [clock - place.seen_at for place in free])
+            for index, lead in enumerate(group):
+                if index in pairs:
+                    led[free[pairs[index]]] = lead
+                elif lead.odds > 0:
+                    self._places.append(Place(boxes[index], clock))
+                    led[self._places[-1]] = lead
         for place in list(self._places):
             _add(place, led.get(place), clock)
             if not place.incident and place.charge >= _INCIDENT_AT:

@@ -135,7 +135,7 @@ class Watch:
 
     def _habits(self, name: str, camera: Camera) -> Habits:
         habits = Habits(geometry.stack(camera.ignore))
-        if camera.clean is None:
+        if camera.clean is None or self.stopped:
             return habits
         try:
             photos = load_photos([camera.clean], self.guard.detector.resize, _CLEAN_FRAMES)

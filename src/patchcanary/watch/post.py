@@ -23,6 +23,7 @@ from patchcanary.watch.tracks import Tracker
 
 _BEHIND_AFTER = 2.0
 _CAUGHT_UP_AFTER = 5.0
+_SLOWEST_GAP, _CHECKS_TO_JUDGE_BY = 0.5, 10
 
 
 class Post:
@@ -41,7 +42,9 @@ class Post:
         self.last_frame_time = 0.0
         self._protected, self._keep = protected, keep
         self._tracker, self._places = Tracker(), Places()
-        self._longest_gap = _BEHIND_AFTER + (2 / fps if fps else 0)
+        self._budget_gap = 1 / fps if fps else 0.0
+        self._longest_gap = _BEHIND_AFTER + 2 * self._budget_gap
+        self._indices: deque[int] = deque(maxlen=20)
         self._checked_at: deque[float] = deque(maxlen=20)
         self._shot: Shot | None = None
         self._shape: tuple[int, int] | None = None
@@ -85,12 +88,14 @@ class Post:
             self._checked_at.clear()
             yield self._event("camera_online")
         # A frame that took long to check is as stale as one that never came.
-        if self._is_late(now) or (self.reader.is_live and now - shot.clock > _BEHIND_AFTER):
+        if self._is_late(now) or self._is_slow(now, shot) or (self.reader.is_live and now - shot.clock > _BEHIND_AFTER):
             yield from self._fall_behind(now)
         elif self._late_at is not None and now - self._late_at > _CAUGHT_UP_AFTER:
             self._late_at = None
             yield self._event("caught_up")
         self._checked_at.append(now)
+        self._indices.append(shot.index)
+        self.counts["dropped"] += shot.index - (self._shot.index if self._shot else -1) - 1
         self._shot, self.last_frame_time = shot, time.time()
         self.counts[verdict.status] += 1
         if self._failing != (verdict.status == "unchecked"):
@@ -139,6 +144,14 @@ class Post:
     def _is_late(self, now: float) -> bool:
         times = list(self._checked_at)
         return self.reader.is_live and bool(times) and now - times[-1] > self._longest_gap
+
+    def _is_slow(self, now: float, shot: Shot) -> bool:
+        """Checked under twice a second, and half as often as the camera and the budget allow."""
+        if not self.reader.is_live or (count := len(self._checked_at)) < _CHECKS_TO_JUDGE_BY:
+            return False
+        seconds = now - self._checked_at[0]
+        allowed = max(seconds / max(shot.index - self._indices[-count], 1), self._budget_gap)
+        return seconds / count > max(_SLOWEST_GAP, 2 * allowed)
 
     def _fall_behind(self, now: float) -> Iterator[Event]:
         if self._late_at is None:

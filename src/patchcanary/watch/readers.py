@@ -1,5 +1,6 @@
 """One reader for each camera."""
 
+import math
 import random
 import threading
 import time
@@ -85,7 +86,7 @@ class LiveReader:
         self.error: str | None = None
         self._source, self._fps, self._timeout, self._on_frame = source, fps, timeout, on_frame
         self._newest: tuple[Any, int, float] | None = None
-        self._taken, self._due = -1, 0.0
+        self._taken, self._due, self._clock = -1, 0.0, 0.0
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._keep_reading, daemon=True)
         self._thread.start()
@@ -118,14 +119,35 @@ class LiveReader:
 
     def _read(self) -> None:
         # The first picture may have to wait for a key frame.
-        deadline = time.monotonic() + 3 * self._timeout
+        deadline, lag = time.monotonic() + 3 * self._timeout, Lag()
+        # Other sources make their timestamps up.
+        is_timed = self._source.startswith(("rtsp", "rtmp", "srt"))
         for frame in read_stream(self._source, self._timeout):
             now = time.monotonic()
             if self._closed.is_set():
                 return
             if frame is not None:
-                self._newest, self.error, deadline = (frame, self.received, now), None, now + self._timeout
+                late = lag.of(frame.time, now) if is_timed and frame.time is not None else 0.0
+                if late > 2 * self._timeout:
+                    raise BadImageError(f"its frames come {late:.0f} s late")
+                self._clock = max(self._clock, now - late)
+                self._newest, self.error, deadline = (frame, self.received, self._clock), None, now + self._timeout
                 self.received += 1
                 self._on_frame()
             elif now > deadline:
                 raise BadImageError("the stream runs, but has no readable picture")
+
+
+class Lag:
+    """How much later than at best a stream's frames are decoded, as when they queue up behind a slow decoder."""
+
+    _DRIFT = 0.005
+    """How far the camera's clock may stray from ours in a second."""
+
+    def __init__(self) -> None:
+        self._best = math.inf
+
+    def of(self, stamp: float, now: float) -> float:
+        delay = (1 - self._DRIFT) * now - stamp
+        self._best = min(self._best, delay)
+        return delay - self._best

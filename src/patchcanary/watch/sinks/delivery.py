@@ -10,7 +10,7 @@ from patchcanary.core.errors import PatchcanaryError
 from patchcanary.watch.events import Event
 
 _MOST_WAITING = 10_000
-_FIRST_WAIT, _LONGEST_WAIT, _SECONDS_TO_DRAIN = 0.25, 15.0, 3.0
+_FIRST_WAIT, _LONGEST_WAIT, _PATIENCE = 0.25, 15.0, 3.0
 
 log = logging.getLogger(__name__)
 
@@ -39,10 +39,14 @@ class Delivery:
         self._added.set()
 
     def close(self) -> None:
-        """Wait for as long as the receiver keeps taking events."""
-        self._progress_at = time.monotonic()
+        """Wait while the receiver keeps taking events, but not for long."""
+        self._progress_at = started = time.monotonic()
         self._hurry.set()
-        while self.backlog and time.monotonic() - self._progress_at < _SECONDS_TO_DRAIN:
+        while (
+            self.backlog
+            and time.monotonic() - self._progress_at < _PATIENCE
+            and time.monotonic() - started < _LONGEST_WAIT
+        ):
             time.sleep(0.01)
         if self.backlog:
             log.warning("%d events did not reach the %s; they are in events.jsonl", self.backlog, self.name)
@@ -58,7 +62,7 @@ class Delivery:
                 self._busy, self._progress_at = False, time.monotonic()
 
     def _deliver(self, event: Event) -> None:
-        wait = _FIRST_WAIT
+        wait, told = _FIRST_WAIT, ""
         while not self._closed:
             try:
                 return self._send(event)
@@ -68,7 +72,9 @@ class Delivery:
                 reason = str(error) if isinstance(error, PatchcanaryError) else type(error).__name__
                 if isinstance(error, Refused):
                     return log.error("The %s refused an event (%s); it is in events.jsonl", self.name, reason)
-                if wait == _FIRST_WAIT:
+                # Not at the first try, which may only have come before the connection.
+                if wait > _FIRST_WAIT and reason != told:
+                    told = reason
                     log.warning("The %s does not take events (%s); trying again", self.name, reason)
             if self._hurry.wait(wait):
                 time.sleep(_FIRST_WAIT)

@@ -12,10 +12,7 @@ from patchcanary.watch.sinks.delivery import Delivery
 
 _STATUSES = ("clean", "attacked", "unchecked")
 _COUNTERS: dict[str, tuple[str, Callable[[Post], float]]] = {
-    "frames_dropped": (
-        "Frames that were not checked",
-        lambda it: it.reader.received - sum(it.counts[s] for s in _STATUSES),
-    ),
+    "frames_dropped": ("Frames that were not checked", lambda it: it.counts["dropped"]),
     "incidents": ("Incidents that started", lambda it: it.counts["incident_started"]),
     "reconnects": ("Returns after a break", lambda it: max(it.counts["camera_online"] - 1, 0)),
 }
