@@ -8,11 +8,11 @@ from patchcanary import Detections, PatchcanaryError
 from patchcanary.core.scenes import Scene
 from patchcanary.evaluation.measures import f1, rate_by_photo, roc
 from patchcanary.evaluation.precision import average_precision
-from patchcanary.fitting.calibrating import fit_scale
-from patchcanary.guard.calibration import PRIOR, Calibration, photos_needed, upper_bound
+from patchcanary.guard.calibration import Calibration, photos_needed, scale_for, upper_bound
 from patchcanary.guard.evidence import CHECKS, Evidence, Examination, Inquiry, first_steps, further_steps, parse_checks
 from patchcanary.guard.suspects import CandidateRule, Suspect, draw
 
+SCALE = scale_for(CHECKS)
 BOX = torch.tensor([0.0, 0, 50, 100])
 
 
@@ -35,16 +35,6 @@ def test_too_few_photos_put_the_threshold_above_them_all():
 def test_a_rate_must_be_a_small_share(rate):
     with pytest.raises(PatchcanaryError, match=r"0\.02"):
         Calibration().threshold(["canary"], rate)
-
-
-def test_a_useless_check_is_turned_down():
-    rng = np.random.default_rng(0)
-    clean = rng.uniform(0, [2, 0.3, 0.3, 0.3, 1], (300, 5))
-    attacked = rng.uniform([0, 0.4, 0.4, 0.4, 0], [2, 1, 1, 1, 1], (100, 5))
-    useless = fit_scale(clean.tolist(), attacked.tolist(), PRIOR)
-    useful = fit_scale((clean * [0.2, 3, 3, 3, 1]).tolist(), (attacked + np.eye(5)[0]).tolist(), PRIOR)
-    assert useless.weights[0] < PRIOR.weights[0] < useful.weights[0]
-    assert fit_scale([], [], PRIOR) == PRIOR
 
 
 def test_checks_are_parsed_in_any_order_and_case():
@@ -117,11 +107,11 @@ def inquiry(heat=0.0, canary=-5.0, woodpecker=0.0, repair=0.0, from_mask=False):
 
 
 def test_a_sure_mask_alone_is_not_weighed():
-    assert PRIOR.weigh([inquiry(heat=1.0)]) == []
+    assert SCALE.weigh([inquiry(heat=1.0)]) == []
 
 
 def test_a_silenced_check_cancels_no_other():
-    assert PRIOR(inquiry(canary=-30, repair=0.6).cues) == PRIOR(inquiry(canary=-3, repair=0.6).cues)
+    assert SCALE(inquiry(canary=-30, repair=0.6).cues) == SCALE(inquiry(canary=-3, repair=0.6).cues)
 
 
 def test_only_a_promising_suspect_gets_the_further_steps():

@@ -28,7 +28,7 @@ def fit(
     weak_threshold: Annotated[float, Option(help="The lowest score of a box that is probed.")] = 0.005,
     max_photos: Annotated[int | None, Option(help="Use an even sample of this many. Default: 1000.")] = None,
     draws: Annotated[int | None, Option(help="Checks of each clean view in calibration. Default: 1.")] = None,
-    trials: Annotated[int | None, Option(help="Attacks to weigh, and to measure with. Default: 200.")] = None,
+    trials: Annotated[int | None, Option(help="Attacks to measure the guard with. Default: 200.")] = None,
     segmenter: Annotated[Path | None, Option(metavar="FILE", help="Start from this `train-segmenter` file.")] = None,
     start: Annotated[
         Path | None, Option(metavar="FILE", help="Another round: attack this guard, and train on.")

@@ -19,7 +19,7 @@ from patchcanary.core.pixels import resize
 from patchcanary.core.scenes import VICTIM_CONFIDENCE, VICTIM_HEIGHT, Scene, victims_of
 from patchcanary.core.training import Budget, Progress, Run, no_progress
 from patchcanary.core.workspace import Workspace
-from patchcanary.fitting.calibrating import calibrate, weigh
+from patchcanary.fitting.calibrating import calibrate
 from patchcanary.fitting.probes import CANARY_OPACITY, WOODPECKER_OPACITY, train_canaries, train_woodpeckers
 from patchcanary.fitting.report import FitReport, measure
 from patchcanary.fitting.segmenter import train_segmenter
@@ -90,12 +90,10 @@ def fit(
         settings.candidates,
     )
 
-    seed, victims = workspace.seed, victims_of(scenes, protected)
-    attacks = [(victims[index % len(victims)], patches[index % len(patches)]) for index in range(settings.trials)]
-    scales = weigh(examiner, spread(scenes, settings.trials), attacks, seed, progress)
+    seed = workspace.seed
     clean = look_at(aside, detector, progress)
     calibration = calibrate(
-        examiner, scales, clean, false_alarms=settings.false_alarms, draws=settings.draws, seed=seed, progress=progress
+        examiner, clean, false_alarms=settings.false_alarms, draws=settings.draws, seed=seed, progress=progress
     )
     unseen = spread(victims_of(clean, protected), settings.trials)
     report = measure(Guard(examiner, calibration), unseen, measuring_patch, len(scenes), seed, progress)

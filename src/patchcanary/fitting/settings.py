@@ -29,7 +29,7 @@ class FitSettings(BaseModel, frozen=True):
     draws: int = Field(default=1, ge=1)
     """Checks of each clean view in calibration."""
     trials: int = Field(default=200, ge=1)
-    """Attacks made to weigh the checks, and again to measure the result."""
+    """Attacks made to measure the result."""
     seed: int | None = Field(default=None, ge=0)
     """None takes one from the system, so that nobody can grow the same probes."""
 

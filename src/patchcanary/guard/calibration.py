@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, FiniteFloat
 from scipy import optimize, stats
 
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.guard.evidence import Inquiry
+from patchcanary.guard.evidence import REPAIR, WOODPECKER, Inquiry
 
 CONFIDENCE = 0.9
 MAX_RATE = 0.25
@@ -29,16 +29,23 @@ class Scale(BaseModel, frozen=True):
         return sorted(((self(it.cues), it) for it in inquiries if it.positive), key=lambda weighed: -weighed[0])
 
 
-# Rounded from YOLOv8n's. A fit starts from these, and keeps near them where it has few examples.
-PRIOR = Scale(weights=(2.0, 5.0, 5.0, 6.0, 3.0), bias=-10.0)
-_UNFITTED = Scale(weights=(0.0, 0.0, 8.0, 7.0, 3.0), bias=-10.5)
+def scale_for(checks: Collection[str]) -> Scale:
+    """Rounded from a logistic regression on YOLOv8n, with photos and attack families that its guard had not met.
+
+    `fit` does not refit them: on its own photos and patches, segmenter and canaries seem far surer than they are.
+    """
+    if REPAIR not in checks:
+        return Scale(weights=(3.5, 6.0, 0.0, 0.0, 3.5), bias=-9.0)
+    if WOODPECKER not in checks:
+        return Scale(weights=(1.0, 0.0, 10.0, 7.0, 3.5), bias=-10.5)
+    return Scale(weights=(1.0, 3.7, 7.5, 7.0, 3.5), bias=-11.5)
 
 
 class Calibration(BaseModel, frozen=True):
-    """The default is what a detector with no fitted guard gets: a fixed scale and a threshold of 0."""
+    """The default is what a detector with no fitted guard gets: a threshold of 0."""
 
     scales: dict[str, Scale] = {}
-    """For each set of checks."""
+    """For each set of checks. Stored, so that a later release's weights cannot upset this guard's thresholds."""
     false_alarms: float = Field(default=0.02, gt=0, le=MAX_RATE)
     photos: int = Field(default=0, ge=0)
     views: int = Field(default=0, ge=0)
@@ -47,7 +54,7 @@ class Calibration(BaseModel, frozen=True):
     """For each set of checks, the highest log-odds of the clean views, in falling order."""
 
     def scale(self, checks: Collection[str]) -> Scale:
-        return self.scales.get(",".join(checks), _UNFITTED)
+        return self.scales.get(",".join(checks)) or scale_for(checks)
 
     def threshold(self, checks: Collection[str], rate: float | None = None) -> float:
         """The lowest whose false-alarm rate is within `rate` at 90% confidence, or else above every clean view."""

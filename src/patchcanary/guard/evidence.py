@@ -82,22 +82,32 @@ class Inquiry:
     def of(self, check: str) -> list[Evidence]:
         return [it for it in self.evidence.values() if it.check == check]
 
-    def mean(self, check: str) -> float:
-        """An experiment that was not run counts as one that found nothing."""
-        values, nothing = [it.value for it in self.of(check)], _HEALTHY_CANARY if check == CANARY else 0.0
-        return fmean(values + [nothing] * (_EXPERIMENTS[check] - len(values)))
+    @property
+    def death(self) -> float:
+        """The canaries' mean lost log-odds. One that was not tried counts as healthy."""
+        values = [it.value for it in self.of(CANARY)]
+        return fmean(values + [_HEALTHY_CANARY] * (_EXPERIMENTS[CANARY] - len(values)))
+
+    def revival(self, check: str) -> float:
+        """The mean score of the object that came back. It tells more than the gain: a faint passer-by gains too."""
+        return sum(float(it.appeared.scores.sum()) for it in self.of(check)) / _EXPERIMENTS[check]
 
     @property
     def positive(self) -> tuple[str, ...]:
         """The checks that saw something. With none there is no alarm, however sure the mask."""
         saw = {check: any(it.value > _CLEAR_GAIN for it in self.of(check)) for check in (WOODPECKER, REPAIR)}
-        return tuple(check for check in CHECKS if saw.get(check, self.mean(CANARY) > _FAINT_CANARY))
+        return tuple(check for check in CHECKS if saw.get(check, self.death > _FAINT_CANARY))
 
     @property
     def cues(self) -> tuple[float, ...]:
         """In the order of `CUES`. None is negative, so a check that an attacker has silenced cancels no other."""
-        gains = (self.mean(check) ** 0.5 for check in (WOODPECKER, REPAIR))
-        return max(self.mean(CANARY) - _HEALTHY_CANARY, 0) / 5, *gains, self.heat, self.in_the_open
+        return (
+            max(self.death - _HEALTHY_CANARY, 0) / 5,
+            self.revival(WOODPECKER),
+            self.revival(REPAIR),
+            self.heat,
+            self.in_the_open,
+        )
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from patchcanary.core.detector import Detector
 from patchcanary.core.packing import fits_one
 from patchcanary.core.scenes import Scene
 from patchcanary.core.stopwatch import Stopwatch
-from patchcanary.guard.calibration import PRIOR
+from patchcanary.guard.calibration import scale_for
 from patchcanary.guard.checks import REPAIR_WINDOW, Checks, Experiment
 from patchcanary.guard.evidence import (
     CANARY,
@@ -206,8 +206,8 @@ class Examiner:
 
 def _worth_more(jobs: Sequence[_Job], checks: Collection[str]) -> list[_Job]:
     """The promising suspects, less those at the patch of a stronger one whose object has come back."""
-    chosen: list[_Job] = []
-    for job in sorted((it for it in jobs if it.inquiry.is_promising(checks)), key=lambda it: -PRIOR(it.inquiry.cues)):
+    chosen, scale = list[_Job](), scale_for(checks)
+    for job in sorted((it for it in jobs if it.inquiry.is_promising(checks)), key=lambda it: -scale(it.inquiry.cues)):
         solved = (it.inquiry for it in chosen if any(len(each.appeared) for each in it.inquiry.evidence.values()))
         places = geometry.stack(it.suspect.patch.box for it in solved)
         if not geometry.iou(job.inquiry.suspect.patch.box[None], places).ge(0.4).any():
