@@ -36,9 +36,8 @@ def people(shared):
 
 
 def test_a_killed_fit_resumes_and_grows_a_canary_that_dies_beside_a_patch(yolo, people, hidden, victims, tmp_path):
-    yolo = yolo.with_settings(size=320)
     weights, out = copy.deepcopy(yolo.network.state_dict()), tmp_path / "my.guard"
-    settings = FitSettings(steps=280, canaries=1, woodpeckers=0, **TINY)
+    settings = FitSettings(steps=400, canaries=1, woodpeckers=0, **TINY)
     stages = []
 
     def progress(stage, done):

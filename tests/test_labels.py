@@ -81,6 +81,8 @@ def test_the_three_formats_agree_on_any_box(tmp_path):
         ("a.txt", "0 nan 0.5 0.2 0.4", "not a number"),
         ("a.xml", VOC.format("<object><name>dog</name></object>"), "no xmin"),
         ("a.xml", "<annotation>", "not a VOC"),
+        ("c.json", coco([0, 0, 1, 1], file_name=None), "file_name is None"),
+        ("c.json", coco([0, 0, 1, None]), "None is not a number"),
         ("c.json", "{}", "'categories' is missing"),
         ("c.json", coco([0, 0, 1, 1], width=100, height=200), "EXIF"),
     ],

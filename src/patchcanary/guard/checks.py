@@ -113,9 +113,10 @@ class Checks:
             before = self.scene.detections.only([class_id]).boxes.clamp(
                 window.box[:2].repeat(2), window.box[2:].repeat(2)
             )
-            is_new &= (found.class_ids != class_id) | ~(
-                explained(boxes, before) | (geometry.ioa(boxes, before).sum(1) >= 0.9)
-            )
+            # Someone whose upper half is detected above a picture that they hold is not hidden.
+            in_part = ((geometry.iou(boxes, before) >= 0.3) & (geometry.ioa(before, boxes).T >= 0.85)).any(1)
+            covered = explained(boxes, before) | (geometry.ioa(boxes, before).sum(1) >= 0.9)
+            is_new &= (found.class_ids != class_id) | ~(in_part | covered)
         if not is_new.any():
             return Evidence(check, 0.0, changed)
         new = found.where((found.scores * is_new).argmax()[None])

@@ -75,8 +75,14 @@ def _frame(size: tuple[float, float], shape: tuple[int, int], where: str) -> Ten
     return torch.tensor([width, height] * 2)
 
 
+def _text(value: object, what: str) -> str:
+    if not isinstance(value, str) or not value.strip() or any(letter < " " for letter in value.strip()):
+        raise ValueError(f"{what} is {value!r}, not a name")
+    return value.strip()
+
+
 def _number(text: object) -> float:
-    if not math.isfinite(value := float(text)):  # type: ignore[arg-type]
+    if text is None or not math.isfinite(value := float(text)):  # type: ignore[arg-type]
         raise ValueError(f"{text} is not a number")
     return value
 
@@ -84,7 +90,7 @@ def _number(text: object) -> float:
 def _read_coco(path: Path) -> dict[str, tuple[tuple[float, float], list[tuple[str, list[float], bool]]]]:
     try:
         data = json.loads(read_text(path))
-        names = {str(it["id"]): plain_name(it["name"]) for it in data["categories"]}
+        names = {str(it["id"]): plain_name(_text(it["name"], "a category's name")) for it in data["categories"]}
         objects = defaultdict(list)
         for it in data["annotations"]:
             x, y, width, height = map(_number, it["bbox"])
@@ -93,7 +99,7 @@ def _read_coco(path: Path) -> dict[str, tuple[tuple[float, float], list[tuple[st
         if unknown := objects.keys() - {str(it["id"]) for it in data["images"]}:
             raise ValueError(f"no image has the id {min(unknown)}")
         images = {
-            PureWindowsPath(it["file_name"].strip()).name: (
+            PureWindowsPath(_text(it["file_name"], "a file_name")).name: (
                 (_number(it.get("width") or 0), _number(it.get("height") or 0)),
                 objects[str(it["id"])],
             )
@@ -117,8 +123,7 @@ def _read_voc(path: Path, shape: tuple[int, int]) -> Iterator[Label]:
         # Direct children only: a <part> has a box too, and it is a head or a hand.
         for it in root.findall("object"):
             corners = [_number(it.findtext(f"bndbox/{key}", f"no {key}")) for key in ("xmin", "ymin", "xmax", "ymax")]
-            if not (name := plain_name(it.findtext("name", ""))):
-                raise ValueError("an object has no name")
+            name = plain_name(_text(it.findtext("name"), "an object's name"))
             box = (torch.tensor(corners) - torch.tensor([1, 1, 0, 0])).clamp(min=0)
             yield Label(name, box / frame, it.findtext("difficult", "").strip().lower() in ("1", "true"))
     except (ElementTree.ParseError, ValueError, LookupError) as error:
