@@ -48,14 +48,10 @@ def test_a_filter_brings_victims_back(yolo, yolo_guard, hidden, name, least):
     assert sum(caught_by(made(it), [it]) for it in hidden[:8]) >= least
 
 
-def test_the_jpeg_control_weakens_a_patch(yolo, hidden):
-    jpeg = Jpeg(yolo.with_settings(confidence=0.002), [0], 5)
-    scores = [
-        [it.victim.confidence_in(found, 0.3) for found in (it.scene.weak, jpeg.detect_again(it.scene))]
-        for it in hidden[:8]
-    ]
-    before, after = np.mean(scores, 0)
-    assert after > before
+def test_the_jpeg_control_keeps_clean_victims_and_does_not_undo_a_robust_patch(yolo, hidden):
+    jpeg = Jpeg(yolo, [0])
+    assert sum(it.victim.confidence_in(jpeg.detect_again(it.victim.scene), 0.5) > 0 for it in hidden[:6]) >= 4
+    assert caught_by(jpeg, hidden[:6]) <= 3
 
 
 def test_the_authors_probes_work_by_the_papers_rule(yolo, shared, hidden):

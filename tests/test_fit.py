@@ -37,7 +37,7 @@ def people(shared):
 
 def test_a_killed_fit_resumes_and_grows_a_canary_that_dies_beside_a_patch(yolo, people, hidden, victims, tmp_path):
     weights, out = copy.deepcopy(yolo.network.state_dict()), tmp_path / "my.guard"
-    settings = FitSettings(steps=400, canaries=1, woodpeckers=0, **TINY)
+    settings = FitSettings(steps=480, canaries=1, woodpeckers=0, **TINY)
     stages = []
 
     def progress(stage, done):

@@ -66,7 +66,7 @@ def _measures(tried: Sequence[Record], clean: Sequence[Record], defence: str, *,
     }
     if in_full:
         row |= _precision(tried, defence) | {"roc": [[round(x, 4), round(y, 4)] for x, y in curve]}
-    return row | rate_columns(rates)
+    return rate_columns(rates) | row
 
 
 def _harmless_rows(records: Sequence[Record], defences: Sequence[str]) -> Iterator[Row]:

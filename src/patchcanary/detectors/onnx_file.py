@@ -18,7 +18,6 @@ from patchcanary.detectors.heads import HEADS, SAME_AS, Output
 from patchcanary.detectors.names import COCO
 from patchcanary.detectors.runtimes import TORCH, Runner, runner_for
 
-_FEWEST_PIXELS = 128
 _STRETCHED = ("yolov2", "yolov4")
 """Darknet scales a frame to its input with no padding."""
 
@@ -74,9 +73,11 @@ class OnnxDetector(Detector):
         return super().resized_shape(height, width)
 
     def padded_shape(self, height: int, width: int) -> tuple[int, int]:
+        shape = super().padded_shape(height, width)
         # An NMS-free graph takes its best 300 cells, and fails on an input that has fewer.
-        least = _FEWEST_PIXELS if self.family == "nms-free" else 0
-        return super().padded_shape(max(height, least), max(width, least))
+        if self.family == "nms-free" and shape[0] * shape[1] * (1 / 8**2 + 1 / 16**2 + 1 / 32**2) < 300:
+            return super().padded_shape(max(height, 128), max(width, 128))
+        return shape
 
     @cached_property
     def _with_gradients(self) -> Runner:
