@@ -23,6 +23,7 @@ from patchcanary.guard.guard import Guard
 from patchcanary.guard.suspects import Suspect
 from patchcanary.probes.bank import Bank
 from patchcanary.probes.presence import presence
+from patchcanary.repair.segmenter import exposure
 
 CANDIDATES, SEGMENTER = "candidates", "segmenter"
 PARTS = (CANARY, WOODPECKER, CANDIDATES, SEGMENTER)
@@ -114,8 +115,7 @@ def _against_segmenter(examiner: Examiner, worn: Worn) -> Tensor:
     segmenter, detector, (height, width) = examiner.finder.segmenter, examiner.detector, worn.images.shape[2:]
     zoom = segmenter.shape.size / detector.size
     logits = segmenter(torch.stack([resize(it, round(height * zoom), round(width * zoom)) for it in worn.images]))
-    near = functional.adaptive_max_pool2d(worn.masks, logits.shape[1:]) > 0
-    loss = (functional.softplus(logits + 2) * near).sum() / near.sum().clamp(min=1)
+    loss = exposure(logits, worn.masks).mean()
     heat = resize(logits.sigmoid()[:1], height, width) * (worn.masks[:1] > 0)
     if (mask := heat.detach() > 0.5).sum() > 0.25 * worn.masks[0].sum():
         image, through = worn.images[0], mask.float() + heat - heat.detach()

@@ -88,16 +88,22 @@ def train_segmenter(
     size: Annotated[int, Option(help="The longer side of its input.")] = 384,
     fold: Annotated[int, Option(help="Pixels per side of one output cell. SAC has 1.")] = 4,
     start: Annotated[Path | None, Option(metavar="FILE", help="Train on from this segmenter.")] = None,
+    batch: Annotated[int, Option(help="Images in a step. A GPU takes 128.")] = 6,
+    sparring: Annotated[int, Option(help="Patches that train against it and the detector. A GPU takes 32.")] = 0,
+    protect: Protect = None,
     adversarial_share: Annotated[float, Option(min=0, max=1, help="Batches that attack the segmenter.")] = 0.04,
     adversarial_steps: Annotated[int, Option(min=1, help="Steps of each such attack.")] = 2,
     seed: Seed = 0,
 ) -> None:
-    """Train a patch segmenter. The detector only shows where objects are."""
+    """Train a patch segmenter. The detector shows where objects are, and is what sparring patches attack."""
     from patchcanary.core.training import Budget
-    from patchcanary.fitting.segmenter import SelfAttack, make_segmenter
+    from patchcanary.fitting.segmenter import Regimen, make_segmenter
     from patchcanary.repair.segmenter import SegmenterShape
 
-    shape, attack = SegmenterShape(width=width, size=size, fold=fold), SelfAttack(adversarial_share, adversarial_steps)
+    shape = SegmenterShape(width=width, size=size, fold=fold)
+    regimen = Regimen(
+        batch=batch, sparring=sparring, adversarial_share=adversarial_share, adversarial_steps=adversarial_steps
+    )
     detector, budget = model.load(), Budget(60 * minutes)
     with show_progress() as progress:
         make_segmenter(
@@ -105,7 +111,8 @@ def train_segmenter(
             detector,
             out,
             shape=shape,
-            self_attack=attack,
+            regimen=regimen,
+            protect=protect or (),
             budget=budget,
             start=start,
             seed=seed,

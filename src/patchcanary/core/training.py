@@ -59,13 +59,18 @@ def optimise(
     rate: float,
     after_step: Callable[[float], None] = lambda spent: None,
     until: Callable[[], bool] = lambda: False,
+    beside: nn.Module | None = None,
 ) -> int:
-    """Minimise `loss_at(rng, share of the budget spent)` with Adam and a cosine decay. Returns the steps taken."""
+    """Minimise `loss_at(rng, share of the budget spent)` with Adam and a cosine decay. Returns the steps taken.
+
+    What is `beside` the model changes in its own way, and is saved and resumed with it.
+    """
+    kept = nn.ModuleList([model, beside]) if beside else model
     optimiser = torch.optim.Adam(model.parameters(), lr=rate, betas=(0.9, 0.99))
     step, seconds = 0, 0.0
     if run.checkpoint and run.checkpoint.exists():
         saved = torch.load(run.checkpoint, map_location="cpu", weights_only=True)
-        model.load_state_dict(saved["model"])
+        kept.load_state_dict(saved["model"])
         optimiser.load_state_dict(saved["optimiser"])
         step, seconds = saved["step"], saved["seconds"]
     started, saved_at = time.monotonic() - seconds, seconds
@@ -80,7 +85,7 @@ def optimise(
         step, seconds = step + 1, time.monotonic() - started
         if run.checkpoint and (seconds - saved_at > _SECONDS_BETWEEN_SAVES or run.budget.spent(seconds, step) >= 1):
             buffer = io.BytesIO()
-            state = {"model": model.state_dict(), "optimiser": optimiser.state_dict(), "step": step, "seconds": seconds}
+            state = {"model": kept.state_dict(), "optimiser": optimiser.state_dict(), "step": step, "seconds": seconds}
             torch.save(state, buffer)
             write_atomically(run.checkpoint, buffer.getvalue(), private=True)
             saved_at = seconds

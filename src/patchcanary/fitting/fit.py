@@ -80,7 +80,7 @@ def fit(
     if earlier:
         own_patches.append(trainer.attack_on(Guard(earlier.examiner_for(detector), earlier.header.calibration)))
     patches = [*own_patches, *(patch for name, patch in shipped_patches().items() if name != _ATTACK_STARTS[-1])]
-    textures = Textures([*own_patches, *patches], scenes)
+    textures = Textures([*own_patches, *patches])
     finder = PatchFinder(trainer.tuned(segmenter.to(detector.device), textures), detector)
     examiner = Examiner(
         detector,
@@ -136,7 +136,7 @@ class _Trainer:
 
     def tuned(self, segmenter: Segmenter, textures: Textures) -> Segmenter:
         run = self._run("Tuning the segmenter", _SHARES["segmenter"])
-        train_segmenter(segmenter, self.scenes, textures, run, rate=4e-4)
+        train_segmenter(segmenter, self.detector, self.protected, self.scenes, textures, run, rate=3e-5, tuning=True)
         return Segmenter.from_tensors(segmenter.shape, segmenter.tensors()).to(self.detector.device)
 
     def bank(self, given: Sequence[Canary], earlier: Bank | None, textures: Textures) -> Bank:

@@ -10,10 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from patchcanary.attacks.rendering import Rendering
-from patchcanary.core import boxes as geometry
 from patchcanary.core.chance import pick
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.pasting import blur
 from patchcanary.core.pixels import Pixels, resize, to_tensor
 from patchcanary.core.scenes import Scene, victims_of
 from patchcanary.core.windows import Window
@@ -22,9 +20,8 @@ _SIDE = 80
 
 
 class Textures:
-    def __init__(self, patches: Sequence[Tensor], scenes: Sequence[Scene]) -> None:
+    def __init__(self, patches: Sequence[Tensor]) -> None:
         self.patches = patches
-        self.scenes = scenes
 
     def potent(self, rng: Generator) -> Tensor:
         """Mostly near enough to a trained patch to keep its effect on the detector."""
@@ -47,17 +44,6 @@ class Textures:
             texture = resize(texture.repeat(1, 2, 2), _SIDE, _SIDE)
         return recolour(texture, rng)
 
-    def picture(self, rng: Generator) -> Tensor:
-        """A stand-in for naturalistic patches: a vivid picture of something, at times with an attack worked into it."""
-        picture = subject_of(pick(self.scenes, rng), rng)
-        picture = _warp(picture, rng) if rng.random() < 0.5 else picture
-        picture = blur(picture, rng.uniform(0.5, 2)) if rng.random() < 0.25 else picture
-        picture = (picture - picture.mean()) / (picture.std() + 0.03) * rng.uniform(0.2, 0.36) + rng.uniform(0.35, 0.6)
-        if rng.random() < 0.4:
-            texture = self._piece(rng)
-            picture = picture + (texture - texture.mean()) * rng.uniform(0.1, 0.6)
-        return recolour(picture.clamp(0, 1), rng, (0.6, 1.6)) if rng.random() < 0.4 else picture.clamp(0, 1)
-
     def _piece(self, rng: Generator) -> Tensor:
         patch = pick(self.patches, rng)
         side = round(min(patch.shape[1:]) * min(rng.uniform(0.5, 1.2), 1))
@@ -72,17 +58,6 @@ def crop_of(photo: Pixels, rng: Generator) -> Tensor:
     top, left = (rng.integers(length - side + 1) for length in photo.shape[:2])
     crop = photo[top : top + side, left : left + side]
     return to_tensor(cv2.resize(crop, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA))
-
-
-def subject_of(scene: Scene, rng: Generator) -> Tensor:
-    """A close view of one of the scene's larger objects, or else of any part of it."""
-    large = scene.detections.boxes[geometry.sizes(scene.detections.boxes).amin(1) > _SIDE / 2]
-    if not len(large) or rng.random() < 0.25:
-        return crop_of(scene.pixels, rng)
-    box = large[rng.integers(len(large))]
-    side = min(float(geometry.areas(box).sqrt()) * rng.uniform(0.5, 1.3), *scene.shape)
-    centre = geometry.centres(box) + geometry.sizes(box) * torch.tensor(rng.uniform(-0.2, 0.2, 2)).float()
-    return Window.around(centre, _SIDE / side, (_SIDE, _SIDE), scene.shape).cut(scene.pixels)
 
 
 def natural_reference(scenes: Sequence[Scene], class_ids: Sequence[int], wrong_class: int | None) -> Tensor:

@@ -9,7 +9,6 @@ from pathlib import Path
 from patchcanary.core.errors import BadImageError
 from patchcanary.core.pixels import Pixels
 from patchcanary.media.images import read_pages
-from patchcanary.media.video import read_video
 
 # The last row cannot be read, but is listed so that such a file is reported and not passed over.
 IMAGE_SUFFIXES = {
@@ -66,7 +65,12 @@ def read_frames(source: Source) -> Iterator[Frame]:
         yield Frame(source, 0, error=source.error)
         return
     timed: Iterator[tuple[Pixels | None, float | None]]
-    timed = read_video(source.path) if source.is_video else ((page, None) for page in read_pages(source.path))
+    if source.is_video:
+        from patchcanary.media.video import read_video  # Loads FFmpeg, which photos do without.
+
+        timed = read_video(source.path)
+    else:
+        timed = ((page, None) for page in read_pages(source.path))
     index = 0
     try:
         for pixels, time in timed:

@@ -31,6 +31,12 @@ class SegmenterShape(BaseModel, frozen=True):
     """Blocks of fold x fold pixels enter as channels, which divides the cost by its square and loses no detail."""
 
 
+def exposure(logits: Tensor, masks: Tensor) -> Tensor:
+    """For each image, how plainly the segmenter sees the patch whose opacity is in `masks`: what an attacker lowers."""
+    near = functional.adaptive_max_pool2d(masks, logits.shape[1:]) > 0.1
+    return (functional.softplus(logits + 2) * near).sum((1, 2)) / near.sum((1, 2)).clamp(min=1)
+
+
 def _block(inputs: int, middle: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(
         *(nn.Conv2d(inputs, middle, 3, padding=1, bias=False), nn.BatchNorm2d(middle), nn.ReLU(inplace=True)),
