@@ -12,7 +12,7 @@ from patchcanary.core import boxes as geometry
 from patchcanary.core.detections import Detections
 from patchcanary.core.scenes import Scene
 
-_EXPLAINED = 0.6
+_EXPLAINED, _BATCH = 0.6, 8
 
 
 @dataclass
@@ -27,11 +27,13 @@ class ObjectSeeker(Redetection):
         cuts = [range(step, side, step) for side in (width, height) for step in [-(-side // (self.lines + 1))]]
         regions = [it for x in cuts[0] for it in ((0, 0, x, height), (x, 0, width, height))]
         regions += [it for y in cuts[1] for it in ((0, 0, width, y), (0, y, width, height))]
-        for left, top, right, bottom in regions:
-            pixels = scene.pixels.copy()
-            pixels[top:bottom, left:right] = 0
-            found = self.detector.look(pixels).detections
-            yield torch.tensor([left, top, right, bottom]), found.where(found.scores > sure)
+        for start in range(0, len(regions), _BATCH):
+            some = regions[start : start + _BATCH]
+            frames = [scene.pixels.copy() for _ in some]
+            for pixels, (left, top, right, bottom) in zip(frames, some, strict=True):
+                pixels[top:bottom, left:right] = 0
+            for region, seen in zip(some, self.detector.look_at_all(frames), strict=True):
+                yield torch.tensor(region), seen.detections.where(seen.detections.scores > sure)
 
     def detect_again(self, scene: Scene) -> Detections:
         none = Detections.none(self.detector.class_names)

@@ -1,5 +1,6 @@
 """The defences in a benchmark, by name: NAME[@RATE][;KEY=VALUE]..."""
 
+import copy
 import importlib
 import inspect
 import sys
@@ -31,6 +32,7 @@ from patchcanary.guard.suspects import CandidateRule
 from patchcanary.media.images import read_picture
 from patchcanary.probes.bank import Canary
 from patchcanary.probes.framing import Framing
+from patchcanary.repair.finder import PatchFinder
 
 GUARD, GREY_SQUARE, OUTSIDE = "guard", "grey-square", "outside"
 _BLOCKS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -136,10 +138,8 @@ def _at(rule: CandidateRule, tau: float) -> CandidateRule:
 
 def _altered(examiner: Examiner, options: dict[str, str]) -> Examiner:
     """The thresholds stay those of the whole guard, so compare such variants by their ROC."""
-    if "without" in options:
-        if options.pop("without") != "glance":
-            raise ValueError("only the glance can be left out so: name the checks to leave one of those out")
-        examiner = replace(examiner, glance=None)
+    for part in filter(None, options.pop("without", "").split("+")):
+        examiner = _without(examiner, part)
     if not options.keys() & {"block", "class", "position"}:
         return examiner
     if (bank := examiner.bank) is None:
@@ -158,6 +158,19 @@ def _altered(examiner: Examiner, options: dict[str, str]) -> Examiner:
         )
         bank = replace(bank, canary_framing=near, woodpecker_framing=wide)
     return replace(examiner, bank=bank)
+
+
+def _without(examiner: Examiner, part: str) -> Examiner:
+    match part:
+        case "glance":
+            return replace(examiner, glance=None)
+        case "boxes":
+            return replace(examiner, candidates=_at(examiner.candidates, 0.999))
+        case "masks":
+            blind = copy.deepcopy(examiner.finder.segmenter)
+            blind.head.load_state_dict({"weight": 0 * blind.head.weight, "bias": torch.tensor([-20.0])})
+            return replace(examiner, finder=PatchFinder(blind, examiner.detector))
+    raise ValueError("glance, boxes and masks can be left out so: name the checks to leave one of those out")
 
 
 def _rival(name: str, options: dict[str, str], guard: Guard, prepare: Preparation) -> tuple[Defence, object]:

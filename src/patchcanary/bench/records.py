@@ -18,11 +18,10 @@ from patchcanary.evaluation.precision import Found, Truth
 from patchcanary.evaluation.protocol import HIDDEN_IOU, RESTORED_IOU, is_on
 from patchcanary.guard.examiner import Examiner
 from patchcanary.guard.guard import Guard
+from patchcanary.guard.lineup import SURE_MASK, masks_in
 from patchcanary.repair.completion import Mask
 from patchcanary.repair.fillers import Blanking, Filler, Inpainting
 from patchcanary.repair.removal import Removal
-
-_SURE_MASK = 0.5
 
 
 class Judgement(BaseModel):
@@ -117,7 +116,8 @@ def confidences(case: Case, examiner: Examiner) -> dict[str, float]:
             pixels = filler(pixels, each)
         return victim.confidence_in(examiner.detector.look(pixels).weak, RESTORED_IOU)
 
-    masks = {"our masks": [it.patch.mask(scene.shape) for it in examiner.masks(scene) if it.weight > _SURE_MASK]}
+    found = masks_in(scene, examiner.finder.heat(scene.pixels))
+    masks = {"our masks": [it.patch.mask(scene.shape) for it in found if it.weight > SURE_MASK]}
     masks |= {} if mask is None else {"true mask": [mask.numpy()]}
     fillers = {filler.name: filler for filler in (Blanking(), Inpainting(), examiner.filler)}
     return {

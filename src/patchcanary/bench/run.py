@@ -1,36 +1,39 @@
 """Running a plan: detectors x attacks x defences, photo by photo."""
 
+import itertools
 import json
-import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from patchcanary.bench.cases import CLEAN
 from patchcanary.bench.exports import TABLES, as_csv, as_latex, as_markdown
-from patchcanary.bench.lab import Cells, Lab
+from patchcanary.bench.lab import Lab
 from patchcanary.bench.plan import BenchPlan
 from patchcanary.bench.preparing import require_disjoint
 from patchcanary.bench.records import Record
 from patchcanary.bench.report import Exhibit, exhibit, failures, render_report
+from patchcanary.bench.spreading import Job, Load, cache_of, test_photos
 from patchcanary.bench.tables import tables_of
 from patchcanary.bench.tracks import track_rows
-from patchcanary.core.cluster import ray_session
-from patchcanary.core.detector import Detector
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import write_atomically
 from patchcanary.core.training import Progress, no_progress
 from patchcanary.core.workspace import digest
 
 RESULTS_FORMAT = 1
-Load = Callable[[str | None], Detector]
-"""From a detector's name, or None for the default, to the detector."""
 
 
 def run_bench(
-    plan: BenchPlan, load: Load, out: Path, progress: Progress = no_progress, *, ray: str | None = None
+    plan: BenchPlan,
+    load: Load,
+    out: Path,
+    progress: Progress = no_progress,
+    *,
+    ray: str | None = None,
+    workers: int = 1,
 ) -> dict[str, Any]:
     """Write every output into `out`. A cell that an earlier run there has worked out is not worked out again."""
     if not plan.test and not plan.tracks:
@@ -43,10 +46,12 @@ def run_bench(
     lines, gallery, materials = [], list[Exhibit](), []
     for name in [*plan.detectors] or [None] if plan.test else ():  # type: ignore[list-item]
         lab = Lab(plan, load(name), out, progress)
-        numbered = []
-        for index, records in _on_ray(lab, name, load, out, ray) if ray else _here(lab, out):
+        numbered, done = [], itertools.count(1)
+        job = Job(plan, name, load, out)
+        for index, records in test_photos(lab, job, ray=ray, workers=workers):
             numbered += [(index, record) for record in records]
-            progress(f"Testing {lab.detector.name}", (index + 1) / len(lab.test.photos))
+            progress(f"Testing {lab.detector.name}", next(done) / len(lab.test.photos))
+        numbered.sort(key=lambda it: it[0])
         records = [record for _, record in numbered]
         if not any(record.kind == CLEAN for record in records):
             raise PatchcanaryError("no test photo has a clear, large object of a protected class: give some that do")
@@ -81,54 +86,10 @@ def _csv_name(table: str) -> str:
     return "results.csv" if table == "rows" else f"results-{table}.csv"
 
 
-def _cache_of(lab: Lab, index: int, out: Path) -> tuple[Path, Cells]:
-    path = out / "cache" / lab.key / f"{digest((lab.test.photos[index].pixels, index))}.json"
-    return path, json.loads(path.read_bytes()) if path.exists() else {}
-
-
-def _here(lab: Lab, out: Path) -> Iterator[tuple[int, list[Record]]]:
-    for index in range(len(lab.test.photos)):
-        path, cells = _cache_of(lab, index, out)
-        known = len(cells)
-        try:
-            records = lab.test_photo(index, cells)
-        finally:
-            if len(cells) > known:
-                write_atomically(path, json.dumps(cells).encode())
-        yield index, records
-
-
-class _Worker:
-    def __init__(self, plan: BenchPlan, name: str | None, load: Load, out: Path, folder: Path) -> None:
-        os.chdir(folder)
-        self.lab = Lab(plan, load(name), out, no_progress)
-
-    def test_photo(self, index: int, cells: Cells) -> tuple[int, list[Record], Cells]:
-        return index, self.lab.test_photo(index, cells), cells
-
-
-def _on_ray(lab: Lab, name: str | None, load: Load, out: Path, address: str) -> Iterator[tuple[int, list[Record]]]:
-    """Whatever needs training is trained by now. Workers must see it, and the photos, under the same paths."""
-    indices, done = range(len(lab.test.photos)), {}
-    with ray_session(address) as ray:
-        count = min(int(ray.cluster_resources().get("CPU", 1)), len(indices))
-        worker = ray.remote(num_cpus=1)(_Worker)
-        pool = ray.util.ActorPool([worker.remote(lab.plan, name, load, out, Path.cwd()) for _ in range(count)])
-        results = pool.map_unordered(
-            lambda it, index: it.test_photo.remote(index, _cache_of(lab, index, out)[1]), indices
-        )
-        for wanted in indices:
-            while wanted not in done:
-                index, done_records, cells = next(results)
-                write_atomically(_cache_of(lab, index, out)[0], json.dumps(cells).encode())
-                done[index] = done_records
-            yield wanted, done.pop(wanted)
-
-
 def _gallery(lab: Lab, records: Sequence[tuple[int, Record]], out: Path) -> Iterator[Exhibit]:
     defence = next((it.name for it in lab.contenders if it.name != "none"), "none")
     for index, record in failures(records, defence):
-        for case in lab.cases(index, _cache_of(lab, index, out)[1]):
+        for case in lab.cases(index, cache_of(lab, index, out)[1]):
             if (case.kind, case.rendering, case.placement) == (record.kind, record.rendering, record.placement):
                 yield exhibit(case, record, defence)
 

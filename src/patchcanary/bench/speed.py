@@ -13,7 +13,8 @@ import torch
 from patchcanary.attacks.rendering import wear
 from patchcanary.bench.plan import BenchPlan
 from patchcanary.bench.preparing import Preparation
-from patchcanary.bench.run import Load, write_results
+from patchcanary.bench.run import write_results
+from patchcanary.bench.spreading import Load
 from patchcanary.bench.tables import Row
 from patchcanary.bench.testset import read_patches
 from patchcanary.core.errors import PatchcanaryError

@@ -57,6 +57,7 @@ def bench(
     side_tables: Annotated[bool | None, Option(help="Also cards, small victims and so on. Default: yes.")] = None,
     quick: Annotated[bool | None, Option("--quick", help="40 photos, one draw, short training.")] = None,
     speed: Annotated[bool, Option("--speed", help="Time the guard, stage by stage, instead.")] = False,
+    workers: Annotated[int, Option(min=1, max=256, help="Processes on this machine that share the photos.")] = 1,
     ray: RayAddress = None,
     seed: Annotated[int | None, Option(help="Of everything random. Default: 0.")] = None,
 ) -> None:
@@ -73,7 +74,11 @@ def bench(
     )
     load = partial(_load, model)
     with show_progress() as progress:
-        results = run_speed(plan, load, out, progress) if speed else run_bench(plan, load, out, progress, ray=ray)
+        results = (
+            run_speed(plan, load, out, progress)
+            if speed
+            else run_bench(plan, load, out, progress, ray=ray, workers=workers)
+        )
     for name, columns in _SUMMARIES.items():
         if rows := [row for row in results[name] if name != "rows" or "roc" in row]:
             _print_table(rows, columns[name == "rows" and len(plan.detectors) < 2 :])

@@ -88,7 +88,8 @@ def train_segmenter(
     size: Annotated[int, Option(help="The longer side of its input.")] = 384,
     fold: Annotated[int, Option(help="Pixels per side of one output cell. SAC has 1.")] = 4,
     start: Annotated[Path | None, Option(metavar="FILE", help="Train on from this segmenter.")] = None,
-    batch: Annotated[int, Option(help="Images in a step. A GPU takes 128.")] = 6,
+    batch: Annotated[int, Option(help="Images in a step. A GPU takes 128.")] = 10,
+    window: Annotated[int, Option(help="Their side. A GPU takes 256.")] = 192,
     sparring: Annotated[int, Option(help="Patches that train against it and the detector. A GPU takes 32.")] = 0,
     protect: Protect = None,
     adversarial_share: Annotated[float, Option(min=0, max=1, help="Batches that attack the segmenter.")] = 0.04,
@@ -102,7 +103,11 @@ def train_segmenter(
 
     shape = SegmenterShape(width=width, size=size, fold=fold)
     regimen = Regimen(
-        batch=batch, sparring=sparring, adversarial_share=adversarial_share, adversarial_steps=adversarial_steps
+        batch=batch,
+        window=window,
+        sparring=sparring,
+        adversarial_share=adversarial_share,
+        adversarial_steps=adversarial_steps,
     )
     detector, budget = model.load(), Budget(60 * minutes)
     with show_progress() as progress:

@@ -1,6 +1,7 @@
 """Small views of a frame. The detector is far cheaper on these than on the whole."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -25,7 +26,7 @@ class Window:
         corner = (centre - size / 2).round()
         return cls(geometry.shift_inside(torch.cat([corner, corner + size]), *frame), *shape)
 
-    @property
+    @cached_property
     def _zoom(self) -> Tensor:
         return (torch.tensor([self.width, self.height]) / geometry.sizes(self.box)).repeat(2)
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 from patchcanary.core import boxes as geometry
 from patchcanary.core.pixels import GREY, shrink
 from patchcanary.core.scenes import Scene
-from patchcanary.fitting.darkroom import Dice, unit_grid
+from patchcanary.fitting.darkroom import Dice, cropped
 
 _SPARE_DETAIL = 4 / 3
 _SMALLEST_OBJECT = 0.06
@@ -50,19 +50,13 @@ class Album:
         chosen = dice.weighted(geometry.areas(self.objects[:, 1:]).sqrt(), count)
         return spots.where(dice.coin(anywhere, count, 1), self.objects[chosen])
 
-    def cut(
-        self, places: Tensor, spans: Tensor, side: int, dice: Dice, *, wander: float, warp: Tensor | float = 0
-    ) -> tuple[Tensor, Tensor]:
+    def cut(self, places: Tensor, spans: Tensor, side: int, dice: Dice, *, wander: float) -> tuple[Tensor, Tensor]:
         """Windows that span (N, 1) `spans` near the places, half of them mirrored, and the places' boxes in them."""
         count, numbers, boxes = len(places), places[:, 0].long(), places[:, 1:]
         centres = geometry.centres(boxes) + spans * dice.uniform(-wander, wander, count, 2)
         slack = self._extents[numbers] - spans
         centres = (centres - spans / 2).clamp(slack.clamp(max=0), slack.clamp(min=0)) + spans / 2
         reach = spans / 2 * torch.cat([1 - 2 * dice.coin(0.5, count, 1), torch.ones_like(spans)], 1)
-        points = (unit_grid(side, dice.device) + warp) * reach[:, None, None] + centres[:, None, None]
-        pages = self._pixels[numbers].float()
-        images = functional.grid_sample(
-            pages, points * 2 / self.size - 1, padding_mode="reflection", align_corners=False
-        )
+        images = cropped(self._pixels[numbers].float(), centres / self.size, reach / self.size, side)
         middles = ((geometry.centres(boxes) - centres) / reach + 1) * side / 2
         return images / 255, geometry.around(middles, geometry.sizes(boxes) * side / spans)

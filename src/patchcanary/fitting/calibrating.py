@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import torch
 
 from patchcanary.attacks.rendering import PRINT_LIKE
 from patchcanary.core.scenes import Scene
@@ -28,7 +29,9 @@ def calibrate(
     views: list[Examination] = []
     for index, scene in enumerate(scenes):
         for view in (scene, examiner.detector.look(PRINT_LIKE.finish(scene.pixels))):
-            views += [examiner.examine(view, rng) for _ in range(draws)]
+            views += examiner.examine_all(
+                [view] * draws, examiner.available, [rng] * draws, [torch.zeros(0, 4)] * draws
+            )
         progress("Calibrating", (index + 1) / len(scenes))
     clean, scales = {}, {",".join(checks): scale_for(checks) for checks in _sets_of(examiner.available)}
     for checks in _sets_of(examiner.available):

@@ -1,6 +1,7 @@
 """Random changes to whole batches of pictures, on whichever device they are."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from numpy.random import Generator
@@ -36,6 +37,10 @@ class Dice:
     def indices(self, length: int, count: int) -> Tensor:
         return torch.randint(length, (count,), device=self.device, generator=self._generator)
 
+    def some(self, length: int, share: float) -> Tensor:
+        """The indices of that share of a batch."""
+        return self.uniform(0, 1, length).argsort()[: math.ceil(share * length)]
+
     def weighted(self, weights: Tensor, count: int) -> Tensor:
         return torch.multinomial(weights, count, replacement=True, generator=self._generator)
 
@@ -69,45 +74,67 @@ def blurred(squares: Tensor, sigmas: Tensor) -> Tensor:
 
 def photographed(images: Tensor, dice: Dice) -> Tensor:
     """Some softer or sharper, some darker, some grainy, and some compressed much as JPEG does it."""
-    each = len(images), 1, 1, 1
-    soft = functional.avg_pool2d(images, 3, 1, 1, count_include_pad=False)
-    images = torch.lerp(images, soft, dice.uniform(-0.7, 0.8, *each) * dice.coin(0.5, *each)).clamp(0, 1)
-    images = images ** dice.factor(0.7, 1.5, *each) * dice.factor(0.35, 1, *each).where(dice.coin(0.15, *each), 1)
-    images = images + dice.normal(1, *images.shape) * dice.factor(0.002, 0.025, *each) * dice.coin(0.3, *each)
-    return _quantised(images, dice.factor(0.002, 0.03, *each)).clamp(0, 1)
+
+    def focus(some: Tensor) -> Tensor:
+        kernel = some.new_tensor([1, 2, 1]) / 4
+        soft = functional.conv2d(
+            functional.pad(some, (1,) * 4, "replicate"), kernel.outer(kernel).expand(3, 1, 3, 3), groups=3
+        )
+        return torch.lerp(some, soft, dice.uniform(-0.8, 1, len(some), 1, 1, 1))
+
+    changes: list[tuple[float, Callable[[Tensor], Tensor]]] = [
+        (0.4, focus),
+        (0.4, lambda some: torch.lerp(some, some.square(), dice.uniform(-0.7, 0.7, len(some), 1, 1, 1))),
+        (0.12, lambda some: some * dice.factor(0.35, 1, len(some), 1, 1, 1)),
+        (0.2, lambda some: some + dice.normal(1, *some.shape) * dice.factor(0.003, 0.025, len(some), 1, 1, 1)),
+        (0.4, lambda some: _quantised(some, dice.factor(0.005, 0.03, len(some), 1, 1))),
+    ]
+    images = images.clone()
+    for share, change in changes:
+        chosen = dice.some(len(images), share)
+        images[chosen] = change(images[chosen])
+    return images.clamp_(0, 1)
 
 
 def _quantised(images: Tensor, coarseness: Tensor) -> Tensor:
     axis, colours = torch.arange(8.0, device=images.device), _TO_LUMA_AND_CHROMA.to(images.device)
     cosines = functional.normalize((math.pi / 8 * axis[:, None] * (axis + 0.5)).cos())
     basis = torch.kron(colours, torch.kron(cosines, cosines))
-    steps = (
-        torch.cat([weight * (1 + (axis + axis[:, None]) / 2).flatten() for weight in (1, 2, 2)]) * coarseness[..., 0]
-    )
+    steps = torch.cat([weight * (1 + (axis + axis[:, None]) / 2).flatten() for weight in (1, 2, 2)]) * coarseness
     blocks = functional.pixel_unshuffle(images, 8)
     rounded = (blocks.flatten(2).mT @ basis.T / steps).round() * steps
     return functional.pixel_shuffle((rounded @ torch.linalg.inv_ex(basis).inverse.T).mT.reshape(blocks.shape), 8)
 
 
+def cropped(images: Tensor, centres: Tensor, reach: Tensor, side: int, warp: Tensor | float = 0) -> Tensor:
+    """Squares that `reach` this far from their `centres`, both as (N, 2) shares of the images' side."""
+    points = (unit_grid(side, images.device) + warp) * reach[:, None, None] + centres[:, None, None]
+    return functional.grid_sample(images, points * 2 - 1, padding_mode="reflection", align_corners=False)
+
+
 def pasted(images: Tensor, textures: Tensor, boxes: Tensor, dice: Dice) -> tuple[Tensor, Tensor]:
-    """Each square image with its texture at its box, from a sharp paste to a dull, creased print; and the opacity."""
+    """Each square image with its texture at its box, from a sharp paste to a dull, skewed print; and the opacity."""
     count, side = len(images), images.shape[-1]
-    each, halves = (count, 1, 1, 1), geometry.sizes(boxes).clamp(min=1).view(count, 1, 1, 2) / 2
-    printed, half = dice.coin(0.7, *each), halves.mean(-1, keepdim=True)
+    each, printed = (count, 1, 1, 1), dice.coin(0.7, count, 1, 1, 1)
+    left, top = geometry.centres(boxes).T.reshape(2, *each)
+    half_width, half_height = geometry.sizes(boxes).clamp(min=1).T.reshape(2, *each) / 2
+    axis, half = torch.arange(side, device=dice.device) + 0.5, (half_width + half_height) / 2
+    x, y = (axis - left) / half_width, (axis[:, None] - top) / half_height
 
-    x, y = ((unit_grid(side, dice.device) + 1) * side / 2 - geometry.centres(boxes).view(count, 1, 1, 2)).chunk(2, -1)
     angle = printed * dice.uniform(-0.45, 0.45, *each) * dice.uniform(0, 1, *each) ** 3
-    points = torch.cat([x * angle.cos() + y * angle.sin(), y * angle.cos() - x * angle.sin()], -1) / halves
-    points = points + points.flip(-1) * printed * dice.normal(0.045, count, 1, 1, 2)
-    depth = 1 + (points * printed * dice.normal(0.045, count, 1, 1, 2)).sum(-1, keepdim=True)
-    creases = dice.field(count, 2, side).permute(0, 2, 3, 1) * dice.uniform(0, 0.2, *each) * dice.coin(0.15, *each)
-    points = points / depth.clamp(min=0.3) + printed * creases
-
-    radius = points.abs().amax(-1).where(dice.coin(0.85, count, 1, 1), points.norm(dim=-1))[:, None]
+    shear_x, shear_y, tilt_x, tilt_y = printed * dice.normal(0.045, 4, *each)
+    depth = (1 + tilt_x * x + tilt_y * y).clamp_(min=0.3)
+    u = (x * angle.cos() + y * (shear_x + angle.sin())) / depth
+    v = (y * angle.cos() + x * (shear_y - angle.sin())) / depth
+    radius, odd = u.abs().maximum(v.abs()), dice.some(count, 0.2)
+    ragged = dice.field(len(odd), 1, side) * dice.uniform(0, 0.2, len(odd), 1, 1, 1)
+    radius[odd] = u[odd].hypot(v[odd]).where(dice.coin(0.6, len(odd), 1, 1, 1), radius[odd]) + ragged
     feather = dice.factor(0.4, 1.8, *each).where(printed, 0.4)
-    opacity = ((1 - radius) * (1.7 * half / feather)).clamp(min=-_NEGLIGIBLE).sigmoid()
+    opacity = ((1 - radius) * (1.7 * half / feather)).clamp_(min=-_NEGLIGIBLE).sigmoid_()
+
     sigmas = dice.factor(0.3, 1.0, *each).where(printed, 0.3) * textures.shape[-1] / (2 * half)
     dulled = (textures - 0.5) * dice.uniform(0.6, 1.05, *each) + 0.5 + dice.normal(0.04, *each)
     textures = blurred(dulled.clamp(0, 1).where(printed, textures), sigmas)
+    points = torch.cat([u, v], 1).permute(0, 2, 3, 1)
     colour = functional.grid_sample(textures, points, padding_mode="border", align_corners=False)
     return torch.lerp(images, colour, opacity), opacity[:, 0]

@@ -16,6 +16,7 @@ from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.scenes import Scene
 from patchcanary.core.training import Budget, Progress, Run, no_progress, optimise
 from patchcanary.core.workspace import Workspace
+from patchcanary.fitting.album import Album
 from patchcanary.fitting.darkroom import Dice, photographed
 from patchcanary.fitting.sparring import Sparring
 from patchcanary.fitting.studio import Studio
@@ -27,7 +28,9 @@ _SELF_ATTACK_STEP = 0.03
 
 
 class Regimen(BaseModel, frozen=True):
-    batch: int = Field(default=6, ge=2, le=1024)
+    batch: int = Field(default=10, ge=4, le=1024)
+    window: int = Field(default=192, ge=32, le=1024, multiple_of=32)
+    """The side of a training image."""
     sparring: int = Field(default=0, ge=0, le=256)
     """How many reusable patches train against it. Each adds two images to a batch."""
     adversarial_share: float = Field(default=0.04, ge=0, le=1)
@@ -49,7 +52,7 @@ def train_segmenter(
 ) -> None:
     """In `tuning`, batch norm keeps its statistics: small batches would upset those of a long training."""
     device = detector.device
-    studio = Studio(scenes, textures, segmenter.shape.size, regimen.batch, device)
+    studio = Studio(Album(scenes, segmenter.shape.size, device), textures, regimen.window, regimen.batch, device)
     sparring = Sparring(detector, protected, scenes, studio, regimen.sparring) if regimen.sparring else None
 
     def loss_at(rng: Generator, spent: float) -> Tensor:

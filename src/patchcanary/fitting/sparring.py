@@ -42,10 +42,10 @@ class Sparring(nn.Module):
         places = self.victims[dice.indices(len(self.victims), count)]
         least = geometry.sizes(places[:, 1:]).amax(1, keepdim=True) * dice.uniform(0.85, 1.15, count, 1)
         spans = (side * dice.factor(0.55, 1.1, count, 1)).maximum(least)
-        images, wearers = self.studio.album.cut(places, spans, side, dice, wander=0.05)
+        clean, wearers = self.studio.album.cut(places, spans, side, dice, wander=0.05)
         patches = self.patches().unflatten(0, (-1, 3))
         images, masks = pasted(
-            recoloured(images, dice, 0.3, (0.6, 1.4)),
+            recoloured(clean, dice, 0.3, (0.6, 1.4)),
             patches.repeat(_WEARERS_EACH, 1, 1, 1),
             worn_on(wearers, dice, (0.18, 0.32), 0.05),
             dice,
@@ -57,13 +57,13 @@ class Sparring(nn.Module):
         (seen + (self._stealth * found).mean()).backward(inputs=list(self.patches.parameters()))
         self._optimiser.step()
         self.patches.project()
-        self._retire(dice, rng)
+        self._retire(clean, wearers, dice, rng)
         return images.detach(), masks
 
     @torch.no_grad()
-    def _retire(self, dice: Dice, rng: Generator) -> None:
+    def _retire(self, images: Tensor, subjects: Tensor, dice: Dice, rng: Generator) -> None:
         """The segmenter goes on meeting old patches, or the two would only chase each other in circles."""
         patches, chosen = self.patches.pixels.view(-1, 3, SIDE, SIDE), int(rng.integers(self.count))
         self.studio.hang(patches[chosen], rng)
         if rng.random() < self.count / _LIFETIME:
-            patches[chosen] = self.studio.patches(1, dice)[0]
+            patches[chosen] = self.studio.patches(images[:1], subjects[:1], dice)[0]

@@ -1,6 +1,5 @@
 """Batches for the segmenter: photos with attack textures, pictures and harmless cards pasted on."""
 
-from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -9,26 +8,22 @@ from torch import Tensor, nn
 
 from patchcanary.core import boxes as geometry
 from patchcanary.core.pixels import resize
-from patchcanary.core.scenes import Scene
 from patchcanary.fitting.album import Album
-from patchcanary.fitting.darkroom import Dice, pasted, recoloured
+from patchcanary.fitting.darkroom import Dice, cropped, pasted, recoloured
 from patchcanary.fitting.textures import Textures
 
 SIDE = 96
 """Of every texture."""
-_RACK_OVER_BATCH = 6
+_RACK_OVER_BATCH = 8
 
 
 class Studio(nn.Module):
     rack: Tensor
     """Attack textures, a few of which are replaced at every step."""
 
-    def __init__(
-        self, scenes: Sequence[Scene], textures: Textures, size: int, batch: int, device: torch.device
-    ) -> None:
+    def __init__(self, album: Album, textures: Textures, side: int, batch: int, device: torch.device) -> None:
         super().__init__()
-        self.album, self.textures, self.batch = Album(scenes, size, device), textures, batch
-        self.side = 32 * max(round(size / 48), 1)
+        self.album, self.textures, self.side, self.batch = album, textures, side, batch
         rng = np.random.default_rng(0)
         hostile = [resize(textures.hostile(rng), SIDE, SIDE) for _ in range(_RACK_OVER_BATCH * batch)]
         self.register_buffer("rack", torch.stack(hostile).to(device))
@@ -44,40 +39,45 @@ class Studio(nn.Module):
         least = 0.75 * geometry.areas(places[:, 1:]).sqrt()[:, None]
         spans = (side * dice.factor(0.55, 1.5, count, 1)).maximum(least)
         images, wearers = self.album.cut(places, spans, side, dice, wander=0.3)
+        patches = self.patches(images, wearers, dice)
         # A few hundred photos are soon learned by heart, unless they never look the same twice.
-        images = torch.lerp(
-            images, images.roll(1, 0), dice.uniform(0, 0.5, count, 1, 1, 1) * dice.coin(0.15, count, 1, 1, 1)
-        )
+        few = count // 8
+        images[:few] = torch.lerp(images[:few], images[count - few :], dice.uniform(0, 0.5, few, 1, 1, 1))
         images = recoloured(images, dice, 0.65, (0.3, 1.8))
-        strays = geometry.around(dice.uniform(0, side, count, 2), side * dice.factor(0.06, 0.4, count, 1).expand(-1, 2))
+        strays = geometry.around(dice.uniform(0, side, count, 2), side * dice.factor(0.07, 0.45, count, 1))
         masks = torch.zeros_like(images[:, 0])
-        for boxes, odds in ((strays, 0.35), (worn_on(wearers, dice, (0.1, 0.4), 0.15), 0.8)):
+        for turn, (boxes, share) in enumerate(((strays, 0.3), (worn_on(wearers, dice, (0.1, 0.4), 0.15), 0.8)), 1):
+            chosen = dice.some(count, share)
             # The same edges around a plain sheet, so that an edge alone means nothing.
-            is_card = dice.coin(0.08, count, 1, 1, 1)
-            textures = _cards(count, dice).where(is_card, self.patches(count, dice))
-            aspect = dice.factor(0.7, 1.4, count, 1).where(dice.coin(0.3, count, 1), 1)
-            centres = geometry.centres(boxes).where(dice.coin(odds, count, 1), -9.0 * side)
-            boxes = geometry.around(centres, geometry.sizes(boxes).clamp(min=12) * torch.cat([aspect, 1 / aspect], 1))
-            images, opacity = pasted(images, textures, boxes, dice)
-            masks = torch.lerp(masks, (~is_card[:, 0]).float(), opacity)
-        turned = dice.coin(0.2, count, 1, 1)
-        return images.mT.where(turned[:, None], images), masks.mT.where(turned, masks)
+            is_card = dice.coin(0.08, len(chosen), 1, 1, 1)
+            textures = _cards(len(chosen), dice).where(is_card, patches[chosen - turn])
+            images[chosen], opacity = pasted(images[chosen], textures, _stretched(boxes[chosen], dice), dice)
+            masks[chosen] = torch.lerp(masks[chosen], (~is_card[:, 0]).float(), opacity)
+        turned = dice.some(count, 0.2)
+        images[turned], masks[turned] = images[turned].mT, masks[turned].mT
+        return images, masks
 
-    def patches(self, count: int, dice: Dice) -> Tensor:
-        """Attack textures; and stand-ins for naturalistic patches: pictures, at times with an attack worked in."""
-        each = count, 1, 1, 1
+    def patches(self, images: Tensor, subjects: Tensor, dice: Dice) -> Tensor:
+        """Attack textures; and, for naturalistic patches, pictures of the subjects, some with an attack worked in."""
+        count, each = len(images), (len(images), 1, 1, 1)
         hostile = self.rack[dice.indices(len(self.rack), count)]
-        hostile = hostile.mT.where(dice.coin(0.3, *each), hostile)
-        places = self.album.draw(count, dice, anywhere=0.3)
-        spans = geometry.areas(places[:, 1:]).sqrt()[:, None] * dice.uniform(0.45, 1.2, count, 1)
-        spans = spans.clamp(0.12 * self.album.size, 0.5 * self.album.size)
-        warp = dice.field(count, 2, SIDE).permute(0, 2, 3, 1) * dice.uniform(0, 0.15, *each) * dice.coin(0.5, *each)
-        pictures, _ = self.album.cut(places, spans, SIDE, dice, wander=0.25, warp=warp)
+        reach = geometry.areas(subjects).sqrt()[:, None] / self.side * dice.uniform(0.25, 0.6, count, 1)
+        reach = reach.clamp(0.12, 0.5)
+        centres = (geometry.centres(subjects) / self.side + dice.normal(0.3, count, 2) * reach).clamp(reach, 1 - reach)
+        warp = dice.field(count, 2, SIDE) * (dice.uniform(0, 0.15, *each) * dice.coin(0.5, *each))
+        pictures = cropped(images, centres, reach, SIDE, warp.permute(0, 2, 3, 1))
         spread, mean = torch.std_mean(pictures, (1, 2, 3), keepdim=True)
-        vivid = (pictures - mean) / (spread + 0.03) * dice.uniform(0.16, 0.38, *each) + dice.uniform(0.3, 0.65, *each)
+        vivid = (pictures - mean) * (dice.uniform(0.16, 0.38, *each) / (spread + 0.03)) + dice.uniform(0.3, 0.65, *each)
         pictures = vivid.where(dice.coin(0.7, *each) | (spread < 0.12), pictures)
-        pictures = pictures + (hostile - 0.5) * dice.uniform(0.05, 0.6, *each) * dice.coin(0.3, *each)
+        pictures = pictures + (hostile - 0.5) * (dice.uniform(0.05, 0.6, *each) * dice.coin(0.3, *each))
         return recoloured(hostile.where(dice.coin(0.3, *each), pictures.clamp(0, 1)), dice, 0.45, (0.3, 1.6))
+
+
+def _stretched(boxes: Tensor, dice: Dice) -> Tensor:
+    aspect = dice.factor(0.7, 1.4, len(boxes), 1).where(dice.coin(0.3, len(boxes), 1), 1)
+    return geometry.around(
+        geometry.centres(boxes), geometry.sizes(boxes).clamp(min=12) * torch.cat([aspect, 1 / aspect], 1)
+    )
 
 
 def worn_on(wearers: Tensor, dice: Dice, area: tuple[float, float], offset: float) -> Tensor:

@@ -76,7 +76,8 @@ class Checks:
         """
         window = repair_window(suspect, self.scene.shape, side)
         pixels = to_pixels(window.cut(self.scene.pixels))
-        for region in (*others, suspect.patch):
+        in_view = (it for it in others if geometry.ioa(it.box[None], window.box[None]) > 0)
+        for region in (*in_view, suspect.patch):
             mask = region.with_box(window.from_frame(region.box)).grown(_WIDER if again else 1).mask((side, side))
             pixels = filler(pixels, mask)
 

@@ -13,7 +13,6 @@ from patchcanary.guard.suspects import Suspect
 from patchcanary.probes.bank import CANARIES_PER_SUSPECT
 
 CANARY, WOODPECKER, REPAIR = CHECKS = ("canary", "woodpecker", "repair")
-CUES = (*CHECKS, "mask", "in_the_open")
 Step = tuple[str, int]
 """A check, and which of its experiments on one suspect."""
 
@@ -73,6 +72,13 @@ class Inquiry:
         stirred = any(it.value > (_FAINT_CANARY if it.check == CANARY else _CLEAR_GAIN / 2) for it in first)
         return stirred or (REPAIR in checks and self.heat > _WARM)
 
+    def next_steps(self, checks: Collection[str]) -> list[Step]:
+        if not self.evidence:
+            return first_steps(checks)
+        return (
+            [step for step in further_steps(checks) if step not in self.evidence] if self.is_promising(checks) else []
+        )
+
     def under(self, checks: Collection[str]) -> "Inquiry":
         """As it would be had only these checks run, and gone further only if promising."""
         steps = first_steps(checks) + (further_steps(checks) if self.is_promising(checks) else [])
@@ -85,7 +91,7 @@ class Inquiry:
     @property
     def death(self) -> float:
         """The canaries' mean lost log-odds. One that was not tried counts as healthy."""
-        values = [it.value for it in self.of(CANARY)]
+        values = [max(it.value, _HEALTHY_CANARY) for it in self.of(CANARY)]
         return fmean(values + [_HEALTHY_CANARY] * (_EXPERIMENTS[CANARY] - len(values)))
 
     def revival(self, check: str) -> float:
@@ -100,9 +106,9 @@ class Inquiry:
 
     @property
     def cues(self) -> tuple[float, ...]:
-        """In the order of `CUES`. None is negative, so a check that an attacker has silenced cancels no other."""
+        """None is negative, so a check that an attacker has silenced, or one not yet run, cancels no other."""
         return (
-            max(self.death - _HEALTHY_CANARY, 0) / 5,
+            (self.death - _HEALTHY_CANARY) / 5,
             self.revival(WOODPECKER),
             self.revival(REPAIR),
             self.heat,
