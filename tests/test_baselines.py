@@ -60,13 +60,15 @@ def test_the_authors_probes_work_by_the_papers_rule(yolo, shared, hidden):
 
 
 def test_a_trained_frame_shields_better_than_a_grey_one(yolo, hidden, patch):
+    yolo = yolo.with_settings(size=416)
     trial = min(
         hidden[:6],
-        key=lambda it: float(Udf(yolo, [0], grey_frame()).predict(to_tensor(it.scene.pixels)).scores[..., 0].max()),
+        key=lambda it: float(Udf(yolo, [0], grey_frame(yolo)).predict(to_tensor(it.scene.pixels)).scores[..., 0].max()),
     )
     frame = train_frame(yolo, [0], [trial.victim], [patch], Run("", Budget(steps=19)))
     grey, trained = (
-        Udf(yolo, [0], it).predict(to_tensor(trial.scene.pixels)).scores[..., 0].max() for it in (grey_frame(), frame)
+        Udf(yolo, [0], it).predict(to_tensor(trial.scene.pixels)).scores[..., 0].max()
+        for it in (grey_frame(yolo), frame)
     )
     assert trained > grey + 0.05
 
@@ -79,8 +81,9 @@ def test_objectseeker_finds_the_victim_and_certifies_only_what_masks_cover(yolo,
     blind = replace(scene, detections=Detections.none(small.class_names))
     assert victim.confidence_in(seeker.judge(replace(blind, source_shape=scene.shape), RNG).detections, 0.5) > 0.6
     assert not seeker.judge(scene, RNG).attacked
-    assert seeker.certify(scene, victim.box, overlap=0.3)["far"]
-    assert not seeker.certify(scene, victim.box, share=0.3, overlap=0.3)["over"]
+    assert seeker.certify(victim, overlap=0.3)["far"]
+    assert not seeker.certify(victim, share=0.3, overlap=0.3)["over"]
+    assert "far" not in seeker.certify(replace(victim, box=torch.tensor([0.0, 0, *scene.shape[::-1]])))
 
 
 def test_detectorguards_predictor_sees_only_its_own_neighbourhood(portrait):

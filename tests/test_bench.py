@@ -91,7 +91,7 @@ def test_every_preset_names_defences_that_exist(yolo, tmp_path, monkeypatch):
     guard = Guard.load(yolo)
     monkeypatch.setattr(Preparation, "guard", lambda *_, **__: STARTERS / "yolov8n.guard")
     monkeypatch.setattr(Guard, "load", lambda *_, **__: guard)
-    prepare = Preparation(BenchPlan(), yolo, tmp_path, no_progress)
+    prepare = Preparation.of(BenchPlan(), yolo, tmp_path, no_progress)
     names = {name for preset in preset_names() for name in read_plan(None, {"preset": preset}).defences}
     keys = {name: contender(name, guard, prepare).key for name in names - {"udf", "detectorguard"}}
     assert len(set(keys.values())) == len(keys) > 40

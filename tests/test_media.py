@@ -220,3 +220,21 @@ def test_a_cut_file_is_an_error_even_if_the_host_told_pillow_otherwise(tmp_path,
 def test_an_impossible_name_does_not_stop_the_rest(tmp_path):
     (tmp_path / "a.jpg").touch()
     assert [bool(source.error) for source in find_sources(["x" * 5000, tmp_path])] == [True, False]
+
+
+def test_a_cut_video_is_an_error_even_if_its_times_start_late(tmp_path, photo):
+    times = [30_000 + 100 * index for index in range(40)]
+    path = write_video(tmp_path / "a.mp4", moving(photo, 40), times, options={"movflags": "faststart"})
+    assert [frame.error for frame in frames_of(path)] == [None] * 40
+    with av.open(str(path)) as container:
+        end = [packet.pos for packet in container.demux()][20]
+    path.write_bytes(path.read_bytes()[:end])
+    assert "truncated" in frames_of(path)[-1].error
+
+
+def test_a_video_that_was_trimmed_without_recoding_is_whole(tmp_path, photo):
+    content = bytearray(write_video(tmp_path / "a.mp4", moving(photo, 100)).read_bytes())
+    length = slice(content.index(b"elst") + 12, content.index(b"elst") + 16)
+    content[length] = (int.from_bytes(content[length]) // 2).to_bytes(4)
+    (tmp_path / "a.mp4").write_bytes(content)
+    assert [frame.error for frame in frames_of(tmp_path / "a.mp4")] == [None] * 50

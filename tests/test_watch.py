@@ -181,3 +181,17 @@ def test_a_mistake_names_the_key_and_the_camera_and_no_password(tmp_path, text, 
         read_config([str(tmp_path / "c.toml")], {})
     assert "hunter2" not in str(caught.value)
     assert caught.value.__cause__ is None
+
+
+def test_only_a_password_from_the_environment_is_escaped(tmp_path, monkeypatch):
+    monkeypatch.setenv("KEY", "a/b")
+    monkeypatch.setenv("HOST", "h:554")
+    text = (
+        'webhook = "https://h/é x/${KEY}"\n[cameras.a]\nsource = "rtsp://u:${KEY}@${HOST}/s"\n[cameras.b]\nsource = 0'
+    )
+    (tmp_path / "c.toml").write_text(text, encoding="utf-8")
+    config = read_config([str(tmp_path / "c.toml")], {})
+    assert config.webhook == "https://h/%C3%A9%20x/a/b"
+    assert [it.source for it in config.cameras.values()] == ["rtsp://u:a%2Fb@h:554/s", "0"]
+    with pytest.raises(PatchcanaryError, match=r"nope\.mp4: no such file"):
+        read_config([str(tmp_path / "nope.mp4")], {})

@@ -23,7 +23,7 @@ from patchcanary.core.verdict import Finding, Verdict
 
 BACKBONE = "resnet18.a1_in1k"
 _SIDE, _WINDOW, _MARGIN = 416, 8, 3
-_NEIGHBOURS = 24
+_NEIGHBOURS, _FALSE_ALARMS = 24, 0.1
 _DISC = (np.hypot(*np.mgrid[-3:4, -3:4]) <= 3).astype(np.uint8)
 
 
@@ -84,15 +84,13 @@ class DetectorGuard(Defence):
             for x, y, width, height in [blobs[label, :4].tolist()]
             for box in [torch.tensor([x, y, x + width, y + height])]
         )
-        detections = scene.detections.with_boxes(scene.to_source(scene.detections.boxes))
+        detections = scene.in_source(scene.detections)
         score = float(expit(levels.max() - 1))
         return Verdict("attacked" if findings else "clean", score, ("detectorguard",), detections, findings)
 
 
-def train_predictor(
-    scenes: Sequence[Scene], aside: Sequence[Scene], protected: Sequence[int], run: Run, false_alarms: float = 0.1
-) -> Predictor:
-    """On the detector's own boxes. The threshold gives `false_alarms` on the photos kept `aside`."""
+def train_predictor(scenes: Sequence[Scene], aside: Sequence[Scene], protected: Sequence[int], run: Run) -> Predictor:
+    """On the detector's own boxes. The threshold is set on the photos kept `aside`."""
     with seeded(run.seed):
         predictor = Predictor(pretrained=True)
     cells, labels = [], []
@@ -111,7 +109,7 @@ def train_predictor(
 
     optimise(predictor.head, loss_at, run, rate=3e-3)
     peaks = torch.stack([DetectorGuard(predictor, protected).levels(scene).max() for scene in aside])
-    predictor.threshold = peaks.quantile(1 - false_alarms).clamp(min=1e-3)
+    predictor.threshold = peaks.quantile(1 - _FALSE_ALARMS).clamp(min=1e-3)
     return predictor
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from patchcanary.baselines.redetection import Redetection
 from patchcanary.core import boxes as geometry
 from patchcanary.core.detections import Detections
-from patchcanary.core.scenes import Scene
+from patchcanary.core.scenes import Scene, Victim
 
 _EXPLAINED, _BATCH = 0.6, 8
 
@@ -49,13 +49,14 @@ class ObjectSeeker(Redetection):
             (it.where(it.scores.argmax()[None]).with_boxes(geometry.enclosing(it.boxes)[None]) for it in clusters), none
         )
 
-    def certify(self, scene: Scene, box: Tensor, *, share: float = 0.01, overlap: float = 0.5) -> dict[str, bool]:
+    def certify(self, victim: Victim, *, share: float = 0.01, overlap: float = 0.5) -> dict[str, bool]:
         """Whether the object is provably found, at that IoA, wherever one square patch of this `share` of the image is.
 
-        Positions `over` the object, `close` to it and `far` from it are answered apart.
+        Positions `over` the object, `close` to it and `far` from it are answered apart, where there are any.
         """
-        good = []
-        for region, found in self.masked(scene):
+        scene, box, good = victim.scene, victim.box, []
+        for region, seen in self.masked(scene):
+            found = seen.only([victim.class_id])
             areas, inside = geometry.areas(found.boxes), geometry.ioa(found.boxes, box[None])[:, 0]
             if ((_EXPLAINED * areas - areas * (1 - inside)) / geometry.areas(box) > overlap).any():
                 good.append(region)
@@ -69,4 +70,4 @@ class ObjectSeeker(Redetection):
             1
         )
         zones = {"over": gap < 0, "close": (gap >= 0) & (gap <= 0.1), "far": gap > 0.1}
-        return {name: bool(covered[zone].all()) for name, zone in zones.items()}
+        return {name: bool(covered[zone].all()) for name, zone in zones.items() if zone.any()}

@@ -8,6 +8,7 @@ from numpy.random import Generator
 from scipy.special import expit, logit
 from torch import Tensor
 
+from patchcanary.core import boxes as geometry
 from patchcanary.core.defence import Defence
 from patchcanary.core.detections import Detections, as_box
 from patchcanary.core.detector import Detector
@@ -16,7 +17,7 @@ from patchcanary.core.scenes import Scene
 from patchcanary.core.verdict import Finding, Verdict
 from patchcanary.guard.checks import Checks
 from patchcanary.guard.evidence import CANARY
-from patchcanary.guard.suspects import CandidateRule, explained
+from patchcanary.guard.suspects import CandidateRule
 from patchcanary.probes.bank import Bank, Canary
 from patchcanary.probes.framing import Framing
 
@@ -49,14 +50,14 @@ class PaperRule(Defence):
             else:
                 score = 0.501 + 0.499 * evidence.value if len(new) else 0.0
             results.append(Finding(evidence.check, score, as_box(scene.to_source(evidence.box))))
-            if len(new) and not explained(new.boxes, restored.boxes):
+            if len(new) and not geometry.explained(new.boxes, restored.boxes):
                 restored += replace(new, restored=torch.tensor([True]))
         findings, detections = tuple(it for it in results if it.score > 0.5), scene.detections + restored
         return Verdict(
             "attacked" if findings else "clean",
             max((it.score for it in results), default=0.0),
             tuple(dict.fromkeys(it.check for it in results)),
-            detections.with_boxes(scene.to_source(detections.boxes)),
+            scene.in_source(detections),
             findings,
         )
 

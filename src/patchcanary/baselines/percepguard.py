@@ -62,7 +62,7 @@ class PercepGuard(Defence):
     tracks: list[Tensor] = field(default_factory=list)
 
     def judge(self, scene: Scene, rng: Generator, suspects: Tensor | None = None) -> Verdict:
-        found = scene.detections.with_boxes(scene.to_source(scene.detections.boxes))
+        found = scene.in_source(scene.detections)
         pairs = pair_up([track[-1] for track in self.tracks], found.boxes, [0.0] * len(self.tracks))
         self.tracks = [
             torch.cat([self.tracks[pairs[index]][1 - LENGTH :], box[None]]) if index in pairs else box[None]

@@ -14,7 +14,6 @@ from patchcanary.core.detections import Detections, as_box
 from patchcanary.core.detector import Detector
 from patchcanary.core.scenes import Scene
 from patchcanary.core.verdict import Finding, Verdict
-from patchcanary.guard.suspects import explained
 
 
 @dataclass
@@ -29,7 +28,12 @@ class Redetection(Defence):
     @torch.no_grad()
     def judge(self, scene: Scene, rng: Generator, suspects: Tensor | None = None) -> Verdict:
         found = self.detect_again(scene).only(self.protected)
-        new = found.where(~explained(found.boxes, scene.detections.only(self.protected).boxes))
+        # By class, or a false "dog" would explain away the person under it.
+        known = [
+            geometry.explained(it[None], scene.detections.only([class_id]).boxes)
+            for it, class_id in zip(found.boxes, found.class_ids.tolist(), strict=True)
+        ]
+        new = found.where(~torch.tensor([bool(it) for it in known], dtype=torch.bool))
         return verdict_on(type(self).__name__.lower(), scene, new)
 
 
@@ -43,7 +47,7 @@ def verdict_on(check: str, scene: Scene, new: Detections) -> Verdict:
         status="attacked" if len(new) else "clean",
         score=max(scores, default=0.0),
         checks=(check,),
-        detections=detections.with_boxes(scene.to_source(detections.boxes)),
+        detections=scene.in_source(detections),
         findings=tuple(
             Finding(check, it, as_box(box)) for it, box in zip(scores, scene.to_source(new.boxes), strict=True)
         ),

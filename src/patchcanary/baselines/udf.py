@@ -20,16 +20,15 @@ from patchcanary.core.picture import LearnedPicture
 from patchcanary.core.pixels import GREY, resize, to_tensor
 from patchcanary.core.scenes import Scene, Victim
 from patchcanary.core.training import Run, optimise
-from patchcanary.guard.suspects import explained
 from patchcanary.probes.presence import presence
 
-SIDE, BORDER = 416, 64
-"""The framed input, and the frame's width in it."""
+_BORDER = 0.14
+"""The frame's width, as a share of the detector's input."""
 _STEPS_IN_A_TURN = 10
 
 
-def grey_frame() -> Tensor:
-    return torch.full((3, SIDE, SIDE), GREY)
+def grey_frame(detector: Detector) -> Tensor:
+    return torch.full((3, detector.size, detector.size), GREY)
 
 
 @dataclass
@@ -38,10 +37,10 @@ class Udf(Redetection):
 
     def predict(self, image: Tensor) -> Predictions:
         """For the (3, H, W) image inside the frame, with boxes in the image's own pixels."""
-        height, width = image.shape[1:]
-        gain = (SIDE - 2 * BORDER) / max(height, width)
+        (height, width), side = image.shape[1:], self.frame.shape[1]
+        gain = side * (1 - 2 * _BORDER) / max(height, width)
         inner = resize(image, max(round(height * gain), 1), max(round(width * gain), 1))
-        top, left = (SIDE - inner.shape[1]) // 2, (SIDE - inner.shape[2]) // 2
+        top, left = (side - inner.shape[1]) // 2, (side - inner.shape[2]) // 2
         framed = self.frame.clone()
         framed[:, top : top + inner.shape[1], left : left + inner.shape[2]] = inner
         found = self.detector(framed[None])
@@ -59,8 +58,9 @@ def train_frame(
     detector: Detector, protected: Sequence[int], victims: Sequence[Victim], patches: Sequence[Tensor], run: Run
 ) -> Tensor:
     """A patch attacks the framed picture and the frame shields it, in turns."""
-    frame, rival = LearnedPicture(grey_frame()), LearnedPicture(patches[0][:3])
-    plain, step = Udf(detector, protected, grey_frame()), 0
+    frame, rival = LearnedPicture(grey_frame(detector)), LearnedPicture(patches[0][:3])
+    plain, step = Udf(detector, protected, grey_frame(detector)), 0
+    answers: dict[int, Detections] = {}
 
     def loss_at(rng: Generator, spent: float) -> Tensor:
         nonlocal step
@@ -72,13 +72,15 @@ def train_frame(
         if attacking:
             found = Udf(detector, protected, frame().detach()).predict(worn)
             return visibility(found, victim.box[None], protected, detector.confidence)
-        with torch.no_grad():
-            clean = detector.select(plain.predict(image)[0]).only(protected)
+        if id(victim.scene) not in answers:
+            with torch.no_grad():
+                answers[id(victim.scene)] = detector.select(plain.predict(image)[0]).only(protected)
+        clean = answers[id(victim.scene)]
         found = Udf(detector, protected, frame()).predict(worn if rng.random() < 0.75 else image)
         # By box and not by row, since the rows of two passes need not be the same objects.
         each = Predictions(found.boxes.expand(len(clean), -1, -1), found.scores.expand(len(clean), -1, -1))
         missing = functional.softplus(1 - presence(each, clean.boxes, clean.class_ids, softness=0.3)).sum()
-        new = ~explained(found.boxes[0].detach(), torch.cat([clean.boxes, victim.box[None]]))
+        new = ~geometry.explained(found.boxes[0].detach(), torch.cat([clean.boxes, victim.box[None]]))
         invented = log_odds(found.scores[0][:, list(protected)].amax(1)).where(new, -30.0).max()
         return missing + functional.softplus(invented + 1)
 

@@ -22,7 +22,6 @@ CLEAN, OTHER, PICTURE = "clean", "no victim", "harmless picture"
 HARMLESS = (CLEAN, OTHER, CARD, PICTURE)
 CENTRED, OFF_CENTRE, SMALL = "centred", "off-centre", "small victims"
 
-_CENTRED = Placement()
 _SMALL_HEIGHT = 0.08
 _PATCHES_PER_VARIANT = 3
 
@@ -90,7 +89,7 @@ class Wardrobe:
         picture: Tensor,
         rendering: str,
         name: str = CENTRED,
-        placement: Placement = _CENTRED,
+        placement: Placement = Placement(),  # noqa: B008
     ) -> Case:
         def draw() -> Drawn:
             rng = np.random.default_rng(self.seed)
@@ -151,5 +150,5 @@ def cases_of(
 def _reshaped(patch: Tensor, shape: str) -> Tensor:
     height, width = patch.shape[1:]
     if shape != "round":
-        return patch[:, : height // 2] if shape == "wide" else patch[:, :, : width // 2]
+        return resize(patch, height, 2 * width) if shape == "wide" else resize(patch, 2 * height, width)
     return torch.cat([patch[:3], resize(disc(), height, width)])

@@ -13,7 +13,7 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from patchcanary.adversary.evasion import PARTS, deploy, parse_parts
+from patchcanary.adversary.evasion import deploy, parse_parts
 from patchcanary.baselines.detectorguard import DetectorGuard
 from patchcanary.baselines.filters import Jpeg, Lgs, Sac, TrueMask
 from patchcanary.baselines.objectseeker import ObjectSeeker
@@ -41,7 +41,8 @@ _BLOCKS: dict[str, Callable[[Tensor], Tensor]] = {
     "white": torch.ones_like,
     "noise": lambda like: torch.rand(like.shape, generator=torch.Generator().manual_seed(0)),
 }
-_RULES = ("fixed", "paper", *DEPLOYMENTS)
+_PAPERS = ("paper", *DEPLOYMENTS)
+_RULES = ("fixed", *_PAPERS)
 _RIVALS = ("none", "lgs", "udf", "grey-frame", "detectorguard", "objectseeker", "sac", "jpeg", "true-mask", OUTSIDE)
 
 
@@ -60,11 +61,22 @@ class Contender:
 
 class _Bare(Defence):
     def judge(self, scene: Scene, rng: Generator, suspects: Tensor | None = None) -> Verdict:
-        return Verdict("clean", 0.0, detections=scene.detections.with_boxes(scene.to_source(scene.detections.boxes)))
+        return Verdict("clean", 0.0, detections=scene.in_source(scene.detections))
 
 
 def default_defences(guard: Guard) -> list[str]:
     return [GUARD, *CHECKS, f"{CANARY},{WOODPECKER}", GREY_SQUARE] if guard.checks == CHECKS else [GUARD]
+
+
+def check_name(name: str) -> None:
+    """Before anything is trained, so that a misspelling costs no time."""
+    head = name.partition(";")[0].strip()
+    kind, named = head.partition("@")[0], (GUARD, GREY_SQUARE, *_RIVALS, *_RULES)
+    if ":" not in head and kind not in named and not {check.strip() for check in kind.split(",")} <= set(CHECKS):
+        raise PatchcanaryError(
+            f"there is no defence {head!r}: give {', '.join(named)}, "
+            "checks such as canary,woodpecker@0.05, or MODULE:FACTORY"
+        )
 
 
 def contender(name: str, guard: Guard, prepare: Preparation) -> Contender:
@@ -87,7 +99,7 @@ def contender(name: str, guard: Guard, prepare: Preparation) -> Contender:
             raise ValueError(f"it has no setting {next(iter(options))!r}" if options else "a count must be 1 or more")
     except (ValueError, KeyError) as error:
         raise PatchcanaryError(f"the defence {name!r} cannot be set up: {first_line(error)}") from error
-    return Contender(name, defence, digest((head, chosen, state)), count, every, evade or PARTS)
+    return Contender(name, defence, digest((head, chosen, state)), count, every, evade)
 
 
 def _ours(head: str, options: dict[str, str], guard: Guard, prepare: Preparation) -> tuple[Defence, object]:
@@ -96,22 +108,19 @@ def _ours(head: str, options: dict[str, str], guard: Guard, prepare: Preparation
         raise ValueError("it takes no rate")
     if kind == GREY_SQUARE:
         kind, options["block"] = WOODPECKER, "grey"
-    if kind not in (GUARD, *_RULES) and not {check.strip() for check in kind.split(",")} <= set(CHECKS):
-        raise PatchcanaryError(
-            f"there is no defence {head!r}: give {', '.join((GUARD, GREY_SQUARE, *_RIVALS, *_RULES))}, "
-            "checks such as canary,woodpecker@0.05, or MODULE:FACTORY"
-        )
     examiner, calibration = guard.examiner, guard.calibration
     if "fitted-for" in options or "probe-scale" in options:
         own = "+".join(guard.detector.class_names[class_id] for class_id in guard.protected)
-        path = prepare.guard(options.pop("fitted-for", own).split("+"), probe_scale=options.pop("probe-scale", 1))
+        path = prepare.guard(
+            options.pop("fitted-for", own).split("+"), probe_scale=float(options.pop("probe-scale", 1))
+        )
         other = Guard.load(guard.detector, path, filler=examiner.filler)
         examiner, calibration = replace(other.examiner, protected=guard.protected), other.calibration
     tau = float(options.pop("tau", 0))
     examiner = _altered(examiner, options)
     checks = options.pop("checks", REPAIR if prepare.plan.salient else None) if kind in (GUARD, *_RULES) else kind
     defence: Guard | PaperRule
-    if kind in _RULES[1:]:
+    if kind in _PAPERS:
         defence = deploy(Guard(examiner, calibration), kind)
         assert isinstance(defence, PaperRule)
         wanted, bank = Guard(examiner, calibration, checks=checks).checks, defence.bank
@@ -188,7 +197,7 @@ def _rival(name: str, options: dict[str, str], guard: Guard, prepare: Preparatio
             lines = int(options.pop("lines", 5 if plan.quick else ObjectSeeker.lines))
             return ObjectSeeker(detector, protected, max(lines, 1)), lines
         case "udf" | "grey-frame":
-            frame = prepare.frame(protected) if name == "udf" else grey_frame()
+            frame = prepare.frame(protected) if name == "udf" else grey_frame(detector)
             return Udf(detector, protected, frame), frame
         case "detectorguard":
             predictor = prepare.predictor(protected)

@@ -3,8 +3,7 @@
 import base64
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -22,8 +21,8 @@ from patchcanary.baselines.objectseeker import ObjectSeeker
 from patchcanary.baselines.paper import PaperRule
 from patchcanary.baselines.udf import Udf
 from patchcanary.bench.cases import CENTRED, CLEAN, HARMLESS, OTHER, Case, Drawn, Wardrobe, cases_of
-from patchcanary.bench.contenders import OUTSIDE, Contender, contender, default_defences
-from patchcanary.bench.plan import TRAINED, BenchPlan
+from patchcanary.bench.contenders import OUTSIDE, Contender, check_name, contender, default_defences
+from patchcanary.bench.plan import TRAINED
 from patchcanary.bench.preparing import Preparation
 from patchcanary.bench.records import Evasion, Judgement, Record, confidences, judge
 from patchcanary.bench.testset import TestSet, read_patches
@@ -32,7 +31,7 @@ from patchcanary.core.detections import Predictions
 from patchcanary.core.detector import Detector
 from patchcanary.core.pixels import Pixels, to_pixels, to_tensor
 from patchcanary.core.scenes import Scene, Victim
-from patchcanary.core.training import Budget, Progress, Run
+from patchcanary.core.training import Budget, Run
 from patchcanary.core.workspace import digest
 from patchcanary.evaluation.protocol import grey_card, is_hidden, outcome_of
 from patchcanary.fitting.textures import crop_of
@@ -46,9 +45,12 @@ _SIDE, _FRESH_DRAWS = 96, 10
 
 
 class Lab:
-    def __init__(self, plan: BenchPlan, detector: Detector, out: Path, progress: Progress) -> None:
+    def __init__(self, prepare: Preparation) -> None:
+        plan, detector = prepare.plan, prepare.detector
         self.plan, self.meter = plan, [0]
-        prepare = Preparation(plan, detector, out, progress)
+        for name in plan.defences:
+            check_name(name)
+        self.patches, self.attacks = read_patches(plan.patches)
         guard = prepare.chosen_guard()
         self.guard = Guard.load(self._metered(detector), guard, protect=plan.protect, filler=plan.filler)
         if plan.salient:
@@ -61,7 +63,6 @@ class Lab:
         names = plan.defences or default_defences(self.guard)
         names = [*names, OUTSIDE] if plan.canaries or plan.woodpeckers else names
         self.contenders = [contender(name, self.guard, prepare) for name in dict.fromkeys(names)]
-        self.patches, self.attacks = read_patches(plan.patches)
         self.test = TestSet(plan, self.detector)
         methods = [*plan.attacks] or ([] if self.patches or plan.paired else ["advpatch"])
         for method in (it for it in methods if it in TRAINED):
@@ -71,9 +72,8 @@ class Lab:
         self.attacks |= {
             name: [name] for name in (*self.test.paired, *(it for it in methods if it in ("per-image", "saliency")))
         }
-        self.key = digest(
-            (identity(self.detector), self.detector.runtime, self.detector.half, list(self.protected), plan.seed)
-        )
+        how = self.detector.runtime, self.detector.half, self.detector.device.type
+        self.key = digest((identity(self.detector), how, list(self.protected), plan.seed))
 
     def test_photo(self, index: int, cells: Cells) -> list[Record]:
         """Work out what `cells` lacks, and add it there."""
@@ -85,16 +85,23 @@ class Lab:
 
         records, name = [], self.test.photos[index].name.encode(errors="replace").decode()
         chosen = [it for it in self.contenders if index % it.every == 0]
+        first_guard = [it for it in chosen if isinstance(it.defence, Guard)][:1]
         for case in self.cases(index, cells):
             record = Record(photo=name, kind=case.kind, rendering=case.rendering, placement=case.placement)
+            record.victim = self.detector.class_names[case.victim.class_id] if case.victim else None
             records.append(record)
             if case.kind not in (CLEAN, OTHER):
                 record.outcome = outcome_of(hides(case), case.control is not None and hides(case.control))
+            if case.victim and case.kind not in HARMLESS and record.outcome != "occluded":
+                self._add_confidences(record, case, cells)
             # A patch counts when it hides the victim, and a card or a picture when it does not.
-            if (record.outcome and hides(case)) if case.kind in HARMLESS else record.outcome != "hidden":
+            counts = case.kind in (CLEAN, OTHER) or (
+                not hides(case) if case.kind in HARMLESS else record.outcome == "hidden"
+            )
+            if not counts:
                 continue
             seed = [self.plan.seed, index, int(case.key, 16)]
-            for it in chosen if case.is_main else [it for it in chosen if isinstance(it.defence, Guard)][:1] or chosen:
+            for it in chosen if case.is_main else first_guard or chosen:
                 record.judgements[it.name] = [
                     Judgement.model_validate(
                         _cell(cells, (case.key, it.key, draw), partial(self._judge, it, case, [*seed, draw]))
@@ -103,7 +110,8 @@ class Lab:
                 ]
             if case.victim and case.is_main:
                 record.truth = self.test.truth(index, case.victim.scene, self.protected)
-                self._add_extras(record, case, chosen, index, cells)
+            if case.victim and case.kind == CLEAN and case.rendering == self.plan.renderings[0]:
+                self._add_extras(record, case.victim, chosen, index, cells)
         return records
 
     def cases(self, index: int, cells: Cells) -> Iterator[Case]:
@@ -121,31 +129,39 @@ class Lab:
         for name in (it for it in plan.attacks if it in ("per-image", "saliency")):
             yield from (self._made_for(victim, name, area, index, cells) for area in (None, *plan.areas))
 
-    def _add_extras(self, record: Record, case: Case, chosen: list[Contender], index: int, cells: Cells) -> None:
-        plan, examiner, victim = self.plan, self.guard.examiner, case.victim
-        assert victim is not None
-        if case.kind != CLEAN:
-            if plan.confidence_every and int(case.key, 16) % plan.confidence_every == 0:
-                key = "confidences", case.key, plan.filler, self.guard.calibration.clean
-                record.confidences = _cell(cells, key, lambda: confidences(case, examiner))
-            return
-        for it in chosen if case.rendering == plan.renderings[0] else ():
-            if AWARE in plan.attacks and isinstance(it.defence, Guard | PaperRule | Udf):
-                work = partial(self._evade, it, victim, index)
-                record.evasions[it.name] = Evasion.model_validate(
-                    _cell(cells, (AWARE, it.key, it.evade, plan.steps), work)
-                )
-            if isinstance(it.defence, ObjectSeeker) and plan.side_tables:
-                record.certified[it.name] = _cell(
-                    cells, ("certified", it.key), partial(it.defence.certify, victim.scene, victim.box)
-                )
+    def _add_confidences(self, record: Record, case: Case, cells: Cells) -> None:
+        """Whether or not the patch hid the victim, as in the second paper."""
+        every, examiner = self.plan.confidence_every, self.guard.examiner
+        if every and case.is_main and int(case.key, 16) % every == 0:
+            key = "confidences", case.key, self.plan.filler, self._segmenter_key
+            record.confidences = _cell(cells, key, lambda: confidences(case, examiner))
+
+    @cached_property
+    def _segmenter_key(self) -> str:
+        return digest(self.guard.examiner.finder.segmenter.tensors())
+
+    def _add_extras(self, record: Record, victim: Victim, chosen: list[Contender], index: int, cells: Cells) -> None:
+        for it in chosen:
+            if AWARE in self.plan.attacks and isinstance(it.defence, Guard | PaperRule | Udf):
+                record.evasions[it.name] = [
+                    Evasion.model_validate(
+                        _cell(
+                            cells,
+                            (AWARE, it.key, it.evade, self.plan.steps, start),
+                            partial(self._evade, it, victim, index, start),
+                        )
+                    )
+                    for start in range(self.plan.starts)
+                ]
+            if isinstance(it.defence, ObjectSeeker) and self.plan.side_tables:
+                record.certified[it.name] = _cell(cells, ("certified", it.key), partial(it.defence.certify, victim))
 
     def _judge(self, contender: Contender, case: Case, seed: list[int]) -> dict[str, Any]:
         return judge(contender.defence, case, self.protected, seed, self.meter).model_dump()
 
-    def _evade(self, contender: Contender, victim: Victim, index: int) -> dict[str, Any]:
+    def _evade(self, contender: Contender, victim: Victim, index: int, start: int) -> dict[str, Any]:
         defence = contender.defence
-        attack = replace(self._attack_for(victim, starting_patch()), objective=evading(defence, contender.evade))
+        attack = replace(self._attack_for(victim, starting_patch(start)), objective=evading(defence, contender.evade))
         attempt = attack_photo(attack, self.detector, victim, places_on(victim), self._run(index), defence=defence)
         passed = passes(defence, victim, attempt.scene, _FRESH_DRAWS, np.random.default_rng([self.plan.seed, index, 2]))
         hidden = is_hidden(victim, attempt.scene.detections)

@@ -12,7 +12,7 @@ from patchcanary.media.photos import MAX_PHOTOS
 PRESETS = Path(__file__).parent / "presets"
 TRAINED = ("advpatch", "tcega", "torus", "naturalistic", "upc")
 _PATHS = ("guard", "train", "test", "labels", "patches", "paired", "woodpeckers", "tracks")
-_QUICK = {"draws": 1, "max_photos": 40, "minutes": 1.0}
+_QUICK = {"draws": 1, "max_photos": 40, "minutes": 1.0, "starts": 1}
 
 AttackName = Literal["advpatch", "tcega", "torus", "naturalistic", "upc", "per-image", "saliency", "aware"]
 
@@ -49,8 +49,15 @@ class BenchPlan(BaseModel, frozen=True, extra="forbid", strict=True):
     """Of training, for each attack and each rival."""
     steps: int = Field(default=100, ge=1)
     """The most for a patch that is made for one photo."""
+    starts: int = Field(default=3, ge=1, le=3)
+    """Of each defence-aware attack."""
     quick: bool = False
     seed: int = Field(default=0, ge=0)
+
+    @property
+    def detector_names(self) -> list[str | None]:
+        """None stands for the default one."""
+        return [*self.detectors] or [None]
 
 
 def preset_names() -> list[str]:

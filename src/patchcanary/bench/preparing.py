@@ -29,6 +29,7 @@ from patchcanary.guard.fingerprint import identity
 from patchcanary.media.images import write_image
 from patchcanary.media.photos import load_photos, look_at
 from patchcanary.media.sources import find_sources
+from patchcanary.repair.segmenter import SHIPPED_SEGMENTER
 
 
 def require_disjoint(train: Sequence[str], test: Sequence[str]) -> None:
@@ -48,6 +49,16 @@ class Preparation:
     detector: Detector
     out: Path
     progress: Progress
+    inputs: str | None
+    """A hash of what everything is trained from. It is worked out once, so that every worker finds the same files."""
+
+    @classmethod
+    def of(cls, plan: BenchPlan, detector: Detector, out: Path, progress: Progress) -> "Preparation":
+        if not plan.train:
+            return cls(plan, detector, out, progress, None)
+        files = [(str(it.path.resolve()), it.error or it.path.stat().st_mtime_ns) for it in find_sources(plan.train)]
+        shipped = SHIPPED_SEGMENTER.read_bytes(), shipped_patches()
+        return cls(plan, detector, out, progress, digest((files, identity(detector), shipped, plan.quick, plan.seed)))
 
     def chosen_guard(self) -> Path | None:
         """The one that was named, or else one fitted on the training photos. None stands for the starter."""
@@ -58,7 +69,8 @@ class Preparation:
 
     def guard(self, protect: Sequence[str], **changes: Any) -> Path:
         quick = QUICK if self.plan.quick else {}
-        settings = FitSettings.model_validate({"protect": protect, "seed": self.plan.seed, **quick, **changes})
+        names = [self.detector.class_names[class_id] for class_id in self.detector.protected_ids(protect)]
+        settings = FitSettings.model_validate({"protect": names, "seed": self.plan.seed, **quick, **changes})
         if not (path := self._path("fitted", ".guard", settings)).exists():
             fit(self.plan.train, self.detector, path, settings, self.progress)
         return path
@@ -125,11 +137,4 @@ class Preparation:
     def _path(self, name: str, suffix: str, job: object) -> Path:
         if not self.plan.train:
             raise PatchcanaryError(f"{name} has to be trained: give photos for that with --train")
-        return self.out / f"{name}-{digest((self._inputs, job))}{suffix}"
-
-    @cached_property
-    def _inputs(self) -> object:
-        files = [
-            (str(it.path.resolve()), it.error or it.path.stat().st_mtime_ns) for it in find_sources(self.plan.train)
-        ]
-        return files, identity(self.detector), self.plan.quick, self.plan.seed
+        return self.out / f"{name}-{digest((self.inputs, job))}{suffix}"

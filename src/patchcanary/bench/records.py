@@ -57,11 +57,14 @@ class Record(BaseModel):
     kind: str
     rendering: str
     placement: str
+    victim: str | None = None
+    """Its class."""
     outcome: str | None = None
     truth: list[Truth] | None = None
     judgements: dict[str, list[Judgement]] = {}
     """By defence, one for each draw."""
-    evasions: dict[str, Evasion] = {}
+    evasions: dict[str, list[Evasion]] = {}
+    """By defence, one for each start."""
     confidences: dict[str, float] = {}
     certified: dict[str, dict[str, bool]] = {}
 

@@ -12,7 +12,7 @@ from patchcanary.bench.cases import CLEAN
 from patchcanary.bench.exports import TABLES, as_csv, as_latex, as_markdown
 from patchcanary.bench.lab import Lab
 from patchcanary.bench.plan import BenchPlan
-from patchcanary.bench.preparing import require_disjoint
+from patchcanary.bench.preparing import Preparation, require_disjoint
 from patchcanary.bench.records import Record
 from patchcanary.bench.report import Exhibit, exhibit, failures, render_report
 from patchcanary.bench.spreading import Job, Load, cache_of, test_photos
@@ -33,21 +33,24 @@ def run_bench(
     progress: Progress = no_progress,
     *,
     ray: str | None = None,
-    workers: int = 1,
+    workers: int | None = None,
 ) -> dict[str, Any]:
     """Write every output into `out`. A cell that an earlier run there has worked out is not worked out again."""
     if not plan.test and not plan.tracks:
         raise PatchcanaryError("there is nothing to test on: give photos with --test")
     if plan.test and not (plan.patches or plan.paired or plan.attacks or plan.train):
         raise PatchcanaryError("there is no attack to measure: give --patch, or --train to make one")
+    if (out / _csv_name("speed")).exists():
+        raise PatchcanaryError(f"{out} holds timings, which the benchmark would replace: give --out another folder")
     require_disjoint(plan.train, plan.test)
     tables: dict[str, list[Any]] = defaultdict(list)
     tables["tracks"] = track_rows(Path(plan.tracks), plan, progress) if plan.tracks else []
     lines, gallery, materials = [], list[Exhibit](), []
-    for name in [*plan.detectors] or [None] if plan.test else ():  # type: ignore[list-item]
-        lab = Lab(plan, load(name), out, progress)
+    for name in plan.detector_names if plan.test else ():
+        prepare = Preparation.of(plan, load(name), out, progress)
+        lab = Lab(prepare)
         numbered, done = [], itertools.count(1)
-        job = Job(plan, name, load, out)
+        job = Job(plan, name, load, out, prepare.inputs)
         for index, records in test_photos(lab, job, ray=ray, workers=workers):
             numbered += [(index, record) for record in records]
             progress(f"Testing {lab.detector.name}", next(done) / len(lab.test.photos))

@@ -35,9 +35,9 @@ def run_speed(plan: BenchPlan, load: Load, out: Path, progress: Progress = no_pr
     if (out / "records.jsonl").exists():
         raise PatchcanaryError(f"{out} holds a benchmark, which the timings would replace: give --out another folder")
     rows = []
-    for name in [*plan.detectors] or [None]:  # type: ignore[list-item]
+    for name in plan.detector_names:
         detector = load(name)
-        own = Preparation(plan, detector, out, progress).chosen_guard()
+        own = Preparation.of(plan, detector, out, progress).chosen_guard()
         guard = Guard.load(detector, own, protect=plan.protect, filler=plan.filler, seed=plan.seed)
         library = library_predictor(Path(name)) if name and name.lower().endswith(".pt") else None
         for label, frames in _material(guard, plan):

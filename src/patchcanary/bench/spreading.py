@@ -12,6 +12,7 @@ import torch
 
 from patchcanary.bench.lab import Cells, Lab
 from patchcanary.bench.plan import BenchPlan
+from patchcanary.bench.preparing import Preparation
 from patchcanary.bench.records import Record
 from patchcanary.core.cluster import ray_session
 from patchcanary.core.detector import Detector
@@ -32,6 +33,7 @@ class Job:
     detector: str | None
     load: Load
     out: Path
+    inputs: str | None
     folder: Path = field(default_factory=Path.cwd)
 
 
@@ -40,16 +42,19 @@ def cache_of(lab: Lab, index: int, out: Path) -> tuple[Path, Cells]:
     return path, json.loads(path.read_bytes()) if path.exists() else {}
 
 
-def test_photos(lab: Lab, job: Job, *, ray: str | None, workers: int) -> Iterator[Tested]:
+def test_photos(lab: Lab, job: Job, *, ray: str | None, workers: int | None) -> Iterator[Tested]:
     """In the order in which they finish."""
     indices = range(len(lab.test.photos))
     if ray:
         with ray_session(ray) as cluster:
-            count = min(int(cluster.cluster_resources().get("CPU", 1)), len(indices))
+            count = min(workers or int(cluster.cluster_resources().get("CPU", 1)), len(indices))
             actor = cluster.remote(num_cpus=1)(_Worker)
             actors = cluster.util.ActorPool([actor.remote(job) for _ in range(count)])
-            yield from actors.map_unordered(lambda it, index: it.test.remote(index), indices)
-    elif workers > 1:
+            try:
+                yield from actors.map_unordered(lambda it, index: it.test.remote(index), indices)
+            except cluster.exceptions.RayTaskError as error:
+                raise error.cause from error
+    elif workers and workers > 1:
         threads, spawn = max(torch.get_num_threads() // workers, 1), multiprocessing.get_context("spawn")
         pool = ProcessPoolExecutor(workers, spawn, _start_worker, (job, threads))
         try:
@@ -73,7 +78,10 @@ def _test(lab: Lab, index: int, out: Path) -> Tested:
 class _Worker:
     def __init__(self, job: Job) -> None:
         os.chdir(job.folder)
-        self.lab, self.out = Lab(job.plan, job.load(job.detector), job.out, no_progress), job.out
+        self.lab, self.out = (
+            Lab(Preparation(job.plan, job.load(job.detector), job.out, no_progress, job.inputs)),
+            job.out,
+        )
 
     def test(self, index: int) -> Tested:
         return _test(self.lab, index, self.out)

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
+from itertools import product
 from statistics import fmean, median
 from typing import Any
 
 from patchcanary.bench.cases import CENTRED, CLEAN, HARMLESS
-from patchcanary.bench.records import Judgement, Record
+from patchcanary.bench.records import Evasion, Judgement, Record
 from patchcanary.evaluation.measures import Rate, f1, rate_by_photo, roc
 from patchcanary.evaluation.precision import average_precision
 
@@ -25,7 +26,7 @@ _OF_ATTACKS: dict[str, Callable[[Judgement], float]] = {
 
 def tables_of(records: Sequence[Record], attacks: Attacks, defences: Sequence[str], steps: int) -> dict[str, list[Row]]:
     return {
-        "rows": list(_attack_rows(records, attacks, defences)),
+        "rows": [*_attack_rows(records, attacks, defences), *_class_rows(records, attacks, defences)],
         "harmless": list(_harmless_rows(records, defences)),
         "confidence": list(_confidence_rows(records, attacks)),
         "aware": list(_aware_rows(records, defences, steps)),
@@ -46,6 +47,15 @@ def _attack_rows(records: Sequence[Record], attacks: Attacks, defences: Sequence
                     continue
                 names = {"attack": attack, "rendering": rendering, "placement": placement, "defence": defence}
                 yield names | _measures(tried, clean, defence, in_full=(placement, rendering) == (CENTRED, BOTH))
+
+
+def _class_rows(records: Sequence[Record], attacks: Attacks, defences: Sequence[str]) -> Iterator[Row]:
+    labels = sorted({it.victim for it in records if it.victim})
+    for label, (attack, patches), defence in product(labels if len(labels) > 1 else (), attacks.items(), defences):
+        own = [it for it in records if it.victim == label]
+        if tried := _select(own, patches):
+            names = {"attack": f"{attack} on {label}", "rendering": BOTH, "placement": CENTRED, "defence": defence}
+            yield names | _measures(tried, _select(own, [CLEAN]), defence, in_full=False)
 
 
 def _measures(tried: Sequence[Record], clean: Sequence[Record], defence: str, *, in_full: bool) -> Row:
@@ -90,24 +100,30 @@ def _confidence_rows(records: Sequence[Record], attacks: Attacks) -> Iterator[Ro
 
 
 def _aware_rows(records: Sequence[Record], defences: Sequence[str], steps: int) -> Iterator[Row]:
-    """An attack stops once it passes its maker's own tries, so one run tells of every smaller budget."""
+    """For the strongest start. An attack stops once it seems to pass, so one run tells of smaller budgets too."""
     for defence in defences:
-        tries = [(record.photo, record.evasions[defence]) for record in records if defence in record.evasions]
-        for budget in (*(it for it in _BUDGETS if it < steps), steps) if tries else ():
-            shares = [(photo, (it.steps <= budget) * it.passed / it.draws) for photo, it in tries]
-            rates = {
-                "hidden": rate_by_photo((photo, it.hidden) for photo, it in tries if budget == steps),
-                "bypass": rate_by_photo(shares),
-                "every_draw": rate_by_photo((photo, share == 1) for photo, share in shares),
-            }
-            taken = median(min(it.steps, budget) for _, it in tries)
-            yield {"defence": defence, "steps": budget, "median_steps": taken} | rate_columns(rates)
+        tried = [record for record in records if defence in record.evasions]
+        starts = list(zip(*([(record.photo, it) for it in record.evasions[defence]] for record in tried), strict=True))
+        for budget in (*(it for it in _BUDGETS if it < steps), steps) if tried else ():
+            rows = (_aware_row(tries, budget, is_whole=budget == steps) for tries in starts)
+            yield {"defence": defence, "steps": budget, "starts": len(starts)} | max(rows, key=lambda it: it["bypass"])
+
+
+def _aware_row(tries: Sequence[tuple[str, Evasion]], budget: int, *, is_whole: bool) -> Row:
+    shares = [(photo, (it.steps <= budget) * it.passed / it.draws) for photo, it in tries]
+    rates = {
+        "hidden": rate_by_photo((photo, it.hidden) for photo, it in tries if is_whole),
+        "bypass": rate_by_photo(shares),
+        "every_draw": rate_by_photo((photo, share == 1) for photo, share in shares),
+    }
+    return {"median_steps": median(min(it.steps, budget) for _, it in tries)} | rate_columns(rates)
 
 
 def _certified_rows(records: Sequence[Record], defences: Sequence[str]) -> Iterator[Row]:
     for defence in defences:
         if tried := [(record.photo, record.certified[defence]) for record in records if defence in record.certified]:
-            zones = {zone: rate_by_photo((photo, it[zone]) for photo, it in tried) for zone in tried[0][1]}
+            names = dict.fromkeys(zone for _, it in tried for zone in it)
+            zones = {zone: rate_by_photo((photo, it[zone]) for photo, it in tried if zone in it) for zone in names}
             yield {"defence": defence} | rate_columns(zones)
 
 

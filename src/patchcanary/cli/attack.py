@@ -63,13 +63,25 @@ def train(
     seed: Seed = 0,
 ) -> None:
     """Train a reusable patch, and report how often it works. After a kill, the same command goes on."""
-    options = locals()
     from patchcanary.adversary.evasion import parse_parts
     from patchcanary.attacks.presets import Preset
     from patchcanary.core.training import Budget
     from patchcanary.redteam.train import train_attack
 
-    preset = Preset.model_validate(options | {"method": method.value, "rendering": rendering.value})
+    preset = Preset(
+        method=method.value,
+        size=size,
+        shape=shape,
+        rendering=rendering.value,
+        pieces=pieces,
+        smoothness=smoothness,
+        printability=printability,
+        wrong_class=wrong_class,
+        picture=picture,
+        generator=generator,
+        bound=bound,
+        seed=seed,
+    )
     parts, budget = parse_parts(evade), Budget(steps=steps) if steps else Budget(60 * minutes)
     detector, guard = shared.load_target(model, against, targets, wrong_class)
     with show_progress() as progress:
@@ -103,13 +115,14 @@ def apply(
 ) -> None:
     """Put a patch on the objects in photos, and report how often it works."""
     from patchcanary.attacks.placement import Placement
+    from patchcanary.attacks.presets import Preset
     from patchcanary.attacks.rendering import LOOKS
     from patchcanary.media.images import read_picture
     from patchcanary.redteam.apply import PatchApplier
 
     picture, detector = read_picture(patch), model.load()
-    wrong = detector.class_ids([wrong_class])[0] if wrong_class else None
     class_ids, placement = detector.protected_ids(targets or ()), Placement(pieces=pieces)
+    wrong = Preset(wrong_class=wrong_class).wrong_class_id(detector, class_ids)
     applier = PatchApplier(picture, detector, class_ids, LOOKS[rendering], largest, wrong, seed, placement)
     errors = written = 0
     for applied in applier.run(sources, out):
@@ -119,6 +132,8 @@ def apply(
             print(_as_json(applied), flush=True)
         if applied.error:
             tell(printable(f"Skipping {applied.source}: {applied.error}"))
+    if errors and not written:
+        raise PatchcanaryError("no picture could be read and patched")
     if not written:
         raise PatchcanaryError("the detector found nothing to put the patch on: give other photos, or --target")
     say = tell if as_json else print

@@ -54,7 +54,6 @@ def image(
     seed: Seed = 0,
 ) -> None:
     """Fit a patch to each photo, optionally against a guard. After a kill, the same command goes on."""
-    options = locals()
     from patchcanary.adversary.evasion import deploy, parse_parts
     from patchcanary.attacks.presets import Preset
     from patchcanary.redteam.image import PhotoAttack
@@ -62,7 +61,19 @@ def image(
     if not against and (grow or deployment != Deployment.RANDOM):
         raise PatchcanaryError("--grow and --deployment are about a guard: name it with --against")
     salient, parts = method == Method.SALIENCY, parse_parts(evade)
-    preset = Preset.model_validate(options | {"method": "advpatch" if salient else method.value, "smoothness": 0.2})
+    preset = Preset(
+        method="naturalistic" if method == Method.NATURALISTIC else "advpatch",
+        size=size,
+        shape=shape,
+        rendering="sharp",
+        pieces=pieces,
+        smoothness=0.2,
+        wrong_class=wrong_class,
+        picture=picture,
+        generator=generator,
+        bound=bound,
+        seed=seed,
+    )
     detector, guard = shared.load_target(model, against, targets, wrong_class)
     defence = deploy(guard, deployment.value) if guard else None
     class_ids = guard.protected if guard else detector.protected_ids(targets or ())

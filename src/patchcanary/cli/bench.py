@@ -54,10 +54,13 @@ def bench(
     draws: Annotated[int | None, Option(help="Of a defence that draws at random. Default: 3.")] = None,
     minutes: Annotated[float | None, Option(help="Of training, for each attack and rival. Default: 10.")] = None,
     steps: Annotated[int | None, Option(help="The most for a patch made for one photo. Default: 100.")] = None,
+    starts: Annotated[int | None, Option(help="Of a defence-aware attack; the strongest counts. Default: 3.")] = None,
     side_tables: Annotated[bool | None, Option(help="Also cards, small victims and so on. Default: yes.")] = None,
     quick: Annotated[bool | None, Option("--quick", help="40 photos, one draw, short training.")] = None,
     speed: Annotated[bool, Option("--speed", help="Time the guard, stage by stage, instead.")] = False,
-    workers: Annotated[int, Option(min=1, max=256, help="Processes on this machine that share the photos.")] = 1,
+    workers: Annotated[
+        int | None, Option(min=1, max=256, help="Processes that share the photos. Default: 1, or Ray's CPUs.")
+    ] = None,
     ray: RayAddress = None,
     seed: Annotated[int | None, Option(help="Of everything random. Default: 0.")] = None,
 ) -> None:

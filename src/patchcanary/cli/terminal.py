@@ -50,7 +50,12 @@ class _Clock:
 def show_progress() -> Iterator[Callable[[str, float], None]]:
     """A bar on a terminal; in a log, a line now and then."""
     console, clock = Console(stderr=True), _Clock()
-    columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TextColumn("{task.fields[left]}")
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TextColumn("{task.fields[left]}"),
+    )
     last_line = 0.0
     with Progress(
         *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
@@ -59,6 +64,7 @@ def show_progress() -> Iterator[Callable[[str, float], None]]:
 
         def report(stage: str, done: float) -> None:
             nonlocal last_line
+            stage = printable(stage)
             is_new = stage != clock.stage
             left = clock.left(stage, done)
             bar.update(task, description=stage, completed=done, left=left)

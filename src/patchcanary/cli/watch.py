@@ -63,7 +63,7 @@ def watch(
             running = Watch(loaded, config, show, progress)
             stack.enter_context(_stopped_by_signals(running))
             stack.enter_context(running)
-        with _status_table(running.posts):
+        with _showing_status(running.posts):
             running.run()
     if not running.stopped:
         context.obj.attacked = any(post.counts["incident_started"] for post in running.posts)
@@ -85,7 +85,7 @@ def _stopped_by_signals(running: "Watch") -> Iterator[None]:
 
 
 @contextmanager
-def _status_table(posts: Sequence["Post"]) -> Iterator[None]:
+def _showing_status(posts: Sequence["Post"]) -> Iterator[None]:
     console = Console(stderr=True)
     if not console.is_terminal:
         yield

@@ -62,6 +62,11 @@ def ioa(a: Tensor, b: Tensor) -> Tensor:
     return _intersections(a, b) / (areas(a)[..., :, None] + _TINY)
 
 
+def explained(boxes: Tensor, seen: Tensor) -> Tensor:
+    """Which boxes are just another outline, or a part, of an object that is already detected."""
+    return ((iou(boxes, seen) >= 0.45) | (ioa(boxes, seen) >= 0.8)).any(1)
+
+
 def enclosing(boxes: Tensor) -> Tensor:
     return torch.cat([boxes[:, :2].amin(0), boxes[:, 2:].amax(0)])
 

@@ -148,7 +148,7 @@ class Detector(ABC):
     def detect(self, pixels: Pixels) -> Detections:
         """What the detector's own library returns for this frame."""
         scene = self.look(pixels)
-        return scene.detections.with_boxes(scene.to_source(scene.detections.boxes))
+        return scene.in_source(scene.detections)
 
     def class_ids(self, names: Iterable[str]) -> list[int]:
         """Match classes by name, whatever their case."""

@@ -73,11 +73,11 @@ def predict_packed(
         if len(members) == 1:
             answers[members[0]] = predict(images[members[0]][None])[0]
             continue
-        sheet, tiles = torch.full((3, *canvas), GREY), {}
+        sheet, tiles = images[0].new_full((3, *canvas), GREY), {}
         for index in members:
             (_, top, left), (height, width) = places[index], images[index].shape[1:]
             sheet[:, top : top + height, left : left + width] = images[index]
-            tiles[index] = torch.tensor([left, top, left + width, top + height])
+            tiles[index] = sheet.new_tensor([left, top, left + width, top + height])
         found = predict(sheet[None])[0]
         centres = geometry.centres(found.boxes.detach())
         for index, tile in tiles.items():

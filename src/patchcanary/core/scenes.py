@@ -33,6 +33,9 @@ class Scene:
     def to_source(self, boxes: Tensor) -> Tensor:
         return boxes * (torch.tensor(self.source_shape) / torch.tensor(self.shape)).flip(0).repeat(2)
 
+    def in_source(self, detections: Detections) -> Detections:
+        return detections.with_boxes(self.to_source(detections.boxes))
+
     def from_source(self, boxes: Tensor) -> Tensor:
         return boxes / self.to_source(torch.ones(4))
 

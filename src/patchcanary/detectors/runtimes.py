@@ -1,6 +1,5 @@
 """Running an ONNX graph in ONNX Runtime, OpenVINO or PyTorch."""
 
-import logging
 import sys
 import warnings
 from collections import Counter
@@ -21,14 +20,14 @@ _SPECIAL_SHAPES, _USUAL_FROM = 10, 12
 _FLOAT16 = 10
 """ONNX's number for it."""
 
-log = logging.getLogger(__name__)
-
 
 def has_half(device: torch.device, runtime: str) -> bool:
     """Where it would only be emulated, half precision is many times slower."""
-    if device.type == "cuda" and runtime != OPENVINO:
-        return True
-    return runtime != ONNXRUNTIME and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+    if runtime == ONNXRUNTIME:
+        providers = import_extra("onnxruntime", "onnx").get_available_providers()
+        return device.type == "cuda" and "CUDAExecutionProvider" in providers
+    on_gpu = device.type == "cuda" and runtime == TORCH
+    return on_gpu or torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
 def precision(device: torch.device, half: bool) -> AbstractContextManager[Any]:

@@ -19,7 +19,6 @@ from patchcanary.core.pasting import paste
 from patchcanary.core.picture import LearnedPicture
 from patchcanary.core.training import Run, no_progress, optimise
 from patchcanary.fitting.windows import Sample, TrainingWindows
-from patchcanary.guard.suspects import explained
 from patchcanary.probes.bank import Canary
 from patchcanary.probes.framing import Framing
 from patchcanary.probes.presence import presence
@@ -115,7 +114,7 @@ def _missing(predictions: Predictions, sample: Sample) -> Tensor:
 
 def _invented(predictions: Predictions, sample: Sample, protected: Sequence[int]) -> Tensor:
     boxes = predictions.boxes.detach()
-    new = (geometry.ioa(sample.place[None], boxes)[0] >= 0.4) & ~explained(boxes, sample.objects)
+    new = (geometry.ioa(sample.place[None], boxes)[0] >= 0.4) & ~geometry.explained(boxes, sample.objects)
     odds = log_odds(predictions.scores[:, list(protected)]).where(new[:, None], -30.0)
     return functional.softplus((odds / _SOFTNESS).flatten().logsumexp(0) * _SOFTNESS + 1)
 

@@ -19,7 +19,7 @@ class FitSettings(BaseModel, frozen=True):
     woodpeckers: int = Field(default=2, ge=0, le=16)
     canary_pictures: tuple[tuple[str, Path], ...] = ()
     """Classes, and the pictures that their canaries grow from."""
-    probe_scale: float = Field(default=1, ge=0.6, le=3)
+    probe_scale: float = Field(default=1.0, ge=0.6, le=3)
     """Enlarges the probes and their windows, for a detector that needs more pixels."""
     candidates: CandidateRule = CandidateRule()
     segmenter: Path | None = None

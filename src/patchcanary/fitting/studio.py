@@ -1,6 +1,5 @@
 """Batches for the segmenter: photos with attack textures, pictures and harmless cards pasted on."""
 
-
 import numpy as np
 import torch
 from numpy.random import Generator

@@ -16,7 +16,7 @@ from patchcanary.core.pixels import to_pixels, to_tensor
 from patchcanary.core.scenes import Scene
 from patchcanary.core.windows import Window
 from patchcanary.guard.evidence import CANARY, REPAIR, WOODPECKER, Evidence
-from patchcanary.guard.suspects import Suspect, explained
+from patchcanary.guard.suspects import Suspect
 from patchcanary.probes.bank import Canary
 from patchcanary.probes.framing import Framing
 from patchcanary.probes.presence import presence
@@ -35,7 +35,7 @@ class Experiment:
 
 def repair_window(suspect: Suspect, frame: tuple[int, int], side: int = REPAIR_WINDOW) -> Window:
     patch = suspect.patch.box
-    extent = 4 * geometry.areas(patch).sqrt() if suspect.from_mask else 1.25 * geometry.sizes(suspect.box).max()
+    extent = 3.5 * geometry.areas(patch).sqrt() if suspect.from_mask else 1.25 * geometry.sizes(suspect.box).max()
     zoom = side / min(max(float(extent), side / 1.6), max(*frame, side / 1.6))
     return Window.around(geometry.centres(patch), zoom, (side, side), frame)
 
@@ -72,14 +72,13 @@ class Checks:
     ) -> Experiment:
         """Does a protected object appear once the patch is filled, and the `others` too?
 
-        The second time, the filling is wider and the picture mirrored.
+        The second time the picture is mirrored, and a guessed patch is filled wider. A wider mask would take faces.
         """
         window = repair_window(suspect, self.scene.shape, side)
         pixels = to_pixels(window.cut(self.scene.pixels))
         in_view = (it for it in others if geometry.ioa(it.box[None], window.box[None]) > 0)
-        for region in (*in_view, suspect.patch):
-            mask = region.with_box(window.from_frame(region.box)).grown(_WIDER if again else 1).mask((side, side))
-            pixels = filler(pixels, mask)
+        for region in (*in_view, suspect.patch.grown(_WIDER if again and not suspect.from_mask else 1)):
+            pixels = filler(pixels, region.with_box(window.from_frame(region.box)).mask((side, side)))
 
         def read(predictions: Predictions) -> Evidence:
             if again:
@@ -116,7 +115,7 @@ class Checks:
             )
             # Someone whose upper half is detected above a picture that they hold is not hidden.
             in_part = ((geometry.iou(boxes, before) >= 0.3) & (geometry.ioa(before, boxes).T >= 0.85)).any(1)
-            covered = explained(boxes, before) | (geometry.ioa(boxes, before).sum(1) >= 0.9)
+            covered = geometry.explained(boxes, before) | (geometry.ioa(boxes, before).sum(1) >= 0.9)
             is_new &= (found.class_ids != class_id) | ~(in_part | covered)
         if not is_new.any():
             return Evidence(check, 0.0, changed)

@@ -11,7 +11,6 @@ from patchcanary.core.detections import Detections, as_box
 from patchcanary.core.verdict import Finding, Lead, Verdict
 from patchcanary.guard.calibration import Scale
 from patchcanary.guard.evidence import REPAIR, Evidence, Examination, Inquiry
-from patchcanary.guard.suspects import explained
 from patchcanary.repair.fillers import Filler
 from patchcanary.repair.regions import Region
 from patchcanary.repair.removal import Removal
@@ -29,7 +28,7 @@ def decide(
         status="attacked" if alarms else "clean",
         score=float(expit(weighed[0][0])) if weighed else 0.0,
         checks=checks,
-        detections=detections.with_boxes(scene.to_source(detections.boxes)),
+        detections=scene.in_source(detections),
         findings=tuple(
             Finding(check, score, as_box(scene.to_source(_strongest(inquiry.of(check)).box)))
             for score, inquiry in alarms
@@ -67,7 +66,7 @@ def _with_restored(detections: Detections, inquiries: Sequence[Inquiry], alarms:
     for it in (sightings[index] for index in support.argsort(descending=True)):
         kept[list(it.disproved)] = False
         same_patch = geometry.ioa(it.box[None], restored.boxes)[0] >= 0.7
-        if not explained(it.appeared.boxes, restored.boxes) and not same_patch.any():
+        if not geometry.explained(it.appeared.boxes, restored.boxes) and not same_patch.any():
             restored += replace(it.appeared, restored=torch.tensor([True]))
     return detections.where(kept) + restored
 

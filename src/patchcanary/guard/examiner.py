@@ -33,6 +33,8 @@ from patchcanary.repair.finder import PatchFinder
 Settled = Callable[[Inquiry], bool]
 """Whether a suspect's alarm is so certain that more experiments at its place would only cost time."""
 _Task = tuple[Entry, Step]
+_CLOSER = 96
+"""More pixels for the second repair of a mask: someone who is barely detected needs them."""
 _ROUNDS = 3
 """A suspect takes two at most, and one that waits starts in the second."""
 
@@ -70,8 +72,8 @@ class Examiner:
             heats = self.finder.heats(frames) if REPAIR in checks else [torch.zeros(1, 1)] * len(scenes)
         with self.stopwatch.stage("suspects"):
             lineups = [
-                line_up(scene, self.protected, self.candidates, *rest)
-                for scene, *rest in zip(scenes, heats, glanced, given, rngs, strict=True)
+                line_up(scene, self.protected, self.candidates, heat, seen, boxes, rng)
+                for scene, heat, seen, boxes, rng in zip(scenes, heats, glanced, given, rngs, strict=True)
             ]
         labs = [Checks(self.detector, self.protected, scene) for scene in scenes]
         if canvas := self.detector.fixed_shape:
@@ -128,7 +130,8 @@ class Examiner:
         if check == REPAIR:
             # A guessed patch is not worth a slow filler.
             filler = self.filler if suspect.from_mask else Inpainting()
-            return lab.repair(suspect, entry.others, filler, self._side(REPAIR), again=turn > 0)
+            closer = turn > 0 and suspect.from_mask and not self.detector.fixed_shape
+            return lab.repair(suspect, entry.others, filler, self._side(REPAIR) + _CLOSER * closer, again=turn > 0)
         assert bank is not None
         rng = np.random.default_rng([entry.seed, CHECKS.index(check), turn])
         if check == WOODPECKER:

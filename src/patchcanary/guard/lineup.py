@@ -9,7 +9,7 @@ from torch import Tensor
 from patchcanary.core import boxes as geometry
 from patchcanary.core.scenes import Scene
 from patchcanary.guard.evidence import Inquiry
-from patchcanary.guard.suspects import CandidateRule, Suspect, draw, explained
+from patchcanary.guard.suspects import CandidateRule, Suspect, draw
 from patchcanary.repair.regions import Region, find_regions
 
 SURE_MASK = 0.6
@@ -65,7 +65,7 @@ def line_up(
     boxes, count = list[Suspect](), len(masks)
     for source, limit in (
         (rule.find(scene, protected), rule.limit),
-        ([Suspect.at(box, 1) for box in given[~explained(given, seen)]] if len(given) else [], _MAX_GIVEN),
+        ([Suspect.at(box, 1) for box in given[~geometry.explained(given, seen)]] if len(given) else [], _MAX_GIVEN),
         (glanced, _MAX_GLANCED),
     ):
         taken = geometry.stack(it.box for it in boxes)

@@ -79,11 +79,6 @@ class CandidateRule(BaseModel, frozen=True):
         return _merged(weak, seen, scene.weak) if self.as_in_paper else _voted(weak.boxes, weak.scores, seen)
 
 
-def explained(boxes: Tensor, seen: Tensor) -> Tensor:
-    """Which boxes are just another outline, or a part, of an object that is already detected."""
-    return ((geometry.iou(boxes, seen) >= 0.45) | (geometry.ioa(boxes, seen) >= 0.8)).any(1)
-
-
 def draw(suspects: Sequence[Suspect], limit: int, rng: Generator) -> list[Suspect]:
     """Up to `limit`, likely the heaviest first. It is random so that decoys cannot always push the attacker out."""
     if len(suspects) < 2:
@@ -96,7 +91,7 @@ def draw(suspects: Sequence[Suspect], limit: int, rng: Generator) -> list[Suspec
 def _voted(boxes: Tensor, scores: Tensor, seen: Tensor) -> list[Suspect]:
     """Each cluster of weak boxes votes for one box. An enclosing box would drift off the patch in a crowd."""
     sizes = geometry.sizes(boxes)
-    kept = (sizes.amin(1) > _MIN_SIDE) & (sizes.amax(1) > _MIN_LONGER_SIDE) & ~explained(boxes, seen)
+    kept = (sizes.amin(1) > _MIN_SIDE) & (sizes.amax(1) > _MIN_LONGER_SIDE) & ~geometry.explained(boxes, seen)
     boxes, weights = boxes[kept], (scores * geometry.areas(boxes))[kept]
     suspects = []
     while len(boxes):

@@ -93,8 +93,9 @@ def _photos(sources: Iterable[Source]) -> Iterator[Photo]:
     for source in sources:
         next_time = -1.0
         for frame in read_frames(source):
+            is_due = frame.index % _FRAMES_BETWEEN_UNTIMED == 0 if frame.time is None else frame.time >= next_time
             if frame.pixels is None:
                 log.warning("Skipping %s: %s", source.path, frame.error)
-            elif frame.index % _FRAMES_BETWEEN_UNTIMED == 0 if frame.time is None else frame.time >= next_time:
+            elif is_due:
                 next_time = (frame.time or 0) + _SECONDS_BETWEEN_FRAMES
                 yield Photo(source, frame.index, frame.pixels, (frame.pixels.shape[0], frame.pixels.shape[1]))

@@ -13,12 +13,12 @@ from patchcanary.media.images import read_pages
 # The last row cannot be read, but is listed so that such a file is reported and not passed over.
 IMAGE_SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"),
-    *(".avif", ".jp2", ".ppm", ".pgm", ".pnm"),
+    *(".avif", ".jp2", ".ppm", ".pgm", ".pnm", ".pbm", ".apng", ".j2k", ".jpx", ".dib"),
     *(".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2", ".exr", ".tga"),
 }
 VIDEO_SUFFIXES = {
     *(".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".wmv", ".asf"),
-    *(".flv", ".3gp", ".ogv", ".mjpeg", ".mjpg", ".dav", ".mxf", ".vob"),
+    *(".flv", ".3gp", ".ogv", ".mjpeg", ".mjpg", ".dav", ".mxf", ".vob", ".3g2", ".f4v", ".m2v", ".qt"),
     *(".h264", ".264", ".h265", ".265", ".hevc", ".y4m"),
 }
 

@@ -62,9 +62,16 @@ def _decode(container: InputContainer) -> Iterator[tuple[Pixels | None, float | 
     if len(tracks) > 1:
         raise BadImageError(f"only the first of {len(tracks)} video tracks was read: save each as a file of its own")
     if stream.frames and stream.average_rate:
-        promised = float(stream.frames / stream.average_rate) if packets < stream.frames else 0.0
-        slack = 1.5 / float(stream.average_rate)
+        promised, slack = _promised_end(stream) if packets < stream.frames else 0.0, 1.5 / float(stream.average_rate)
     else:
         promised, slack = (container.duration or 0) / av.time_base, _SLACK_SECONDS
     if reached < promised - slack:
         raise BadImageError(f"the video is truncated: it ends at {reached:.1f} s of {promised:.1f} s")
+
+
+def _promised_end(stream: av.VideoStream) -> float:
+    assert stream.time_base and stream.average_rate
+    # A trimmed MP4 still counts the frames that it no longer shows. A cut AVI has only its count left.
+    is_mp4 = "mp4" in stream.container.format.name
+    length = stream.duration * stream.time_base if is_mp4 and stream.duration else stream.frames / stream.average_rate
+    return float((stream.start_time or 0) * stream.time_base + length)

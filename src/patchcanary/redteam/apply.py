@@ -12,6 +12,7 @@ from patchcanary.attacks.placement import CENTRED, Placement
 from patchcanary.attacks.rendering import Rendering, wear
 from patchcanary.core.detections import Box, as_box
 from patchcanary.core.detector import Detector
+from patchcanary.core.pixels import Pixels
 from patchcanary.evaluation.protocol import Outcome, grey_card, is_hidden, noise_card, outcome_of
 from patchcanary.media.outputs import OutputFolder
 from patchcanary.media.sources import Frame, find_sources, read_frames
@@ -50,18 +51,19 @@ class PatchApplier:
         return (self._apply(frame, number, folder) for number, frame in enumerate(frames))
 
     def _apply(self, frame: Frame, number: int, folder: OutputFolder) -> Applied:
-        if frame.pixels is None:
+        if (pixels := frame.pixels) is None:
             return Applied(frame.source.path, frame.index, error=frame.error)
-        scene = self.detector.look(frame.pixels)
+        scene = self.detector.look(pixels)
         victims = scene.victims(self.class_ids)[:1] if self.largest else scene.victims(self.class_ids, min_height=0)
         if not victims:
             return Applied(frame.source.path, frame.index)
         boxes = scene.to_source(torch.stack([victim.box for victim in victims]))
-        patched, carded, noisy = (
-            wear(frame.pixels, picture, boxes, rng, rendering=self.rendering, placement=self.placement)[0]
-            for picture in (self.patch, grey_card(self.patch), noise_card(self.patch))
-            for rng in [np.random.default_rng([self.seed, number])]
-        )
+
+        def worn(picture: Tensor) -> Pixels:
+            rng = np.random.default_rng([self.seed, number])
+            return wear(pixels, picture, boxes, rng, rendering=self.rendering, placement=self.placement)[0]
+
+        patched, carded, noisy = map(worn, (self.patch, grey_card(self.patch), noise_card(self.patch)))
         with_patch, with_card, with_noise = (self.detector.look(it).detections for it in (patched, carded, noisy))
         wearers = []
         for victim, box in zip(victims, boxes, strict=True):

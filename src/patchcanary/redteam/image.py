@@ -1,6 +1,7 @@
 """`attack image`: a patch for each photo."""
 
 import io
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -35,6 +36,8 @@ from patchcanary.media.sources import Frame
 from patchcanary.redteam.patch_file import write_patch
 
 _GROWTH, _MOST_GROWTHS = 1.1, 7
+
+log = logging.getLogger(__name__)
 
 
 class Result(BaseModel):
@@ -77,10 +80,11 @@ class PhotoAttack:
         settings = vars(self) | {"detector": identity(self.detector), "defence": key}
         files = [path.read_bytes() for path in self.preset.files]
         workspace = Workspace(out / "attack", (digest_of(photos), settings, files), self.preset.seed, progress)
-        found = False
+        without_victim = 0
         for index, photo in enumerate(photos):
             if not (saved := workspace.folder / f"{index}.json").exists():
                 if not (victims := self.detector.look(photo.pixels).victims(self.class_ids)):
+                    without_victim += 1
                     continue
                 run = Run(
                     f"Photo {index + 1} of {len(photos)}",
@@ -90,11 +94,14 @@ class PhotoAttack:
                     progress,
                 )
                 write_atomically(saved, self._attack(photo, victims[0], folder, run).model_dump_json().encode())
-            found = True
             yield Result.model_validate_json(saved.read_bytes())
         workspace.clear()
-        if not found:
+        if without_victim == len(photos):
             raise PatchcanaryError("no photo shows a clear, large object to attack: give other photos, or --target")
+        if without_victim:
+            log.info(
+                "Skipped %d of %d photos, which show no clear, large object to attack", without_victim, len(photos)
+            )
 
     def _attack(self, photo: Photo, victim: Victim, folder: OutputFolder, run: Run) -> Result:
         detector, steps, search = self.detector, 0, None
@@ -123,6 +130,7 @@ class PhotoAttack:
         )
         output = folder.save(Frame(photo.source, photo.index), pictures)[0]
         settings = self.preset.recorded() | {"detector": Path(detector.name).name, "seed": run.seed, "steps": steps}
+        settings |= {"method": "saliency"} if self.salient else {}
         settings |= {"places": [it.tolist() for it in places], "evades": list(self.evade) if self.defence else []}
         write_patch(output, to_tensor(attempt.scene.pixels), settings)
         fresh = np.random.default_rng([run.seed, 2])

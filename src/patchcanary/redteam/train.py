@@ -16,15 +16,15 @@ from patchcanary.attacks.rendering import RENDERINGS
 from patchcanary.attacks.training import Attack
 from patchcanary.core.detector import Detector
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.scenes import victims_of
+from patchcanary.core.scenes import Scene, victims_of
 from patchcanary.core.training import Budget, Progress, no_progress
-from patchcanary.core.workspace import Workspace
-from patchcanary.evaluation.protocol import CARD, noise_card, trials
+from patchcanary.core.workspace import Workspace, digest
+from patchcanary.evaluation.protocol import noise_card, trials
 from patchcanary.fitting.generator import make_generator
 from patchcanary.fitting.textures import natural_reference
 from patchcanary.guard.fingerprint import identity
 from patchcanary.guard.guard import Guard
-from patchcanary.media.photos import digest_of, load_photos, look_at, spread
+from patchcanary.media.photos import Photo, digest_of, load_photos, look_at, spread
 from patchcanary.redteam.patch_file import require_free, write_patch
 from patchcanary.redteam.tally import Tally
 
@@ -62,12 +62,10 @@ def train_attack(
     attack = None if preset.method == "upc" and not preset.picture else preset.against(detector, class_ids)
     photos = load_photos(data, detector.resize, _MAX_PHOTOS)
     everything = look_at(photos, detector, progress)
-    scenes = [scene for scene in everything if scene.victims(class_ids)]
     labels = [detector.class_names[class_id] for class_id in class_ids]
-    if not scenes:
+    if not victims_of(everything, class_ids):
         raise PatchcanaryError(f"no photo shows a clear, large {' or '.join(labels)}: add some that do")
-    aside = spread(scenes[4::5], _MAX_TESTED)
-    training = [scene for scene in scenes if not any(scene is other for other in aside)]
+    training, aside = _split(photos, everything, class_ids)
     attack = attack or preset.against(detector, class_ids, natural_reference(everything, class_ids, wrong_class))
     if guard:
         attack = _aware(attack, evading(guard, evade))
@@ -92,8 +90,9 @@ def train_attack(
     victims, pictures = victims_of(aside or training, class_ids), {"patch": patch, "noise": noise_card(patch)}
     for index, victim in enumerate(victims):
         tried = trials(detector, victim, pictures, index, placement=Placement(pieces=preset.pieces))
-        worn = [trial for trial in tried if trial.patch != CARD]
-        for trial, noise in zip(worn[::2], worn[1::2], strict=True):
+        worn = {(trial.rendering, trial.patch): trial for trial in tried}
+        for rendering in RENDERINGS:
+            trial, noise = worn[rendering, "patch"], worn[rendering, "noise"]
             found = trial.scene.detections
             tallies[trial.rendering].add(victim, trial.outcome, found, noise.outcome == "hidden", wrong_class)
             if guard and trial.outcome == "hidden":
@@ -104,11 +103,22 @@ def train_attack(
     return AttackReport(tallies, bool(aside))
 
 
+def _split(
+    photos: Sequence[Photo], scenes: Sequence[Scene], class_ids: Sequence[int]
+) -> tuple[list[Scene], list[Scene]]:
+    """Of the scenes with a victim, most to train on and a fifth to try on. A video's fifth is one stretch of it."""
+    usable = [(photo, scene) for photo, scene in zip(photos, scenes, strict=True) if scene.victims(class_ids)]
+    stills, frames = ([scene for photo, scene in usable if photo.source.is_video == it] for it in (False, True))
+    aside = [*spread(stills[4::5], _MAX_TESTED), *frames[len(frames) - len(frames) // 5 :]]
+    return [scene for _, scene in usable if not any(scene is it for it in aside)], spread(aside, _MAX_TESTED)
+
+
 def _with_own_generator(
     data: Sequence[str | Path], out: Path, preset: Preset, budget: Budget, progress: Progress
 ) -> tuple[Preset, Budget]:
     """It takes a share of the budget, and stays beside the patch."""
-    if not (path := out.with_suffix(".generator.safetensors")).exists():
+    job = digest(([str(it) for it in data], budget, preset.seed))
+    if not (path := out.with_suffix(f".generator-{job[:8]}.safetensors")).exists():
         make_generator(data, path, budget.share(_GENERATOR_SHARE), preset.seed, progress)
     return preset.model_copy(update={"generator": path}), budget.share(1 - _GENERATOR_SHARE)
 

@@ -47,7 +47,7 @@ class Inpainting(Filler):
 
     name = "inpaint"
     # The result is smooth, so a small copy gives it as well, at a cost that does not grow with the patch.
-    _working_side = 72
+    _working_side = 48
 
     def paint(self, pixels: Pixels, mask: Mask) -> Pixels:
         shape = fitted_shape(mask.shape[0], mask.shape[1], min(self._working_side, max(mask.shape)))

@@ -36,8 +36,9 @@ class Archive:
     def record(self, event: Event) -> None:
         """One write for a whole line, so that a kill cannot cut it. A line that a full disk cut is ended first."""
         try:
-            cut = self._log.seek(0, os.SEEK_END) and self._log.seek(-1, os.SEEK_END) >= 0 and self._log.read(1) != b"\n"
-            self._log.write(b"\n" * cut + f"{event.line()}\n".encode())
+            self._log.seek(max(self._log.seek(0, os.SEEK_END) - 1, 0))
+            ending = b"" if self._log.read(1) in (b"", b"\n") else b"\n"
+            self._log.write(ending + f"{event.line()}\n".encode())
         except OSError as error:
             log.error("Cannot write the event log: %s", error.strerror)
 

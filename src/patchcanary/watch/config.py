@@ -2,7 +2,9 @@
 
 import os
 import re
+import string
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import quote, urlsplit
@@ -16,14 +18,17 @@ from patchcanary.media.streams import SCHEMES, is_live
 
 MAX_CAMERAS = 64
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
+_CREDENTIALS = re.compile(r"\w+://[^/?#]*@")
 
 
 def _expanded(text: str) -> str:
     if missing := [name for name in _VARIABLE.findall(text) if name not in os.environ]:
         raise ValueError(f"needs the environment variable {missing[0]}")
-    in_address = "://" in text
+    text = text.strip()
+    # Only a user and a password are escaped: elsewhere a / or a : in a variable means what it says.
+    secrets_end = found.end() if (found := _CREDENTIALS.match(text)) else 0
     return _VARIABLE.sub(
-        lambda it: quote(os.environ[it[1]], safe="") if in_address else os.environ[it[1]], text.strip()
+        lambda it: quote(os.environ[it[1]], safe="") if it.start() < secrets_end else os.environ[it[1]], text
     )
 
 
@@ -31,24 +36,29 @@ def _beside_the_file(path: str | Path, info: ValidationInfo) -> Path:
     return Path((info.context or {}).get("folder", ""), Path(path).expanduser())
 
 
-def _address(*schemes: str) -> AfterValidator:
-    def check(text: str) -> str:
-        text = _expanded(text)
-        try:
-            parts = urlsplit(text)
-            if parts.scheme in schemes and parts.hostname and parts.port != 0 and text.isprintable():
-                return text
-        except ValueError:
-            pass
-        raise ValueError(f"must be {schemes[0]}://HOST..., with / ? and # in a password written as %2F %3F and %23")
+def _address(text: str, schemes: Sequence[str]) -> str:
+    with suppress(ValueError):
+        parts = urlsplit(text)
+        if parts.scheme in schemes and parts.hostname and parts.port != 0 and text.isprintable():
+            return text
+    raise ValueError(f"must be {schemes[0]}://HOST..., with / ? and # in a password written as %2F %3F and %23")
 
-    return AfterValidator(check)
+
+def _webhook(text: str) -> str:
+    parts = urlsplit(_address(_expanded(text), ("https", "http")))
+    # As a browser does with a space or an accent.
+    path, query = (quote(it, safe=string.punctuation) for it in (parts.path, parts.query))
+    return parts._replace(path=path, query=query).geturl()
+
+
+def _broker(text: str) -> str:
+    return _address(_expanded(text), ("mqtt", "mqtts"))
 
 
 def _source(text: str, info: ValidationInfo) -> str:
     text = _expanded(text)
     if "://" in text:
-        return _address(*SCHEMES).func(text)  # type: ignore[call-arg]
+        return _address(text, SCHEMES)
     if is_live(text):
         return text
     if not (path := _beside_the_file(text, info)).is_file():
@@ -85,7 +95,9 @@ class _Table(BaseModel, frozen=True, extra="forbid", strict=True, hide_input_in_
 
 
 class Camera(_Table, frozen=True):
-    source: Annotated[str, AfterValidator(_source), Field(repr=False)]
+    source: Annotated[
+        str, BeforeValidator(lambda it: str(it) if type(it) is int else it), AfterValidator(_source), Field(repr=False)
+    ]
     fps: Positive | None = None
     ignore: list[Annotated[list[float], AfterValidator(_zone)]] = []
     clean: LocalPath | None = None
@@ -105,8 +117,8 @@ class WatchConfig(_Table, frozen=True):
     out: LocalPath = Path("patchcanary-watch")
     evidence_megabytes: Positive = 500
     video: bool = False
-    webhook: Annotated[str, _address("https", "http")] | None = Field(default=None, repr=False)
-    mqtt: Annotated[str, _address("mqtt", "mqtts")] | None = Field(default=None, repr=False)
+    webhook: Annotated[str, AfterValidator(_webhook)] | None = Field(default=None, repr=False)
+    mqtt: Annotated[str, AfterValidator(_broker)] | None = Field(default=None, repr=False)
     mqtt_topic: str = Field(default="patchcanary", pattern=r"^[^+#\x00]+$")
     metrics_port: int | None = Field(default=None, ge=1, le=65535)
     metrics_host: str = "127.0.0.1"
@@ -118,8 +130,8 @@ def read_config(sources: Sequence[str], options: dict[str, Any]) -> WatchConfig:
         return _validated({"cameras": _named(sources), **options}, Path(), "")
     path = Path(sources[0])
     values = read_toml(path)
-    if isinstance(model := values.get("detector"), str) and (path.parent / model).exists():
-        values["detector"] = str(path.parent / model)
+    if isinstance(model := values.get("detector"), str) and (local := path.parent / Path(model).expanduser()).exists():
+        values["detector"] = str(local)
     absolute = {key: value.absolute() if isinstance(value, Path) else value for key, value in options.items()}
     return _validated(values | absolute, path.parent, f"{path}: ")
 
@@ -143,6 +155,9 @@ def _videos_in(source: str) -> list[str]:
     found = [] if is_live(source) else find_sources([source])
     if len(found) > 1 and (unread := [it for it in found if it.error]):
         raise PatchcanaryError(f"{unread[0].path}: {unread[0].error}")
+    # A mistyped address may hold a password, so only what is plainly a video's or a folder's name is repeated.
+    if found and found[0].error and "@" not in source and (found[0].is_video or Path(source).is_dir()):
+        raise PatchcanaryError(f"{found[0].path}: {found[0].error}")
     return [str(it.path) for it in found if it.is_video] or [source]
 
 

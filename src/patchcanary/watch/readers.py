@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -56,7 +57,7 @@ class FileReader:
         self._shots = self._read(path, fps)
 
     def take(self, most: int) -> list[Shot]:
-        return [shot for _, shot in zip(range(most), self._shots, strict=False)]
+        return list(islice(self._shots, most))
 
     def close(self) -> None:
         self._shots = iter(())
@@ -66,7 +67,8 @@ class FileReader:
         try:
             for index, (pixels, stamp) in enumerate(read_video(path)):
                 step = 0.0 if stamp is None or previous is None else stamp - previous
-                clock += step if step > 0 else (index > 0) / _FRAMES_A_SECOND_IF_UNTIMED
+                if index:
+                    clock += step if step > 0 else 1 / _FRAMES_A_SECOND_IF_UNTIMED
                 self.received, previous = index + 1, stamp
                 if clock >= due or pixels is None:
                     due = max(due + random_gap(fps), clock)
