@@ -79,9 +79,21 @@ def hidden(yolo, victims, patch):
 
 
 @pytest.fixture(scope="session")
-def caught(hidden, yolo_guard):
+def examine(yolo_guard):
+    """Every experiment on every suspect."""
+
+    def call(scene, seed=0, given=torch.zeros(0, 4)):  # noqa: B008
+        return yolo_guard.examiner.examine_all([scene], [np.random.default_rng(seed)], [given])[0]
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def caught(hidden, examine):
     """A successful attack that every check catches."""
-    return next(it for it in hidden if len({found.check for found in yolo_guard(it.scene.pixels).findings}) == 3)
+    return next(
+        it for it in hidden if any(len(each.positive) == 3 and each.heat > 0.8 for each in examine(it.scene).inquiries)
+    )
 
 
 @pytest.fixture

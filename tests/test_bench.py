@@ -77,6 +77,16 @@ def test_paired_folders_and_yolo_labels(run, yolo_path, hidden, tmp_path):
     assert (row["attack"], row["recall"], row["ap50"]) == ("attacked (paired)", 1, 0)
 
 
+@pytest.mark.parametrize("spread", [(), ("--ray", "local")])
+def test_workers_fill_the_cache_that_one_process_reads(run, yolo_path, photos, tmp_path, monkeypatch, spread):
+    call = "bench", "--test", photos, "--max-photos", 2, "--detector", yolo_path, "--patch", PATCH, "--out", tmp_path
+    call += "--defence", "repair", "--no-side-tables", "--draws", 1
+    assert run(*call, "--workers", 1 if spread else 2, *spread)[0] == 0
+    rows = results_in(tmp_path)["rows"]
+    monkeypatch.delattr(lab, "judge")
+    assert (run(*call)[0], results_in(tmp_path)["rows"], rows[0]["recall"] > 0.5) == (0, rows, True)
+
+
 def test_speed_mode_accounts_for_the_guarded_time(run, yolo_path, photos, tmp_path):
     assert (
         run("bench", "--speed", "--test", photos, "--max-photos", 1, "--detector", yolo_path, "--out", tmp_path)[0] == 0

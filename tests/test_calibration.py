@@ -1,3 +1,4 @@
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -8,8 +9,9 @@ from patchcanary import Detections, PatchcanaryError
 from patchcanary.core.scenes import Scene
 from patchcanary.evaluation.measures import f1, rate_by_photo, roc
 from patchcanary.evaluation.precision import average_precision
-from patchcanary.guard.calibration import Calibration, photos_needed, scale_for, upper_bound
+from patchcanary.guard.calibration import Calibration, photos_needed, upper_bound
 from patchcanary.guard.evidence import CHECKS, Evidence, Examination, Inquiry, first_steps, further_steps, parse_checks
+from patchcanary.guard.rule import Rule, scale_for
 from patchcanary.guard.suspects import CandidateRule, Suspect, draw
 
 SCALE = scale_for(CHECKS)
@@ -102,26 +104,42 @@ def test_decoys_cannot_always_push_a_suspect_out():
 
 def inquiry(heat=0.0, canary=-5.0, woodpecker=0.0, repair=0.0, from_mask=False):
     values = {"canary": canary, "woodpecker": woodpecker, "repair": repair}
-    evidence = {step: Evidence(step[0], values[step[0]], BOX) for step in first_steps(CHECKS) + further_steps(CHECKS)}
+
+    def evidence_of(check):
+        back = Detections.of(BOX[None], torch.tensor([values[check]]), torch.zeros(1).long(), ["person"])
+        return Evidence(check, values[check], BOX, back if check != "canary" and values[check] else Detections.none())
+
+    evidence = {step: evidence_of(step[0]) for step in first_steps(CHECKS) + further_steps(CHECKS)}
     return Inquiry(replace(Suspect.at(BOX, 1), from_mask=from_mask), heat, 1.0, evidence)
 
 
+def weighed(*inquiries, checks=CHECKS):
+    return [it for _, it in Rule(checks, scale_for(checks)).weigh(Examination(None, inquiries, 0))]
+
+
 def test_a_sure_mask_alone_is_not_weighed():
-    assert SCALE.weigh([inquiry(heat=1.0)]) == []
+    assert weighed(inquiry(heat=1.0)) == []
 
 
 def test_a_silenced_check_cancels_no_other():
     assert SCALE(inquiry(canary=-30, repair=0.6).cues) == SCALE(inquiry(canary=-3, repair=0.6).cues)
 
 
-def test_only_a_promising_suspect_gets_the_further_steps():
-    assert list(inquiry(woodpecker=0.9).under(CHECKS).evidence) == [("repair", 0), ("canary", 0)]
-    assert inquiry(woodpecker=0.9).under(["canary", "woodpecker"]).positive == ("woodpecker",)
-    assert all(
-        len(inquiry(**cue).under(CHECKS).evidence) == 6 for cue in ({"heat": 0.9}, {"canary": 1}, {"repair": 0.3})
-    )
+def test_only_a_suspect_in_doubt_gets_the_further_steps():
+    assert weighed(inquiry(woodpecker=0.9)) == []
+    assert weighed(inquiry(woodpecker=0.9), checks=("canary", "woodpecker"))[0].positive == ("woodpecker",)
+    assert [len(it.evidence) for it in weighed(inquiry(0.9, woodpecker=0.9), inquiry(repair=0.6))] == [6, 6]
 
 
 def test_masks_count_only_with_repair():
-    found = Examination(None, [inquiry(0.9, from_mask=True), inquiry(0.9)], 0)
-    assert [[it.heat for it in found.under(checks)] for checks in (["canary"], CHECKS)] == [[0], [0.9, 0.9]]
+    found = inquiry(0.9, canary=3, from_mask=True), inquiry(0.9, canary=3)
+    assert [len(weighed(*found, checks=checks)) for checks in (("canary",), CHECKS)] == [1, 2]
+
+
+def test_more_evidence_never_lowers_the_odds():
+    rng = np.random.default_rng(0)
+    for _ in range(100):
+        values = {"canary": rng.uniform(-9, 8), "woodpecker": rng.random(), "repair": rng.random()}
+        whole, some = inquiry(rng.random(), **values), rng.random(6) < 0.5
+        part = replace(whole, evidence=dict(itertools.compress(whole.evidence.items(), some)))
+        assert SCALE(part.cues) <= SCALE(whole.cues)

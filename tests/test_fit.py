@@ -7,6 +7,7 @@ from PIL import Image
 
 from patchcanary import Detector, Guard, PatchcanaryError, Predictions
 from patchcanary.core.pixels import to_pixels
+from patchcanary.core.workspace import digest
 from patchcanary.fitting.fit import fit
 from patchcanary.fitting.settings import FitSettings
 from patchcanary.guard.checks import Checks
@@ -97,6 +98,16 @@ def test_another_round_keeps_the_probes_of_the_guard_that_it_attacks(yolo, peopl
     for old, new in zip(before.canaries, after.canaries, strict=True):
         assert old.label == new.label
         assert 0 < (old.picture - new.picture).abs().mean() < 0.05
+
+
+def test_no_minutes_set_the_thresholds_anew_and_change_nothing_else(yolo, people, tmp_path):
+    settings = FitSettings(minutes=0, start=STARTERS / "yolov8n.guard", **TINY)
+    fit(people, yolo.with_settings(size=256), tmp_path / "my.guard", settings)
+    before, after = (GuardFile.read(path) for path in (settings.start, tmp_path / "my.guard"))
+    assert digest((before.bank, before.segmenter.tensors())) == digest((after.bank, after.segmenter.tensors()))
+    assert after.header.calibration.photos == 11
+    with pytest.raises(PatchcanaryError, match="--start"):
+        fit(people, yolo, tmp_path / "my.guard", FitSettings(minutes=0))
 
 
 def test_unusable_photos_are_an_early_error(detr, tmp_path):

@@ -19,6 +19,8 @@ from patchcanary.core.pixels import to_pixels, to_tensor
 from patchcanary.evaluation.protocol import grey_card, is_hidden, is_on, trials
 from patchcanary.fitting.textures import crop_of
 from patchcanary.guard.checks import Checks
+from patchcanary.guard.decision import decide
+from patchcanary.guard.lineup import masks_in
 from patchcanary.guard.suspects import Suspect
 from patchcanary.media.images import read_picture
 from patchcanary.probes.framing import Framing
@@ -201,15 +203,25 @@ def test_a_callers_suspect_is_probed_where_no_weak_box_is_left(yolo, caught):
     assert guard.judge(silenced, rng, caught.victim.box[None]).attacked
 
 
-def test_a_mask_is_a_suspect_for_the_probes(yolo, yolo_guard, caught):
+def test_a_mask_is_a_suspect_for_the_probes(yolo, examine, caught):
     silenced = replace(caught.scene, weak=Detections.none(yolo.class_names))
-    assert {it.check for it in yolo_guard.judge(silenced, np.random.default_rng(0)).findings} > {"repair"}
+    assert any(it.suspect.from_mask and len(it.positive) > 1 for it in examine(silenced).inquiries)
+
+
+def test_stopping_at_a_certain_alarm_saves_work_and_changes_no_status(yolo_guard, examine, hidden, monkeypatch):
+    shown, on_windows = [], yolo_guard.detector.on_windows
+    monkeypatch.setattr(yolo_guard.detector, "on_windows", lambda some: shown.extend(some) or on_windows(some))
+    scenes = [scene for trial in hidden[:6] for scene in (trial.scene, trial.victim.scene)]
+    quick = [yolo_guard.judge(scene, np.random.default_rng(0)).status for scene in scenes]
+    windows = len(shown)
+    assert quick == [decide(examine(it), yolo_guard.rule, yolo_guard.examiner.filler).status for it in scenes]
+    assert windows < 0.5 * (len(shown) - windows)
 
 
 def test_a_mask_alone_raises_no_repair_alarm(yolo, patch):
     wall = to_pixels(paste(torch.full((3, 480, 640), 0.6), patch, torch.tensor([200, 150, 330, 280.0])))
     guard = Guard.load(yolo, checks="repair")
-    assert guard.examiner.masks(yolo.look(wall))
+    assert masks_in(yolo.look(wall), guard.examiner.finder.heat(wall))
     assert not guard(wall).attacked
 
 
@@ -245,10 +257,9 @@ def test_values_that_are_not_numbers_make_a_frame_unchecked(yolo, portrait, monk
     assert "not numbers" in guard(portrait).error
 
 
-def test_the_glance_finds_a_victim_who_left_no_weak_box_and_no_mask(yolo, yolo_guard, victims):
+def test_the_glance_finds_a_victim_who_left_no_weak_box_and_no_mask(examine, victims):
     unseen = [replace(it.scene, weak=Detections.none(), detections=Detections.none()) for it in victims[:8]]
-    found = [yolo_guard.examiner.examine(scene, np.random.default_rng(0)).under(["canary"]) for scene in unseen]
-    assert sum(bool(inquiries) for inquiries in found) >= 6
+    assert sum(any(not it.suspect.from_mask for it in examine(scene).inquiries) for scene in unseen) >= 6
 
 
 def test_one_bad_frame_in_a_batch_costs_no_other_its_verdict(yolo_guard, portrait):

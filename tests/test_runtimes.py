@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -41,6 +42,17 @@ def test_a_guard_serves_the_fixed_export_for_one_more_pass_at_most(fixed, hidden
     assert sum(calls) == 1 + 2 * 6
     with pytest.raises(PatchcanaryError, match="export it again at 320"):
         load_detector(guard.detector, size=320)
+
+
+def test_a_suspect_whose_experiments_found_no_room_counts_as_skipped(yolo, hidden):
+    cramped = yolo.with_settings()
+    cramped.fixed_shape = 320, 416
+    guard, scene = Guard.load(yolo), hidden[0].scene
+    guard.examiner = replace(guard.examiner, detector=cramped)
+    wary = replace(guard.rule, scale=guard.rule.scale.model_copy(update={"doubt": -99}), threshold=99)
+    [it] = guard.examiner.examine_all([scene], [np.random.default_rng(0)], [torch.zeros(0, 4)], wary)
+    unfinished = [each for each in it.inquiries if wary.next_steps(each)]
+    assert it.suspects_skipped >= len(unfinished) > 0
 
 
 def test_half_precision_is_on_request_and_only_where_it_is_real(yolo, portrait, monkeypatch, caplog):
@@ -122,9 +134,9 @@ def test_packed_tiles_stay_on_their_sheet_and_apart():
     assert {place[0] for place in pack([(160, 160)] * 4 + [(96, 96)] * 7, (416, 416))} == {0}
 
 
-def test_a_crowd_has_a_bounded_cost(yolo, yolo_guard, portrait):
+def test_a_crowd_has_a_bounded_cost(yolo, examine, portrait):
     scene = yolo.look(portrait[:, :1].repeat(512, 1))
     decoys = geometry.around(torch.cartesian_prod(*[torch.arange(40.0, 500, 60)] * 2), 50.0)
-    tried = [yolo_guard.examiner.examine(scene, np.random.default_rng(seed), decoys) for seed in (0, 1)]
+    tried = [examine(scene, seed, decoys) for seed in (0, 1)]
     assert all(len(it.inquiries) <= 11 and it.suspects_skipped >= 53 for it in tried)
     assert len({tuple(each.suspect.box.tolist()) for it in tried for each in it.inquiries}) > len(tried[0].inquiries)

@@ -1,15 +1,24 @@
+import numpy as np
 import pytest
 import torch
+from torchvision.ops import masks_to_boxes
 
+from patchcanary import Detections, Scene
 from patchcanary.attacks.printability import median_filter, non_printability, total_variation
 from patchcanary.attacks.shipped import shipped_patches
+from patchcanary.core import boxes as geometry
 from patchcanary.core import training
 from patchcanary.core.picture import LearnedPicture
 from patchcanary.core.pixels import resize, to_tensor
 from patchcanary.core.training import Budget, Run, optimise
-from patchcanary.fitting.segmenter import SelfAttack, evade, mask_loss, train_segmenter
+from patchcanary.fitting import darkroom
+from patchcanary.fitting.album import Album
+from patchcanary.fitting.darkroom import Dice
+from patchcanary.fitting.segmenter import Regimen, evade, mask_loss, train_segmenter
+from patchcanary.fitting.sparring import Sparring
+from patchcanary.fitting.studio import Studio
 from patchcanary.fitting.textures import Textures
-from patchcanary.repair.segmenter import Segmenter, SegmenterShape
+from patchcanary.repair.segmenter import Segmenter, SegmenterShape, exposure
 
 
 def test_a_killed_run_resumes_to_the_same_result(tmp_path, monkeypatch):
@@ -60,17 +69,52 @@ def pasted(portrait):
 
 def test_a_segmenter_learns_from_nothing(detr, portrait, pasted):
     torch.manual_seed(0)
-    segmenter = Segmenter(SegmenterShape(width=4, size=128, fold=2)).eval()
-    scenes = [detr.with_settings(size=160).look(portrait)]
-    textures = Textures(list(shipped_patches().values()), scenes)
-    train_segmenter(segmenter, scenes, textures, Run("", Budget(steps=120)), rate=1e-2)
-    heat, inside = segmenter(pasted[0]).sigmoid()[0], pasted[1][0, ::2, ::2] > 0
+    segmenter, scenes = Segmenter(SegmenterShape(size=128)), [detr.with_settings(size=160).look(portrait)]
+    textures, run = Textures(list(shipped_patches().values())), Run("", Budget(steps=120))
+    train_segmenter(segmenter, detr, [], scenes, textures, run, rate=5e-3, regimen=Regimen(batch=6, window=96))
+    heat, inside = segmenter(pasted[0]).sigmoid()[0], pasted[1][0, ::4, ::4] > 0
     assert heat[inside].mean() > 2 * heat[~inside].mean()
+
+
+def test_a_paste_fills_its_box_and_changes_nothing_beyond_its_opacity():
+    dice = Dice(np.random.default_rng(0), torch.device("cpu"))
+    boxes = geometry.around(dice.uniform(40, 88, 60, 2), dice.uniform(20, 50, 60, 2))
+    images, opacity = darkroom.pasted(torch.zeros(60, 3, 128, 128), torch.ones(60, 3, 16, 16), boxes, dice)
+    assert (images <= opacity[:, None] + 1e-5).all()
+    assert (opacity.sum((1, 2)) / geometry.areas(boxes)).median() == pytest.approx(1, abs=0.05)
+    middles = torch.einsum("nyx,yxc->nc", opacity, (darkroom.unit_grid(128, dice.device) + 1) * 64)
+    assert (middles / opacity.sum((1, 2))[:, None] - geometry.centres(boxes)).abs().max() < 5
+    assert (darkroom.photographed(images, dice) - images).abs().mean() < 0.03
+
+
+def test_a_window_of_the_album_shows_its_object_where_it_says():
+    pixels, box = np.zeros((300, 400, 3), np.uint8), torch.tensor([[20.0, 150, 120, 290]])
+    pixels[150:290, 20:120] = 255
+    found = Detections.of(box, torch.ones(1), torch.zeros(1).long(), ["person"])
+    dice = Dice(np.random.default_rng(0), torch.device("cpu"))
+    album = Album([Scene(pixels, found, found, (300, 400))], 200, dice.device)
+    images, boxes = album.cut(album.draw(30, dice, 0), dice.uniform(120, 150, 30, 1), 64, dice, wander=0.1)
+    assert geometry.iou(masks_to_boxes(images[:, 0] > 0.5), boxes).diagonal().min() > 0.8
+    assert 5 < (geometry.centres(boxes)[:, 0] < 32).sum() < 25
+
+
+def test_a_sparring_patch_learns_to_pass_the_segmenter(yolo, victims):
+    scenes, segmenter, rng = [victims[0].scene], Segmenter.load(), np.random.default_rng(0)
+    studio = Studio(Album(scenes, 384, yolo.device), Textures([shipped_patches()["yolov8n-dog"]]), 96, 4, yolo.device)
+    sparring = Sparring(yolo, [0], scenes, studio, 2)
+
+    def exposed():
+        images, masks = sparring.bout(segmenter, Dice(np.random.default_rng(0), yolo.device), rng)
+        return exposure(segmenter(images), masks).mean().item()
+
+    first, *_, last = (exposed() for _ in range(15))
+    assert last < 0.8 * first
+    assert all(it.grad is None for it in segmenter.parameters())
 
 
 def test_the_self_attack_hurts_the_segmenter_and_stays_in_the_patch(pasted):
     segmenter, (images, masks) = Segmenter.load(), pasted
-    evading = evade(segmenter, images, masks, SelfAttack(steps=10))
+    evading = evade(segmenter, images, masks, 10)
     assert mask_loss(segmenter, evading, masks) > 2 * mask_loss(segmenter, images, masks)
     assert not ((evading - images) * (1 - masks)).any()
 

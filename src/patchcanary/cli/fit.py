@@ -20,12 +20,14 @@ def fit(
     protect: Protect = None,
     false_alarms: Annotated[float, Option(metavar="RATE", help="The share of clean frames that may alarm.")] = 0.02,
     quick: Annotated[bool, Option("--quick", help="A rough guard in under three minutes.")] = False,
-    minutes: Annotated[float | None, Option(help="Minutes of training. Default: 16.")] = None,
+    minutes: Annotated[
+        float | None, Option(help="Minutes of training. Default: 16. With --start, 0 only calibrates.")
+    ] = None,
     canaries: Annotated[int | None, Option(help="How many canary classes. Default: 3.")] = None,
     woodpeckers: Annotated[int | None, Option(help="How many woodpeckers. Default: 2.")] = None,
     canary: Annotated[list[str] | None, Option(metavar="CLASS=PICTURE", help="Grow a canary from a picture.")] = None,
     probe_scale: Annotated[float, Option(help="Enlarge the probes and their windows.")] = 1,
-    weak_threshold: Annotated[float, Option(help="The lowest score of a box that is probed.")] = 0.005,
+    weak_threshold: Annotated[float, Option(help="The lowest score of a box that is probed.")] = 0.01,
     max_photos: Annotated[int | None, Option(help="Use an even sample of this many. Default: 1000.")] = None,
     draws: Annotated[int | None, Option(help="Checks of each clean view in calibration. Default: 1.")] = None,
     trials: Annotated[int | None, Option(help="Attacks to measure the guard with. Default: 200.")] = None,
@@ -84,9 +86,7 @@ def train_segmenter(
     data: Data,
     out: Annotated[Path, Option(metavar="FILE.safetensors", help="The file to write, for `fit --segmenter`.")],
     minutes: Minutes = 10,
-    width: Annotated[int, Option(help="Channels of the first level. SAC has 16.")] = 16,
     size: Annotated[int, Option(help="The longer side of its input.")] = 384,
-    fold: Annotated[int, Option(help="Pixels per side of one output cell. SAC has 1.")] = 4,
     start: Annotated[Path | None, Option(metavar="FILE", help="Train on from this segmenter.")] = None,
     batch: Annotated[int, Option(help="Images in a step. A GPU takes 128.")] = 10,
     window: Annotated[int, Option(help="Their side. A GPU takes 256.")] = 192,
@@ -101,7 +101,7 @@ def train_segmenter(
     from patchcanary.fitting.segmenter import Regimen, make_segmenter
     from patchcanary.repair.segmenter import SegmenterShape
 
-    shape = SegmenterShape(width=width, size=size, fold=fold)
+    shape = SegmenterShape(size=size)
     regimen = Regimen(
         batch=batch,
         window=window,

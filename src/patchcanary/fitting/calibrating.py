@@ -10,9 +10,10 @@ import torch
 from patchcanary.attacks.rendering import PRINT_LIKE
 from patchcanary.core.scenes import Scene
 from patchcanary.core.training import Progress
-from patchcanary.guard.calibration import MAX_RATE, Calibration, scale_for
+from patchcanary.guard.calibration import MAX_RATE, Calibration
 from patchcanary.guard.evidence import Examination
 from patchcanary.guard.examiner import Examiner
+from patchcanary.guard.rule import Rule, scale_for
 
 
 def calibrate(
@@ -29,14 +30,12 @@ def calibrate(
     views: list[Examination] = []
     for index, scene in enumerate(scenes):
         for view in (scene, examiner.detector.look(PRINT_LIKE.finish(scene.pixels))):
-            views += examiner.examine_all(
-                [view] * draws, examiner.available, [rng] * draws, [torch.zeros(0, 4)] * draws
-            )
+            views += examiner.examine_all([view] * draws, [rng] * draws, [torch.zeros(0, 4)] * draws)
         progress("Calibrating", (index + 1) / len(scenes))
     clean, scales = {}, {",".join(checks): scale_for(checks) for checks in _sets_of(examiner.available)}
     for checks in _sets_of(examiner.available):
         name = ",".join(checks)
-        strongest = (odds for view in views for odds, _ in scales[name].weigh(view.under(checks))[:1])
+        strongest = (odds for view in views for odds, _ in Rule(checks, scales[name]).weigh(view)[:1])
         clean[name] = sorted((round(odds, 4) for odds in strongest), reverse=True)[: math.ceil(MAX_RATE * len(views))]
     return Calibration(scales=scales, false_alarms=false_alarms, photos=len(scenes), views=2 * draws, clean=clean)
 

@@ -57,6 +57,8 @@ def fit(
 ) -> FitReport:
     """Write a guard for `detector` to `out`. Called again after a kill, it goes on from where it was."""
     check_rate(settings.false_alarms)
+    if not (settings.minutes or settings.steps or settings.start):
+        raise PatchcanaryError("--minutes 0 sets the thresholds of an earlier guard anew: name it with --start")
     protected = detector.protected_ids(settings.protect)
     given = _given_canaries(detector, protected, settings)
     earlier = open_for(detector, settings.start) if settings.start else None
@@ -77,18 +79,16 @@ def fit(
 
     trainer = _Trainer(detector, protected, scenes, settings, workspace)
     *own_patches, measuring_patch = trainer.attacks()
-    if earlier:
-        own_patches.append(trainer.attack_on(Guard(earlier.examiner_for(detector), earlier.header.calibration)))
-    patches = [*own_patches, *(patch for name, patch in shipped_patches().items() if name != _ATTACK_STARTS[-1])]
-    textures = Textures([*own_patches, *patches])
-    finder = PatchFinder(trainer.tuned(segmenter.to(detector.device), textures), detector)
-    examiner = Examiner(
-        detector,
-        protected,
-        finder,
-        trainer.bank(given, earlier.bank if earlier else None, textures),
-        settings.candidates,
-    )
+    if earlier and not (settings.minutes or settings.steps):
+        bank = earlier.bank
+    else:
+        if earlier:
+            own_patches.append(trainer.attack_on(Guard(earlier.examiner_for(detector), earlier.header.calibration)))
+        shipped = [patch for name, patch in shipped_patches().items() if name != _ATTACK_STARTS[-1]]
+        textures = Textures([*own_patches, *own_patches, *shipped])
+        segmenter = trainer.tuned(segmenter.to(detector.device), textures)
+        bank = trainer.bank(given, earlier.bank if earlier else None, textures)
+    examiner = Examiner(detector, protected, PatchFinder(segmenter, detector), bank, settings.candidates)
 
     seed = workspace.seed
     clean = look_at(aside, detector, progress)

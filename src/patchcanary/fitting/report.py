@@ -31,7 +31,7 @@ def measure(
     guard: Guard, victims: Sequence[Victim], patch: Tensor, training_photos: int, seed: int, progress: Progress
 ) -> FitReport:
     calibration = guard.calibration
-    alarms = sum(score > guard.threshold for score in calibration.clean[",".join(guard.checks)])
+    alarms = sum(score > guard.rule.threshold for score in calibration.clean[",".join(guard.checks)])
     report = FitReport(
         training_photos=training_photos,
         clean_photos=calibration.photos,

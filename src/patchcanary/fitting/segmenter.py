@@ -22,6 +22,7 @@ from patchcanary.fitting.sparring import Sparring
 from patchcanary.fitting.studio import Studio
 from patchcanary.fitting.textures import Textures
 from patchcanary.media.photos import digest_of, load_photos, look_at, split_photos
+from patchcanary.repair.encoder import load_pretrained
 from patchcanary.repair.segmenter import Segmenter, SegmenterShape
 
 _SELF_ATTACK_STEP = 0.03
@@ -100,7 +101,7 @@ def make_segmenter(
     seed: int = 0,
     progress: Progress = no_progress,
 ) -> None:
-    """From nothing, or on from `start`. It leaves out the photos that `fit` would keep aside from the same data."""
+    """From a pretrained encoder, or on from `start`. It leaves out the photos that `fit` would keep aside."""
     if out.suffix != ".safetensors":
         raise PatchcanaryError(f"{out} must end in .safetensors")
     if out.exists():
@@ -108,6 +109,8 @@ def make_segmenter(
     protected = detector.protected_ids(protect) if regimen.sparring else []
     with seeded(seed):
         segmenter = (Segmenter.load(start) if start else Segmenter(shape)).to(detector.device)
+    if not start:
+        load_pretrained(segmenter.encoder)
     photos, _ = split_photos(load_photos(data, detector.resize))
     if not photos:
         raise PatchcanaryError("there is no usable photo: give a folder of ordinary photos")
@@ -117,6 +120,8 @@ def make_segmenter(
     scenes = look_at(photos, detector, progress)
     textures = Textures(list(shipped_patches().values()))
     run = workspace.run("Training the segmenter", budget)
-    train_segmenter(segmenter, detector, protected, scenes, textures, run, rate=3e-3, regimen=regimen)
+    train_segmenter(
+        segmenter, detector, protected, scenes, textures, run, rate=8e-4 if start else 1.5e-3, regimen=regimen
+    )
     segmenter.save(out)
     workspace.clear()

@@ -11,8 +11,8 @@ from patchcanary.media.photos import MAX_PHOTOS
 class FitSettings(BaseModel, frozen=True):
     protect: tuple[str, ...] = ()
     false_alarms: float = 0.02
-    minutes: float = Field(default=16, gt=0, allow_inf_nan=False)
-    """Of training. Reading the photos and calibrating come on top."""
+    minutes: float = Field(default=16, ge=0, allow_inf_nan=False)
+    """Of training. Reading the photos and calibrating come on top. 0 only calibrates the `start` guard anew."""
     steps: int | None = Field(default=None, ge=1)
     """In place of `minutes`, for a result that does not depend on the machine's speed."""
     canaries: int = Field(default=3, ge=0, le=16)

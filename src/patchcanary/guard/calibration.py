@@ -1,44 +1,18 @@
 """One scale for the evidence of all checks, and one threshold on it."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from pydantic import BaseModel, Field, FiniteFloat
 from scipy import optimize, stats
 
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.guard.evidence import REPAIR, WOODPECKER, Inquiry
+from patchcanary.guard.rule import Rule, Scale, scale_for
 
 CONFIDENCE = 0.9
 MAX_RATE = 0.25
 _LOWEST_THRESHOLD = -4.0
 """Weaker evidence raises no alarm, however quiet the clean photos were."""
-
-
-class Scale(BaseModel, frozen=True):
-    """From a suspect's cues to log-odds of an attack."""
-
-    weights: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
-    bias: FiniteFloat
-
-    def __call__(self, cues: Iterable[float]) -> float:
-        return self.bias + sum(weight * cue for weight, cue in zip(self.weights, cues, strict=True))
-
-    def weigh(self, inquiries: Iterable[Inquiry]) -> list[tuple[float, Inquiry]]:
-        """The suspects in which some check saw something, with their log-odds, strongest first."""
-        return sorted(((self(it.cues), it) for it in inquiries if it.positive), key=lambda weighed: -weighed[0])
-
-
-def scale_for(checks: Collection[str]) -> Scale:
-    """Rounded from a logistic regression on YOLOv8n, with photos and attack families that its guard had not met.
-
-    `fit` does not refit them: on its own photos and patches, segmenter and canaries seem far surer than they are.
-    """
-    if REPAIR not in checks:
-        return Scale(weights=(3.5, 6.0, 0.0, 0.0, 3.5), bias=-9.0)
-    if WOODPECKER not in checks:
-        return Scale(weights=(1.0, 0.0, 10.0, 7.0, 3.5), bias=-10.5)
-    return Scale(weights=(1.0, 3.7, 7.5, 7.0, 3.5), bias=-11.5)
 
 
 class Calibration(BaseModel, frozen=True):
@@ -53,8 +27,8 @@ class Calibration(BaseModel, frozen=True):
     clean: dict[str, list[FiniteFloat]] = {}
     """For each set of checks, the highest log-odds of the clean views, in falling order."""
 
-    def scale(self, checks: Collection[str]) -> Scale:
-        return self.scales.get(",".join(checks)) or scale_for(checks)
+    def rule(self, checks: tuple[str, ...], rate: float | None = None) -> Rule:
+        return Rule(checks, self.scales.get(",".join(checks)) or scale_for(checks), self.threshold(checks, rate))
 
     def threshold(self, checks: Collection[str], rate: float | None = None) -> float:
         """The lowest whose false-alarm rate is within `rate` at 90% confidence, or else above every clean view."""

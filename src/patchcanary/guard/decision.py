@@ -9,18 +9,15 @@ from scipy.special import expit
 from patchcanary.core import boxes as geometry
 from patchcanary.core.detections import Detections, as_box
 from patchcanary.core.verdict import Finding, Lead, Verdict
-from patchcanary.guard.calibration import Scale
 from patchcanary.guard.evidence import REPAIR, Evidence, Examination, Inquiry
+from patchcanary.guard.rule import Rule
 from patchcanary.repair.fillers import Filler
 from patchcanary.repair.regions import Region
 from patchcanary.repair.removal import Removal
 
 
-def decide(
-    examination: Examination, checks: tuple[str, ...], scale: Scale, threshold: float, filler: Filler
-) -> Verdict:
-    scene = examination.scene
-    weighed = [(odds - threshold, inquiry) for odds, inquiry in scale.weigh(examination.under(checks))]
+def decide(examination: Examination, rule: Rule, filler: Filler) -> Verdict:
+    scene, checks, weighed = examination.scene, rule.checks, rule.weigh(examination)
     alarms = [(float(expit(odds)), inquiry) for odds, inquiry in weighed if odds > 0]
     detections = _with_restored(scene.detections, [it for _, it in weighed], [it for _, it in alarms])
     patches = _patches([it for _, it in alarms]) if REPAIR in checks else []

@@ -1,7 +1,7 @@
 """What the checks observe, before it is weighed."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from statistics import fmean
 
 from torch import Tensor
@@ -17,7 +17,10 @@ Step = tuple[str, int]
 """A check, and which of its experiments on one suspect."""
 
 _EXPERIMENTS = {CANARY: CANARIES_PER_SUSPECT, WOODPECKER: 1, REPAIR: 2}
-_HEALTHY_CANARY, _FAINT_CANARY, _CLEAR_GAIN, _WARM = -3.0, -1.0, 0.1, 0.45
+_HEALTHY_CANARY, _FAINT_CANARY, _CLEAR_GAIN = -3.0, -1.0, 0.1
+WARM = 0.3
+"""Less heat tells nothing, so an attacker who fools the segmenter gains little on an ordinary weak box."""
+_BETTER_REPAIR = 0.7
 
 
 def parse_checks(checks: str | Iterable[str]) -> tuple[str, ...]:
@@ -66,25 +69,6 @@ class Inquiry:
     """The share of that patch which lies on no detected object."""
     evidence: dict[Step, Evidence] = field(default_factory=dict)
 
-    def is_promising(self, checks: Collection[str]) -> bool:
-        """Whether the first steps leave enough doubt to pay for the rest."""
-        first = [self.evidence[step] for step in first_steps(checks) if step in self.evidence]
-        stirred = any(it.value > (_FAINT_CANARY if it.check == CANARY else _CLEAR_GAIN / 2) for it in first)
-        return stirred or (REPAIR in checks and self.heat > _WARM)
-
-    def next_steps(self, checks: Collection[str]) -> list[Step]:
-        if not self.evidence:
-            return first_steps(checks)
-        return (
-            [step for step in further_steps(checks) if step not in self.evidence] if self.is_promising(checks) else []
-        )
-
-    def under(self, checks: Collection[str]) -> "Inquiry":
-        """As it would be had only these checks run, and gone further only if promising."""
-        steps = first_steps(checks) + (further_steps(checks) if self.is_promising(checks) else [])
-        evidence = {step: self.evidence[step] for step in steps if step in self.evidence}
-        return replace(self, heat=self.heat if REPAIR in checks else 0.0, evidence=evidence)
-
     def of(self, check: str) -> list[Evidence]:
         return [it for it in self.evidence.values() if it.check == check]
 
@@ -95,8 +79,9 @@ class Inquiry:
         return fmean(values + [_HEALTHY_CANARY] * (_EXPERIMENTS[CANARY] - len(values)))
 
     def revival(self, check: str) -> float:
-        """The mean score of the object that came back. It tells more than the gain: a faint passer-by gains too."""
-        return sum(float(it.appeared.scores.sum()) for it in self.of(check)) / _EXPERIMENTS[check]
+        """The score of the object that came back, mostly by the better try. A faint passer-by would gain too."""
+        worse, better = sorted([0.0, 0.0, *(float(it.appeared.scores.sum()) for it in self.of(check))])[-2:]
+        return better if _EXPERIMENTS[check] == 1 else _BETTER_REPAIR * better + (1 - _BETTER_REPAIR) * worse
 
     @property
     def positive(self) -> tuple[str, ...]:
@@ -111,7 +96,7 @@ class Inquiry:
             (self.death - _HEALTHY_CANARY) / 5,
             self.revival(WOODPECKER),
             self.revival(REPAIR),
-            self.heat,
+            max(self.heat - WARM, 0),
             self.in_the_open,
         )
 
@@ -121,7 +106,3 @@ class Examination:
     scene: Scene
     inquiries: Sequence[Inquiry]
     suspects_skipped: int
-
-    def under(self, checks: Collection[str]) -> list[Inquiry]:
-        """Masks come with `repair`. Without it the probes have only the paper's suspects."""
-        return [it.under(checks) for it in self.inquiries if REPAIR in checks or not it.suspect.from_mask]

@@ -1,6 +1,6 @@
 """Running the checks on each frame's suspects, round by round, in shared batches."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,6 +8,7 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
+from patchcanary.core import boxes as geometry
 from patchcanary.core.detector import Detector
 from patchcanary.core.packing import fits_one
 from patchcanary.core.scenes import Scene
@@ -19,24 +20,22 @@ from patchcanary.guard.evidence import (
     REPAIR,
     WOODPECKER,
     Examination,
-    Inquiry,
     Step,
     first_steps,
     further_steps,
 )
 from patchcanary.guard.lineup import Entry, Lineup, is_at, line_up
+from patchcanary.guard.rule import Rule
 from patchcanary.guard.suspects import CandidateRule, Glance, Suspect
 from patchcanary.probes.bank import Bank
 from patchcanary.repair.fillers import Filler, Inpainting
 from patchcanary.repair.finder import PatchFinder
 
-Settled = Callable[[Inquiry], bool]
-"""Whether a suspect's alarm is so certain that more experiments at its place would only cost time."""
 _Task = tuple[Entry, Step]
 _CLOSER = 96
 """More pixels for the second repair of a mask: someone who is barely detected needs them."""
-_ROUNDS = 3
-"""A suspect takes two at most, and one that waits starts in the second."""
+_ROUNDS = 2
+"""Of one suspect. Those that wait have theirs afterwards."""
 
 
 @dataclass(frozen=True)
@@ -57,14 +56,10 @@ class Examiner:
 
     @torch.no_grad()
     def examine_all(
-        self,
-        scenes: Sequence[Scene],
-        checks: Collection[str],
-        rngs: Sequence[Generator],
-        given: Sequence[Tensor],
-        settled: Settled | None = None,
+        self, scenes: Sequence[Scene], rngs: Sequence[Generator], given: Sequence[Tensor], rule: Rule | None = None
     ) -> list[Examination]:
-        """Without `settled`, every experiment runs, from which the result of any subset of the checks follows."""
+        """Without a `rule`, every experiment runs, from which the result of any rule follows."""
+        checks = rule.checks if rule else self.available
         with self.stopwatch.stage("glance"):
             glanced = self._glanced(scenes, rngs)
         with self.stopwatch.stage("segmenter"):
@@ -79,10 +74,10 @@ class Examiner:
         if canvas := self.detector.fixed_shape:
             for lab, lineup in zip(labs, lineups, strict=True):
                 self._run([(lab, *task) for task in self._one_sheet(lineup.entries, checks, canvas)])
-        for turn in range(0 if canvas else _ROUNDS):
-            tasks = (_due(lineup.entries, checks, settled, turn) for lineup in lineups)
+        for turn in range(0 if canvas else 2 * _ROUNDS):
+            tasks = (_due(lineup.entries, checks, rule, turn) for lineup in lineups)
             self._run([(lab, *task) for lab, due in zip(labs, tasks, strict=True) for task in due])
-        return [_examination(*each, checks, settled) for each in zip(scenes, lineups, strict=True)]
+        return [_examination(*each, rule) for each in zip(scenes, lineups, strict=True)]
 
     def _glanced(self, scenes: Sequence[Scene], rngs: Sequence[Generator]) -> list[list[Suspect]]:
         # With a fixed input it would cost a whole pass on every frame.
@@ -140,31 +135,25 @@ class Examiner:
         return lab.canary(canaries[turn], bank.canary_framing, suspect, rng)
 
 
-def _due(entries: Sequence[Entry], checks: Collection[str], settled: Settled | None, turn: int) -> Iterator[_Task]:
-    if settled is None:
+def _due(entries: Sequence[Entry], checks: Collection[str], rule: Rule | None, turn: int) -> Iterator[_Task]:
+    if rule is None:
         steps = [] if turn else first_steps(checks) + further_steps(checks)
         return ((entry, step) for entry in entries for step in steps)
-    started = (it for it in _unsettled(entries, settled) if turn or not it.waits)
-    return ((entry, step) for entry in started for step in entry.inquiry.next_steps(checks))
+    started = (it for it in _unsettled(entries, rule) if turn >= _ROUNDS or not it.waits)
+    return ((entry, step) for entry in started for step in rule.next_steps(entry.inquiry))
 
 
-def _unsettled(entries: Sequence[Entry], settled: Settled) -> list[Entry]:
+def _unsettled(entries: Sequence[Entry], rule: Rule) -> Sequence[Entry]:
     """A mask is settled only by its own evidence, since it may be a second patch."""
-    places = [it.inquiry.suspect.patch.box for it in entries if settled(it.inquiry)]
-    if not places:
-        return list(entries)
-    return [
-        it
-        for it in entries
-        if not (settled(it.inquiry) if it.inquiry.suspect.from_mask else is_at(it.inquiry.suspect, torch.stack(places)))
-    ]
+    if not (settled := [it for it in entries if rule.is_settled(it.inquiry)]):
+        return entries
+    places = geometry.stack(it.inquiry.suspect.patch.box for it in settled)
+    others = (it for it in entries if not any(it is each for each in settled))
+    return [it for it in others if it.inquiry.suspect.from_mask or not is_at(it.inquiry.suspect, places)]
 
 
-def _examination(scene: Scene, lineup: Lineup, checks: Collection[str], settled: Settled | None) -> Examination:
+def _examination(scene: Scene, lineup: Lineup, rule: Rule | None) -> Examination:
     """A suspect whose experiments found no room counts as skipped, even if it had some."""
-    unfinished = sum(
-        bool(it.inquiry.next_steps(checks)) for it in (_unsettled(lineup.entries, settled) if settled else ())
-    )
-    return Examination(
-        scene, [it.inquiry for it in lineup.entries if it.inquiry.evidence], lineup.left_out + unfinished
-    )
+    unfinished = sum(bool(rule.next_steps(it.inquiry)) for it in _unsettled(lineup.entries, rule)) if rule else 0
+    tried = [it.inquiry for it in lineup.entries if it.inquiry.evidence]
+    return Examination(scene, tried, lineup.left_out + unfinished)

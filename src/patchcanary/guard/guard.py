@@ -26,7 +26,7 @@ from patchcanary.core.verdict import Verdict
 from patchcanary.detectors import DEFAULT_DETECTOR, load_detector
 from patchcanary.guard.calibration import Calibration, photos_needed
 from patchcanary.guard.decision import decide
-from patchcanary.guard.evidence import Inquiry, parse_checks
+from patchcanary.guard.evidence import parse_checks
 from patchcanary.guard.examiner import Examiner
 from patchcanary.guard.matching import open_for, starter_for
 from patchcanary.guard.suspects import CandidateRule
@@ -38,7 +38,6 @@ from patchcanary.repair.segmenter import Segmenter
 
 BATCH = 4
 """Frames that go through the detector together."""
-_CLEARLY_BACK, _SETTLED_MARGIN = 0.4, 2.0
 Suspects = Tensor | Callable[[Scene], Tensor] | None
 """Extra (N, 4) source boxes to check, or a function that gives them once the detector has looked."""
 
@@ -63,8 +62,7 @@ class Guard(Defence):
             raise PatchcanaryError(f"this guard has no {missing[0]}: use --checks {','.join(examiner.available)}")
         if seed is not None and seed < 0:
             raise PatchcanaryError(f"the seed must be 0 or more, not {seed}")
-        self.scale = calibration.scale(self.checks)
-        self.threshold = calibration.threshold(self.checks, false_alarms)
+        self.rule = calibration.rule(self.checks, false_alarms)
         if false_alarms is not None and calibration.photos < photos_needed(false_alarms):
             raise PatchcanaryError(
                 f"a false-alarm rate of {false_alarms:g} needs a guard calibrated on {photos_needed(false_alarms)} "
@@ -175,14 +173,9 @@ class Guard(Defence):
             torch.zeros(0, 4) if boxes is None else geometry.clip(scene.from_source(boxes), *scene.shape)
             for scene, boxes in zip(scenes, suspects, strict=True)
         ]
-        examinations = self.examiner.examine_all(scenes, self.checks, rngs, extra, self._is_settled)
+        examinations = self.examiner.examine_all(scenes, rngs, extra, self.rule)
         with self.examiner.stopwatch.stage("verdict"):
-            return [decide(it, self.checks, self.scale, self.threshold, self.examiner.filler) for it in examinations]
-
-    def _is_settled(self, inquiry: Inquiry) -> bool:
-        """More evidence can only raise the odds, so stopping here never changes a status."""
-        is_back = any(it.appeared.scores.gt(_CLEARLY_BACK).any() for it in inquiry.evidence.values())
-        return is_back and bool(inquiry.positive) and self.scale(inquiry.cues) > self.threshold + _SETTLED_MARGIN
+            return [decide(it, self.rule, self.examiner.filler) for it in examinations]
 
     def _on_images(self, images: Iterable[Any], bgr: bool, suspects: Tensor | None) -> list[Verdict]:
         read = [_read(image, bgr) for image in images]

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from patchcanary.core import boxes as geometry
 from patchcanary.core.scenes import Scene
-from patchcanary.guard.evidence import Inquiry
+from patchcanary.guard.evidence import WARM, Inquiry
 from patchcanary.guard.suspects import CandidateRule, Suspect, draw
 from patchcanary.repair.regions import Region, find_regions
 
 SURE_MASK = 0.6
 _MAX_MASKS, _MAX_GLANCED, _MAX_GIVEN = 3, 1, 4
-_MIN_MASK_SIDE, _FAINTEST_MASK = 16, 0.25
+_MIN_MASK_SIDE = 16
 _ON_A_DETECTION = 0.85
 
 
@@ -40,7 +40,7 @@ def masks_in(scene: Scene, heat: Tensor) -> list[Suspect]:
     return [
         Suspect.wearing(region, confidence, scene.shape)
         for region, confidence in find_regions(heat, scene.shape)
-        if confidence > _FAINTEST_MASK and geometry.sizes(region.box).min() >= _MIN_MASK_SIDE
+        if confidence > WARM and geometry.sizes(region.box).min() >= _MIN_MASK_SIDE
     ]
 
 

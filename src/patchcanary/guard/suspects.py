@@ -67,7 +67,7 @@ class Glance(BaseModel, frozen=True):
 class CandidateRule(BaseModel, frozen=True):
     """How weak boxes become suspects: the paper's candidate boxes."""
 
-    threshold: float = Field(default=0.005, ge=WEAK_FLOOR, lt=1)
+    threshold: float = Field(default=0.01, ge=WEAK_FLOOR, lt=1)
     limit: int = Field(default=3, ge=1, le=100)
     """At most this many are probed in one frame."""
     as_in_paper: bool = False
