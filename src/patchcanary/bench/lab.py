@@ -92,7 +92,7 @@ class Lab:
             records.append(record)
             if case.kind not in (CLEAN, OTHER):
                 record.outcome = outcome_of(hides(case), case.control is not None and hides(case.control))
-            if case.victim and case.kind not in HARMLESS and record.outcome != "occluded":
+            if case.kind not in HARMLESS and (record.outcome == "hidden" or self.plan.confidence_of == "all"):
                 self._add_confidences(record, case, cells)
             # A patch counts when it hides the victim, and a card or a picture when it does not.
             counts = case.kind in (CLEAN, OTHER) or (
@@ -130,7 +130,6 @@ class Lab:
             yield from (self._made_for(victim, name, area, index, cells) for area in (None, *plan.areas))
 
     def _add_confidences(self, record: Record, case: Case, cells: Cells) -> None:
-        """Whether or not the patch hid the victim, as in the second paper."""
         every, examiner = self.plan.confidence_every, self.guard.examiner
         if every and case.is_main and int(case.key, 16) % every == 0:
             key = "confidences", case.key, self.plan.filler, self._segmenter_key

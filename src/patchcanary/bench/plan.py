@@ -41,6 +41,8 @@ class BenchPlan(BaseModel, frozen=True, extra="forbid", strict=True):
     side_tables: bool = True
     """Photos with no victim, cards, harmless pictures, patches off-centre and small victims."""
     confidence_every: int = Field(default=4, ge=0)
+    confidence_of: Literal["hidden", "all"] = "hidden"
+    """Whose mean confidence is given. The second paper counts every victim, hidden or not."""
     salient: bool = False
     """Only photos with one large object, of whatever class, which is then the victim."""
     draws: int = Field(default=3, ge=1)

@@ -57,8 +57,9 @@ class Preparation:
         if not plan.train:
             return cls(plan, detector, out, progress, None)
         files = [(str(it.path.resolve()), it.error or it.path.stat().st_mtime_ns) for it in find_sources(plan.train)]
-        shipped = SHIPPED_SEGMENTER.read_bytes(), shipped_patches()
-        return cls(plan, detector, out, progress, digest((files, identity(detector), shipped, plan.quick, plan.seed)))
+        return cls(
+            plan, detector, out, progress, digest((files, identity(detector), shipped_patches(), plan.quick, plan.seed))
+        )
 
     def chosen_guard(self) -> Path | None:
         """The one that was named, or else one fitted on the training photos. None stands for the starter."""
@@ -71,7 +72,7 @@ class Preparation:
         quick = QUICK if self.plan.quick else {}
         names = [self.detector.class_names[class_id] for class_id in self.detector.protected_ids(protect)]
         settings = FitSettings.model_validate({"protect": names, "seed": self.plan.seed, **quick, **changes})
-        if not (path := self._path("fitted", ".guard", settings)).exists():
+        if not (path := self._path("fitted", ".guard", (settings, SHIPPED_SEGMENTER.read_bytes()))).exists():
             fit(self.plan.train, self.detector, path, settings, self.progress)
         return path
 
