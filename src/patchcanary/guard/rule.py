@@ -30,8 +30,8 @@ def scale_for(checks: Collection[str]) -> Scale:
     if REPAIR not in checks:
         return Scale(weights=(3.5, 6.0, 0.0, 0.0, 3.5), bias=-9.0, doubt=-5.6)
     if WOODPECKER not in checks:
-        return Scale(weights=(2.0, 0.0, 8.0, 9.0, 3.7), bias=-10.5, doubt=-5.0)
-    return Scale(weights=(2.0, 2.5, 7.0, 9.0, 3.7), bias=-11.5, doubt=-6.0)
+        return Scale(weights=(1.0, 0.0, 8.0, 9.0, 3.7), bias=-10.5, doubt=-5.0)
+    return Scale(weights=(1.0, 1.5, 7.5, 9.0, 3.7), bias=-11.0, doubt=-5.5)
 
 
 @dataclass(frozen=True)

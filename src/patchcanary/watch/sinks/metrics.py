@@ -75,9 +75,11 @@ class Metrics:
                     family.add_metric([post.name], value(post))
                 yield family
         backlog = core.GaugeMetricFamily("patchcanary_events_waiting", "Events not yet delivered", labels=["sink"])
+        failures = core.CounterMetricFamily("patchcanary_delivery_failures", "Failed tries", labels=["sink"])
         for delivery in self._deliveries:
             backlog.add_metric([delivery.name], delivery.backlog)
-        yield backlog
+            failures.add_metric([delivery.name], delivery.failures)
+        yield from (backlog, failures)
 
     def _answer(self, path: str) -> tuple[int, str, bytes]:
         if path == "/metrics":
