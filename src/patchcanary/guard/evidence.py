@@ -33,9 +33,8 @@ def parse_checks(checks: str | Iterable[str]) -> tuple[str, ...]:
 
 
 def first_steps(checks: Collection[str]) -> list[Step]:
-    """What every suspect gets: one try at bringing an object back, and one canary."""
-    reviving = [check for check in (REPAIR, WOODPECKER) if check in checks][:1]
-    return [(check, 0) for check in (*reviving, CANARY) if check in checks]
+    """What every suspect gets. Beside a repair, the probes weigh too little to change who is in doubt."""
+    return [(REPAIR, 0)] if REPAIR in checks else [(check, 0) for check in (WOODPECKER, CANARY) if check in checks]
 
 
 def further_steps(checks: Collection[str]) -> list[Step]:
