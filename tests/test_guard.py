@@ -133,6 +133,17 @@ def test_repair_changes_only_the_patch_at_any_size(yolo, yolo_guard, caught, fac
     assert victim.confidence_in(yolo.detect(verdict.repaired), 0.3) > 0
 
 
+def test_a_fainter_mask_on_the_same_wearer_is_left_in_the_picture(yolo_guard, examine, caught):
+    found = examine(caught.scene)
+    patch = max((it for it in found.inquiries if it.suspect.from_mask), key=lambda it: it.heat)
+
+    def removed(heat):
+        both = replace(found, inquiries=[replace(patch, heat=1.0), replace(patch, heat=heat)])
+        return len(decide(both, replace(yolo_guard.rule, threshold=-9), yolo_guard.examiner.filler).removal.regions)
+
+    assert (removed(0.7), removed(0.95)) == (1, 2)
+
+
 def test_two_patches_in_one_frame_are_both_found(yolo, yolo_guard, hidden):
     both = []
     for trial in [it for it in hidden if it.scene.shape[1] < it.scene.shape[0]][:6]:

@@ -74,7 +74,7 @@ def _draw(path: Path, panels: list[tuple[str, Verdict]]) -> None:
     figure = Figure(figsize=(12, 5.5), layout="compressed")
     for axes, (title, verdict) in zip(figure.subplots(1, len(panels)), panels, strict=True):
         axes.imshow(verdict.plot())
-        axes.set_title(title, fontsize=11)
+        axes.set_title(title, fontsize=10)
         axes.set_axis_off()
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=100)
