@@ -131,6 +131,12 @@ def test_only_a_suspect_in_doubt_gets_the_further_steps():
     assert [len(it.evidence) for it in weighed(inquiry(0.9, woodpecker=0.9), inquiry(repair=0.6))] == [6, 6]
 
 
+def test_steps_that_were_not_due_settle_nothing():
+    rule, undoubted = Rule(CHECKS, SCALE, -6), inquiry(woodpecker=0.9, canary=8)
+    assert SCALE(undoubted.cues) > rule.threshold
+    assert (rule.is_settled(undoubted), weighed(undoubted)) == (False, [])
+
+
 def test_masks_count_only_with_repair():
     found = inquiry(0.9, canary=3, from_mask=True), inquiry(0.9, canary=3)
     assert [len(weighed(*found, checks=checks)) for checks in (("canary",), CHECKS)] == [1, 2]

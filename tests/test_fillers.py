@@ -76,7 +76,7 @@ def test_blanking_is_black_and_inpainting_continues_an_edge():
     mask[50:70, 30:90] = True
     assert not make_filler("blank")(image, mask)[mask].any()
     filled = make_filler("inpaint")(image, mask)
-    assert filled[60, 45, 0] < 50 < 200 < filled[60, 75, 0]
+    assert filled[60, 45, 0] < 30 < 210 < filled[60, 75, 0]
 
 
 def test_the_prompt_names_no_class(tiny_pipeline, portrait, holes, monkeypatch):

@@ -48,8 +48,9 @@ class Rule:
         """Whether it alarms and its object is back. Evidence only adds, so to stop there never changes a status."""
         if not any(it.appeared.scores.gt(_CLEARLY_BACK).any() for it in inquiry.evidence.values()):
             return False
+        counted = self._counted(inquiry)
         margin = _CLEAR_MARGIN if self.next_steps(inquiry) else 0
-        return bool(inquiry.positive) and self.scale(inquiry.cues) > self.threshold + margin
+        return bool(counted.positive) and self.scale(counted.cues) > self.threshold + margin
 
     def weigh(self, examination: Examination) -> list[tuple[float, Inquiry]]:
         """The suspects in which some check saw something, strongest first, with their log-odds over the threshold.
@@ -57,9 +58,13 @@ class Rule:
         Only what these checks would have gathered counts. Masks come with `repair`.
         """
         suspects = (it for it in examination.inquiries if REPAIR in self.checks or not it.suspect.from_mask)
-        inquiries = (self._with_only(it, self._steps(it)) for it in suspects)
+        inquiries = map(self._counted, suspects)
         weighed = ((self.scale(it.cues) - self.threshold, it) for it in inquiries if it.positive)
         return sorted(weighed, key=lambda each: -each[0])
+
+    def _counted(self, inquiry: Inquiry) -> Inquiry:
+        """A fixed input runs further steps before it is known whether they are due."""
+        return self._with_only(inquiry, self._steps(inquiry))
 
     def _steps(self, inquiry: Inquiry) -> list[Step]:
         first = first_steps(self.checks)

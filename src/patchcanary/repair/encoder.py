@@ -51,7 +51,7 @@ def make_encoder() -> nn.ModuleList:
 
 
 def load_pretrained(encoder: nn.Module) -> None:
-    """ImageNet's weights, from the hub. With a few hundred photos, they are worth more than any length of training."""
+    """ImageNet's weights, from the hub: a few hundred photos are too few to learn from nothing."""
     import timm
 
     try:

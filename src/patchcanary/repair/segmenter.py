@@ -36,7 +36,7 @@ def exposure(logits: Tensor, masks: Tensor) -> Tensor:
 
 
 class _Merge(nn.Module):
-    """A level of the decoder. Adding the skip costs a third of what stacking it does."""
+    """A level of the decoder. Adding the skip is cheaper than stacking it."""
 
     def __init__(self, coarse: int, fine: int, outputs: int) -> None:
         super().__init__()
