@@ -1,4 +1,5 @@
 import json
+import signal
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -10,7 +11,7 @@ from PIL import Image
 from rich.console import Console
 from test_media import write_video
 
-from patchcanary import PatchcanaryError, Verdict
+from patchcanary import Guard, PatchcanaryError, Verdict
 from patchcanary.cli.watch import status_table
 from patchcanary.core import boxes as geometry
 from patchcanary.core.verdict import Lead
@@ -55,6 +56,15 @@ def test_an_attack_in_a_video_is_one_incident_with_its_evidence(run, yolo_path, 
     assert next(it["event"] for it in events if it["camera"] == "cut") == "camera_offline"
     with av.open(next((tmp_path / "out" / "video").glob("door*"))) as written:
         assert [round(1000 * frame.time) for frame in written.decode()] == times
+
+
+def test_a_file_that_a_signal_cuts_short_does_not_exit_as_clean(run, yolo_path, portrait, tmp_path, monkeypatch):
+    video = write_video(tmp_path / "door.mp4", [portrait[:96, :96]] * 9, range(0, 900, 100))
+    arguments = "watch", video, "--detector", yolo_path, "--out", tmp_path / "out"
+    assert run(*arguments)[0] == 0
+    check_all = Guard.check_all
+    monkeypatch.setattr(Guard, "check_all", lambda *given: signal.raise_signal(signal.SIGTERM) or check_all(*given))
+    assert run(*arguments)[0] == 2
 
 
 def test_a_walking_attacker_is_one_incident_and_scattered_alarms_are_none():

@@ -45,7 +45,7 @@ def watch(
     protect: Protect = None,
     seed: OptionalSeed = None,
 ) -> None:
-    """Turn cameras and video into incidents. On files it exits 1 after an incident; on a signal, 0."""
+    """Turn cameras and video into incidents. On files it exits 1 after one, and 2 if any part went unchecked."""
     from patchcanary.guard.guard import Guard
     from patchcanary.watch.config import read_config
     from patchcanary.watch.loop import Watch
@@ -65,9 +65,11 @@ def watch(
             stack.enter_context(running)
         with _showing_status(running.posts):
             running.run()
-    if not running.stopped:
+    # A signal is how a live run ends. A file that it cuts short has not been checked.
+    if not (running.stopped and any(post.reader.is_live for post in running.posts)):
         context.obj.attacked = any(post.counts["incident_started"] for post in running.posts)
-        raise Exit(2 if any(post.reader.error or post.counts["unchecked"] for post in running.posts) else 0)
+        whole = (it.reader.finished and not (it.reader.error or it.counts["unchecked"]) for it in running.posts)
+        raise Exit(0 if all(whole) else 2)
 
 
 @contextmanager
