@@ -110,6 +110,12 @@ def test_no_minutes_set_the_thresholds_anew_and_change_nothing_else(yolo, people
         fit(people, yolo, tmp_path / "my.guard", FitSettings(minutes=0))
 
 
+@pytest.mark.parametrize("asked", [{"minutes": 0, "canaries": 2}, {"minutes": 0, "woodpeckers": 1}, {"probe_scale": 2}])
+def test_an_option_that_would_do_nothing_is_refused(yolo, people, tmp_path, asked):
+    with pytest.raises(PatchcanaryError, match="leave out"):
+        fit(people, yolo, tmp_path / "my.guard", FitSettings(start=STARTERS / "yolov8n.guard", **asked))
+
+
 def test_unusable_photos_are_an_early_error(detr, tmp_path):
     small, out = detr.with_settings(size=64), tmp_path / "my.guard"
     for shade in range(25):

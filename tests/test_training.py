@@ -14,7 +14,7 @@ from patchcanary.core.training import Budget, Run, optimise
 from patchcanary.fitting import darkroom
 from patchcanary.fitting.album import Album
 from patchcanary.fitting.darkroom import Dice
-from patchcanary.fitting.segmenter import Regimen, evade, mask_loss, train_segmenter
+from patchcanary.fitting.segmenter import Regimen, evade, miss_loss, train_segmenter
 from patchcanary.fitting.sparring import Sparring
 from patchcanary.fitting.studio import Studio
 from patchcanary.fitting.textures import Textures
@@ -71,7 +71,7 @@ def test_a_segmenter_learns_from_nothing(detr, portrait, pasted):
     torch.manual_seed(0)
     segmenter, scenes = Segmenter(SegmenterShape(size=128)), [detr.with_settings(size=160).look(portrait)]
     textures, run = Textures(list(shipped_patches().values())), Run("", Budget(steps=120))
-    train_segmenter(segmenter, detr, [], scenes, textures, run, rate=5e-3, regimen=Regimen(batch=6, window=96))
+    train_segmenter(segmenter, scenes, textures, run, rate=5e-3, regimen=Regimen(batch=6, window=96))
     heat, inside = segmenter(pasted[0]).sigmoid()[0], pasted[1][0, ::4, ::4] > 0
     assert heat[inside].mean() > 2 * heat[~inside].mean()
 
@@ -101,21 +101,23 @@ def test_a_window_of_the_album_shows_its_object_where_it_says():
 def test_a_sparring_patch_learns_to_pass_the_segmenter(yolo, victims):
     scenes, segmenter, rng = [victims[0].scene], Segmenter.load(), np.random.default_rng(0)
     studio = Studio(Album(scenes, 384, yolo.device), Textures([shipped_patches()["yolov8n-dog"]]), 96, 4, yolo.device)
-    sparring = Sparring(yolo, [0], scenes, studio, 2)
+    sparring = Sparring(studio, 2)
 
     def exposed():
-        images, masks = sparring.bout(segmenter, Dice(np.random.default_rng(0), yolo.device), rng)
-        return exposure(segmenter(images), masks).mean().item()
+        images, masks = sparring.shoot(Dice(np.random.default_rng(0), yolo.device), rng)
+        miss_loss(logits := segmenter(images), masks).backward()
+        sparring.learn()
+        return exposure(logits, masks).mean().item()
 
     first, *_, last = (exposed() for _ in range(15))
     assert last < 0.8 * first
-    assert all(it.grad is None for it in segmenter.parameters())
+    assert (sparring.patches().view_as(sparring.origins) - sparring.origins).abs().max() <= 0.4 + 1e-6
 
 
-def test_the_self_attack_hurts_the_segmenter_and_stays_in_the_patch(pasted):
+def test_the_self_attack_hides_the_patch_and_changes_nothing_else(pasted):
     segmenter, (images, masks) = Segmenter.load(), pasted
     evading = evade(segmenter, images, masks, 10)
-    assert mask_loss(segmenter, evading, masks) > 2 * mask_loss(segmenter, images, masks)
+    assert exposure(segmenter(evading), masks).mean() < 0.5 * exposure(segmenter(images), masks).mean()
     assert not ((evading - images) * (1 - masks)).any()
 
 

@@ -26,7 +26,7 @@ def fit(
     canaries: Annotated[int | None, Option(help="How many canary classes. Default: 3.")] = None,
     woodpeckers: Annotated[int | None, Option(help="How many woodpeckers. Default: 2.")] = None,
     canary: Annotated[list[str] | None, Option(metavar="CLASS=PICTURE", help="Grow a canary from a picture.")] = None,
-    probe_scale: Annotated[float, Option(help="Enlarge the probes and their windows.")] = 1,
+    probe_scale: Annotated[float | None, Option(help="Enlarge the probes and their windows. Default: 1.")] = None,
     weak_threshold: Annotated[float, Option(help="The lowest score of a box that is probed.")] = 0.01,
     max_photos: Annotated[int | None, Option(help="Use an even sample of this many. Default: 1000.")] = None,
     draws: Annotated[int | None, Option(help="Checks of each clean view in calibration. Default: 1.")] = None,
@@ -49,7 +49,7 @@ def fit(
         "minutes": minutes,
         "canaries": canaries,
         "woodpeckers": woodpeckers,
-        "canary_pictures": [class_and_picture(text) for text in canary or ()],
+        "canary_pictures": [class_and_picture(text) for text in canary] if canary else None,
         "probe_scale": probe_scale,
         "candidates": {"threshold": weak_threshold},
         "max_photos": max_photos,
@@ -60,7 +60,8 @@ def fit(
         "seed": seed,
     }
     given = {key: value for key, value in chosen.items() if value is not None}
-    settings = FitSettings.model_validate((QUICK if quick else {}) | given)
+    rough = {key: it for key, it in QUICK.items() if quick and not (start and key in ("canaries", "woodpeckers"))}
+    settings = FitSettings.model_validate(rough | given)
     detector = model.load(size=size, confidence=confidence)
     with show_progress() as progress:
         report = fit(data, detector, out, settings, progress)
@@ -90,13 +91,12 @@ def train_segmenter(
     start: Annotated[Path | None, Option(metavar="FILE", help="Train on from this segmenter.")] = None,
     batch: Annotated[int, Option(help="Images in a step. A GPU takes 128.")] = 10,
     window: Annotated[int, Option(help="Their side. A GPU takes 256.")] = 192,
-    sparring: Annotated[int, Option(help="Patches that train against it and the detector. A GPU takes 32.")] = 0,
-    protect: Protect = None,
+    sparring: Annotated[int, Option(help="Patches that train against it. A GPU takes 32.")] = 0,
     adversarial_share: Annotated[float, Option(min=0, max=1, help="Batches that attack the segmenter.")] = 0.04,
     adversarial_steps: Annotated[int, Option(min=1, help="Steps of each such attack.")] = 2,
     seed: Seed = 0,
 ) -> None:
-    """Train a patch segmenter. The detector shows where objects are, and is what sparring patches attack."""
+    """Train a patch segmenter. The detector only shows where objects are."""
     from patchcanary.core.training import Budget
     from patchcanary.fitting.segmenter import Regimen, make_segmenter
     from patchcanary.repair.segmenter import SegmenterShape
@@ -117,7 +117,6 @@ def train_segmenter(
             out,
             shape=shape,
             regimen=regimen,
-            protect=protect or (),
             budget=budget,
             start=start,
             seed=seed,

@@ -12,7 +12,7 @@ from patchcanary.core.scenes import Scene
 from patchcanary.fitting.darkroom import Dice, cropped
 
 _SPARE_DETAIL = 4 / 3
-_SMALLEST_OBJECT = 0.06
+_SMALLEST_OBJECT = 0.045
 
 
 class Album:
@@ -47,7 +47,7 @@ class Album:
         if not len(self.objects):
             return spots
         # By size, or the many small objects would crowd out the few that are worth hiding.
-        chosen = dice.weighted(geometry.areas(self.objects[:, 1:]).sqrt(), count)
+        chosen = dice.weighted(geometry.areas(self.objects[:, 1:]) ** 0.25, count)
         return spots.where(dice.coin(anywhere, count, 1), self.objects[chosen])
 
     def cut(self, places: Tensor, spans: Tensor, side: int, dice: Dice, *, wander: float) -> tuple[Tensor, Tensor]:

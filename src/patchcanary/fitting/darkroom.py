@@ -84,6 +84,7 @@ def photographed(images: Tensor, dice: Dice) -> Tensor:
 
     changes: list[tuple[float, Callable[[Tensor], Tensor]]] = [
         (0.4, focus),
+        (0.12, lambda some: blurred(some, dice.factor(0.7, 1.8, len(some)))),
         (0.4, lambda some: torch.lerp(some, some.square(), dice.uniform(-0.7, 0.7, len(some), 1, 1, 1))),
         (0.12, lambda some: some * dice.factor(0.35, 1, len(some), 1, 1, 1)),
         (0.2, lambda some: some + dice.normal(1, *some.shape) * dice.factor(0.003, 0.025, len(some), 1, 1, 1)),

@@ -57,8 +57,7 @@ def fit(
 ) -> FitReport:
     """Write a guard for `detector` to `out`. Called again after a kill, it goes on from where it was."""
     check_rate(settings.false_alarms)
-    if not (settings.minutes or settings.steps or settings.start):
-        raise PatchcanaryError("--minutes 0 sets the thresholds of an earlier guard anew: name it with --start")
+    _refuse_what_would_be_ignored(settings)
     protected = detector.protected_ids(settings.protect)
     given = _given_canaries(detector, protected, settings)
     earlier = open_for(detector, settings.start) if settings.start else None
@@ -79,7 +78,7 @@ def fit(
 
     trainer = _Trainer(detector, protected, scenes, settings, workspace)
     *own_patches, measuring_patch = trainer.attacks()
-    if earlier and not (settings.minutes or settings.steps):
+    if earlier and not settings.trains:
         bank = earlier.bank
     else:
         if earlier:
@@ -136,7 +135,7 @@ class _Trainer:
 
     def tuned(self, segmenter: Segmenter, textures: Textures) -> Segmenter:
         run = self._run("Tuning the segmenter", _SHARES["segmenter"])
-        train_segmenter(segmenter, self.detector, self.protected, self.scenes, textures, run, rate=3e-5, tuning=True)
+        train_segmenter(segmenter, self.scenes, textures, run, rate=3e-5, tuning=True)
         return Segmenter.from_tensors(segmenter.shape, segmenter.tensors()).to(self.detector.device)
 
     def bank(self, given: Sequence[Canary], earlier: Bank | None, textures: Textures) -> Bank:
@@ -198,6 +197,15 @@ def _given_canaries(detector: Detector, protected: Sequence[int], settings: FitS
 
 def _with_opacity(picture: Tensor, opacity: float) -> Tensor:
     return torch.cat([picture[:3], opacity * (picture[3:] if len(picture) == 4 else torch.ones_like(picture[:1]))])
+
+
+def _refuse_what_would_be_ignored(settings: FitSettings) -> None:
+    if not (settings.trains or settings.start):
+        raise PatchcanaryError("--minutes 0 sets the thresholds of an earlier guard anew: name it with --start")
+    if settings.start and "probe_scale" in settings.model_fields_set:
+        raise PatchcanaryError("the probes of --start keep their size: leave out --probe-scale, or --start")
+    if not settings.trains and settings.model_fields_set & {"canaries", "woodpeckers", "canary_pictures"}:
+        raise PatchcanaryError("--minutes 0 grows no probes: leave out --canary, --canaries and --woodpeckers")
 
 
 def _refuse_to_overwrite(out: Path) -> None:

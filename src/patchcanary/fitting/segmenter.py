@@ -23,9 +23,9 @@ from patchcanary.fitting.studio import Studio
 from patchcanary.fitting.textures import Textures
 from patchcanary.media.photos import digest_of, load_photos, look_at, split_photos
 from patchcanary.repair.encoder import load_pretrained
-from patchcanary.repair.segmenter import Segmenter, SegmenterShape
+from patchcanary.repair.segmenter import CELL, Segmenter, SegmenterShape
 
-_SELF_ATTACK_STEP = 0.03
+_SELF_ATTACK_STEP, _SPARRING_WEIGHT = 0.02, 0.06
 
 
 class Regimen(BaseModel, frozen=True):
@@ -35,14 +35,12 @@ class Regimen(BaseModel, frozen=True):
     sparring: int = Field(default=0, ge=0, le=256)
     """How many reusable patches train against it. Each adds two images to a batch."""
     adversarial_share: float = Field(default=0.04, ge=0, le=1)
-    """SAC's self-adversarial training: in this share of batches, each patch first climbs the segmenter's own loss."""
+    """SAC's self-adversarial training: in this share of batches, each patch first takes steps to be missed."""
     adversarial_steps: int = Field(default=2, ge=1)
 
 
 def train_segmenter(
     segmenter: Segmenter,
-    detector: Detector,
-    protected: Sequence[int],
     scenes: Sequence[Scene],
     textures: Textures,
     run: Run,
@@ -52,30 +50,43 @@ def train_segmenter(
     tuning: bool = False,
 ) -> None:
     """In `tuning`, batch norm keeps its statistics: small batches would upset those of a long training."""
-    device = detector.device
+    device = segmenter.head.weight.device
     studio = Studio(Album(scenes, segmenter.shape.size, device), textures, regimen.window, regimen.batch, device)
-    sparring = Sparring(detector, protected, scenes, studio, regimen.sparring) if regimen.sparring else None
+    sparring = Sparring(studio, regimen.sparring) if regimen.sparring else None
 
     def loss_at(rng: Generator, spent: float) -> Tensor:
         dice = Dice(rng, device)
-        parts = [studio.shoot(dice, rng), *([sparring.bout(segmenter, dice, rng)] if sparring else [])]
-        images, masks = (torch.cat(column) for column in zip(*parts, strict=True))
-        images = photographed(images, dice)
+        images, masks = studio.shoot(dice, rng)
         if rng.random() < regimen.adversarial_share:
             images = evade(segmenter, images, masks, regimen.adversarial_steps)
-        return mask_loss(segmenter.train(not tuning), images, masks)
+        if sparring:
+            images, masks = map(torch.cat, zip((images, masks), sparring.shoot(dice, rng), strict=True))
+        # Straight through, since compression has no gradient to teach the sparring patches.
+        images = images + (photographed(images.detach(), dice) - images.detach())
+        with torch.autocast("cuda", torch.bfloat16, enabled=images.is_cuda):
+            logits, plain = segmenter.train(not tuning)(images).float(), regimen.batch
+        loss = mask_loss(logits[:plain], masks[:plain])
+        return loss + _SPARRING_WEIGHT * miss_loss(logits[plain:], masks[plain:]) if sparring else loss
 
-    optimise(segmenter, loss_at, run, rate=rate, beside=sparring or studio)
+    def after_step(spent: float) -> None:
+        if sparring:
+            sparring.learn()
+
+    optimise(segmenter, loss_at, run, rate=rate, after_step=after_step, beside=sparring or studio)
     segmenter.eval()
 
 
-def mask_loss(segmenter: Segmenter, images: Tensor, masks: Tensor) -> Tensor:
+def mask_loss(logits: Tensor, masks: Tensor) -> Tensor:
     """Cross-entropy, and an overlap term in which a small patch counts as much as a large one."""
-    with torch.autocast("cuda", torch.bfloat16, enabled=images.is_cuda):
-        logits = segmenter(images).float()
-    wanted, heat = functional.adaptive_avg_pool2d(masks, logits.shape[1:]), logits.sigmoid()
+    wanted, heat = functional.avg_pool2d(masks, CELL), logits.sigmoid()
     overlap = (2 * (heat * wanted).sum((1, 2)) + 8) / ((heat + wanted).sum((1, 2)) + 8)
     return functional.binary_cross_entropy_with_logits(logits, wanted) + 0.15 * (1 - overlap).mean()
+
+
+def miss_loss(logits: Tensor, masks: Tensor) -> Tensor:
+    """On the patches alone. An attacker who climbed the whole loss would make false masks, and not hide."""
+    inside = functional.avg_pool2d(masks, CELL) > 0.7
+    return ((functional.softplus(-logits) * inside).sum((1, 2)) / inside.sum((1, 2)).clamp(min=1)).mean()
 
 
 def evade(segmenter: Segmenter, images: Tensor, masks: Tensor, steps: int) -> Tensor:
@@ -83,7 +94,7 @@ def evade(segmenter: Segmenter, images: Tensor, masks: Tensor, steps: int) -> Te
     segmenter.eval()
     for _ in range(steps):
         images = images.detach().requires_grad_()
-        [gradient] = torch.autograd.grad(mask_loss(segmenter, images, masks), images)
+        [gradient] = torch.autograd.grad(miss_loss(segmenter(images), masks), images)
         images = (images + _SELF_ATTACK_STEP * gradient.sign() * (masks[:, None] > 0.5)).clamp(0, 1)
     return images.detach()
 
@@ -95,7 +106,6 @@ def make_segmenter(
     *,
     shape: SegmenterShape,
     regimen: Regimen,
-    protect: Sequence[str] = (),
     budget: Budget,
     start: Path | None = None,
     seed: int = 0,
@@ -106,7 +116,6 @@ def make_segmenter(
         raise PatchcanaryError(f"{out} must end in .safetensors")
     if out.exists():
         Segmenter.load(out)  # Refuses any other file, which must not be overwritten.
-    protected = detector.protected_ids(protect) if regimen.sparring else []
     with seeded(seed):
         segmenter = (Segmenter.load(start) if start else Segmenter(shape)).to(detector.device)
     if not start:
@@ -115,13 +124,11 @@ def make_segmenter(
     if not photos:
         raise PatchcanaryError("there is no usable photo: give a folder of ordinary photos")
     workspace = Workspace(
-        out, (digest_of(photos), segmenter.shape, segmenter.tensors(), regimen, protected, budget, seed), seed, progress
+        out, (digest_of(photos), segmenter.shape, segmenter.tensors(), regimen, budget, seed), seed, progress
     )
     scenes = look_at(photos, detector, progress)
     textures = Textures(list(shipped_patches().values()))
     run = workspace.run("Training the segmenter", budget)
-    train_segmenter(
-        segmenter, detector, protected, scenes, textures, run, rate=8e-4 if start else 1.5e-3, regimen=regimen
-    )
+    train_segmenter(segmenter, scenes, textures, run, rate=8e-4 if start else 1.5e-3, regimen=regimen)
     segmenter.save(out)
     workspace.clear()

@@ -33,5 +33,9 @@ class FitSettings(BaseModel, frozen=True):
     seed: int | None = Field(default=None, ge=0)
     """None takes one from the system, so that nobody can grow the same probes."""
 
+    @property
+    def trains(self) -> bool:
+        return bool(self.minutes or self.steps)
+
 
 QUICK = {"minutes": 0.8, "canaries": 2, "woodpeckers": 1, "max_photos": 260, "trials": 30}
