@@ -65,6 +65,14 @@ def test_a_config_runs_the_protocol_and_a_second_run_adds_only_what_is_new(
     assert "data:image/jpeg" in (tmp_path / "out" / "report.html").read_text()
 
 
+def test_a_mistake_in_a_users_defence_is_told_with_its_line(run, yolo_path, photos, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "broken.py").write_text(OWN_DEFENCE.replace('"attacked", 0.9, ', ""))
+    options = "--detector", yolo_path, "--patch", PATCH, "--defence", "broken:Nervous", "--quick", "--out", "out"
+    status, _, errors = run("bench", "--test", photos, *options)
+    assert (status, "broken.py, line 9" in errors, "internal" in errors) == (2, True, False)
+
+
 def test_paired_folders_and_yolo_labels(run, yolo_path, hidden, tmp_path):
     for folder, scene in (("images", hidden[0].victim.scene), ("attacked", hidden[0].scene)):
         (tmp_path / folder).mkdir()

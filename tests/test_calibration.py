@@ -110,7 +110,7 @@ def inquiry(heat=0.0, canary=-5.0, woodpecker=0.0, repair=0.0, from_mask=False):
         return Evidence(check, values[check], BOX, back if check != "canary" and values[check] else Detections.none())
 
     evidence = {step: evidence_of(step[0]) for step in first_steps(CHECKS) + further_steps(CHECKS)}
-    return Inquiry(replace(Suspect.at(BOX, 1), from_mask=from_mask), heat, 1.0, evidence)
+    return Inquiry(replace(Suspect.at(BOX, 1), from_mask=from_mask), heat, 1.0, evidence, heat)
 
 
 def weighed(*inquiries, checks=CHECKS):
@@ -135,6 +135,15 @@ def test_steps_that_were_not_due_settle_nothing():
     rule, undoubted = Rule(CHECKS, SCALE, -6), inquiry(woodpecker=0.9, canary=8)
     assert SCALE(undoubted.cues) > rule.threshold
     assert (rule.is_settled(undoubted), weighed(undoubted)) == (False, [])
+
+
+def test_only_a_rate_stricter_than_the_guards_own_needs_photos_behind_it():
+    few = Calibration(false_alarms=0.02, photos=11, views=2)
+    for rate in (0.02, 0.05):
+        few.require_support(rate)
+    for calibration, rate, photos in ((few, 0.01, 500), (Calibration(), 0.05, 98)):
+        with pytest.raises(PatchcanaryError, match=f"on {photos} or more"):
+            calibration.require_support(rate)
 
 
 def test_masks_count_only_with_repair():

@@ -19,9 +19,10 @@ from patchcanary.core.pixels import to_pixels, to_tensor
 from patchcanary.evaluation.protocol import grey_card, is_hidden, is_on, trials
 from patchcanary.fitting.textures import crop_of
 from patchcanary.guard.checks import Checks
+from patchcanary.guard.closeup import close_heats
 from patchcanary.guard.decision import decide
-from patchcanary.guard.lineup import masks_in
-from patchcanary.guard.suspects import Suspect
+from patchcanary.guard.lineup import line_up, masks_in
+from patchcanary.guard.suspects import CandidateRule, Suspect
 from patchcanary.media.images import read_picture
 from patchcanary.probes.framing import Framing
 from patchcanary.repair.finder import PatchFinder
@@ -133,15 +134,24 @@ def test_repair_changes_only_the_patch_at_any_size(yolo, yolo_guard, caught, fac
     assert victim.confidence_in(yolo.detect(verdict.repaired), 0.3) > 0
 
 
-def test_a_fainter_mask_on_the_same_wearer_is_left_in_the_picture(yolo_guard, examine, caught):
-    found = examine(caught.scene)
-    patch = max((it for it in found.inquiries if it.suspect.from_mask), key=lambda it: it.heat)
+@pytest.mark.parametrize(("second", "filled_beside"), [(0.7, [1, 0]), (0.95, [1, 1])])
+def test_a_fainter_mask_gets_no_credit_for_the_filling_of_a_surer_one(caught, second, filled_beside):
+    scene = replace(caught.scene, weak=Detections.none(caught.scene.weak.class_names))
+    heat = torch.zeros(scene.shape[0] // 4, scene.shape[1] // 4)
+    heat[5:20, 5:20], heat[30:45, 5:20] = 1.0, second
+    lineup = line_up(scene, [0], CandidateRule(), heat, [], torch.zeros(0, 4), np.random.default_rng(0))
+    assert [len(it.others) for it in sorted(lineup.entries, key=lambda it: -it.inquiry.heat)] == filled_beside
 
-    def removed(heat):
-        both = replace(found, inquiries=[replace(patch, heat=1.0), replace(patch, heat=heat)])
-        return len(decide(both, replace(yolo_guard.rule, threshold=-9), yolo_guard.examiner.filler).removal.regions)
 
-    assert (removed(0.7), removed(0.95)) == (1, 2)
+def test_a_close_up_tells_a_patch_from_the_clothes_under_it(yolo_guard, hidden):
+    patches = [Suspect.at(it.victim.box, 1).patch for it in hidden]
+
+    def heats(scenes):
+        finder = yolo_guard.examiner.finder
+        return [close_heats(finder, it.pixels, [patch], [0])[0] for it, patch in zip(scenes, patches, strict=True)]
+
+    assert np.median(heats([it.scene for it in hidden])) > 0.9
+    assert np.median(heats([it.victim.scene for it in hidden])) < 0.1
 
 
 def test_two_patches_in_one_frame_are_both_found(yolo, yolo_guard, hidden):

@@ -156,6 +156,20 @@ def test_evidence_keeps_to_its_limit_and_a_cut_log_line_spoils_no_other(tmp_path
     assert [json.loads(it)["event"] for it in (tmp_path / "events.jsonl").read_text().splitlines()[1:]] == ["a"] * 6
 
 
+def test_a_config_sets_up_the_guard_as_scans_options_do(run, yolo_path, tmp_path, monkeypatch):
+    asked = {}
+
+    def load(detector, guard, **settings):
+        asked.update(settings)
+        raise PatchcanaryError("far enough")
+
+    monkeypatch.setattr(Guard, "load", load)
+    text = 'checks = ["repair"]\nprotect = "dog"\nfalse_alarms = 0.05\n[cameras.a]\nsource = 0\n'
+    (tmp_path / "c.toml").write_text(text)
+    run("watch", tmp_path / "c.toml", "--detector", yolo_path, "--protect", "cat")
+    assert asked == {"checks": ["repair"], "protect": ["cat"], "false_alarms": 0.05, "seed": None}
+
+
 def test_a_config_is_read_as_windows_saves_it(tmp_path, monkeypatch):
     monkeypatch.setenv("PW", "a/b#c")
     (tmp_path / "é.mp4").touch()

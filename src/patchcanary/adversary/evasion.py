@@ -15,8 +15,9 @@ from patchcanary.core.defence import Defence
 from patchcanary.core.detections import Predictions
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.pasting import paste
-from patchcanary.core.pixels import resize, to_pixels, to_tensor
+from patchcanary.core.pixels import GREY, resize, to_pixels, to_tensor
 from patchcanary.guard.checks import repair_window
+from patchcanary.guard.closeup import close_window
 from patchcanary.guard.evidence import CANARY, REPAIR, WOODPECKER
 from patchcanary.guard.examiner import Examiner
 from patchcanary.guard.guard import Guard
@@ -59,6 +60,7 @@ def _against_guard(guard: Guard, parts: Collection[str], worn: Worn) -> Iterator
             yield 0.5 * _against_glance(examiner, worn)
     if SEGMENTER in parts and REPAIR in guard.checks:
         yield _against_segmenter(examiner, worn)
+        yield _against_closeup(examiner, worn)
     if examiner.bank:
         probed = [check for check in guard.checks if check in parts]
         yield from (0.25 * it for it in _against_probes(guard, examiner.bank, probed, worn, list(worn.victims)))
@@ -126,6 +128,19 @@ def _against_segmenter(examiner: Examiner, worn: Worn) -> Tensor:
             found, window.from_frame(worn.victims[:1]), examiner.protected, detector.confidence
         )
     return loss
+
+
+def _against_closeup(examiner: Examiner, worn: Worn) -> Tensor:
+    shape = worn.images.shape[2], worn.images.shape[3]
+    windows = [close_window(Suspect.at(box, 1).patch.grown(0.9).box, shape, worn.rng) for box in worn.victims]
+    # A window is grey beyond the picture, so the masks are raised by as much while they are cut.
+    views = torch.stack(
+        [
+            window.cut(torch.cat([it, mask[None] + GREY]))
+            for window, it, mask in zip(windows, worn.images, worn.masks, strict=True)
+        ]
+    ).flip(3)
+    return exposure(examiner.finder.segmenter(views[:, :3]), views[:, 3] - GREY).mean()
 
 
 def deploy(guard: Guard, name: str) -> Guard | PaperRule:

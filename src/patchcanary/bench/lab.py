@@ -1,6 +1,7 @@
 """One detector with its attacks and defences, and the work on one photo, cell by cell."""
 
 import base64
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
@@ -29,6 +30,7 @@ from patchcanary.bench.testset import TestSet, read_patches
 from patchcanary.core import boxes as geometry
 from patchcanary.core.detections import Predictions
 from patchcanary.core.detector import Detector
+from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.core.pixels import Pixels, to_pixels, to_tensor
 from patchcanary.core.scenes import Scene, Victim
 from patchcanary.core.training import Budget, Run
@@ -156,7 +158,15 @@ class Lab:
                 record.certified[it.name] = _cell(cells, ("certified", it.key), partial(it.defence.certify, victim))
 
     def _judge(self, contender: Contender, case: Case, seed: list[int]) -> dict[str, Any]:
-        return judge(contender.defence, case, self.protected, seed, self.meter).model_dump()
+        try:
+            return judge(contender.defence, case, self.protected, seed, self.meter).model_dump()
+        except Exception as error:
+            if ":" not in contender.name or isinstance(error, PatchcanaryError):
+                raise
+            where = traceback.extract_tb(error.__traceback__)[-1]
+            raise PatchcanaryError(
+                f"the defence {contender.name!r} failed at {where.filename}, line {where.lineno}: {first_line(error)}"
+            ) from error
 
     def _evade(self, contender: Contender, victim: Victim, index: int, start: int) -> dict[str, Any]:
         defence = contender.defence

@@ -137,7 +137,7 @@ def apply(
     if not written:
         raise PatchcanaryError("the detector found nothing to put the patch on: give other photos, or --target")
     say = tell if as_json else print
-    say(printable(f"Wrote {written} pictures to {out}: {describe(applier.tally)}"))
+    say(printable(f"Wrote {written} picture{'s' * (written != 1)} to {out}: {describe(applier.tally)}"))
     if not applier.tally.works:
         say(_FAILED)
     raise Exit(2 if errors else 0)

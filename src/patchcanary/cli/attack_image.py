@@ -88,7 +88,8 @@ def image(
     say, total = tell if as_json else print, len(results)
     by_noise = sum(it.hidden_by_noise for it in results)
     hidden, by_card = (sum(it.outcome == outcome for it in results) for outcome in ("hidden", "occluded"))
-    say(printable(f"Wrote {total} pictures to {out}, after a median of {median(it.steps for it in results):g} steps:"))
+    taken = median(it.steps for it in results)
+    say(printable(f"Wrote {total} picture{'s' * (total != 1)} to {out}, after a median of {taken:g} steps:"))
     say(f"  the patch hides {share(hidden, total)}; noise hides {share(by_noise, total)}")
     say(f"  a grey card hides {share(by_card, total)}, which are counted for neither")
     if wrong_class:

@@ -35,5 +35,5 @@ def load_target(
         return model.load(), None
     if wrong_class:
         raise PatchcanaryError("an attack on a guard only hides: leave out --as or --against")
-    guard = Guard.load(model.load(), None if against == "starter" else against, protect=targets)
+    guard = Guard.load(model.load(), against, protect=targets)
     return guard.detector, guard

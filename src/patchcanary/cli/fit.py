@@ -70,7 +70,8 @@ def fit(
 
 
 def _print_report(report: "FitReport") -> None:
-    print(f"Trained on {report.training_photos} photos. On the {report.clean_photos} kept aside:")
+    trained = f"Trained on {report.training_photos} photos" if report.training_photos else "Trained nothing"
+    print(f"{trained}. On the {report.clean_photos} photos kept aside:")
     bound = f", at most {report.false_alarm_bound:.1%} at 90% confidence" if report.false_alarm_bound else ""
     print(f"  false alarms  {share(report.false_alarms, report.clean_views)} checks{bound}")
     print(f"  own attack    hid {share(report.hidden, report.attacks)} victims")

@@ -13,7 +13,16 @@ from rich.table import Table
 from rich.text import Text
 from typer import Argument, Context, Exit, Option
 
-from patchcanary.cli.options import AsJson, Checks, DetectorOptions, GuardPath, OptionalSeed, Protect, with_detector
+from patchcanary.cli.options import (
+    AsJson,
+    Checks,
+    DetectorOptions,
+    FalseAlarms,
+    GuardPath,
+    OptionalSeed,
+    Protect,
+    with_detector,
+)
 from patchcanary.cli.terminal import printable, show_progress
 
 if TYPE_CHECKING:
@@ -43,6 +52,7 @@ def watch(
     metrics_port: Annotated[int | None, Option(help="Serve /metrics and /health on loopback.")] = None,
     checks: Checks = None,
     protect: Protect = None,
+    false_alarms: FalseAlarms = None,
     seed: OptionalSeed = None,
 ) -> None:
     """Turn cameras and video into incidents. On files it exits 1 after one, and 2 if any part went unchecked."""
@@ -50,10 +60,25 @@ def watch(
     from patchcanary.watch.config import read_config
     from patchcanary.watch.loop import Watch
 
-    given = {"guard": guard, "out": out, "fps": fps, "webhook": webhook, "mqtt": mqtt, "metrics_port": metrics_port}
-    config = read_config(sources, {key: it for key, it in (given | {"video": video or None}).items() if it is not None})
-    shared = {key: getattr(model, key) or getattr(config, key) for key in ("detector", "runtime", "half", "device")}
-    loaded = Guard.load(replace(model, **shared).load(), config.guard, checks=checks, protect=protect, seed=seed)
+    given: dict[str, object] = {
+        "guard": guard,
+        "out": out,
+        "fps": fps,
+        "webhook": webhook,
+        "mqtt": mqtt,
+        "metrics_port": metrics_port,
+    }
+    given |= {"video": video or None, "checks": checks, "protect": protect or None, "false_alarms": false_alarms}
+    config = read_config(sources, {key: it for key, it in given.items() if it is not None})
+    detector = replace(model, **{key: it or getattr(config, key) for key, it in vars(model).items()}).load()
+    loaded = Guard.load(
+        detector,
+        config.guard,
+        checks=config.checks,
+        protect=config.protect,
+        false_alarms=config.false_alarms,
+        seed=seed,
+    )
 
     def show(event: "Event") -> None:
         print(event.line() if as_json else printable(_describe(event)), flush=True)

@@ -71,16 +71,18 @@ def fit(
     if len(photos) < MIN_PHOTOS:
         raise PatchcanaryError(f"fit needs at least {MIN_PHOTOS} different photos, and found {len(photos)}: give more")
     training, aside = split_photos(photos)
-    scenes = look_at(training, detector, progress)
-    _require_victims(scenes, detector, protected)
+    # With no training they stay unused, since the earlier guard may have learned from them.
+    scenes = look_at(training if settings.trains else [], detector, progress)
+    if settings.trains:
+        _require_victims(scenes, detector, protected)
     inputs = segmenter.tensors(), given, earlier and earlier.bank
     workspace = Workspace(out, (digest_of(photos), identity(detector), settings, inputs), settings.seed, progress)
 
     trainer = _Trainer(detector, protected, scenes, settings, workspace)
-    *own_patches, measuring_patch = trainer.attacks()
     if earlier and not settings.trains:
-        bank = earlier.bank
+        bank, measuring_patch = earlier.bank, shipped_patches()[_ATTACK_STARTS[-1]]
     else:
+        *own_patches, measuring_patch = trainer.attacks()
         if earlier:
             own_patches.append(trainer.attack_on(Guard(earlier.examiner_for(detector), earlier.header.calibration)))
         shipped = [patch for name, patch in shipped_patches().items() if name != _ATTACK_STARTS[-1]]
@@ -165,6 +167,7 @@ class _Trainer:
             self.notes.append(
                 f"Left out, as the detector never saw it: {', '.join(failed)} canary. Try more --minutes."
             )
+            log.warning(self.notes[-1])
         return replace(bank, canaries=[canary for canary in canaries if canary.label not in failed])
 
     def _canary_classes(self, given: Sequence[Canary]) -> list[str]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from patchcanary.core.scenes import Victim
 from patchcanary.core.training import Progress
 from patchcanary.evaluation.protocol import CARD, RESTORED_IOU, is_on, trials
-from patchcanary.guard.calibration import photos_needed, upper_bound
+from patchcanary.guard.calibration import photos_needed, photos_to_give, upper_bound
 from patchcanary.guard.guard import Guard
 
 
@@ -53,8 +53,10 @@ def measure(
     if calibration.photos < (needed := photos_needed(calibration.false_alarms)):
         report.notes.append(
             f"{calibration.photos} clean photos are too few to support {calibration.false_alarms:.1%} false alarms, "
-            f"which takes {needed} kept aside. The threshold lies above every one of them; fit on more photos."
+            f"which takes {needed} kept aside. The threshold lies above every one of them; "
+            f"fit on {photos_to_give(calibration.false_alarms)} or more."
         )
     if not report.hidden:
-        report.notes.append("The fit's own attack hid nothing, so recall is unmeasured. Try more --minutes.")
+        advice = " Try more --minutes." if training_photos else ""
+        report.notes.append(f"The fit's own attack hid nothing, so recall is unmeasured.{advice}")
     return report

@@ -8,6 +8,7 @@ from scipy import optimize, stats
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.guard.rule import Rule, Scale, scale_for
+from patchcanary.media.photos import ASIDE_SHARE
 
 CONFIDENCE = 0.9
 MAX_RATE = 0.25
@@ -39,6 +40,14 @@ class Calibration(BaseModel, frozen=True):
             return 0.0
         return max(scores[allowed] + 1e-3 if allowed < len(scores) else -math.inf, _LOWEST_THRESHOLD)
 
+    def require_support(self, rate: float) -> None:
+        """A rate no stricter than the guard's own is as well founded as that."""
+        if self.photos < photos_needed(rate) and (rate < self.false_alarms or not self.photos):
+            raise PatchcanaryError(
+                f"a false-alarm rate of {rate:g} needs {photos_needed(rate)} photos kept aside, and this guard had "
+                f"{self.photos}: run `patchcanary fit` on {photos_to_give(rate)} or more"
+            )
+
 
 def check_rate(rate: float) -> float:
     if not 0 < rate <= MAX_RATE:
@@ -60,3 +69,8 @@ def allowed_alarms(photos: int, rate: float) -> float:
 def photos_needed(rate: float) -> int:
     """The fewest clean photos that can support `rate`."""
     return math.ceil(math.log(1 - CONFIDENCE) / math.log(1 - rate))
+
+
+def photos_to_give(rate: float) -> int:
+    """To `fit`, which trains on the rest."""
+    return math.ceil(photos_needed(rate) / ASIDE_SHARE)

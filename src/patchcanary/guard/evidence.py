@@ -67,6 +67,8 @@ class Inquiry:
     in_the_open: float
     """The share of that patch which lies on no detected object."""
     evidence: dict[Step, Evidence] = field(default_factory=dict)
+    close_heat: float = 0.0
+    """As `heat`, in a close-up."""
 
     def of(self, check: str) -> list[Evidence]:
         return [it for it in self.evidence.values() if it.check == check]
@@ -96,6 +98,7 @@ class Inquiry:
             self.revival(WOODPECKER),
             self.revival(REPAIR),
             max(self.heat - WARM, 0),
+            max(self.close_heat - WARM, 0),
             self.in_the_open,
         )
 

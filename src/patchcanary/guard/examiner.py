@@ -24,7 +24,7 @@ from patchcanary.guard.evidence import (
     first_steps,
     further_steps,
 )
-from patchcanary.guard.lineup import Entry, Lineup, is_at, line_up
+from patchcanary.guard.lineup import Entry, Lineup, is_at, line_up, seen_closer
 from patchcanary.guard.rule import Rule
 from patchcanary.guard.suspects import CandidateRule, Glance, Suspect
 from patchcanary.probes.bank import Bank
@@ -70,6 +70,9 @@ class Examiner:
                 line_up(scene, self.protected, self.candidates, heat, seen, boxes, rng)
                 for scene, heat, seen, boxes, rng in zip(scenes, heats, glanced, given, rngs, strict=True)
             ]
+        if REPAIR in checks:
+            with self.stopwatch.stage("segmenter"):
+                lineups = [seen_closer(*each, self.finder) for each in zip(lineups, scenes, strict=True)]
         labs = [Checks(self.detector, self.protected, scene) for scene in scenes]
         if canvas := self.detector.fixed_shape:
             for lab, lineup in zip(labs, lineups, strict=True):
@@ -91,11 +94,7 @@ class Examiner:
 
     def _one_sheet(self, entries: Sequence[Entry], checks: Collection[str], canvas: tuple[int, int]) -> list[_Task]:
         """As much as fits one fixed input. There is no second round, so the first suspect is examined in full."""
-        # At random, though mostly by heat, so that decoys cannot always take the room.
-        ranked = sorted(
-            entries,
-            key=lambda it: (it.waits, np.random.default_rng(it.seed).exponential() / (it.inquiry.heat + 0.15) ** 3),
-        )
+        ranked = sorted(entries, key=_turn_of)
         first, further = first_steps(checks), further_steps(checks)
         wishes = [(ranked[0], first + further)] if ranked else []
         wishes += [(entry, steps) for steps in (first, further) for entry in ranked[1:]]
@@ -133,6 +132,12 @@ class Examiner:
             return lab.woodpecker(bank.draw_woodpecker(rng), bank.woodpecker_framing, suspect, rng)
         canaries = bank.draw_canaries(np.random.default_rng(entry.seed), lab.labels)
         return lab.canary(canaries[turn], bank.canary_framing, suspect, rng)
+
+
+def _turn_of(entry: Entry) -> tuple[bool, float]:
+    """At random, though mostly by heat, so that decoys cannot always take the room."""
+    heat = (entry.inquiry.heat + entry.inquiry.close_heat) / 2
+    return entry.waits, np.random.default_rng(entry.seed).exponential() / (heat + 0.15) ** 3
 
 
 def _due(entries: Sequence[Entry], checks: Collection[str], rule: Rule | None, turn: int) -> Iterator[_Task]:

@@ -24,7 +24,7 @@ from patchcanary.core.pixels import Pixels
 from patchcanary.core.scenes import Scene
 from patchcanary.core.verdict import Verdict
 from patchcanary.detectors import DEFAULT_DETECTOR, load_detector
-from patchcanary.guard.calibration import Calibration, photos_needed
+from patchcanary.guard.calibration import Calibration
 from patchcanary.guard.decision import decide
 from patchcanary.guard.evidence import parse_checks
 from patchcanary.guard.examiner import Examiner
@@ -63,11 +63,8 @@ class Guard(Defence):
         if seed is not None and seed < 0:
             raise PatchcanaryError(f"the seed must be 0 or more, not {seed}")
         self.rule = calibration.rule(self.checks, false_alarms)
-        if false_alarms is not None and calibration.photos < photos_needed(false_alarms):
-            raise PatchcanaryError(
-                f"a false-alarm rate of {false_alarms:g} needs a guard calibrated on {photos_needed(false_alarms)} "
-                f"photos, and this one had {calibration.photos}: run `patchcanary fit` on more"
-            )
+        if false_alarms is not None:
+            calibration.require_support(false_alarms)
 
     @classmethod
     def load(
@@ -92,6 +89,7 @@ class Guard(Defence):
         checks = None if checks is None else parse_checks(checks)
         model = load_detector(detector, device=device, runtime=runtime, half=half)
         wanted = [protect] if isinstance(protect, str) else list(protect or ())
+        guard = None if guard is None or os.fspath(guard) == "starter" else guard
         stored = starter_for(model) if guard is None else open_for(model, Path(guard))
         if stored and wanted and set(model.class_ids(wanted)) != set(model.class_ids(stored.header.protect)):
             if guard is not None:
@@ -203,6 +201,8 @@ def _read(image: Any, bgr: bool) -> tuple[Pixels | Verdict, str | None]:
 
 
 def _fit_advice(given: Any, detector: Detector, protect: Sequence[str]) -> str:
+    if not type(detector).__module__.startswith("patchcanary."):
+        return "patchcanary.fitting.fit.fit(photos, detector, out)"
     name = os.fspath(given) if isinstance(given, str | os.PathLike) else detector.name
     options = [word for label in protect for word in ("--protect", label)]
     return shlex.join(["patchcanary", "fit", "PHOTOS", "--detector", name, *options, "--out", "my.guard"])

@@ -1,21 +1,23 @@
 """Which of a frame's suspects are examined. Each source has its own limit, so that none gates another."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from numpy.random import Generator
 from torch import Tensor
 
 from patchcanary.core import boxes as geometry
 from patchcanary.core.scenes import Scene
+from patchcanary.guard.closeup import close_heats, heat_in
 from patchcanary.guard.evidence import WARM, Inquiry
 from patchcanary.guard.suspects import CandidateRule, Suspect, draw
+from patchcanary.repair.finder import PatchFinder
 from patchcanary.repair.regions import Region, find_regions
 
 SURE_MASK = 0.6
 _MAX_MASKS, _MAX_GLANCED, _MAX_GIVEN = 3, 1, 4
 _MIN_MASK_SIDE = 16
-_ON_A_DETECTION = 0.85
+_ON_A_DETECTION, _FAR_SURER = 0.85, 0.12
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,9 @@ def line_up(
 
     def entry(suspect: Suspect, stream: Generator) -> Entry:
         waits = bool(len(leading) and not suspect.from_mask and is_at(suspect, leading))
-        others = [it.patch for it in sure if it is not suspect]
+        # A busy hat must not get the credit for the filling of the patch below it.
+        ceiling = suspect.weight + _FAR_SURER if suspect.from_mask else 1
+        others = [it.patch for it in sure if it is not suspect and it.weight <= ceiling]
         return Entry(_inquiry(suspect, scene, seen, heat), int(stream.integers(2**63)), others, waits)
 
     entries = [entry(it, mask_rng) for it in chosen] + [entry(it, box_rng) for it in boxes]
@@ -90,7 +94,14 @@ def is_at(suspect: Suspect, patches: Tensor) -> bool:
 
 
 def _inquiry(suspect: Suspect, scene: Scene, seen: Tensor, heat: Tensor) -> Inquiry:
-    core, cells = suspect.patch.grown(0.8), heat.shape[0] / scene.shape[0]
-    inside = heat.numpy()[core.with_box(core.box * cells).mask((heat.shape[0], heat.shape[1]))]
     covered = float(geometry.ioa(suspect.patch.box[None], seen).max()) if len(seen) else 0.0
-    return Inquiry(suspect, float(inside.mean()) if inside.size else 0.0, 1 - covered)
+    return Inquiry(suspect, heat_in(heat, suspect.patch, scene.shape[0]), 1 - covered)
+
+
+def seen_closer(lineup: Lineup, scene: Scene, finder: PatchFinder) -> Lineup:
+    entries = lineup.entries
+    heats = close_heats(finder, scene.pixels, [it.inquiry.suspect.patch for it in entries], [it.seed for it in entries])
+    closer = [
+        replace(it, inquiry=replace(it.inquiry, close_heat=heat)) for it, heat in zip(entries, heats, strict=True)
+    ]
+    return replace(lineup, entries=closer)

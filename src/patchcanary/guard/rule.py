@@ -13,7 +13,7 @@ _CLEARLY_BACK, _CLEAR_MARGIN = 0.4, 1.0
 class Scale(BaseModel, frozen=True):
     """From a suspect's cues to log-odds of an attack."""
 
-    weights: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
+    weights: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
     bias: FiniteFloat
     doubt: FiniteFloat
     """A suspect whose first steps give less gets no further ones."""
@@ -28,10 +28,10 @@ def scale_for(checks: Collection[str]) -> Scale:
     `fit` does not refit them: on its own photos and patches, segmenter and canaries seem far surer than they are.
     """
     if REPAIR not in checks:
-        return Scale(weights=(3.5, 6.0, 0.0, 0.0, 3.5), bias=-9.0, doubt=-5.6)
+        return Scale(weights=(3.5, 6.0, 0.0, 0.0, 0.0, 3.5), bias=-9.0, doubt=-5.6)
     if WOODPECKER not in checks:
-        return Scale(weights=(1.0, 0.0, 8.0, 9.0, 3.7), bias=-10.5, doubt=-5.0)
-    return Scale(weights=(1.0, 1.5, 7.5, 9.0, 3.7), bias=-11.0, doubt=-5.5)
+        return Scale(weights=(2.0, 0.0, 9.0, 4.0, 6.0, 2.5), bias=-10.5, doubt=-5.6)
+    return Scale(weights=(2.0, 2.5, 8.0, 4.0, 6.0, 2.5), bias=-10.5, doubt=-5.8)
 
 
 @dataclass(frozen=True)

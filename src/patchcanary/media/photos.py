@@ -15,7 +15,7 @@ from patchcanary.core.training import Progress, no_progress
 from patchcanary.media.sources import Source, find_sources, read_frames
 
 MAX_PHOTOS = 1000
-_ASIDE_SHARE = 0.46
+ASIDE_SHARE = 0.46
 _SECONDS_BETWEEN_FRAMES = 0.5
 _FRAMES_BETWEEN_UNTIMED = 12
 _FRAMES_IN_A_STRETCH = 250
@@ -65,7 +65,7 @@ def split_photos(photos: Sequence[Photo]) -> tuple[list[Photo], list[Photo]]:
         return hashlib.sha256(stretch.encode(errors="replace")).digest(), photo.index
 
     shuffled = sorted(photos, key=lot)
-    aside = round(_ASIDE_SHARE * len(photos))
+    aside = round(ASIDE_SHARE * len(photos))
     return shuffled[aside:], shuffled[:aside]
 
 

@@ -28,9 +28,13 @@ class PatchFinder:
         """The probability of "patch" on a coarse grid that spans the frame."""
         return self.heats([pixels])[0]
 
-    @torch.no_grad()
     def heats(self, frames: Sequence[Pixels]) -> list[Tensor]:
-        return in_batches(self._heats, [to_tensor(self.segmenter.shrink(pixels)) for pixels in frames])
+        return self.on_windows([to_tensor(self.segmenter.shrink(pixels)) for pixels in frames])
+
+    @torch.no_grad()
+    def on_windows(self, images: Sequence[Tensor]) -> list[Tensor]:
+        """The same for images that are taken at their own size."""
+        return in_batches(self._heats, images)
 
     def _heats(self, images: Tensor) -> Tensor:
         logits = self.segmenter.cropped(self._run(self.segmenter.padded(images)), images)

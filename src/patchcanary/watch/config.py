@@ -111,6 +111,12 @@ class WatchConfig(_Table, frozen=True):
     runtime: str | None = None
     half: bool = False
     device: str | None = None
+    head: str | None = None
+    names: str | None = None
+    anchors: str | None = None
+    checks: str | list[str] | None = None
+    protect: str | list[str] | None = None
+    false_alarms: float | None = None
     fps: Positive | None = None
     """The most frames of each camera to check in a second, on average."""
     timeout: Positive = 5
@@ -130,8 +136,9 @@ def read_config(sources: Sequence[str], options: dict[str, Any]) -> WatchConfig:
         return _validated({"cameras": _named(sources), **options}, Path(), "")
     path = Path(sources[0])
     values = read_toml(path)
-    if isinstance(model := values.get("detector"), str) and (local := path.parent / Path(model).expanduser()).exists():
-        values["detector"] = str(local)
+    for key in ("detector", "names"):
+        if isinstance(name := values.get(key), str) and os.path.exists(local := path.parent / Path(name).expanduser()):  # noqa: PTH110
+            values[key] = str(local)
     absolute = {key: value.absolute() if isinstance(value, Path) else value for key, value in options.items()}
     return _validated(values | absolute, path.parent, f"{path}: ")
 
