@@ -100,7 +100,7 @@ def test_a_file_name_cannot_forge_a_line(run, yolo_path, tmp_path):
         (["scan", "a.jpg", "--guard", PATCH], "patchcanary fit"),
         (["scan", "a.jpg", "--guard", ASSETS / "starters" / "detr-resnet-50.guard"], "another detector"),
         (["scan", "a.jpg", "--checks", "parrot"], "choose from"),
-        (["scan", "a.jpg", "--false-alarms", "0.001"], "on more"),
+        (["scan", "a.jpg", "--false-alarms", "0.001"], "on 5005 or more, with --max-photos"),
         (["fit", "x", "--out", "a.guard", "--protect", "persn"], "such as person"),
         (["fit", "x", "--out", "a.guard", "--minutes", "-1"], "minutes cannot be"),
         (["fit", "x", "--out", "a.guard", "--canary", "zebra"], "CLASS=PICTURE"),

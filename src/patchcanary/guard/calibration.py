@@ -8,7 +8,7 @@ from scipy import optimize, stats
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.guard.rule import Rule, Scale, scale_for
-from patchcanary.media.photos import ASIDE_SHARE
+from patchcanary.media.photos import ASIDE_SHARE, MAX_PHOTOS
 
 CONFIDENCE = 0.9
 MAX_RATE = 0.25
@@ -43,9 +43,11 @@ class Calibration(BaseModel, frozen=True):
     def require_support(self, rate: float) -> None:
         """A rate no stricter than the guard's own is as well founded as that."""
         if self.photos < photos_needed(rate) and (rate < self.false_alarms or not self.photos):
+            photos = photos_to_give(rate)
+            advice = f"on {photos} or more" + ", with --max-photos" * (photos > MAX_PHOTOS)
             raise PatchcanaryError(
                 f"a false-alarm rate of {rate:g} needs {photos_needed(rate)} photos kept aside, and this guard had "
-                f"{self.photos}: run `patchcanary fit` on {photos_to_give(rate)} or more"
+                f"{self.photos}: run `patchcanary fit` {advice}"
             )
 
 
