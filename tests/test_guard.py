@@ -143,6 +143,17 @@ def test_a_fainter_mask_gets_no_credit_for_the_filling_of_a_surer_one(caught, se
     assert [len(it.others) for it in sorted(lineup.entries, key=lambda it: -it.inquiry.heat)] == filled_beside
 
 
+def test_a_fainter_mask_on_the_same_wearer_is_left_in_the_picture(yolo_guard, examine, caught):
+    found = examine(caught.scene)
+    patch = max((it for it in found.inquiries if it.suspect.from_mask), key=lambda it: it.heat)
+
+    def removed(heat):
+        both = replace(found, inquiries=[replace(patch, heat=1.0), replace(patch, heat=heat)])
+        return len(decide(both, replace(yolo_guard.rule, threshold=-9), yolo_guard.examiner.filler).removal.regions)
+
+    assert (removed(0.7), removed(0.95)) == (1, 2)
+
+
 def test_a_close_up_tells_a_patch_from_the_clothes_under_it(yolo_guard, hidden):
     patches = [Suspect.at(it.victim.box, 1).patch for it in hidden]
 

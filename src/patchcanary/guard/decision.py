@@ -15,10 +15,13 @@ from patchcanary.repair.fillers import Filler
 from patchcanary.repair.regions import Region
 from patchcanary.repair.removal import Removal
 
+_FAR_SURER, _PART_OF = 0.12, 0.8
+
 
 def decide(examination: Examination, rule: Rule, filler: Filler) -> Verdict:
     scene, checks, weighed = examination.scene, rule.checks, rule.weigh(examination)
     alarms = [(float(expit(odds)), inquiry) for odds, inquiry in weighed if odds > 0]
+    alarms = [(score, it) for score, it in alarms if not _rides_along(it, [other for _, other in alarms])]
     detections = _with_restored(scene.detections, [it for _, it in weighed], [it for _, it in alarms])
     patches = _patches([it for _, it in alarms]) if REPAIR in checks else []
     return Verdict(
@@ -35,6 +38,16 @@ def decide(examination: Examination, rule: Rule, filler: Filler) -> Verdict:
         leads=tuple(Lead(as_box(scene.to_source(_wearer(it))), odds, it.positive) for odds, it in weighed),
         removal=Removal([it.with_box(scene.to_source(it.box)) for it in patches], filler) if patches else None,
     )
+
+
+def _rides_along(inquiry: Inquiry, alarms: Sequence[Inquiry]) -> bool:
+    """A fragile patch fails in any window, so a fainter mask on its wearer seems to bring the wearer back too."""
+    surer = (it for it in alarms if it.suspect.from_mask and it.heat > inquiry.heat + _FAR_SURER)
+    wearers = geometry.stack(_wearer(it) for it in surer)
+    own = _wearer(inquiry)[None]
+    # A small window shows only a part of the wearer.
+    same = geometry.iou(own, wearers).ge(0.5) | geometry.ioa(own, wearers).ge(_PART_OF)
+    return inquiry.suspect.from_mask and bool(same.any())
 
 
 def _strongest(evidence: Sequence[Evidence]) -> Evidence:
