@@ -10,12 +10,13 @@ from patchcanary.core import boxes as geometry
 from patchcanary.core.detections import Detections, as_box
 from patchcanary.core.verdict import Finding, Lead, Verdict
 from patchcanary.guard.evidence import REPAIR, Evidence, Examination, Inquiry
+from patchcanary.guard.lineup import FAR_SURER
 from patchcanary.guard.rule import Rule
 from patchcanary.repair.fillers import Filler
 from patchcanary.repair.regions import Region
 from patchcanary.repair.removal import Removal
 
-_FAR_SURER, _PART_OF = 0.12, 0.8
+_PART_OF = 0.8
 
 
 def decide(examination: Examination, rule: Rule, filler: Filler) -> Verdict:
@@ -42,7 +43,7 @@ def decide(examination: Examination, rule: Rule, filler: Filler) -> Verdict:
 
 def _rides_along(inquiry: Inquiry, alarms: Sequence[Inquiry]) -> bool:
     """A fragile patch fails in any window, so a fainter mask on its wearer seems to bring the wearer back too."""
-    surer = (it for it in alarms if it.suspect.from_mask and it.heat > inquiry.heat + _FAR_SURER)
+    surer = (it for it in alarms if it.suspect.from_mask and it.heat > inquiry.heat + FAR_SURER)
     wearers = geometry.stack(_wearer(it) for it in surer)
     own = _wearer(inquiry)[None]
     # A small window shows only a part of the wearer.

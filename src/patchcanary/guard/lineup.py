@@ -14,10 +14,10 @@ from patchcanary.guard.suspects import CandidateRule, Suspect, draw
 from patchcanary.repair.finder import PatchFinder
 from patchcanary.repair.regions import Region, find_regions
 
-SURE_MASK = 0.6
+SURE_MASK, FAR_SURER = 0.6, 0.12
 _MAX_MASKS, _MAX_GLANCED, _MAX_GIVEN = 3, 1, 4
 _MIN_MASK_SIDE = 16
-_ON_A_DETECTION, _FAR_SURER = 0.85, 0.12
+_ON_A_DETECTION = 0.85
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def line_up(
     def entry(suspect: Suspect, stream: Generator) -> Entry:
         waits = bool(len(leading) and not suspect.from_mask and is_at(suspect, leading))
         # A busy hat must not get the credit for the filling of the patch below it.
-        ceiling = suspect.weight + _FAR_SURER if suspect.from_mask else 1
+        ceiling = suspect.weight + FAR_SURER if suspect.from_mask else 1
         others = [it.patch for it in sure if it is not suspect and it.weight <= ceiling]
         return Entry(_inquiry(suspect, scene, seen, heat), int(stream.integers(2**63)), others, waits)
 
