@@ -4,11 +4,11 @@ import sys
 from pathlib import Path
 
 from patchcanary.attacks.shipped import shipped_patches
-from patchcanary.core.pixels import resize, to_pixels
-from patchcanary.core.training import Budget, Run
 from patchcanary.demo.staging import DEMO_PATCHES, dress, find_person, refine
 from patchcanary.detectors import load_detector
 from patchcanary.media.images import write_image
+from patchcanary.training.loop import Budget, Run
+from patchcanary.training.tensors import resize, to_pixels
 
 
 def main(name: str) -> None:

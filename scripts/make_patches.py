@@ -6,12 +6,12 @@ from pathlib import Path
 from patchcanary.attacks.presets import Preset
 from patchcanary.attacks.training import train_patch
 from patchcanary.core.files import ASSETS
-from patchcanary.core.pixels import to_pixels
-from patchcanary.core.scenes import victims_of
-from patchcanary.core.training import Budget, Run
 from patchcanary.detectors import load_detector
 from patchcanary.media.images import write_image
 from patchcanary.media.photos import load_photos, look_at, split_photos
+from patchcanary.training.loop import Budget, Run
+from patchcanary.training.tensors import to_pixels
+from patchcanary.training.victims import victims_of
 
 # Unlike each other on purpose: a probe that meets one kind of patch learns that patch.
 RECIPES = {

@@ -13,14 +13,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))
 
 from patchcanary import Guard
-from patchcanary.attacks.rendering import wear
-from patchcanary.attacks.shipped import shipped_patches
 from patchcanary.cli import main
-from patchcanary.core.scenes import victims_of
 from patchcanary.detectors import load_detector
-from patchcanary.evaluation.protocol import trials
 from patchcanary.media.images import read_image
-from patchcanary.media.photos import load_photos, look_at, split_photos
+from patchcanary.media.photos import load_photos, split_photos
+from patchcanary.training.victims import look_at, victims_of
 
 
 @pytest.fixture(scope="session")
@@ -68,36 +65,31 @@ def victims(shared, yolo):
 @pytest.fixture(scope="session")
 def patch():
     """Probes are never trained on this one."""
+    from patchcanary.attacks.shipped import shipped_patches
+
     return shipped_patches()["yolov8n-plain"]
 
 
 @pytest.fixture(scope="session")
 def hidden(yolo, victims, patch):
     """Successful attacks."""
+    from patchcanary.evaluation.protocol import trials
+
     tried = (trials(yolo, victim, {"patch": patch}, 0, renderings=["sharp"]) for victim in victims)
     return [trial for group in tried for trial in group if trial.outcome == "hidden"]
 
 
 @pytest.fixture(scope="session")
-def examine(yolo_guard):
-    """Every experiment on every suspect."""
-
-    def call(scene, seed=0, given=torch.zeros(0, 4)):  # noqa: B008
-        return yolo_guard.examiner.examine_all([scene], [np.random.default_rng(seed)], [given])[0]
-
-    return call
-
-
-@pytest.fixture(scope="session")
-def caught(hidden, examine):
-    """A successful attack that every check catches."""
-    return next(
-        it for it in hidden if any(len(each.positive) == 3 and each.heat > 0.8 for each in examine(it.scene).inquiries)
-    )
+def caught(hidden, yolo_guard):
+    """A successful attack in which every check sees something."""
+    verdicts = ((it, yolo_guard(it.scene.pixels)) for it in hidden)
+    return next(it for it, verdict in verdicts if verdict.attacked and len(verdict.candidates[0].checks) == 3)
 
 
 @pytest.fixture
 def dress():
+    from patchcanary.attacks.rendering import wear
+
     return lambda victim, picture: wear(victim.scene.pixels, picture, victim.box[None], np.random.default_rng(0))[0]
 
 

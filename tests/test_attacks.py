@@ -23,13 +23,13 @@ from patchcanary.attacks.shipped import starting_patch
 from patchcanary.attacks.sources import normal, toroidal_crop
 from patchcanary.attacks.tcega import ExpandableGenerator, LatentTile
 from patchcanary.attacks.training import put_on
-from patchcanary.core import boxes as geometry
-from patchcanary.core.pixels import to_tensor
-from patchcanary.core.scenes import Victim
-from patchcanary.core.training import Budget, Run
 from patchcanary.evaluation.protocol import grey_card, is_hidden, noise_card
 from patchcanary.fitting.generator import make_generator
+from patchcanary.ops import boxes as geometry
 from patchcanary.redteam.patch_file import write_print
+from patchcanary.training.loop import Budget, Run
+from patchcanary.training.tensors import to_tensor
+from patchcanary.training.victims import Victim
 
 
 @pytest.fixture(scope="module")

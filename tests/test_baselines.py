@@ -13,13 +13,13 @@ from patchcanary.baselines.objectseeker import ObjectSeeker
 from patchcanary.baselines.paper import PaperRule, outside_bank
 from patchcanary.baselines.percepguard import LENGTH, PercepGuard, train_classifier
 from patchcanary.baselines.udf import Udf, grey_frame, train_frame
-from patchcanary.core.pixels import to_tensor
-from patchcanary.core.training import Budget, Run
 from patchcanary.evaluation.protocol import is_on
 from patchcanary.media.images import read_picture
 from patchcanary.media.kitti import CLASSES, read_tracks
 from patchcanary.probes.bank import Canary
 from patchcanary.repair.fillers import Inpainting
+from patchcanary.training.loop import Budget, Run
+from patchcanary.training.tensors import to_tensor
 
 RNG = np.random.default_rng(0)
 

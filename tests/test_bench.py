@@ -11,7 +11,7 @@ from patchcanary.bench.exports import as_csv, as_latex, as_markdown
 from patchcanary.bench.plan import BenchPlan, preset_names, read_plan
 from patchcanary.bench.preparing import Preparation
 from patchcanary.core.files import ASSETS
-from patchcanary.core.training import no_progress
+from patchcanary.core.progress import no_progress
 from patchcanary.guard.matching import STARTERS
 
 PATCH = ASSETS / "patches" / "yolov8n-plain.png"

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from patchcanary import Detections, PatchcanaryError
-from patchcanary.core.scenes import Scene
+from patchcanary.core.scene import Scene
 from patchcanary.evaluation.measures import f1, rate_by_photo, roc
 from patchcanary.evaluation.precision import average_precision
 from patchcanary.guard.calibration import Calibration, photos_needed, upper_bound

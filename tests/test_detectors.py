@@ -12,10 +12,10 @@ import torch
 from patchcanary import PatchcanaryError
 from patchcanary.attacks.presets import Preset
 from patchcanary.attacks.training import train_patch
-from patchcanary.core import boxes as geometry
-from patchcanary.core.scenes import Victim
-from patchcanary.core.training import Budget, Run
 from patchcanary.detectors import load_detector
+from patchcanary.ops import boxes as geometry
+from patchcanary.training.loop import Budget, Run
+from patchcanary.training.victims import Victim
 
 SHAPES = {"square": (500, 500), "wide": (1080, 1920), "portrait": (901, 507), "tiny": (90, 76)}
 

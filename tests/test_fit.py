@@ -6,8 +6,6 @@ import torch
 from PIL import Image
 
 from patchcanary import Detector, Guard, PatchcanaryError, Predictions
-from patchcanary.core.pixels import to_pixels
-from patchcanary.core.workspace import digest
 from patchcanary.fitting.fit import fit
 from patchcanary.fitting.settings import FitSettings
 from patchcanary.guard.checks import Checks
@@ -15,6 +13,8 @@ from patchcanary.guard.file import GuardFile
 from patchcanary.guard.matching import STARTERS
 from patchcanary.guard.suspects import Suspect
 from patchcanary.media.images import write_image
+from patchcanary.training.tensors import to_pixels
+from patchcanary.training.workspace import digest
 
 TINY = {"max_photos": 24, "draws": 1, "trials": 4, "seed": 0}
 

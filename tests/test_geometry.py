@@ -5,10 +5,10 @@ from torchvision.ops import box_iou
 
 from patchcanary.attacks.placement import Placement
 from patchcanary.attacks.rendering import PRINT_LIKE, wear
-from patchcanary.core import boxes as geometry
-from patchcanary.core.pasting import corners, paste, paste_warped
-from patchcanary.core.windows import Window
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.windows import Window
 from patchcanary.probes.framing import Framing, canary_framing, woodpecker_framing
+from patchcanary.training.pasting import corners, paste, paste_warped
 
 SEEDS = range(25)
 

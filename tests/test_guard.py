@@ -12,10 +12,7 @@ from PIL import Image
 from patchcanary import BadImageError, Guard, PatchcanaryError, UncheckedError
 from patchcanary.attacks.shipped import shipped_patches
 from patchcanary.baselines.paper import PaperRule
-from patchcanary.core import boxes as geometry
 from patchcanary.core.detections import Detections
-from patchcanary.core.pasting import paste
-from patchcanary.core.pixels import to_pixels, to_tensor
 from patchcanary.evaluation.protocol import grey_card, is_hidden, is_on, trials
 from patchcanary.fitting.textures import crop_of
 from patchcanary.guard.checks import Checks
@@ -24,8 +21,11 @@ from patchcanary.guard.decision import decide
 from patchcanary.guard.lineup import line_up, masks_in
 from patchcanary.guard.suspects import CandidateRule, Suspect
 from patchcanary.media.images import read_picture
+from patchcanary.ops import boxes as geometry
 from patchcanary.probes.framing import Framing
 from patchcanary.repair.finder import PatchFinder
+from patchcanary.training.pasting import paste
+from patchcanary.training.tensors import to_pixels, to_tensor
 
 
 def without_time(verdict):

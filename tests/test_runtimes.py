@@ -11,11 +11,11 @@ import torch
 from references import Layout, export_yolo, write_graph
 
 from patchcanary import Guard, PatchcanaryError, load_detector
-from patchcanary.core import boxes as geometry
-from patchcanary.core.packing import pack
 from patchcanary.detectors import loading
 from patchcanary.detectors.names import read_names
 from patchcanary.evaluation.protocol import is_on
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.packing import pack
 
 
 @pytest.fixture(scope="module")

@@ -6,11 +6,7 @@ from torchvision.ops import masks_to_boxes
 from patchcanary import Detections, Scene
 from patchcanary.attacks.printability import median_filter, non_printability, total_variation
 from patchcanary.attacks.shipped import shipped_patches
-from patchcanary.core import boxes as geometry
 from patchcanary.core import training
-from patchcanary.core.picture import LearnedPicture
-from patchcanary.core.pixels import resize, to_tensor
-from patchcanary.core.training import Budget, Run, optimise
 from patchcanary.fitting import darkroom
 from patchcanary.fitting.album import Album
 from patchcanary.fitting.darkroom import Dice
@@ -18,7 +14,11 @@ from patchcanary.fitting.segmenter import Regimen, evade, miss_loss, train_segme
 from patchcanary.fitting.sparring import Sparring
 from patchcanary.fitting.studio import Studio
 from patchcanary.fitting.textures import Textures
+from patchcanary.ops import boxes as geometry
 from patchcanary.repair.segmenter import Segmenter, SegmenterShape, exposure
+from patchcanary.training.loop import Budget, Run, optimise
+from patchcanary.training.picture import LearnedPicture
+from patchcanary.training.tensors import resize, to_tensor
 
 
 def test_a_killed_run_resumes_to_the_same_result(tmp_path, monkeypatch):

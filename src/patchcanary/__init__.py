@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from patchcanary.core.detections import Detection, Detections, Predictions
-    from patchcanary.core.detector import Detector
     from patchcanary.core.errors import BadImageError, PatchcanaryError, UncheckedError
-    from patchcanary.core.scenes import Scene
+    from patchcanary.core.scene import Scene
     from patchcanary.core.verdict import Finding, Verdict
     from patchcanary.detectors import load_detector
+    from patchcanary.detectors.base import Detector
     from patchcanary.guard.guard import Guard
     from patchcanary.repair.fillers import Filler
 
@@ -29,12 +29,21 @@ __all__ = [
     "load_detector",
 ]
 
-_HOMES = ("core.errors", "core.detections", "core.detector", "core.verdict", "repair.fillers", "guard.guard")
+_HOMES = {
+    "core.errors": ("BadImageError", "PatchcanaryError", "UncheckedError"),
+    "core.detections": ("Detection", "Detections", "Predictions"),
+    "core.scene": ("Scene",),
+    "core.verdict": ("Finding", "Verdict"),
+    "detectors": ("load_detector",),
+    "detectors.base": ("Detector",),
+    "guard.guard": ("Guard",),
+    "repair.fillers": ("Filler",),
+}
 
 
 def __getattr__(name: str) -> Any:
-    # On first use, so that the command line starts without importing torch.
-    if name not in __all__:
-        raise AttributeError(f"module 'patchcanary' has no attribute {name!r}")
-    homes = (importlib.import_module(f"patchcanary.{home}") for home in _HOMES)
-    return next(getattr(home, name) for home in homes if hasattr(home, name))
+    # On first use, so that the command line starts quickly.
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"patchcanary.{home}"), name)
+    raise AttributeError(f"module 'patchcanary' has no attribute {name!r}")

@@ -10,21 +10,22 @@ from torch.nn import functional
 from patchcanary.attacks.objectives import Objective, Worn, visibility
 from patchcanary.baselines.paper import PaperRule, deployed
 from patchcanary.baselines.udf import Udf
-from patchcanary.core import boxes as geometry
 from patchcanary.core.defence import Defence
 from patchcanary.core.detections import Predictions
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.pasting import paste
-from patchcanary.core.pixels import GREY, resize, to_pixels, to_tensor
 from patchcanary.guard.checks import repair_window
 from patchcanary.guard.closeup import close_window
 from patchcanary.guard.evidence import CANARY, REPAIR, WOODPECKER
 from patchcanary.guard.examiner import Examiner
 from patchcanary.guard.guard import Guard
 from patchcanary.guard.suspects import Suspect
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.pixels import GREY
 from patchcanary.probes.bank import Bank
 from patchcanary.probes.presence import presence
 from patchcanary.repair.segmenter import exposure
+from patchcanary.training.pasting import paste
+from patchcanary.training.tensors import resize, to_pixels, to_tensor
 
 CANDIDATES, SEGMENTER = "candidates", "segmenter"
 PARTS = (CANARY, WOODPECKER, CANDIDATES, SEGMENTER)

@@ -11,11 +11,12 @@ from patchcanary.attacks.placement import Placement
 from patchcanary.attacks.rendering import SHARP
 from patchcanary.attacks.training import Attack, put_on, refine_patch
 from patchcanary.core.defence import Defence
-from patchcanary.core.detector import Detector
-from patchcanary.core.pixels import to_pixels, to_tensor
-from patchcanary.core.scenes import Scene, Victim
-from patchcanary.core.training import Run
+from patchcanary.core.scene import Scene
+from patchcanary.detectors.base import Detector
 from patchcanary.evaluation.protocol import is_disguised, is_hidden
+from patchcanary.training.loop import Run
+from patchcanary.training.tensors import to_pixels, to_tensor
+from patchcanary.training.victims import Victim
 
 _STEPS_BETWEEN_TRIES = 5
 _REHEARSALS = 4

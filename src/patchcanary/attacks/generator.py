@@ -12,12 +12,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from patchcanary.attacks.sources import normal
-from patchcanary.core.chance import seeded
 from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.core.files import write_atomically
-from patchcanary.core.pixels import resize
-from patchcanary.core.training import Run, optimise
 from patchcanary.detectors.graphs import as_module, input_shape, read_graph
+from patchcanary.training.loop import Run, optimise
+from patchcanary.training.tensors import resize, seeded
 
 SIDE = 64
 _LATENT = (1, 6, 8, 8)

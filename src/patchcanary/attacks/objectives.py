@@ -8,9 +8,9 @@ from numpy.random import Generator
 from torch import Tensor
 from torch.nn import functional
 
-from patchcanary.core import boxes as geometry
 from patchcanary.core.detections import Predictions, log_odds
-from patchcanary.core.detector import Detector
+from patchcanary.detectors.base import Detector
+from patchcanary.ops import boxes as geometry
 
 _ABSENT = -30.0
 _PROPOSALS_ONLY = 0.05

@@ -6,7 +6,7 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from patchcanary.core import boxes as geometry
+from patchcanary.ops import boxes as geometry
 
 _RAISE = 0.05
 

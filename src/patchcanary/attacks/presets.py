@@ -15,14 +15,13 @@ from patchcanary.attacks.objectives import Objective, camouflage, hide, misclass
 from patchcanary.attacks.sources import BoundedLatent, FreePixels, NearPicture, Source, Torus
 from patchcanary.attacks.tcega import ExpandableGenerator, LatentTile
 from patchcanary.attacks.training import TRAINING_LOOKS, Attack, train_patch
-from patchcanary.core.chance import seeded
-from patchcanary.core.detector import Detector
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.pasting import disc
-from patchcanary.core.pixels import resize
-from patchcanary.core.scenes import Victim
-from patchcanary.core.training import Run
+from patchcanary.detectors.base import Detector
 from patchcanary.media.images import read_picture
+from patchcanary.training.loop import Run
+from patchcanary.training.pasting import disc
+from patchcanary.training.tensors import resize, seeded
+from patchcanary.training.victims import Victim
 
 _LURES = ("dog", "teddy bear", "cat")
 _GENERATOR_SHARE = 0.8

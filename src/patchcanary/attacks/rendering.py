@@ -9,9 +9,10 @@ from torch import Tensor
 
 from patchcanary.attacks.cloth import crease
 from patchcanary.attacks.placement import CENTRED, Placement
-from patchcanary.core import boxes as geometry
-from patchcanary.core.pasting import corners, paste_warped
-from patchcanary.core.pixels import Pixels, through_jpeg, to_pixels, to_tensor
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.pixels import Pixels, through_jpeg
+from patchcanary.training.pasting import corners, paste_warped
+from patchcanary.training.tensors import to_pixels, to_tensor
 
 
 @dataclass(frozen=True)

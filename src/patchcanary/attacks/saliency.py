@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from patchcanary.core import boxes as geometry
-from patchcanary.core.detector import Detector
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.pasting import paste
-from patchcanary.core.pixels import resize, to_pixels, to_tensor
-from patchcanary.core.scenes import Victim
+from patchcanary.detectors.base import Detector
+from patchcanary.ops import boxes as geometry
+from patchcanary.training.pasting import paste
+from patchcanary.training.tensors import resize, to_pixels, to_tensor
+from patchcanary.training.victims import Victim
 
 _GRID, _TRIED = 5, 12
 

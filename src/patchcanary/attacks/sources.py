@@ -7,7 +7,7 @@ from numpy.random import Generator
 from torch import Tensor, nn
 
 from patchcanary.attacks.printability import median_filter
-from patchcanary.core.picture import LearnedPicture
+from patchcanary.training.picture import LearnedPicture
 
 
 class Source(nn.Module):

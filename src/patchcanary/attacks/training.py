@@ -12,12 +12,12 @@ from patchcanary.attacks.placement import Placement
 from patchcanary.attacks.printability import non_printability, total_variation
 from patchcanary.attacks.rendering import Rendering
 from patchcanary.attacks.sources import Source
-from patchcanary.core import boxes as geometry
-from patchcanary.core.chance import pick
-from patchcanary.core.pixels import resize, to_tensor
-from patchcanary.core.scenes import Victim
-from patchcanary.core.training import Run, optimise
-from patchcanary.core.windows import Window
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.sampling import pick
+from patchcanary.ops.windows import Window
+from patchcanary.training.loop import Run, optimise
+from patchcanary.training.tensors import resize, to_tensor
+from patchcanary.training.victims import Victim
 
 TRAINING_LOOKS = {
     "sharp": Rendering(degrees=2, contrast=(0.95, 1.05)),

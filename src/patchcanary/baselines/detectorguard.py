@@ -11,15 +11,15 @@ from scipy.special import expit
 from torch import Tensor, nn
 from torch.nn import functional
 
-from patchcanary.core import boxes as geometry
-from patchcanary.core.chance import seeded
 from patchcanary.core.defence import Defence
-from patchcanary.core.detections import as_box
 from patchcanary.core.errors import PatchcanaryError, first_line
-from patchcanary.core.pixels import Pixels, shrink, to_tensor
-from patchcanary.core.scenes import Scene
-from patchcanary.core.training import Run, optimise
+from patchcanary.core.scene import Scene
 from patchcanary.core.verdict import Finding, Verdict
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.boxes import as_box
+from patchcanary.ops.pixels import Pixels, shrink
+from patchcanary.training.loop import Run, optimise
+from patchcanary.training.tensors import seeded, to_tensor
 
 BACKBONE = "resnet18.a1_in1k"
 _SIDE, _WINDOW, _MARGIN = 416, 8, 3

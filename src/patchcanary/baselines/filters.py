@@ -9,12 +9,13 @@ from torch.nn import functional
 
 from patchcanary.baselines.redetection import Redetection
 from patchcanary.core.detections import Detections
-from patchcanary.core.pixels import through_jpeg, to_pixels, to_tensor
-from patchcanary.core.scenes import Scene
+from patchcanary.core.scene import Scene
+from patchcanary.ops.pixels import through_jpeg
 from patchcanary.repair.completion import Mask, complete_shape
 from patchcanary.repair.fillers import Blanking, Filler
 from patchcanary.repair.finder import PatchFinder
 from patchcanary.repair.regions import scale_mask
+from patchcanary.training.tensors import to_pixels, to_tensor
 
 _BLOCK, _STEP, _BUSY, _DARKENING = 15, 10, 0.1, 2.3
 

@@ -8,9 +8,10 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from patchcanary.baselines.redetection import Redetection
-from patchcanary.core import boxes as geometry
 from patchcanary.core.detections import Detections
-from patchcanary.core.scenes import Scene, Victim
+from patchcanary.core.scene import Scene
+from patchcanary.ops import boxes as geometry
+from patchcanary.training.victims import Victim
 
 _EXPLAINED, _BATCH = 0.6, 8
 

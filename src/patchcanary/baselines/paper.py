@@ -8,16 +8,17 @@ from numpy.random import Generator
 from scipy.special import expit, logit
 from torch import Tensor
 
-from patchcanary.core import boxes as geometry
 from patchcanary.core.defence import Defence
-from patchcanary.core.detections import Detections, as_box
-from patchcanary.core.detector import Detector
+from patchcanary.core.detections import Detections
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.scenes import Scene
+from patchcanary.core.scene import Scene
 from patchcanary.core.verdict import Finding, Verdict
+from patchcanary.detectors.base import Detector
 from patchcanary.guard.checks import Checks
 from patchcanary.guard.evidence import CANARY
 from patchcanary.guard.suspects import CandidateRule
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.boxes import as_box
 from patchcanary.probes.bank import Bank, Canary
 from patchcanary.probes.framing import Framing
 

@@ -8,15 +8,16 @@ from numpy.random import Generator
 from torch import Tensor, nn
 from torch.nn import functional
 
-from patchcanary.core import boxes as geometry
-from patchcanary.core.chance import pick, seeded
 from patchcanary.core.defence import Defence
-from patchcanary.core.detections import as_box
-from patchcanary.core.following import pair_up
-from patchcanary.core.scenes import Scene
-from patchcanary.core.training import Run, optimise
+from patchcanary.core.scene import Scene
 from patchcanary.core.verdict import Finding, Verdict
 from patchcanary.media.kitti import CLASSES, Track
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.boxes import as_box
+from patchcanary.ops.sampling import pick
+from patchcanary.training.loop import Run, optimise
+from patchcanary.training.tensors import seeded
+from patchcanary.watch.following import pair_up
 
 LENGTH = 8
 

@@ -8,12 +8,13 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from patchcanary.core import boxes as geometry
 from patchcanary.core.defence import Defence
-from patchcanary.core.detections import Detections, as_box
-from patchcanary.core.detector import Detector
-from patchcanary.core.scenes import Scene
+from patchcanary.core.detections import Detections
+from patchcanary.core.scene import Scene
 from patchcanary.core.verdict import Finding, Verdict
+from patchcanary.detectors.base import Detector
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.boxes import as_box
 
 
 @dataclass

@@ -12,15 +12,17 @@ from patchcanary.attacks.objectives import visibility
 from patchcanary.attacks.placement import CENTRED
 from patchcanary.attacks.rendering import SHARP
 from patchcanary.baselines.redetection import Redetection
-from patchcanary.core import boxes as geometry
-from patchcanary.core.chance import pick
 from patchcanary.core.detections import Detections, Predictions, log_odds
-from patchcanary.core.detector import Detector
-from patchcanary.core.picture import LearnedPicture
-from patchcanary.core.pixels import GREY, resize, to_tensor
-from patchcanary.core.scenes import Scene, Victim
-from patchcanary.core.training import Run, optimise
+from patchcanary.core.scene import Scene
+from patchcanary.detectors.base import Detector
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.pixels import GREY
+from patchcanary.ops.sampling import pick
 from patchcanary.probes.presence import presence
+from patchcanary.training.loop import Run, optimise
+from patchcanary.training.picture import LearnedPicture
+from patchcanary.training.tensors import resize, to_tensor
+from patchcanary.training.victims import Victim
 
 _BORDER = 0.14
 """The frame's width, as a share of the detector's input."""

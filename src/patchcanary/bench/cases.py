@@ -11,12 +11,14 @@ from torch import Tensor
 from patchcanary.attacks.placement import Placement
 from patchcanary.attacks.rendering import LOOKS, wear
 from patchcanary.bench.plan import BenchPlan
-from patchcanary.core.detector import Detector
-from patchcanary.core.pasting import disc
-from patchcanary.core.pixels import Pixels, resize
-from patchcanary.core.scenes import VICTIM_HEIGHT, Scene, Victim
-from patchcanary.core.workspace import digest
+from patchcanary.core.scene import Scene
+from patchcanary.detectors.base import Detector
 from patchcanary.evaluation.protocol import CARD, grey_card
+from patchcanary.ops.pixels import Pixels
+from patchcanary.training.pasting import disc
+from patchcanary.training.tensors import resize
+from patchcanary.training.victims import VICTIM_HEIGHT, Victim
+from patchcanary.training.workspace import digest
 
 CLEAN, OTHER, PICTURE = "clean", "no victim", "harmless picture"
 HARMLESS = (CLEAN, OTHER, CARD, PICTURE)

@@ -22,9 +22,8 @@ from patchcanary.baselines.udf import Udf, grey_frame
 from patchcanary.bench.preparing import Preparation
 from patchcanary.core.defence import Defence
 from patchcanary.core.errors import PatchcanaryError, first_line
-from patchcanary.core.scenes import Scene
+from patchcanary.core.scene import Scene
 from patchcanary.core.verdict import Verdict
-from patchcanary.core.workspace import digest
 from patchcanary.guard.evidence import CANARY, CHECKS, REPAIR, WOODPECKER
 from patchcanary.guard.examiner import Examiner
 from patchcanary.guard.guard import Guard
@@ -33,6 +32,7 @@ from patchcanary.media.images import read_picture
 from patchcanary.probes.bank import Canary
 from patchcanary.probes.framing import Framing
 from patchcanary.repair.finder import PatchFinder
+from patchcanary.training.workspace import digest
 
 GUARD, GREY_SQUARE, OUTSIDE = "guard", "grey-square", "outside"
 _BLOCKS: dict[str, Callable[[Tensor], Tensor]] = {

@@ -27,18 +27,20 @@ from patchcanary.bench.plan import TRAINED
 from patchcanary.bench.preparing import Preparation
 from patchcanary.bench.records import Evasion, Judgement, Record, confidences, judge
 from patchcanary.bench.testset import TestSet, read_patches
-from patchcanary.core import boxes as geometry
 from patchcanary.core.detections import Predictions
-from patchcanary.core.detector import Detector
 from patchcanary.core.errors import PatchcanaryError, first_line
-from patchcanary.core.pixels import Pixels, to_pixels, to_tensor
-from patchcanary.core.scenes import Scene, Victim
-from patchcanary.core.training import Budget, Run
-from patchcanary.core.workspace import digest
+from patchcanary.core.scene import Scene
+from patchcanary.detectors.base import Detector
 from patchcanary.evaluation.protocol import grey_card, is_hidden, outcome_of
 from patchcanary.fitting.textures import crop_of
 from patchcanary.guard.fingerprint import identity
 from patchcanary.guard.guard import Guard
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.pixels import Pixels
+from patchcanary.training.loop import Budget, Run
+from patchcanary.training.tensors import to_pixels, to_tensor
+from patchcanary.training.victims import Victim
+from patchcanary.training.workspace import digest
 
 AWARE = "aware"
 Cells = dict[str, Any]

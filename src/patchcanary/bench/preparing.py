@@ -14,13 +14,11 @@ from patchcanary.attacks.shipped import shipped_patches
 from patchcanary.baselines.detectorguard import Predictor, train_predictor
 from patchcanary.baselines.udf import train_frame
 from patchcanary.bench.plan import BenchPlan
-from patchcanary.core.detector import Detector
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import write_atomically
-from patchcanary.core.pixels import to_pixels
-from patchcanary.core.scenes import Scene, Victim, victims_of
-from patchcanary.core.training import Budget, Progress
-from patchcanary.core.workspace import Workspace, digest
+from patchcanary.core.progress import Progress
+from patchcanary.core.scene import Scene
+from patchcanary.detectors.base import Detector
 from patchcanary.fitting.fit import fit
 from patchcanary.fitting.generator import make_generator
 from patchcanary.fitting.settings import QUICK, FitSettings
@@ -30,6 +28,10 @@ from patchcanary.media.images import write_image
 from patchcanary.media.photos import load_photos, look_at
 from patchcanary.media.sources import find_sources
 from patchcanary.repair.segmenter import SHIPPED_SEGMENTER
+from patchcanary.training.loop import Budget
+from patchcanary.training.tensors import to_pixels
+from patchcanary.training.victims import Victim, victims_of
+from patchcanary.training.workspace import Workspace, digest
 
 
 def require_disjoint(train: Sequence[str], test: Sequence[str]) -> None:

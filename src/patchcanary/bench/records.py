@@ -9,16 +9,16 @@ from scipy.special import expit
 
 from patchcanary.baselines.filters import Sac, TrueMask
 from patchcanary.bench.cases import HARMLESS, Case
-from patchcanary.core import boxes as geometry
 from patchcanary.core.defence import Defence
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.pixels import Pixels
 from patchcanary.core.verdict import Verdict
 from patchcanary.evaluation.precision import Found, Truth
 from patchcanary.evaluation.protocol import HIDDEN_IOU, RESTORED_IOU, is_on
 from patchcanary.guard.examiner import Examiner
 from patchcanary.guard.guard import Guard
 from patchcanary.guard.lineup import SURE_MASK, masks_in
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.pixels import Pixels
 from patchcanary.repair.completion import Mask
 from patchcanary.repair.fillers import Blanking, Filler, Inpainting
 from patchcanary.repair.removal import Removal
@@ -96,7 +96,7 @@ def judge(defence: Defence, case: Case, protected: Sequence[int], seed: Sequence
     on_victim = [finding.score for finding in verdict.findings if is_on(victim, finding.box)]
     judgement.caught, judgement.invented = bool(on_victim), int((~matches.any(1)).sum())
     if isinstance(defence, Guard):
-        on_victim += [float(expit(lead.odds)) for lead in verdict.leads if lead.odds <= 0 and is_on(victim, lead.box)]
+        on_victim += [float(expit(lead.odds)) for lead in verdict.candidates if lead.odds <= 0 and is_on(victim, lead.box)]
     # A rival with no alarm has not said where its score comes from, and gets the benefit of the doubt.
     judgement.score = max(on_victim, default=0.0) if verdict.attacked or isinstance(defence, Guard) else verdict.score
     judgement.confidence = victim.confidence_in(verdict.detections, RESTORED_IOU)

@@ -11,11 +11,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from patchcanary.bench.cases import CENTRED, CLEAN, HARMLESS, Case
 from patchcanary.bench.exports import TABLES, flat
 from patchcanary.bench.records import Record
-from patchcanary.core.detections import as_box
-from patchcanary.core.drawing import Mark, draw_marks
-from patchcanary.core.pixels import shrink
 from patchcanary.core.verdict import ALARM_COLOUR
 from patchcanary.media.photos import spread
+from patchcanary.ops.boxes import as_box
+from patchcanary.ops.drawing import Mark, draw_marks
+from patchcanary.ops.pixels import shrink
 
 _PICTURES = 12
 _VICTIM = (240, 170, 0)

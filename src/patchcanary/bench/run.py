@@ -20,8 +20,8 @@ from patchcanary.bench.tables import tables_of
 from patchcanary.bench.tracks import track_rows
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import write_atomically
-from patchcanary.core.training import Progress, no_progress
-from patchcanary.core.workspace import digest
+from patchcanary.core.progress import Progress, no_progress
+from patchcanary.training.workspace import digest
 
 RESULTS_FORMAT = 1
 

@@ -18,13 +18,13 @@ from patchcanary.bench.spreading import Load
 from patchcanary.bench.tables import Row
 from patchcanary.bench.testset import read_patches
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.pixels import Pixels
-from patchcanary.core.training import Progress, no_progress
+from patchcanary.core.progress import Progress, no_progress
 from patchcanary.detectors.ultralytics import library_predictor
 from patchcanary.evaluation.protocol import is_hidden
 from patchcanary.guard.guard import BATCH, Guard
 from patchcanary.media.photos import load_photos
 from patchcanary.media.sources import find_sources
+from patchcanary.ops.pixels import Pixels
 
 _FRAMES, _WARMING = 48, 16
 

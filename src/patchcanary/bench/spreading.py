@@ -14,11 +14,11 @@ from patchcanary.bench.lab import Cells, Lab
 from patchcanary.bench.plan import BenchPlan
 from patchcanary.bench.preparing import Preparation
 from patchcanary.bench.records import Record
-from patchcanary.core.cluster import ray_session
-from patchcanary.core.detector import Detector
 from patchcanary.core.files import write_atomically
-from patchcanary.core.training import no_progress
-from patchcanary.core.workspace import digest
+from patchcanary.core.progress import no_progress
+from patchcanary.detectors.base import Detector
+from patchcanary.scan.ray_session import ray_session
+from patchcanary.training.workspace import digest
 
 Load = Callable[[str | None], Detector]
 """From a detector's name, or None for the default, to the detector."""

@@ -8,16 +8,16 @@ from torch import Tensor
 
 from patchcanary.bench.cases import HARMLESS
 from patchcanary.bench.plan import BenchPlan
-from patchcanary.core.detector import Detector
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.pixels import Pixels
-from patchcanary.core.scenes import Scene
+from patchcanary.core.scene import Scene
+from patchcanary.detectors.base import Detector
 from patchcanary.detectors.names import COCO
 from patchcanary.evaluation.precision import Truth
 from patchcanary.media.images import read_image, read_picture
 from patchcanary.media.labels import LabelReader, plain_name
 from patchcanary.media.photos import load_photos
 from patchcanary.media.sources import find_sources
+from patchcanary.ops.pixels import Pixels
 
 
 class TestSet:

@@ -6,9 +6,10 @@ from patchcanary.baselines.percepguard import LENGTH, train_classifier
 from patchcanary.bench.plan import BenchPlan
 from patchcanary.bench.tables import Row, rate_columns
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.training import Budget, Progress, Run
+from patchcanary.core.progress import Progress
 from patchcanary.evaluation.measures import rate_by_photo
 from patchcanary.media.kitti import CLASSES, read_tracks
+from patchcanary.training.loop import Budget, Run
 
 
 def track_rows(folder: Path, plan: BenchPlan, progress: Progress) -> list[Row]:

@@ -65,8 +65,8 @@ def train(
     """Train a reusable patch, and report how often it works. After a kill, the same command goes on."""
     from patchcanary.adversary.evasion import parse_parts
     from patchcanary.attacks.presets import Preset
-    from patchcanary.core.training import Budget
     from patchcanary.redteam.train import train_attack
+    from patchcanary.training.loop import Budget
 
     preset = Preset(
         method=method.value,
@@ -168,8 +168,8 @@ def train_generator(
     seed: Seed = 0,
 ) -> None:
     """Train a small picture generator for the naturalistic attack."""
-    from patchcanary.core.training import Budget
     from patchcanary.fitting.generator import make_generator
+    from patchcanary.training.loop import Budget
 
     with show_progress() as progress:
         make_generator(data, out, Budget(60 * minutes), seed, progress)

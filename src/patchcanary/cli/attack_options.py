@@ -9,7 +9,7 @@ from patchcanary.cli.options import DetectorOptions
 from patchcanary.core.errors import PatchcanaryError
 
 if TYPE_CHECKING:
-    from patchcanary.core.detector import Detector
+    from patchcanary.detectors.base import Detector
     from patchcanary.guard.guard import Guard
 
 Targets = Annotated[

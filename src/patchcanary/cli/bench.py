@@ -14,7 +14,7 @@ from patchcanary.cli.options import DetectorOptions, Protect, RayAddress, class_
 from patchcanary.cli.terminal import printable, show_progress
 
 if TYPE_CHECKING:
-    from patchcanary.core.detector import Detector
+    from patchcanary.detectors.base import Detector
 
 Names = list[str] | None
 _SUMMARIES = {

@@ -98,9 +98,9 @@ def train_segmenter(
     seed: Seed = 0,
 ) -> None:
     """Train a patch segmenter. The detector only shows where objects are."""
-    from patchcanary.core.training import Budget
     from patchcanary.fitting.segmenter import Regimen, make_segmenter
     from patchcanary.repair.segmenter import SegmenterShape
+    from patchcanary.training.loop import Budget
 
     shape = SegmenterShape(size=size)
     regimen = Regimen(

@@ -12,7 +12,7 @@ from typer import Argument, Option
 from patchcanary.core.errors import PatchcanaryError
 
 if TYPE_CHECKING:
-    from patchcanary.core.detector import Detector
+    from patchcanary.detectors.base import Detector
 
 DEFAULT_DETECTOR = "facebook/detr-resnet-50"
 

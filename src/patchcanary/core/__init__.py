@@ -1,1 +1,1 @@
-"""Types, interfaces and geometry that every other folder builds on."""
+"""The types that every part passes around, and the errors."""

@@ -3,12 +3,13 @@
 from typing import Protocol
 
 from numpy.random import Generator
-from torch import Tensor
 
-from patchcanary.core.scenes import Scene
+from patchcanary.core.scene import Scene
 from patchcanary.core.verdict import Verdict
 
 
 class Defence(Protocol):
-    def judge(self, scene: Scene, rng: Generator, suspects: Tensor | None = None) -> Verdict:
-        """The verdict on a frame that the detector has looked at. `suspects` are extra (N, 4) source boxes."""
+    """Takes a scene and not a frame, so that the defences in a benchmark share one pass of the detector."""
+
+    def judge(self, scene: Scene, rng: Generator) -> Verdict:
+        """The verdict on a frame that the detector has looked at."""

@@ -3,49 +3,53 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import torch
-from torch import Tensor
-from torch.nn import functional
+import numpy as np
+from array_api_compat import array_namespace
+from numpy.typing import ArrayLike, NDArray
 
-Box = tuple[float, float, float, float]
-
-
-def as_box(box: Tensor) -> Box:
-    x1, y1, x2, y2 = box.tolist()
-    return x1, y1, x2, y2
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.boxes import Array, Box, Floats, as_box
 
 
 @dataclass(frozen=True)
 class Predictions:
-    """Every box with every class score, before threshold and NMS.
+    """Every box with every class score, before threshold and NMS, as NumPy arrays or as PyTorch tensors.
 
-    `boxes` is (B, N, 4) in pixels and `scores` is (B, N, classes) in 0..1. Indexing drops B.
+    `boxes` is (B, N, 4) x1, y1, x2, y2 in pixels, and `scores` is (B, N, classes) in 0..1. Indexing drops B.
     """
 
-    boxes: Tensor
-    scores: Tensor
+    boxes: Array
+    scores: Array
 
-    def __getitem__(self, index: int | slice) -> "Predictions":
+    def __getitem__(self, index: int | slice | None) -> "Predictions":
         return Predictions(self.boxes[index], self.scores[index])
 
     def above(self, floor: float) -> "Predictions":
         """The rows of one image in which some class scores over `floor`."""
-        rows = (self.scores.amax(-1) > floor).nonzero()[:, 0]
+        rows = array_namespace(self.scores).max(self.scores, axis=-1) > floor
         return Predictions(self.boxes[rows], self.scores[rows])
 
-    @classmethod
-    def stack(cls, images: Sequence["Predictions"]) -> "Predictions":
-        """A batch of single images' predictions, made up to one length with empty rows."""
-        length = max(1, *(len(it.boxes) for it in images))
-        filled = [
-            [functional.pad(part, (0, 0, 0, length - len(part))) for part in (it.boxes, it.scores)] for it in images
-        ]
-        return cls(*(torch.stack(column) for column in zip(*filled, strict=True)))
+    def on_tile(self, tile: tuple[int, int, int, int]) -> "Predictions":
+        """The rows of one image whose centre lies on this part of it, in that part's own pixels."""
+        left, top, right, bottom = tile
+        x, y = geometry.centres(self.boxes).T
+        rows = (x >= left) & (x < right) & (y >= top) & (y < bottom)
+        return Predictions(geometry.moved(self.boxes[rows], -left, -top), self.scores[rows])
+
+    def to_numpy(self) -> "Predictions":
+        """The same values as NumPy arrays. Tensors must be on the CPU and need no gradient."""
+        return Predictions(np.asarray(self.boxes), np.asarray(self.scores))
 
 
-def log_odds(scores: Tensor) -> Tensor:
-    """Like `torch.logit`, but finite and with a gradient at both ends."""
-    return (scores + 1e-12).log() - (1 - scores + 1e-7).log()
+def log_odds(scores: Array) -> Array:
+    """The logit of scores in 0..1, but finite and with a gradient at both ends."""
+    xp = array_namespace(scores)
+    return xp.log(scores + 1e-12) - xp.log(1 - scores + 1e-7)
+
+
+def probability(odds: float) -> float:
+    """From log-odds to 0..1."""
+    return float(0.5 + 0.5 * np.tanh(odds / 2))
 
 
 @dataclass(frozen=True)
@@ -60,21 +64,37 @@ class Detection:
 
 @dataclass(frozen=True)
 class Detections:
-    """Objects as aligned tensors. Iterating gives one `Detection` each."""
+    """Objects as aligned NumPy arrays: (N, 4) `boxes` in pixels, and (N,) `scores`, `class_ids` and `restored`.
 
-    boxes: Tensor
-    scores: Tensor
-    class_ids: Tensor
-    restored: Tensor
+    Iterating gives one `Detection` each.
+
+    >>> found = Detections.of([[0, 0, 10, 20], [5, 5, 9, 9]], [0.75, 0.5], [0, 1], ["person", "dog"])
+    >>> list(found.only([0]))
+    [Detection(label='person', score=0.75, box=(0.0, 0.0, 10.0, 20.0), restored=False)]
+    """
+
+    boxes: Floats
+    scores: Floats
+    class_ids: NDArray[np.int64]
+    restored: NDArray[np.bool_]
     class_names: Sequence[str]
 
+    def __post_init__(self) -> None:
+        # A user's detector or defence may hand over tensors or lists.
+        for name, dtype in (("boxes", np.float32), ("scores", np.float32), ("class_ids", np.int64), ("restored", bool)):
+            object.__setattr__(self, name, np.asarray(getattr(self, name), dtype))
+
     @classmethod
-    def of(cls, boxes: Tensor, scores: Tensor, class_ids: Tensor, class_names: Sequence[str]) -> "Detections":
-        return cls(boxes, scores, class_ids, torch.zeros_like(class_ids, dtype=torch.bool), class_names)
+    def of(
+        cls, boxes: Array, scores: Array, class_ids: Array, class_names: Sequence[str], *, restored: bool = False
+    ) -> "Detections":
+        """From arrays, CPU tensors or lists."""
+        return cls(np.asarray(boxes).reshape(-1, 4), scores, class_ids, np.full(len(scores), restored), class_names)
 
     @classmethod
     def none(cls, class_names: Sequence[str] = ()) -> "Detections":
-        return cls.of(torch.zeros(0, 4), torch.zeros(0), torch.zeros(0, dtype=torch.long), class_names)
+        """No objects."""
+        return cls.of([], [], [], class_names)
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -83,7 +103,7 @@ class Detections:
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: int) -> Detection:
-        label = self.class_names[int(self.class_ids[index])]
+        label = self.class_names[self.class_ids[index]]
         return Detection(label, float(self.scores[index]), as_box(self.boxes[index]), bool(self.restored[index]))
 
     def __repr__(self) -> str:
@@ -91,24 +111,28 @@ class Detections:
 
     def __add__(self, other: "Detections") -> "Detections":
         return Detections(
-            torch.cat([self.boxes, other.boxes]),
-            torch.cat([self.scores, other.scores]),
-            torch.cat([self.class_ids, other.class_ids]),
-            torch.cat([self.restored, other.restored]),
+            np.concatenate([self.boxes, other.boxes]),
+            np.concatenate([self.scores, other.scores]),
+            np.concatenate([self.class_ids, other.class_ids]),
+            np.concatenate([self.restored, other.restored]),
             self.class_names,
         )
 
-    def where(self, keep: Tensor) -> "Detections":
-        """The objects picked by a mask or by indices."""
+    def where(self, keep: ArrayLike) -> "Detections":
+        """The objects picked by an (N,) mask or by an array of indices."""
+        keep = np.asarray(keep)
         return Detections(
             self.boxes[keep], self.scores[keep], self.class_ids[keep], self.restored[keep], self.class_names
         )
 
-    def is_of(self, class_ids: Sequence[int]) -> Tensor:
-        return torch.isin(self.class_ids, self.class_ids.new_tensor(class_ids))
+    def is_of(self, class_ids: Sequence[int]) -> NDArray[np.bool_]:
+        """(N,): which objects are of one of these classes."""
+        return (self.class_ids[:, None] == np.asarray(class_ids)).any(1)
 
     def only(self, class_ids: Sequence[int]) -> "Detections":
+        """The objects of these classes."""
         return self.where(self.is_of(class_ids))
 
-    def with_boxes(self, boxes: Tensor) -> "Detections":
+    def with_boxes(self, boxes: Floats) -> "Detections":
+        """The same objects at other (N, 4) boxes."""
         return replace(self, boxes=boxes)

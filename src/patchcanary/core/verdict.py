@@ -7,19 +7,20 @@ from typing import Any, Literal
 
 import numpy as np
 
-from patchcanary.core.detections import Box, Detections
-from patchcanary.core.drawing import Mark, draw_marks
+from patchcanary.core.detections import Detections
 from patchcanary.core.errors import UncheckedError, import_extra
-from patchcanary.core.pixels import Pixels
+from patchcanary.ops.boxes import Box
+from patchcanary.ops.drawing import Mark, draw_marks
+from patchcanary.ops.pixels import Pixels
 
 Status = Literal["clean", "attacked", "unchecked"]
 
-_DETECTED, _RESTORED, ALARM_COLOUR = (40, 120, 230), (0, 160, 70), (225, 30, 45)
+_DETECTED, _RESTORED, _MISSED, ALARM_COLOUR = (40, 120, 230), (0, 160, 70), (215, 125, 0), (225, 30, 45)
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One check's alarm. `box` is where its probe stood, or the patch that it removed."""
+    """The alarm on one wearer. `box` is their patch, and `check` the one that gave most evidence."""
 
     check: str
     score: float
@@ -27,7 +28,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Lead:
+class Candidate:
     """A place where some check saw something, alarm or not. `odds` is in log-odds, and above 0 for an alarm."""
 
     box: Box
@@ -37,7 +38,12 @@ class Lead:
 
 @dataclass(frozen=True)
 class Verdict:
-    """Boxes are in pixels of the upright source image. `score` is above 0.5 exactly when the frame is attacked."""
+    """Boxes are in pixels of the upright source image. `score` is above 0.5 exactly when the frame is attacked.
+
+    >>> Verdict("unchecked", error="the file is empty").attacked
+    Traceback (most recent call last):
+    patchcanary.core.errors.UncheckedError: the frame was not checked: the file is empty
+    """
 
     status: Status
     score: float | None = None
@@ -50,15 +56,18 @@ class Verdict:
     source: str | None = None
     frame: int = 0
     time: float | None = None
-    leads: tuple[Lead, ...] = field(default=(), repr=False)
+    missed: Detections = field(default_factory=Detections.none)
+    """Objects that the detector missed and a second look found, with no sign of an attack."""
+    calibrated: bool = False
+    """Whether the false-alarm rate was set for this detector and these settings."""
+    candidates: tuple[Candidate, ...] = field(default=(), repr=False)
     image: Pixels | None = field(default=None, repr=False, compare=False)
     removal: Callable[[Pixels], Pixels] | None = field(default=None, repr=False, compare=False)
 
     @property
     def attacked(self) -> bool:
         """Raises on an unchecked frame, so that a caller cannot take it for a clean one."""
-        if self.status == "unchecked":
-            raise UncheckedError(f"{self.source or 'the frame'} was not checked: {self.error}")
+        self._require_checked()
         return self.status == "attacked"
 
     @cached_property
@@ -66,17 +75,16 @@ class Verdict:
         """The source image with the patches filled in, or None when none was removed."""
         return None if self.removal is None or self.image is None else self.removal(self.image)
 
-    def plot(self) -> Pixels:
-        """An RGB copy of the image: detections in blue, restored objects in green, findings in red."""
+    def plot(self, *marks: Mark) -> Pixels:
+        """An RGB copy of the image: detections in blue, restored objects green, missed ones orange, findings red."""
         if self.image is None:
             raise UncheckedError(f"there is no image to draw on: {self.error}")
-        marks = [
-            Mark(found.box, f"{found.label} {found.score:.2f}" + " restored" * found.restored, colour)
-            for found in self.detections
-            for colour in [_RESTORED if found.restored else _DETECTED]
-        ]
-        marks += [Mark(finding.box, finding.check, ALARM_COLOUR) for finding in self.findings]
-        return draw_marks(self.image, marks)
+        own = [Mark(it.box, f"{it.label} {it.score:.2f} missed", _MISSED) for it in self.missed]
+        for it in self.detections:
+            text = f"{it.label} {it.score:.2f}"
+            own.append(Mark(it.box, f"{text} restored", _RESTORED) if it.restored else Mark(it.box, text, _DETECTED))
+        own += [Mark(finding.box, finding.check, ALARM_COLOUR) for finding in self.findings]
+        return draw_marks(self.image, [*own, *marks])
 
     def to_dict(self) -> dict[str, Any]:
         """The line that `scan --json` prints."""
@@ -87,10 +95,9 @@ class Verdict:
             "status": self.status,
             "score": None if self.score is None else round(self.score, 4),
             "checks": list(self.checks),
-            "detections": [
-                {"label": it.label, "score": round(it.score, 4), "box": _rounded(it.box), "restored": it.restored}
-                for it in self.detections
-            ],
+            "calibrated": self.calibrated,
+            "detections": _as_dicts(self.detections),
+            "missed": _as_dicts(self.missed),
             "findings": [
                 {"check": it.check, "score": round(it.score, 4), "box": _rounded(it.box)} for it in self.findings
             ],
@@ -101,15 +108,25 @@ class Verdict:
 
     def to_supervision(self) -> Any:
         """`supervision.Detections`, with `class_name` and `restored` in its `data`."""
-        if self.status == "unchecked":
-            raise UncheckedError(f"{self.source or 'the frame'} was not checked: {self.error}")
+        self._require_checked()
         found = self.detections
         return import_extra("supervision", "supervision").Detections(
-            xyxy=found.boxes.numpy(),
-            confidence=found.scores.numpy(),
-            class_id=found.class_ids.numpy(),
-            data={"class_name": np.array([it.label for it in found], dtype=str), "restored": found.restored.numpy()},
+            xyxy=found.boxes,
+            confidence=found.scores,
+            class_id=found.class_ids,
+            data={"class_name": np.array([it.label for it in found], dtype=str), "restored": found.restored},
         )
+
+    def _require_checked(self) -> None:
+        if self.status == "unchecked":
+            raise UncheckedError(f"{self.source or 'the frame'} was not checked: {self.error}")
+
+
+def _as_dicts(detections: Detections) -> list[dict[str, Any]]:
+    return [
+        {"label": it.label, "score": round(it.score, 4), "box": _rounded(it.box), "restored": it.restored}
+        for it in detections
+    ]
 
 
 def _rounded(box: Box) -> list[float]:

@@ -10,14 +10,15 @@ from torch import Tensor
 from patchcanary.attacks.presets import Preset
 from patchcanary.attacks.rendering import SHARP
 from patchcanary.attacks.training import refine_patch
-from patchcanary.core.detector import Detector
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import ASSETS
-from patchcanary.core.pasting import paste
-from patchcanary.core.pixels import Pixels, to_pixels, to_tensor
-from patchcanary.core.scenes import Victim
-from patchcanary.core.training import Run
+from patchcanary.detectors.base import Detector
 from patchcanary.media.images import read_image
+from patchcanary.ops.pixels import Pixels
+from patchcanary.training.loop import Run
+from patchcanary.training.pasting import paste
+from patchcanary.training.tensors import to_pixels, to_tensor
+from patchcanary.training.victims import Victim
 
 DEMO_PATCHES = ASSETS / "demo"
 _CHEST = torch.tensor([0.28, 0.615, 0.72, 0.99])

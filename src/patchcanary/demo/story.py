@@ -9,14 +9,15 @@ from torch import Tensor
 
 from patchcanary.core.detections import Detections
 from patchcanary.core.files import write_atomically
-from patchcanary.core.scenes import Victim
-from patchcanary.core.training import Budget, Progress, Run, no_progress
+from patchcanary.core.progress import Progress, no_progress
 from patchcanary.core.verdict import Verdict
 from patchcanary.demo.staging import DEMO_PATCHES, dress, find_person, refine
 from patchcanary.evaluation.protocol import HIDDEN_IOU, grey_card, is_hidden, outcome_of
 from patchcanary.guard.guard import Guard
 from patchcanary.media.images import read_picture
 from patchcanary.media.outputs import OutputFolder
+from patchcanary.training.loop import Budget, Run
+from patchcanary.training.victims import Victim
 
 _REFINING_SECONDS = 100
 

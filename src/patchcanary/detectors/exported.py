@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from patchcanary.core.detections import Predictions
-from patchcanary.core.detector import Detector
 from patchcanary.core.errors import PatchcanaryError, first_line
+from patchcanary.detectors.base import Detector
 from patchcanary.detectors.graphs import export
 from patchcanary.detectors.runtimes import TORCH, Runner, precision, runner_for
 

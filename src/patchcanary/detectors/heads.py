@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from patchcanary.core import boxes as geometry
 from patchcanary.core.detections import Predictions
+from patchcanary.ops import boxes as geometry
 
 Shape = tuple[int, int]
 

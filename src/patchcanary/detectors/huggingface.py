@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torchvision.transforms.v2 import functional as transforms
 
-from patchcanary.core import boxes as geometry
 from patchcanary.core.detections import Detections, Predictions
-from patchcanary.core.detector import Detector
 from patchcanary.core.errors import PatchcanaryError, first_line
-from patchcanary.core.pixels import Pixels
+from patchcanary.detectors.base import Detector
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.pixels import Pixels
 
 _ONE_CLASS_A_BOX = ("detr", "yolos", "table-transformer")
 

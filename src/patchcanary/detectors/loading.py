@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from patchcanary.core.detector import Detector
 from patchcanary.core.errors import PatchcanaryError, first_line
+from patchcanary.detectors.base import Detector
 from patchcanary.detectors.exported import on_runtime
 from patchcanary.detectors.huggingface import HuggingFaceDetector
 from patchcanary.detectors.names import read_names

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from patchcanary.core.detections import Predictions
-from patchcanary.core.detector import Detector
 from patchcanary.core.errors import PatchcanaryError, first_line
-from patchcanary.core.pixels import GREY
+from patchcanary.detectors.base import Detector
 from patchcanary.detectors.graphs import Graph, input_shape, read_graph
 from patchcanary.detectors.heads import HEADS, SAME_AS, Output
 from patchcanary.detectors.names import COCO
 from patchcanary.detectors.runtimes import TORCH, Runner, runner_for
+from patchcanary.ops.pixels import GREY
 
 _STRETCHED = ("yolov2", "yolov4")
 """Darknet scales a frame to its input with no padding."""

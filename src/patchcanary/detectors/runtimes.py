@@ -38,7 +38,6 @@ def runner_for(graph: Graph, runtime: str, device: torch.device, *, half: bool =
     """From a float32 batch to the graph's outputs as float32."""
     if runtime == TORCH:
         return _in_torch(as_module(graph).float().to(device), device, half)
-    dtype = np.float16 if first_input(graph).type.tensor_type.elem_type == _FLOAT16 else np.float32
     try:
         run = _in_onnxruntime(graph, device, half) if runtime == ONNXRUNTIME else _in_openvino(graph, half)
     except PatchcanaryError:
@@ -47,7 +46,7 @@ def runner_for(graph: Graph, runtime: str, device: torch.device, *, half: bool =
         raise PatchcanaryError(
             f"{runtime} cannot run this model ({first_line(error)}): try another --runtime"
         ) from error
-    return lambda batch: [torch.from_numpy(it).float() for it in run(np.ascontiguousarray(batch.cpu(), dtype))]
+    return lambda batch: list(run(batch))
 
 
 def _in_torch(module: nn.Module, device: torch.device, half: bool) -> Runner:
@@ -70,7 +69,7 @@ def _in_onnxruntime(graph: Graph, device: torch.device, half: bool) -> Callable[
     # A plan is kept for every shape that was ever seen, and the guard's batches have many.
     options.enable_mem_pattern = False
     providers: list[Any] = ["CPUExecutionProvider"]
-    if device.type == "cuda" and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+    if str(device).startswith("cuda") and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
         providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index or 0}))
         if half:
             convert = import_extra("onnxruntime.transformers.float16", "onnx").convert_float_to_float16

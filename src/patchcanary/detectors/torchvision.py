@@ -12,11 +12,12 @@ from torchvision.models.detection import FasterRCNN, FasterRCNN_ResNet50_FPN_Wei
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.rpn import concat_box_prediction_layers
 
-from patchcanary.core import boxes as geometry
 from patchcanary.core.detections import Predictions
-from patchcanary.core.detector import Detector
 from patchcanary.core.errors import PatchcanaryError, first_line
-from patchcanary.core.pixels import Pixels, to_pixels, to_tensor
+from patchcanary.detectors.base import Detector
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.pixels import Pixels
+from patchcanary.training.tensors import to_pixels, to_tensor
 
 _COCO = FasterRCNN_ResNet50_FPN_Weights.DEFAULT.meta["categories"]
 _OWN_BOXES = 3

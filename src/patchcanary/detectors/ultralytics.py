@@ -12,11 +12,11 @@ import cv2
 import torch
 from torch import Tensor
 
-from patchcanary.core import boxes as geometry
 from patchcanary.core.detections import Predictions
-from patchcanary.core.detector import Detector
 from patchcanary.core.errors import PatchcanaryError, first_line, import_extra
-from patchcanary.core.pixels import Pixels
+from patchcanary.detectors.base import Detector
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.pixels import Pixels
 
 # Read when Ultralytics is imported: no analytics, no run-time installs, no chatter on standard output.
 _QUIET = {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "false", "YOLO_VERBOSE": "false"}

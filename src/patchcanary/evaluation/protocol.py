@@ -10,10 +10,12 @@ from torch import Tensor
 
 from patchcanary.attacks.placement import CENTRED, Placement
 from patchcanary.attacks.rendering import LOOKS, RENDERINGS, wear
-from patchcanary.core import boxes as geometry
-from patchcanary.core.detections import Box, Detections
-from patchcanary.core.detector import Detector
-from patchcanary.core.scenes import Scene, Victim
+from patchcanary.core.detections import Detections
+from patchcanary.core.scene import Scene
+from patchcanary.detectors.base import Detector
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.boxes import Box
+from patchcanary.training.victims import Victim
 
 HIDDEN_IOU, RESTORED_IOU = 0.3, 0.5
 CARD = "grey card"

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from patchcanary.core import boxes as geometry
-from patchcanary.core.pixels import GREY, shrink
-from patchcanary.core.scenes import Scene
+from patchcanary.core.scene import Scene
 from patchcanary.fitting.darkroom import Dice, cropped
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.pixels import GREY, shrink
 
 _SPARE_DETAIL = 4 / 3
 _SMALLEST_OBJECT = 0.045

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from patchcanary.attacks.rendering import PRINT_LIKE
-from patchcanary.core.scenes import Scene
-from patchcanary.core.training import Progress
+from patchcanary.core.progress import Progress
+from patchcanary.core.scene import Scene
 from patchcanary.guard.calibration import MAX_RATE, Calibration
 from patchcanary.guard.evidence import Examination
 from patchcanary.guard.examiner import Examiner

@@ -8,7 +8,7 @@ from numpy.random import Generator
 from torch import Tensor
 from torch.nn import functional
 
-from patchcanary.core import boxes as geometry
+from patchcanary.ops import boxes as geometry
 
 _TO_LUMA_AND_CHROMA = torch.tensor([[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.5, -0.419, -0.081]])
 _NEGLIGIBLE = 20

@@ -13,12 +13,10 @@ from patchcanary.adversary.evasion import evading
 from patchcanary.attacks.presets import Preset
 from patchcanary.attacks.shipped import shipped_patches, starting_patch
 from patchcanary.attacks.training import train_patch
-from patchcanary.core.detector import Detector
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.pixels import resize
-from patchcanary.core.scenes import VICTIM_CONFIDENCE, VICTIM_HEIGHT, Scene, victims_of
-from patchcanary.core.training import Budget, Progress, Run, no_progress
-from patchcanary.core.workspace import Workspace
+from patchcanary.core.progress import Progress, no_progress
+from patchcanary.core.scene import Scene
+from patchcanary.detectors.base import Detector
 from patchcanary.fitting.calibrating import calibrate
 from patchcanary.fitting.probes import CANARY_OPACITY, WOODPECKER_OPACITY, train_canaries, train_woodpeckers
 from patchcanary.fitting.report import FitReport, measure
@@ -38,6 +36,10 @@ from patchcanary.probes.bank import Bank, Canary, spare_classes
 from patchcanary.probes.framing import canary_framing, woodpecker_framing
 from patchcanary.repair.finder import PatchFinder
 from patchcanary.repair.segmenter import SHIPPED_SEGMENTER, Segmenter
+from patchcanary.training.loop import Budget, Run
+from patchcanary.training.tensors import resize
+from patchcanary.training.victims import VICTIM_CONFIDENCE, VICTIM_HEIGHT, victims_of
+from patchcanary.training.workspace import Workspace
 
 MIN_PHOTOS, MIN_VICTIMS = 20, 5
 _SHARES = {"attack": 0.1, "segmenter": 0.1, "canaries": 0.42, "woodpeckers": 0.38, "aware attack": 0.2}

@@ -6,13 +6,14 @@ from pathlib import Path
 import numpy as np
 
 from patchcanary.attacks.generator import load_generator, train_generator
-from patchcanary.core.chance import pick
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.pixels import shrink
-from patchcanary.core.training import Budget, Progress, no_progress
-from patchcanary.core.workspace import Workspace
+from patchcanary.core.progress import Progress, no_progress
 from patchcanary.fitting.textures import crop_of
 from patchcanary.media.photos import digest_of, load_photos
+from patchcanary.ops.pixels import shrink
+from patchcanary.ops.sampling import pick
+from patchcanary.training.loop import Budget
+from patchcanary.training.workspace import Workspace
 
 
 def make_generator(

@@ -11,17 +11,18 @@ from numpy.random import Generator
 from torch import Tensor, nn
 from torch.nn import functional
 
-from patchcanary.core import boxes as geometry
 from patchcanary.core.detections import Predictions, log_odds
-from patchcanary.core.detector import Detector
-from patchcanary.core.packing import predict_packed
-from patchcanary.core.pasting import paste
-from patchcanary.core.picture import LearnedPicture
-from patchcanary.core.training import Run, no_progress, optimise
+from patchcanary.core.progress import no_progress
+from patchcanary.detectors.base import Detector
 from patchcanary.fitting.windows import Sample, TrainingWindows
+from patchcanary.ops import boxes as geometry
 from patchcanary.probes.bank import Canary
 from patchcanary.probes.framing import Framing
 from patchcanary.probes.presence import presence
+from patchcanary.training.forward import predict_packed
+from patchcanary.training.loop import Run, optimise
+from patchcanary.training.pasting import paste
+from patchcanary.training.picture import LearnedPicture
 
 CANARY_BENIGN_WEIGHT, WOODPECKER_BENIGN_WEIGHT = 2.0, 2.5
 # A faint canary lets the patch show through and act on it. An opaque one hides the very thing that should kill it.

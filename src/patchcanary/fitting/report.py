@@ -6,11 +6,11 @@ import numpy as np
 from pydantic import BaseModel
 from torch import Tensor
 
-from patchcanary.core.scenes import Victim
-from patchcanary.core.training import Progress
+from patchcanary.core.progress import Progress
 from patchcanary.evaluation.protocol import CARD, RESTORED_IOU, is_on, trials
 from patchcanary.guard.calibration import photos_needed, photos_to_give, upper_bound
 from patchcanary.guard.guard import Guard
+from patchcanary.training.victims import Victim
 
 
 class FitReport(BaseModel):

@@ -10,12 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from patchcanary.attacks.shipped import shipped_patches
-from patchcanary.core.chance import seeded
-from patchcanary.core.detector import Detector
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.scenes import Scene
-from patchcanary.core.training import Budget, Progress, Run, no_progress, optimise
-from patchcanary.core.workspace import Workspace
+from patchcanary.core.progress import Progress, no_progress
+from patchcanary.core.scene import Scene
+from patchcanary.detectors.base import Detector
 from patchcanary.fitting.album import Album
 from patchcanary.fitting.darkroom import Dice, photographed
 from patchcanary.fitting.sparring import Sparring
@@ -24,6 +22,9 @@ from patchcanary.fitting.textures import Textures
 from patchcanary.media.photos import digest_of, load_photos, look_at, split_photos
 from patchcanary.repair.encoder import load_pretrained
 from patchcanary.repair.segmenter import CELL, Segmenter, SegmenterShape
+from patchcanary.training.loop import Budget, Run, optimise
+from patchcanary.training.tensors import seeded
+from patchcanary.training.workspace import Workspace
 
 _SELF_ATTACK_STEP, _SPARRING_WEIGHT = 0.02, 0.06
 

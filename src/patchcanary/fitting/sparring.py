@@ -4,11 +4,11 @@ import torch
 from numpy.random import Generator
 from torch import Tensor, nn
 
-from patchcanary.core import boxes as geometry
-from patchcanary.core.picture import LearnedPicture
-from patchcanary.core.pixels import resize
 from patchcanary.fitting.darkroom import Dice, pasted, recoloured
 from patchcanary.fitting.studio import SIDE, Studio, worn_on
+from patchcanary.ops import boxes as geometry
+from patchcanary.training.picture import LearnedPicture
+from patchcanary.training.tensors import resize
 
 _WEARERS_EACH, _RATE = 2, 0.01
 _LIFETIMES = 60, 400

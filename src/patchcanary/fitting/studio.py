@@ -5,11 +5,11 @@ import torch
 from numpy.random import Generator
 from torch import Tensor, nn
 
-from patchcanary.core import boxes as geometry
-from patchcanary.core.pixels import resize
 from patchcanary.fitting.album import Album
 from patchcanary.fitting.darkroom import Dice, cropped, pasted, recoloured
 from patchcanary.fitting.textures import Textures
+from patchcanary.ops import boxes as geometry
+from patchcanary.training.tensors import resize
 
 SIDE = 96
 """Of every texture."""

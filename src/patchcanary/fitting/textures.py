@@ -10,11 +10,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from patchcanary.attacks.rendering import Rendering
-from patchcanary.core.chance import pick
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.pixels import Pixels, resize, to_tensor
-from patchcanary.core.scenes import Scene, victims_of
-from patchcanary.core.windows import Window
+from patchcanary.core.scene import Scene
+from patchcanary.ops.pixels import Pixels
+from patchcanary.ops.sampling import pick
+from patchcanary.ops.windows import Window
+from patchcanary.training.tensors import resize, to_tensor
+from patchcanary.training.victims import victims_of
 
 _SIDE = 80
 

@@ -8,13 +8,15 @@ from numpy.random import Generator
 from torch import Tensor
 
 from patchcanary.attacks.placement import Placement
-from patchcanary.core import boxes as geometry
-from patchcanary.core.chance import pick
-from patchcanary.core.pixels import through_jpeg, to_pixels, to_tensor
-from patchcanary.core.scenes import Scene, victims_of
+from patchcanary.core.scene import Scene
 from patchcanary.fitting.textures import Textures, any_rendering, card, cut_out, recolour
 from patchcanary.guard.suspects import CandidateRule
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.pixels import through_jpeg
+from patchcanary.ops.sampling import pick
 from patchcanary.probes.framing import Framing
+from patchcanary.training.tensors import to_pixels, to_tensor
+from patchcanary.training.victims import victims_of
 
 _WORN = Placement(area=(0.16, 0.34), offset=0.07)
 

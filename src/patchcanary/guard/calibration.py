@@ -1,47 +1,47 @@
-"""One scale for the evidence of all checks, and one threshold on it."""
+"""The threshold that holds a guard to its false-alarm rate."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Sequence
 
 from pydantic import BaseModel, Field, FiniteFloat
-from scipy import optimize, stats
 
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.guard.rule import Rule, Scale, scale_for
+from patchcanary.guard.scoring import Rule, Scoring, shipped_scorings
 from patchcanary.media.photos import ASIDE_SHARE, MAX_PHOTOS
 
 CONFIDENCE = 0.9
 MAX_RATE = 0.25
-_LOWEST_THRESHOLD = -4.0
-"""Weaker evidence raises no alarm, however quiet the clean photos were."""
 
 
 class Calibration(BaseModel, frozen=True):
-    """The default is what a detector with no fitted guard gets: a threshold of 0."""
+    """The scoring, and what it gave on clean photos. The default, with no photos, has a threshold of 0."""
 
-    scales: dict[str, Scale] = {}
-    """For each set of checks. Stored, so that a later release's weights cannot upset this guard's thresholds."""
+    scorings: dict[str, Scoring] = Field(default_factory=shipped_scorings)
+    """For each set of checks, by their names joined with commas."""
     false_alarms: float = Field(default=0.02, gt=0, le=MAX_RATE)
     photos: int = Field(default=0, ge=0)
     views: int = Field(default=0, ge=0)
     """How many times each clean photo was checked."""
     clean: dict[str, list[FiniteFloat]] = {}
     """For each set of checks, the highest log-odds of the clean views, in falling order."""
+    lowest_threshold: FiniteFloat = -4.0
+    """Weaker evidence raises no alarm, however quiet the clean photos were."""
 
     def rule(self, checks: tuple[str, ...], rate: float | None = None) -> Rule:
-        return Rule(checks, self.scales.get(",".join(checks)) or scale_for(checks), self.threshold(checks, rate))
+        """How these checks decide, at this false-alarm rate or the guard's own."""
+        return Rule(checks, self.scorings[",".join(checks)], self.threshold(checks, rate))
 
-    def threshold(self, checks: Collection[str], rate: float | None = None) -> float:
+    def threshold(self, checks: Sequence[str], rate: float | None = None) -> float:
         """The lowest whose false-alarm rate is within `rate` at 90% confidence, or else above every clean view."""
         rate = self.false_alarms if rate is None else check_rate(rate)
+        if not self.photos:
+            return 0.0
         scores = self.clean.get(",".join(checks), [])
         allowed = math.floor(allowed_alarms(self.photos, rate) * self.views)
-        if not scores:
-            return 0.0
-        return max(scores[allowed] + 1e-3 if allowed < len(scores) else -math.inf, _LOWEST_THRESHOLD)
+        return max(scores[allowed] + 1e-3 if allowed < len(scores) else -math.inf, self.lowest_threshold)
 
     def require_support(self, rate: float) -> None:
-        """A rate no stricter than the guard's own is as well founded as that."""
+        """Raise if there were too few photos for this rate. One no stricter than the guard's own always passes."""
         if self.photos < photos_needed(rate) and (rate < self.false_alarms or not self.photos):
             photos = photos_to_give(rate)
             advice = f"on {photos} or more" + ", with --max-photos" * (photos > MAX_PHOTOS)
@@ -52,6 +52,7 @@ class Calibration(BaseModel, frozen=True):
 
 
 def check_rate(rate: float) -> float:
+    """The rate, if it is one that a guard can be set for."""
     if not 0 < rate <= MAX_RATE:
         raise PatchcanaryError(f"the false-alarm rate must be above 0 and at most {MAX_RATE}: for 2%, give 0.02")
     return rate
@@ -59,13 +60,16 @@ def check_rate(rate: float) -> float:
 
 def upper_bound(alarms: float, photos: int) -> float:
     """Clopper-Pearson. A photo counts once however often it was checked, so `alarms` may be fractional."""
-    return float(stats.beta.ppf(CONFIDENCE, alarms + 1, photos - alarms)) if alarms < photos else 1.0
+    from scipy.special import betaincinv
+
+    return float(betaincinv(alarms + 1, photos - alarms, CONFIDENCE)) if alarms < photos else 1.0
 
 
 def allowed_alarms(photos: int, rate: float) -> float:
-    if upper_bound(0, photos) >= rate:
-        return 0.0
-    return float(optimize.brentq(lambda alarms: upper_bound(alarms, photos) - rate, 0, photos))
+    """The most alarms, as a fraction, whose `upper_bound` is within `rate`."""
+    from scipy.special import bdtrik
+
+    return float(bdtrik(1 - CONFIDENCE, photos, rate)) if photos >= photos_needed(rate) else 0.0
 
 
 def photos_needed(rate: float) -> int:
@@ -74,5 +78,5 @@ def photos_needed(rate: float) -> int:
 
 
 def photos_to_give(rate: float) -> int:
-    """To `fit`, which trains on the rest."""
+    """How many `fit` needs for that, since it trains on the rest."""
     return math.ceil(photos_needed(rate) / ASIDE_SHARE)

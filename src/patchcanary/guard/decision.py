@@ -3,90 +3,100 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
-from scipy.special import expit
+import numpy as np
 
-from patchcanary.core import boxes as geometry
-from patchcanary.core.detections import Detections, as_box
-from patchcanary.core.verdict import Finding, Lead, Verdict
-from patchcanary.guard.evidence import REPAIR, Evidence, Examination, Inquiry
-from patchcanary.guard.lineup import FAR_SURER
-from patchcanary.guard.rule import Rule
+from patchcanary.core.detections import Detections, probability
+from patchcanary.core.verdict import Candidate, Finding, Verdict
+from patchcanary.guard.checks import CANARY, REPAIR, WOODPECKER
+from patchcanary.guard.evidence import Evidence
+from patchcanary.guard.experiments import CONTROL, LOOK
+from patchcanary.guard.scoring import Rule
+from patchcanary.guard.suspects import Frame
+from patchcanary.guard.wearers import one_for_each_wearer
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.boxes import as_box
 from patchcanary.repair.fillers import Filler
 from patchcanary.repair.regions import Region
 from patchcanary.repair.removal import Removal
 
-_PART_OF = 0.8
+Weighed = Sequence[tuple[Evidence, float]]
+"""Evidence, each with its log-odds over the threshold."""
 
 
-def decide(examination: Examination, rule: Rule, filler: Filler) -> Verdict:
-    scene, checks, weighed = examination.scene, rule.checks, rule.weigh(examination)
-    alarms = [(float(expit(odds)), inquiry) for odds, inquiry in weighed if odds > 0]
-    alarms = [(score, it) for score, it in alarms if not _rides_along(it, [other for _, other in alarms])]
-    detections = _with_restored(scene.detections, [it for _, it in weighed], [it for _, it in alarms])
-    patches = _patches([it for _, it in alarms]) if REPAIR in checks else []
+def weigh(evidence: Sequence[Evidence], rule: Rule) -> list[tuple[Evidence, float]]:
+    """The evidence in which some check saw something, once for each wearer and strongest first."""
+    odds = {id(it): value for it in evidence if (value := rule.odds(it)) is not None}
+    kept = one_for_each_wearer([it for it in evidence if id(it) in odds], list(odds.values()))
+    return [(it, odds[id(it)]) for it in kept]
+
+
+def decide(frame: Frame, weighed: Weighed, rule: Rule, filler: Filler, confidence: float) -> Verdict:
+    """Found with a cause is attacked and restored. Found with none is clean, and given back as missed."""
+    scene = frame.scene
+    alarms = _one_for_each_patch([(it, odds) for it, odds in weighed if odds > 0], frame)
+    detections = _with_restored(frame, [it for it, _ in alarms])
+    patches = [patch for it, _ in alarms for patch in _patches_of(it)] if REPAIR in rule.checks else []
     return Verdict(
         status="attacked" if alarms else "clean",
-        score=float(expit(weighed[0][0])) if weighed else 0.0,
-        checks=checks,
+        score=probability(weighed[0][1]) if weighed else 0.0,
+        checks=rule.checks,
         detections=scene.in_source(detections),
-        findings=tuple(
-            Finding(check, score, as_box(scene.to_source(_strongest(inquiry.of(check)).box)))
-            for score, inquiry in alarms
-            for check in inquiry.positive
-        ),
-        suspects_skipped=examination.suspects_skipped,
-        leads=tuple(Lead(as_box(scene.to_source(_wearer(it))), odds, it.positive) for odds, it in weighed),
+        missed=scene.in_source(_missed(frame, [it for it, odds in weighed if odds <= 0], detections, confidence)),
+        findings=tuple(_finding(it, odds, rule) for it, odds in alarms),
+        candidates=tuple(Candidate(as_box(scene.to_source(it.box)), odds, rule.signs(it)) for it, odds in weighed),
         removal=Removal([it.with_box(scene.to_source(it.box)) for it in patches], filler) if patches else None,
     )
 
 
-def _rides_along(inquiry: Inquiry, alarms: Sequence[Inquiry]) -> bool:
-    """A fragile patch fails in any window, so a fainter mask on its wearer seems to bring the wearer back too."""
-    surer = (it for it in alarms if it.suspect.from_mask and it.heat > inquiry.heat + FAR_SURER)
-    wearers = geometry.stack(_wearer(it) for it in surer)
-    own = _wearer(inquiry)[None]
-    # A small window shows only a part of the wearer.
-    same = geometry.iou(own, wearers).ge(0.5) | geometry.ioa(own, wearers).ge(_PART_OF)
-    return inquiry.suspect.from_mask and bool(same.any())
+def _one_for_each_patch(alarms: Weighed, frame: Frame) -> Weighed:
+    """The upper half of a wearer is not a second wearer of the same patch. The largest box stands for them."""
+    patches = geometry.stack(it.suspect.patch.box for it, _ in alarms)
+    areas = [float(geometry.areas(it.box)) for it, _ in alarms]
+    overlaps = frame.settings.overlaps
+    groups = geometry.cluster(patches, areas, overlap=overlaps.partly_seen, inside=overlaps.worn)
+    return [(alarms[group[0]][0], max(alarms[index][1] for index in group)) for group in sorted(groups, key=min)]
 
 
-def _strongest(evidence: Sequence[Evidence]) -> Evidence:
-    return max(evidence, key=lambda it: it.value)
+def _finding(evidence: Evidence, odds: float, rule: Rule) -> Finding:
+    signs = rule.signs(evidence)
+    check = next(check for check in (REPAIR, WOODPECKER, CANARY) if check in signs)
+    scene = evidence.frame.scene
+    return Finding(
+        check, probability(odds), as_box(scene.to_source(geometry.clip(evidence.suspect.patch.box, *scene.shape)))
+    )
 
 
-def _sightings(inquiries: Sequence[Inquiry]) -> list[Evidence]:
-    seen = (it for inquiry in inquiries for it in inquiry.evidence.values() if len(it.appeared))
-    return sorted(seen, key=lambda it: -float(it.appeared.scores))
+def _with_restored(frame: Frame, alarms: Sequence[Evidence]) -> Detections:
+    """The detector's own objects, less those that a repair disproved, and each wearer."""
+    detections = frame.scene.detections
+    kept = np.ones(len(detections), bool)
+    kept[[index for it in alarms for outcome in it.outcomes for index in outcome.disproved]] = False
+    detections = detections.where(kept)
+    for wearer in (it.sighting() for it in alarms):
+        if len(wearer):
+            detections += replace(wearer, restored=np.array([True]))
+    return detections
 
 
-def _wearer(inquiry: Inquiry) -> torch.Tensor:
-    return next((it.appeared.boxes[0] for it in _sightings([inquiry])), inquiry.suspect.box)
+def _missed(frame: Frame, unexplained: Sequence[Evidence], reported: Detections, confidence: float) -> Detections:
+    """Objects that two looks agree on, and that the verdict does not hold already."""
+    overlaps, least = frame.settings.overlaps, max(frame.settings.looks.missed_score, confidence)
+    missed = Detections.none(reported.class_names)
+    for evidence in unexplained:
+        if sum(value > least for value in evidence.values(LOOK, REPAIR, CONTROL)) < 2:
+            continue
+        sighting, known = evidence.sighting(), (reported + missed).only(frame.protected).boxes
+        if not geometry.duplicates(sighting.boxes, known, overlap=overlaps.same, inside=overlaps.part).any():
+            missed += sighting
+    return missed
 
 
-def _with_restored(detections: Detections, inquiries: Sequence[Inquiry], alarms: Sequence[Inquiry]) -> Detections:
-    """Add what appeared at the place of an alarm, once each, and drop the wrong classes that it had been given."""
-    if not alarms:
-        return detections
-    places = geometry.stack(alarm.suspect.patch.box for alarm in alarms)
-    sightings = [it for it in _sightings(inquiries) if geometry.ioa(places, it.appeared.boxes).max() >= 0.5]
-    boxes = geometry.stack(it.appeared.boxes[0] for it in sightings)
-    # The box that agrees most with the other sightings goes first.
-    support = (geometry.iou(boxes, boxes) * torch.tensor([float(it.appeared.scores) for it in sightings])).sum(1)
-    kept, restored = torch.ones(len(detections), dtype=torch.bool), Detections.none(detections.class_names)
-    for it in (sightings[index] for index in support.argsort(descending=True)):
-        kept[list(it.disproved)] = False
-        same_patch = geometry.ioa(it.box[None], restored.boxes)[0] >= 0.7
-        if not geometry.explained(it.appeared.boxes, restored.boxes) and not same_patch.any():
-            restored += replace(it.appeared, restored=torch.tensor([True]))
-    return detections.where(kept) + restored
-
-
-def _patches(alarms: Sequence[Inquiry]) -> list[Region]:
-    """The masks at an alarm. A guessed patch is taken out only where its filling worked and no mask is near."""
-    patches = [it.suspect.patch for it in alarms if it.suspect.from_mask]
-    for it in alarms:
-        near = geometry.ioa(geometry.stack(patch.box for patch in patches), it.suspect.box[None]) >= 0.4
-        if not it.suspect.from_mask and REPAIR in it.positive and not near.any():
-            patches.append(it.suspect.patch)
-    return patches
+def _patches_of(evidence: Evidence) -> list[Region]:
+    """The wearer's patch, and other masks on them that are about as sure. A guess goes only if its filling worked."""
+    frame, patch, settings = evidence.frame, evidence.suspect.patch, evidence.frame.settings
+    if not evidence.suspect.has_mask:
+        return [patch] if max(evidence.values(REPAIR)) > evidence.own_score() + settings.causes.clear_gain else []
+    least = max(patch.probability - settings.masks.same_attack, settings.masks.sure)
+    others = [it for it in frame.masks if it is not patch and it.probability > least]
+    inside = geometry.ioa(geometry.stack(it.box for it in others), evidence.box[None])[:, 0]
+    return [patch, *(it for it, share in zip(others, inside, strict=True) if share >= settings.overlaps.part)]

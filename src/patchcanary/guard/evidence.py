@@ -1,110 +1,128 @@
-"""What the checks observe, before it is weighed."""
+"""What is known of one suspect, and the features that the scoring reads from it."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from torch import Tensor
+import numpy as np
 
 from patchcanary.core.detections import Detections
-from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.scenes import Scene
-from patchcanary.guard.suspects import Suspect
-from patchcanary.probes.bank import CANARIES_PER_SUSPECT
+from patchcanary.guard.checks import CANARY, CHECKS, REPAIR, WOODPECKER
+from patchcanary.guard.experiments import CONTROL, LOOK, Outcome
+from patchcanary.guard.suspects import Frame, Suspect
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.boxes import Floats
+from patchcanary.ops.windows import Window
+from patchcanary.repair.regions import mean_probability
 
-CANARY, WOODPECKER, REPAIR = CHECKS = ("canary", "woodpecker", "repair")
-Step = tuple[str, int]
-"""A check, and which of its experiments on one suspect."""
-
-_EXPERIMENTS = {CANARY: CANARIES_PER_SUSPECT, WOODPECKER: 1, REPAIR: 2}
-_HEALTHY_CANARY, _FAINT_CANARY, _CLEAR_GAIN = -3.0, -1.0, 0.1
-WARM = 0.3
-"""Less heat tells nothing, so an attacker who fools the segmenter gains little on an ordinary weak box."""
-_BETTER_REPAIR = 0.7
+Features = dict[str, float]
 
 
-def parse_checks(checks: str | Iterable[str]) -> tuple[str, ...]:
-    """From "woodpecker, canary" or a list to names in their standing order."""
-    names = {name.strip().lower() for name in (checks.split(",") if isinstance(checks, str) else checks)} - {""}
-    if not names or names - set(CHECKS):
-        unknown = ", ".join(sorted(names - set(CHECKS)))
-        raise PatchcanaryError(f"there is no check {unknown!r}: choose from {','.join(CHECKS)}")
-    return tuple(check for check in CHECKS if check in names)
-
-
-def first_steps(checks: Collection[str]) -> list[Step]:
-    """What every suspect gets. Beside a repair, the probes weigh too little to change who is in doubt."""
-    return [(REPAIR, 0)] if REPAIR in checks else [(check, 0) for check in (WOODPECKER, CANARY) if check in checks]
-
-
-def further_steps(checks: Collection[str]) -> list[Step]:
-    steps = [(check, turn) for check in CHECKS if check in checks for turn in range(_EXPERIMENTS[check])]
-    return [step for step in steps if step not in first_steps(checks)]
-
-
-@dataclass(frozen=True)
+@dataclass
 class Evidence:
-    """The outcome of one experiment on the detector."""
+    """One suspect's outcomes. `first` are of the looks that every suspect gets, and `further` of the second round."""
 
-    check: str
-    value: float
-    """A canary's lost log-odds, or the gain in the score of an object."""
-    box: Tensor
-    """Where the probe or the filling was."""
-    appeared: Detections = field(default_factory=Detections.none)
-    """The protected object that the experiment brought out."""
-    disproved: tuple[int, ...] = ()
-    """Indices of the frame's detections that were this object under a wrong class."""
-
-
-@dataclass(frozen=True)
-class Inquiry:
-    """All that is known of one suspect."""
-
+    frame: Frame
     suspect: Suspect
-    heat: float
-    """The segmenter's mean belief in its patch."""
-    in_the_open: float
-    """The share of that patch which lies on no detected object."""
-    evidence: dict[Step, Evidence] = field(default_factory=dict)
-    close_heat: float = 0.0
-    """As `heat`, in a close-up."""
-
-    def of(self, check: str) -> list[Evidence]:
-        return [it for it in self.evidence.values() if it.check == check]
+    first: list[Outcome] = field(default_factory=list)
+    further: list[Outcome] = field(default_factory=list)
+    crop_probability: float = 0.0
+    """The segmenter's mean belief in the patch, in a crop around it."""
+    screened: Features = field(default_factory=dict)
+    """The features as they were after the first round."""
 
     @property
-    def death(self) -> float:
-        """The canaries' mean lost log-odds. One that was not tried counts as healthy."""
-        values = [max(it.value, _HEALTHY_CANARY) for it in self.of(CANARY)]
-        return fmean(values + [_HEALTHY_CANARY] * (_EXPERIMENTS[CANARY] - len(values)))
+    def outcomes(self) -> list[Outcome]:
+        """Of both rounds."""
+        return self.first + self.further
 
-    def revival(self, check: str) -> float:
-        """The score of the object that came back, mostly by the better try. A faint passer-by would gain too."""
-        worse, better = sorted([0.0, 0.0, *(float(it.appeared.scores.sum()) for it in self.of(check))])[-2:]
-        return better if _EXPERIMENTS[check] == 1 else _BETTER_REPAIR * better + (1 - _BETTER_REPAIR) * worse
+    def values(self, *kinds: str) -> list[float]:
+        """The values of the outcomes of these kinds."""
+        return [it.value for it in self.outcomes if it.kind in kinds]
+
+    def sighting(self) -> Detections:
+        """The one object that the experiments agree on, with its best score; or none."""
+        return agreed_sighting(self.outcomes, self.frame.settings.overlaps.voters)
 
     @property
-    def positive(self) -> tuple[str, ...]:
+    def box(self) -> Floats:
+        """The (4,) box of the sighting, or else of the suspect."""
+        sighting = self.sighting()
+        return sighting.boxes[0] if len(sighting) else self.suspect.box
+
+    def own_score(self) -> float:
+        """The score that the detector's own pass gave to this object."""
+        weak = self.frame.weak
+        same = geometry.iou(weak.boxes, self.box[None])[:, 0] >= self.frame.settings.overlaps.voters
+        return float(weak.scores[same].max(initial=0))
+
+    def canary_loss(self) -> float:
+        """The canaries' mean lost log-odds. With none tried, they count as healthy."""
+        healthy, dead = self.frame.settings.causes.canary_loss
+        return fmean([min(max(value, healthy), dead) for value in self.values(CANARY)] or [healthy])
+
+    def signs(self) -> tuple[str, ...]:
         """The checks that saw something. With none there is no alarm, however sure the mask."""
-        saw = {check: any(it.value > _CLEAR_GAIN for it in self.of(check)) for check in (WOODPECKER, REPAIR)}
-        return tuple(check for check in CHECKS if saw.get(check, self.death > _FAINT_CANARY))
+        settings = self.frame.settings.causes
+        clear = self.own_score() + settings.clear_gain
+        saw = {
+            CANARY: self.canary_loss() > settings.canary_lost,
+            WOODPECKER: any(value > clear for value in self.values(WOODPECKER)),
+            REPAIR: any(value > clear for value in self.values(REPAIR, LOOK)),
+        }
+        return tuple(check for check in CHECKS if saw[check])
 
-    @property
-    def cues(self) -> tuple[float, ...]:
-        """None is negative, so a check that an attacker has silenced, or one not yet run, cancels no other."""
-        return (
-            (self.death - _HEALTHY_CANARY) / 5,
-            self.revival(WOODPECKER),
-            self.revival(REPAIR),
-            max(self.heat - WARM, 0),
-            max(self.close_heat - WARM, 0),
-            self.in_the_open,
-        )
+    def features(self) -> Features:
+        """What the scoring weighs. An experiment that was not run gives 0."""
+        return self._of_looks() | self._of_causes() | self._of_place()
+
+    def _of_looks(self) -> Features:
+        scores = self.values(LOOK, REPAIR, CONTROL) or [0.0]
+        return {"best_look": max(scores), "mean_look": fmean(scores), "own_score": self.own_score()}
+
+    def _of_causes(self) -> Features:
+        frame, settings = self.frame, self.frame.settings
+        repairs, controls = self.values(REPAIR), self.values(CONTROL)
+        changed = [it.value for it in self.further if it.kind == LOOK]
+        in_frame = 0.0
+        if frame.patch_map is not None:
+            everything = Window(geometry.whole(*frame.scene.shape), *frame.scene.shape)
+            in_frame = mean_probability(frame.patch_map, self.suspect.patch.grown(settings.masks.core), everything)
+        return {
+            "canary_loss": self.canary_loss() - settings.causes.canary_loss[0],
+            "woodpecker": max(self.values(WOODPECKER), default=0.0),
+            "repair": fmean(repairs or [0.0]),
+            "repair_gain": max(repairs[-1] - controls[-1], 0.0) if controls else 0.0,
+            "look_gain": max(max(changed) - controls[-1], 0.0) if controls and changed else 0.0,
+            "patch_probability": max(in_frame - settings.masks.lowest, 0.0),
+            "crop_probability": max(self.crop_probability - settings.masks.lowest, 0.0),
+        }
+
+    def _of_place(self) -> Features:
+        """Detectors honestly miss what is small, or behind someone else, or cut by the border."""
+        frame, box = self.frame, self.box
+        height, width = frame.scene.shape
+        borders = np.abs(box - geometry.whole(height, width)) < 0.01 * max(height, width)
+        others = frame.scene.detections.where(~frame.scene.detections.is_of(frame.protected))
+        in_place = geometry.iou(others.boxes, box[None])[:, 0] >= frame.settings.overlaps.same
+        return {
+            "size": float(np.log(max(geometry.sizes(box).max(), 1) / max(height, width))),
+            "tallness": float(np.log(max(box[3] - box[1], 1) / max(box[2] - box[0], 1))),
+            "uncovered": 1 - frame.covered(self.suspect.patch.box),
+            "crowded": min(float(geometry.ioa(box[None], frame.seen).sum()), 1.0),
+            "at_border": float(borders.mean()),
+            "other_class": float(others.scores[in_place].max(initial=0)),
+        }
 
 
-@dataclass(frozen=True)
-class Examination:
-    scene: Scene
-    inquiries: Sequence[Inquiry]
-    suspects_skipped: int
+def agreed_sighting(outcomes: Sequence[Outcome], overlap: float) -> Detections:
+    """The mean of the sightings around the one that has most support from the others, with their best score."""
+    sightings = [it.sighting for it in outcomes if len(it.sighting)]
+    if len(sightings) < 2:
+        return sightings[0] if sightings else Detections.none()
+    boxes, scores = np.concatenate([it.boxes for it in sightings]), np.concatenate([it.scores for it in sightings])
+    overlaps = geometry.iou(boxes, boxes)
+    # By area too, since a window that cuts a person short shows only a part of them.
+    leader = ((overlaps * scores).sum(1) * np.sqrt(geometry.areas(boxes))).argmax()
+    box = np.average(boxes, axis=0, weights=scores * (overlaps[leader] >= overlap))
+    return Detections.of(box, [scores.max()], sightings[leader].class_ids, sightings[leader].class_names)

@@ -2,34 +2,37 @@
 
 import hashlib
 import json
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors
-import safetensors.torch
+import safetensors.numpy
+from numpy.typing import NDArray
 from pydantic import BaseModel, Field
-from torch import Tensor
 
-from patchcanary.core.detector import Detector
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import write_atomically
+from patchcanary.detectors.base import Detector
 from patchcanary.guard.calibration import Calibration
 from patchcanary.guard.examiner import Examiner
 from patchcanary.guard.fingerprint import Fingerprint
-from patchcanary.guard.suspects import CandidateRule, Glance
+from patchcanary.guard.migration import from_format_1
+from patchcanary.guard.settings import GuardSettings
 from patchcanary.probes.bank import Bank, Canary
 from patchcanary.probes.framing import Framing
-from patchcanary.repair.finder import PatchFinder
-from patchcanary.repair.segmenter import Segmenter, SegmenterShape
+from patchcanary.repair.segmenter import Segmenter, SegmenterWeights
 
-FORMAT = 1
+FORMAT = 2
+_SEGMENTER = "segmenter."
 
-log = logging.getLogger(__name__)
+Arrays = dict[str, NDArray[Any]]
 
 
 class DetectorRecord(BaseModel, frozen=True):
+    """The detector that a guard was fitted for, and the settings that its false-alarm rate was set at."""
+
     name: str
     class_names: tuple[str, ...]
     size: int = Field(ge=64, le=4096)
@@ -39,16 +42,17 @@ class DetectorRecord(BaseModel, frozen=True):
 
 
 class Header(BaseModel, frozen=True):
+    """Everything in a guard file but its arrays."""
+
     format: int = FORMAT
     detector: DetectorRecord
     protect: tuple[str, ...] = Field(min_length=1)
-    candidates: CandidateRule
-    glance: Glance | None
+    settings: GuardSettings
     canaries: tuple[str, ...]
     woodpeckers: int = Field(ge=0)
     canary_framing: Framing
     woodpecker_framing: Framing
-    segmenter: SegmenterShape
+    segmenter_size: int = Field(ge=64, le=2048)
     fingerprint_side: int = Field(ge=192, le=640)
     calibration: Calibration
     measured: dict[str, Any] = {}
@@ -57,13 +61,16 @@ class Header(BaseModel, frozen=True):
 
 @dataclass(frozen=True)
 class GuardFile:
+    """A guard as it is stored: all but the detector."""
+
     header: Header
     bank: Bank
-    segmenter: Segmenter
+    segmenter: SegmenterWeights
     fingerprint: Fingerprint
 
     @classmethod
     def of(cls, examiner: Examiner, calibration: Calibration, measured: dict[str, Any]) -> "GuardFile":
+        """The file for an examiner that has probes."""
         detector, bank = examiner.detector, examiner.bank
         assert bank is not None
         fingerprint = Fingerprint.take(detector)
@@ -76,85 +83,87 @@ class GuardFile:
         )
         header = Header(
             detector=record,
-            protect=tuple(detector.class_names[class_id] for class_id in examiner.protected),
-            candidates=examiner.candidates,
-            glance=examiner.glance,
+            protect=tuple(dict.fromkeys(detector.class_names[class_id] for class_id in examiner.protected)),
+            settings=examiner.settings,
             canaries=tuple(canary.label for canary in bank.canaries),
             woodpeckers=len(bank.woodpeckers),
             canary_framing=bank.canary_framing,
             woodpecker_framing=bank.woodpecker_framing,
-            segmenter=examiner.finder.segmenter.shape,
+            segmenter_size=examiner.segmenter.weights.size,
             fingerprint_side=fingerprint.side,
             calibration=calibration,
             measured=measured,
         )
-        return cls(header, bank, examiner.finder.segmenter, fingerprint)
+        return cls(header, bank, examiner.segmenter.weights, fingerprint)
 
     def examiner_for(self, detector: Detector) -> Examiner:
+        """This guard on a detector. The size and confidence are the user's if they gave any, and else the file's."""
         header = self.header
-        size = detector.size if detector.fixed_shape else header.detector.size
-        if size != header.detector.size:
-            log.warning("This guard's false-alarm rate was set at a size of %d, not %d", header.detector.size, size)
-        detector = detector.with_settings(size=size, confidence=header.detector.confidence)
-        protected, finder = detector.class_ids(header.protect), PatchFinder(self.segmenter, detector)
-        return Examiner(detector, protected, finder, self.bank, header.candidates, header.glance)
+        detector = detector.with_defaults(size=header.detector.size, confidence=header.detector.confidence)
+        segmenter = Segmenter(self.segmenter, detector.runtime)
+        return Examiner(detector, detector.class_ids(header.protect), segmenter, self.bank, header.settings)
+
+    def is_calibrated_for(self, detector: Detector) -> bool:
+        """Whether the false-alarm rate was set at the size and confidence that this detector has."""
+        record = self.header.detector
+        return detector.size == record.size and abs(detector.confidence - record.confidence) < 1e-6
 
     def write(self, path: Path) -> None:
         """Atomic, and readable by its owner alone: whoever has the probes can train against them."""
-        tensors = {
-            "fingerprint.scenes": self.fingerprint.scenes,
+        pictures = {f"canary.{index}": canary.picture for index, canary in enumerate(self.bank.canaries)}
+        pictures |= {f"woodpecker.{index}": picture for index, picture in enumerate(self.bank.woodpeckers)}
+        arrays: Arrays = {
+            "fingerprint.scenes": self.fingerprint.scenes.transpose(0, 3, 1, 2),
             "fingerprint.answers": self.fingerprint.answers,
-            **{f"canary.{index}": _bytes(canary.picture) for index, canary in enumerate(self.bank.canaries)},
-            **{f"woodpecker.{index}": _bytes(picture) for index, picture in enumerate(self.bank.woodpeckers)},
-            **{f"segmenter.{name}": value for name, value in self.segmenter.tensors().items()},
+            **{name: picture.transpose(2, 0, 1) for name, picture in pictures.items()},
+            **{_SEGMENTER + name: value for name, value in self.segmenter.arrays.items()},
         }
-        tensors = {name: value.contiguous() for name, value in tensors.items()}
+        arrays = {name: np.asarray(value, order="C") for name, value in arrays.items()}
         text = self.header.model_dump_json()
-        metadata = {"patchcanary": text, "sha256": _checksum(text, tensors)}
-        write_atomically(path, safetensors.torch.save(tensors, metadata), private=True)
+        metadata = {"patchcanary": text, "sha256": _checksum(text, arrays)}
+        write_atomically(path, safetensors.numpy.save(arrays, metadata), private=True)
 
     @classmethod
     def read(cls, path: Path) -> "GuardFile":
+        """A file of this or an earlier format."""
         if not path.is_file():
             raise PatchcanaryError(f"there is no guard file {path}: make one with `patchcanary fit`")
         try:
-            with safetensors.safe_open(path, "pt") as file:
+            with safetensors.safe_open(path, "np") as file:
                 metadata = file.metadata()
-                if json.loads(metadata["patchcanary"])["format"] > FORMAT:
+                header = json.loads(metadata["patchcanary"])
+                if header["format"] > FORMAT:
                     raise PatchcanaryError(f"{path} is from a newer patchcanary: upgrade to read it")
-                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-            if metadata["sha256"] != _checksum(metadata["patchcanary"], tensors):
+                arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            if metadata["sha256"] != _checksum(metadata["patchcanary"], arrays):
                 raise ValueError("wrong checksum")
-            return cls._assemble(Header.model_validate_json(metadata["patchcanary"]), tensors)
+            return cls._assemble(Header(**from_format_1(header) if header["format"] == 1 else header), arrays)
         except OSError as error:
             raise PatchcanaryError(f"cannot read {path}: a guard file is readable by its owner alone") from error
-        except (KeyError, TypeError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
+        except (KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
             raise PatchcanaryError(
                 f"{path} is damaged or is not a guard file: copy it again, or make one with `patchcanary fit`"
             ) from error
 
     @classmethod
-    def _assemble(cls, header: Header, tensors: dict[str, Tensor]) -> "GuardFile":
+    def _assemble(cls, header: Header, arrays: Arrays) -> "GuardFile":
+        def channels_last(name: str) -> NDArray[np.uint8]:
+            return np.ascontiguousarray(np.moveaxis(arrays[name], -3, -1))
+
         bank = Bank(
-            [Canary(label, tensors[f"canary.{index}"] / 255) for index, label in enumerate(header.canaries)],
-            [tensors[f"woodpecker.{index}"] / 255 for index in range(header.woodpeckers)],
+            [Canary(label, channels_last(f"canary.{index}")) for index, label in enumerate(header.canaries)],
+            [channels_last(f"woodpecker.{index}") for index in range(header.woodpeckers)],
             header.canary_framing,
             header.woodpecker_framing,
         )
-        prefix = "segmenter."
-        weights = {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
-        fingerprint = Fingerprint(
-            tensors["fingerprint.scenes"], tensors["fingerprint.answers"], header.fingerprint_side
-        )
-        return cls(header, bank, Segmenter.from_tensors(header.segmenter, weights), fingerprint)
+        weights = {name.removeprefix(_SEGMENTER): it for name, it in arrays.items() if name.startswith(_SEGMENTER)}
+        scenes, answers = channels_last("fingerprint.scenes"), arrays["fingerprint.answers"]
+        fingerprint = Fingerprint(scenes, answers, header.fingerprint_side)
+        return cls(header, bank, SegmenterWeights(weights, header.segmenter_size), fingerprint)
 
 
-def _bytes(picture: Tensor) -> Tensor:
-    return picture.mul(255).round().byte()
-
-
-def _checksum(text: str, tensors: dict[str, Tensor]) -> str:
+def _checksum(text: str, arrays: Arrays) -> str:
     digest = hashlib.sha256(text.encode())
-    for name in sorted(tensors):
-        digest.update(name.encode() + tensors[name].numpy().tobytes())
+    for name in sorted(arrays):
+        digest.update(name.encode() + arrays[name].tobytes())
     return digest.hexdigest()

@@ -2,16 +2,14 @@
 
 from dataclasses import dataclass
 
+import cv2
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn import functional
 
-from patchcanary.core import boxes as geometry
-from patchcanary.core.detections import log_odds
-from patchcanary.core.detector import Detector
-from patchcanary.core.pasting import paste
-from patchcanary.core.pixels import GREY
+from patchcanary.core.detections import log_odds, probability
+from patchcanary.detectors.base import Detector
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.boxes import Floats
+from patchcanary.ops.pixels import GREY, Pixels, paste
 from patchcanary.probes.bank import Bank
 from patchcanary.probes.presence import presence
 
@@ -23,54 +21,64 @@ _FAINTEST = 1e-7
 
 @dataclass(frozen=True)
 class Fingerprint:
-    scenes: Tensor
-    """(S, 3, H, W) uint8. Stored, so that no later change to a random generator can alter them."""
-    answers: Tensor
+    """A detector's answers to a few generated scenes."""
+
+    scenes: Pixels
+    """(S, H, W, 3). Stored, so that no later change to a random generator can alter them."""
+    answers: Floats
     """(S, classes): the log-odds of each class's best box."""
     side: int
     """Of the grey square around each scene. As large as a fixed export's input, since padding sways answers."""
 
     @classmethod
     def take(cls, detector: Detector, side: int | None = None) -> "Fingerprint":
+        """Show the scenes to a detector."""
         rng, side = np.random.default_rng(0), side or min(max(detector.size, 256), 640)
-        noise = [torch.from_numpy(rng.standard_normal((_SCENES, 3, cells, cells))) for cells in (3, 6, 12, 24)]
-        layers = [functional.interpolate(layer, _STORED_SIDE, mode="bicubic") for layer in noise]
-        scenes = torch.stack(layers).sum(0).sigmoid().mul(255).byte()
+
+        def noise(cells: int) -> Floats:
+            return cv2.resize(
+                rng.standard_normal((cells, cells, 3)), (_STORED_SIDE,) * 2, interpolation=cv2.INTER_CUBIC
+            )
+
+        fields = np.stack([sum(map(noise, (3, 6, 12, 24))) for _ in range(_SCENES)])
+        scenes = (255 / (1 + np.exp(-fields))).astype(np.uint8)
         return cls(scenes, _answers(detector, scenes, side), side)
 
     def matches(self, detector: Detector) -> bool:
+        """Whether this detector answers much the same."""
         alike = detector.fixed_shape in (None, (self.side, self.side))
-        distance = float((_answers(detector, self.scenes, self.side) - self.answers).abs().mean())
+        distance = float(np.abs(_answers(detector, self.scenes, self.side) - self.answers).mean())
         return distance <= (_TOLERANCE if alike else _TOLERANCE_AT_ANOTHER_SIZE)
 
 
 def identity(detector: Detector) -> tuple[object, ...]:
     """Tells whether a job that is being resumed still has the same detector."""
     settings = detector.size, detector.confidence, detector.fixed_shape, detector.nms_iou, detector.class_names
-    return *settings, Fingerprint.take(detector, 256).answers.mul(10).round().int().tolist()
+    return *settings, (10 * Fingerprint.take(detector, 256).answers).round().astype(int).tolist()
 
 
-@torch.no_grad()
 def unseen_canaries(detector: Detector, bank: Bank) -> list[str]:
     """The canaries that the detector misses on plain backgrounds, where nothing should harm them."""
     side, probe = bank.canary_framing.window or _SHOWN_SIDE, bank.canary_framing.probe
-    backgrounds = [torch.full((3, side, side), grey) for grey in (0.2, 0.4, 0.6)]
-    places = geometry.around(torch.full((len(backgrounds), 2), side / 2), probe)
+    backgrounds = [np.full((side, side, 3), grey, np.uint8) for grey in (51, 102, 153)]
+    place = geometry.around(np.full(2, side / 2, np.float32), probe)
+    shown = [paste(image, canary.picture, place) for canary in bank.canaries for image in backgrounds]
+    answers = iter(detector.on_windows(shown))
     missed = []
     for canary in bank.canaries:
-        predictions = detector(torch.stack([paste(image, canary.picture, places[0]) for image in backgrounds]))
-        odds = presence(predictions, places, torch.tensor(detector.class_ids([canary.label]) * len(places)))
-        if odds.max().sigmoid() <= detector.confidence:
+        class_id = detector.class_id(canary.label)
+        own = [next(answers) for _ in backgrounds]
+        odds = max(presence(it.boxes, it.scores[:, class_id], place).max(initial=-np.inf) for it in own)
+        if probability(odds) <= detector.confidence:
             missed.append(canary.label)
     return missed
 
 
-@torch.no_grad()
-def _answers(detector: Detector, scenes: Tensor, side: int) -> Tensor:
+def _answers(detector: Detector, scenes: Pixels, side: int) -> Floats:
     height, width = (max(min(length, side), _SHOWN_SIDE) for length in detector.fixed_shape or (side, side))
     # On the grid of the coarsest cells, whatever the square's size.
-    corner = (torch.tensor([width, height]) - _SHOWN_SIDE) // 64 * 32
-    shown, grey = torch.cat([corner, corner + _SHOWN_SIDE]).float(), torch.full((3, height, width), GREY)
-    found = (detector(paste(grey, scene / 255, shown)[None])[0] for scene in scenes)
-    best = [(it.scores * (geometry.ioa(it.boxes, shown[None]) > 0.5)).amax(0) for it in found]
-    return log_odds(torch.stack(best).clamp(min=_FAINTEST))
+    corner = (np.float32([width, height]) - _SHOWN_SIDE) // 64 * 32
+    shown, grey = np.concatenate([corner, corner + _SHOWN_SIDE]), np.full((height, width, 3), GREY, np.uint8)
+    found = (detector.on_windows([paste(grey, scene, shown)])[0] for scene in scenes)
+    best = [(it.scores * (geometry.ioa(it.boxes, shown[None]) > 0.5)).max(0) for it in found]
+    return log_odds(np.stack(best).clip(min=_FAINTEST))

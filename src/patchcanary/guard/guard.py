@@ -3,49 +3,49 @@
 import hashlib
 import logging
 import os
-import shlex
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
-import torch
 from numpy.random import Generator
 from PIL import Image
-from torch import Tensor
 
-from patchcanary.core import boxes as geometry
 from patchcanary.core.defence import Defence
-from patchcanary.core.detector import Detector
 from patchcanary.core.errors import BadImageError, PatchcanaryError, first_line
-from patchcanary.core.pixels import Pixels
-from patchcanary.core.scenes import Scene
+from patchcanary.core.scene import Scene
 from patchcanary.core.verdict import Verdict
 from patchcanary.detectors import DEFAULT_DETECTOR, load_detector
-from patchcanary.guard.calibration import Calibration
-from patchcanary.guard.decision import decide
-from patchcanary.guard.evidence import parse_checks
+from patchcanary.detectors.base import Detector
+from patchcanary.guard.calibration import Calibration, check_rate
+from patchcanary.guard.checks import REPAIR, parse_checks
+from patchcanary.guard.decision import Weighed, decide, weigh
 from patchcanary.guard.examiner import Examiner
-from patchcanary.guard.matching import open_for, starter_for
-from patchcanary.guard.suspects import CandidateRule
+from patchcanary.guard.matching import choose_guard, fit_advice, read_given
+from patchcanary.guard.settings import GuardSettings
+from patchcanary.guard.suspects import Frame, Suspect
 from patchcanary.media.images import ImageLike, as_pixels
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.boxes import Floats
+from patchcanary.ops.pixels import Pixels
 from patchcanary.repair.choice import make_filler
 from patchcanary.repair.fillers import Filler, Inpainting
-from patchcanary.repair.finder import PatchFinder
-from patchcanary.repair.segmenter import Segmenter
+from patchcanary.repair.segmenter import Segmenter, SegmenterWeights
 
 BATCH = 4
 """Frames that go through the detector together."""
-Suspects = Tensor | Callable[[Scene], Tensor] | None
-"""Extra (N, 4) source boxes to check, or a function that gives them once the detector has looked."""
 
 log = logging.getLogger(__name__)
 
 
 class Guard(Defence):
-    """A detector with its checks. Make one with `Guard.load`, then call it on frames."""
+    """A detector with its checks. Make one with `Guard.load`, then call it on frames.
+
+    >>> guard = Guard.load("facebook/detr-resnet-50")
+    >>> guard(np.full((120, 160, 3), 200, np.uint8)).status
+    'clean'
+    """
 
     def __init__(
         self,
@@ -55,8 +55,9 @@ class Guard(Defence):
         checks: str | Iterable[str] | None = None,
         false_alarms: float | None = None,
         seed: int | None = None,
+        calibrated: bool = False,
     ) -> None:
-        self.examiner, self.calibration, self.seed = examiner, calibration, seed
+        self.examiner, self.calibration, self.seed, self.calibrated = examiner, calibration, seed, calibrated
         self.checks = examiner.available if checks is None else parse_checks(checks)
         if missing := [check for check in self.checks if check not in examiner.available]:
             raise PatchcanaryError(f"this guard has no {missing[0]}: use --checks {','.join(examiner.available)}")
@@ -83,43 +84,49 @@ class Guard(Defence):
     ) -> "Guard":
         """Guard a detector, given as a name, a path or a loaded model.
 
-        Without a `guard` file, the starter that matches the detector is used; failing that, `repair` alone.
+        Without a `guard` file, the starter that matches the detector is used; failing that, second looks and `repair`.
         `seed` makes the random draws repeatable, and so predictable: leave it out in production.
         """
         checks = None if checks is None else parse_checks(checks)
+        false_alarms = None if false_alarms is None else check_rate(false_alarms)
+        given = read_given(guard)
         model = load_detector(detector, device=device, runtime=runtime, half=half)
         wanted = [protect] if isinstance(protect, str) else list(protect or ())
-        guard = None if guard is None or os.fspath(guard) == "starter" else guard
-        stored = starter_for(model) if guard is None else open_for(model, Path(guard))
-        if stored and wanted and set(model.class_ids(wanted)) != set(model.class_ids(stored.header.protect)):
-            if guard is not None:
-                raise PatchcanaryError(f"{guard} protects {', '.join(stored.header.protect)}: fit one for your classes")
-            stored = None
-        if stored:
+        if stored := choose_guard(model, given, wanted):
             examiner, calibration = stored.examiner_for(model), stored.header.calibration
         else:
-            examiner = Examiner(model, model.protected_ids(wanted), PatchFinder(Segmenter.load(), model))
-            calibration = Calibration()
-            advice = _fit_advice(detector, model, wanted)
+            segmenter = Segmenter(SegmenterWeights.load(), model.runtime)
+            examiner, calibration = Examiner(model, model.protected_ids(wanted), segmenter), Calibration()
+            advice = fit_advice(detector, model, wanted)
             if checks and checks != examiner.available:
                 raise PatchcanaryError(f"{checks[0]} needs a fitted guard: run {advice}")
             log.warning("No starter guard matches, so only repair runs. For all three checks: %s", advice)
         examiner = replace(examiner, filler=make_filler(filler, model.device))
-        if stored and examiner.filler.name != Inpainting.name:
-            log.warning("The false-alarm rate was set with inpaint: measure this filler's with `bench --filler`")
-        return cls(examiner, calibration, checks=checks, false_alarms=false_alarms, seed=seed)
+        calibrated = bool(stored and stored.is_calibrated_for(examiner.detector))
+        calibrated &= examiner.filler.name == Inpainting.name
+        if stored and not calibrated:
+            record = stored.header.detector
+            log.warning(
+                "This guard's false-alarm rate was set at a size of %d and a confidence of %g, with inpaint. "
+                "For other settings, set it with `fit --start` or measure it with `bench`.",
+                *(record.size, record.confidence),
+            )
+        return cls(examiner, calibration, checks=checks, false_alarms=false_alarms, seed=seed, calibrated=calibrated)
 
     @property
     def detector(self) -> Detector:
+        """The detector, at the size and confidence that are guarded."""
         return self.examiner.detector
 
     @property
     def protected(self) -> Sequence[int]:
+        """The ids of the classes that are guarded."""
         return self.examiner.protected
 
     @property
-    def candidates(self) -> CandidateRule:
-        return self.examiner.candidates
+    def settings(self) -> GuardSettings:
+        """The numbers that its verdicts depend on."""
+        return self.examiner.settings
 
     @overload
     def __call__(self, image: list[Any] | tuple[Any, ...], *, bgr: bool = False) -> list[Verdict]: ...
@@ -129,80 +136,107 @@ class Guard(Defence):
         """Check a path, a PIL image, an (H, W, C) array or a (C, H, W) tensor; a list or a 4-D batch gives a list.
 
         A file that cannot be read gives an unchecked verdict, while an array of a wrong kind raises.
-        `suspects` are extra boxes to check, such as where a track was lost.
+        `suspects` are extra (N, 4) boxes to check, in the image's pixels, such as where a track was lost.
         """
         if not isinstance(image, list | tuple) and getattr(image, "ndim", 0) != 4:
-            extra = None if suspects is None else torch.as_tensor(suspects, dtype=torch.float32).cpu().reshape(-1, 4)
-            return self._on_images([image], bgr, extra)[0]
+            return self._read_and_check([image], bgr, _as_boxes(suspects))[0]
         if suspects is not None:
             raise PatchcanaryError("suspects belong to one image: pass the images one by one")
-        return [it for at in range(0, len(image), BATCH) for it in self._on_images(image[at : at + BATCH], bgr, None)]
-
-    def check(self, pixels: Pixels, *, frame: int = 0, suspects: Suspects = None) -> Verdict:
-        """The verdict on one decoded frame."""
-        return self.check_all([pixels], [frame], [suspects])[0]
+        batches = (image[start : start + BATCH] for start in range(0, len(image), BATCH))
+        return [verdict for batch in batches for verdict in self._read_and_check(batch, bgr, None)]
 
     def check_all(
-        self, frames: Sequence[Pixels], numbers: Sequence[int] = (), suspects: Sequence[Suspects] = ()
+        self, frames: Sequence[Pixels], numbers: Sequence[int] = (), suspects: Sequence[Floats | None] = ()
     ) -> list[Verdict]:
-        """Several frames in shared batches. Whatever goes wrong makes a frame unchecked, never clean."""
+        """Decoded frames, with their numbers and extra suspects. A failure makes a frame unchecked, never clean."""
         started, numbers, suspects = time.perf_counter(), numbers or [0] * len(frames), suspects or [None] * len(frames)
         try:
             with self.examiner.stopwatch.stage("detector"):
                 scenes = self.detector.look_at_all(frames)
-            suspects = [it(scene) if callable(it) else it for it, scene in zip(suspects, scenes, strict=True)]
-            rngs = [self._rng(scene, number) for scene, number in zip(scenes, numbers, strict=True)]
-            verdicts = self._judge_all(scenes, rngs, suspects)
+            rngs = [self.rng_for(scene, number) for scene, number in zip(scenes, numbers, strict=True)]
+            verdicts = self.judge_all(scenes, rngs, suspects)
         except Exception as error:
             log.debug("The check failed", exc_info=True)
             if len(frames) > 1:  # One bad frame must not cost the others their verdicts.
-                return [self.check(it, frame=n, suspects=s) for it, n, s in zip(frames, numbers, suspects, strict=True)]
+                alone = zip(frames, numbers, suspects, strict=True)
+                return [self.check_all([pixels], [number], [boxes])[0] for pixels, number, boxes in alone]
             verdicts = [Verdict("unchecked", error=first_line(error)) for _ in frames]
         ms = 1000 * (time.perf_counter() - started) / max(len(frames), 1)
         return [
-            replace(it, frame=n, image=pixels, ms=ms) for it, n, pixels in zip(verdicts, numbers, frames, strict=True)
+            replace(verdict, frame=number, image=pixels, ms=ms)
+            for verdict, number, pixels in zip(verdicts, numbers, frames, strict=True)
         ]
 
-    def judge(self, scene: Scene, rng: Generator, suspects: Tensor | None = None) -> Verdict:
-        return self._judge_all([scene], [rng], [suspects])[0]
+    def judge_all(
+        self, scenes: Sequence[Scene], rngs: Sequence[Generator], extra: Sequence[Floats | None] = ()
+    ) -> list[Verdict]:
+        """From the detector's pass over each frame to its verdict. This is the diagram in the architecture page."""
+        examiner = self.examiner
+        frames = examiner.frames(scenes, rngs, segment=REPAIR in self.checks)
+        given = [self._suspects_at(boxes, scene) for boxes, scene in zip(extra, scenes, strict=False)]
+        suspects = examiner.find_suspects(frames, given)
 
-    def _judge_all(self, scenes: Sequence[Scene], rngs: Sequence[Generator], suspects: Sequence[Any]) -> list[Verdict]:
-        extra = [
-            torch.zeros(0, 4) if boxes is None else geometry.clip(scene.from_source(boxes), *scene.shape)
-            for scene, boxes in zip(scenes, suspects, strict=True)
-        ]
-        examinations = self.examiner.examine_all(scenes, rngs, extra, self.rule)
-        with self.examiner.stopwatch.stage("verdict"):
-            return [decide(it, self.rule, self.examiner.filler) for it in examinations]
+        # 1. Is something there?
+        evidence = examiner.look_again(frames, suspects)
 
-    def _on_images(self, images: Iterable[Any], bgr: bool, suspects: Tensor | None) -> list[Verdict]:
-        read = [_read(image, bgr) for image in images]
-        frames = [it for it, _ in read if not isinstance(it, Verdict)]
-        checked = iter(self.check_all(frames, (), [suspects] * len(frames)))
-        return [replace(it if isinstance(it, Verdict) else next(checked), source=source) for it, source in read]
+        # 2. Why was it missed?
+        doubtful = [it for own in evidence for it in own if self.rule.scoring.passes(it)]
+        examiner.seek_causes(doubtful, self.checks)
 
-    def _rng(self, scene: Scene, frame: int) -> Generator:
+        with examiner.stopwatch.stage("verdict"):
+            return [self.decide(frame, weigh(own, self.rule)) for frame, own in zip(frames, evidence, strict=True)]
+
+    def judge(self, scene: Scene, rng: Generator) -> Verdict:
+        """The verdict on one frame that the detector has looked at."""
+        return self.judge_all([scene], [rng])[0]
+
+    def decide(self, frame: Frame, weighed: Weighed) -> Verdict:
+        """The verdict that follows from a frame's weighed evidence."""
+        verdict = decide(frame, weighed, self.rule, self.examiner.filler, self.detector.confidence)
+        return replace(verdict, calibrated=self.calibrated)
+
+    def rng_for(self, scene: Scene, frame: int) -> Generator:
+        """Draws from the system's entropy; with a seed, ones that depend on it, the picture and the frame number."""
         if self.seed is None:
             return np.random.default_rng()
         content = int.from_bytes(hashlib.sha256(scene.pixels.tobytes()).digest()[:8])
         return np.random.default_rng([self.seed, content, frame])
 
+    def _suspects_at(self, boxes: Floats | None, scene: Scene) -> list[Suspect]:
+        inside = geometry.clip(scene.from_source(geometry.stack([]) if boxes is None else boxes), *scene.shape)
+        return [Suspect.at(box, self.settings.suspects) for box in inside if geometry.areas(box) > 0]
 
-def _read(image: Any, bgr: bool) -> tuple[Pixels | Verdict, str | None]:
+    def _read_and_check(self, images: Iterable[Any], bgr: bool, suspects: Floats | None) -> list[Verdict]:
+        read = [_read(image, bgr) for image in images]
+        frames = [pixels for pixels, _, _ in read if pixels is not None]
+        checked = iter(self.check_all(frames, (), [suspects] * len(frames)))
+        return [
+            Verdict("unchecked", error=error, source=source)
+            if pixels is None
+            else replace(next(checked), source=source)
+            for pixels, source, error in read
+        ]
+
+
+def _read(image: Any, bgr: bool) -> tuple[Pixels | None, str | None, str | None]:
+    """The pixels, the file's name, and why there are no pixels."""
     source = os.fspath(image) if isinstance(image, str | os.PathLike) else None
+    is_decoded_here = source is not None or isinstance(image, Image.Image)
     try:
         pixels = as_pixels(image, bgr=bgr)
     except BadImageError as error:
-        if source is None and not isinstance(image, Image.Image):
+        if not is_decoded_here:
             raise
-        return Verdict("unchecked", error=str(error)), source
-    # Copied, because a camera loop reuses its buffer before anyone draws the verdict.
-    return pixels.copy() if isinstance(image, np.ndarray | Tensor) else pixels, source
+        return None, source, str(error)
+    # An array is copied, because a camera loop reuses its buffer before anyone draws the verdict.
+    return pixels if is_decoded_here else pixels.copy(), source, None
 
 
-def _fit_advice(given: Any, detector: Detector, protect: Sequence[str]) -> str:
-    if not type(detector).__module__.startswith("patchcanary."):
-        return "patchcanary.fitting.fit.fit(photos, detector, out)"
-    name = os.fspath(given) if isinstance(given, str | os.PathLike) else detector.name
-    options = [word for label in protect for word in ("--protect", label)]
-    return shlex.join(["patchcanary", "fit", "PHOTOS", "--detector", name, *options, "--out", "my.guard"])
+def _as_boxes(suspects: Any) -> Floats | None:
+    if suspects is None:
+        return None
+    # `tolist` also brings a tensor back from its GPU.
+    boxes = np.array(suspects.tolist() if hasattr(suspects, "tolist") else suspects, np.float32)
+    if boxes.size % 4 or not np.isfinite(boxes).all():
+        raise PatchcanaryError("suspects must be boxes of four numbers each: x1, y1, x2, y2")
+    return boxes.reshape(-1, 4)

@@ -1,14 +1,46 @@
 """Pairing a detector with a guard file."""
 
+import os
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from patchcanary.core.detector import Detector
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import ASSETS
+from patchcanary.detectors.base import Detector
 from patchcanary.guard.file import GuardFile
 from patchcanary.guard.fingerprint import unseen_canaries
 
 STARTERS = ASSETS / "starters"
+
+
+def read_given(guard: str | os.PathLike[str] | None) -> tuple[Path, GuardFile] | None:
+    """The file that the user named, or None if they want a starter."""
+    if guard is None or os.fspath(guard) == "starter":
+        return None
+    return Path(guard), GuardFile.read(Path(guard))
+
+
+def choose_guard(detector: Detector, given: tuple[Path, GuardFile] | None, protect: Sequence[str]) -> GuardFile | None:
+    """The given file, which must suit the detector and these classes; or else a starter that does, if there is one."""
+    stored = _require_match(detector, *given) if given else starter_for(detector)
+    if not stored or not protect or set(detector.class_ids(protect)) == set(detector.class_ids(stored.header.protect)):
+        return stored
+    if given:
+        raise PatchcanaryError(f"{given[0]} protects {', '.join(stored.header.protect)}: fit one for your classes")
+    return None
+
+
+def open_for(detector: Detector, path: Path) -> GuardFile:
+    """Read a guard file, and raise if it is for another detector."""
+    return _require_match(detector, path, GuardFile.read(path))
+
+
+def starter_for(detector: Detector) -> GuardFile | None:
+    """The shipped guard for this detector, if there is one."""
+    starters = (GuardFile.read(path) for path in sorted(STARTERS.glob("*.guard")))
+    return next((starter for starter in starters if mismatch(starter, detector) is None), None)
 
 
 def mismatch(stored: GuardFile, detector: Detector) -> str | None:
@@ -22,16 +54,19 @@ def mismatch(stored: GuardFile, detector: Detector) -> str | None:
     return None
 
 
-def open_for(detector: Detector, path: Path) -> GuardFile:
-    stored = GuardFile.read(path)
+def fit_advice(given: Any, detector: Detector, protect: Sequence[str]) -> str:
+    """The command that fits a guard for a detector, which the user gave as `given`."""
+    if not type(detector).__module__.startswith("patchcanary."):
+        return "patchcanary.fitting.fit.fit(photos, detector, out)"
+    name = os.fspath(given) if isinstance(given, str | os.PathLike) else detector.name
+    options = [word for label in protect for word in ("--protect", label)]
+    return shlex.join(["patchcanary", "fit", "PHOTOS", "--detector", name, *options, "--out", "my.guard"])
+
+
+def _require_match(detector: Detector, path: Path, stored: GuardFile) -> GuardFile:
     if reason := mismatch(stored, detector):
         raise PatchcanaryError(
             f"{path} was fitted for another detector ({stored.header.detector.name}), and {detector.name} {reason}: "
             "make a guard for it with `patchcanary fit`"
         )
     return stored
-
-
-def starter_for(detector: Detector) -> GuardFile | None:
-    starters = (GuardFile.read(path) for path in sorted(STARTERS.glob("*.guard")))
-    return next((starter for starter in starters if mismatch(starter, detector) is None), None)

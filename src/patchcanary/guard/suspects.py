@@ -1,114 +1,144 @@
-"""Places where an object may be hidden."""
+"""Places where an object may be hidden. No source of suspects gates another."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
-import torch
 from numpy.random import Generator
-from pydantic import BaseModel, Field
-from torch import Tensor
+from numpy.typing import NDArray
 
-from patchcanary.core import boxes as geometry
 from patchcanary.core.detections import Detections, Predictions
-from patchcanary.core.pixels import fitted_shape
-from patchcanary.core.scenes import WEAK_FLOOR, Scene
-from patchcanary.core.windows import Window
-from patchcanary.repair.regions import Region
-
-_MIN_SIDE, _MIN_LONGER_SIDE = 20, 48
-_WEARER_OVER_PATCH = torch.tensor([1.35, 3.0])
-_PATCH_SHARE, _PATCH_RAISE = 0.3, torch.tensor([0, 0.04])
+from patchcanary.core.scene import Scene
+from patchcanary.guard.settings import GuardSettings, SuspectSettings
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.boxes import Floats
+from patchcanary.ops.pixels import Shape, fitted_shape
+from patchcanary.ops.windows import Window
+from patchcanary.repair.regions import Region, find_regions
 
 
 @dataclass(frozen=True)
 class Suspect:
     """An object that may be hidden, and the patch that may hide it. One was seen, and the other is a guess."""
 
-    box: Tensor
+    box: Floats
     patch: Region
-    weight: float
-    from_mask: bool = False
+    silhouette: Region | None = None
+    """Its outline, where a camera has seen it move."""
 
     @classmethod
-    def at(cls, box: Tensor, weight: float) -> "Suspect":
-        centre = geometry.centres(box) - _PATCH_RAISE * geometry.sizes(box)
-        side = (_PATCH_SHARE * geometry.areas(box)).sqrt().clamp(min=1)
-        return cls(box, Region.filling(geometry.around(centre, side)), weight)
+    def at(cls, box: Floats, settings: SuspectSettings, silhouette: Region | None = None) -> "Suspect":
+        """The object in this (4,) box, with a patch guessed in its middle."""
+        centre = geometry.centres(box) - geometry.sizes(box) * np.float32([0, settings.patch_raise])
+        side = max(float(np.sqrt(settings.patch_area * geometry.areas(box))), 1.0)
+        return cls(box, Region.filling(geometry.around(centre, side)), silhouette)
 
     @classmethod
-    def wearing(cls, patch: Region, confidence: float, shape: tuple[int, int]) -> "Suspect":
-        size = geometry.areas(patch.box).sqrt() * _WEARER_OVER_PATCH
-        return cls(geometry.clip(geometry.around(geometry.centres(patch.box), size), *shape), patch, confidence, True)
+    def wearing(cls, mask: Region, shape: Shape, settings: SuspectSettings) -> "Suspect":
+        """A wearer guessed around the segmenter's mask, in a frame of `shape`."""
+        size = np.sqrt(geometry.areas(mask.box)) * np.float32(settings.wearer_size)
+        return cls(geometry.clip(geometry.around(geometry.centres(mask.box), size), *shape), mask)
+
+    @property
+    def has_mask(self) -> bool:
+        """Whether its patch is the segmenter's and not a guess."""
+        return self.patch.probability > 0
 
 
-class Glance(BaseModel, frozen=True):
-    """A second look at the frame, mirrored and small. A patch that was fitted to the first look seldom survives it."""
+@dataclass(frozen=True)
+class Frame:
+    """A scene under examination, with what the steps share about it. Boxes are in the scene's pixels."""
 
-    side: int = Field(default=160, ge=64, le=1024)
-    jitter: float = Field(default=0.12, ge=0, le=0.5)
-    threshold: float = Field(default=0.1, gt=0, lt=1)
+    scene: Scene
+    protected: Sequence[int]
+    settings: GuardSettings
+    rng: Generator
+    patch_map: Floats | None = None
+    """The segmenter's coarse map of patch probability, if it ran on this frame."""
 
-    def window(self, shape: tuple[int, int], rng: Generator, size: int | None = None) -> Window:
-        """All of a frame of `shape`, with a random margin. The window's own shape is steady, so that frames batch.
+    @cached_property
+    def seen(self) -> Floats:
+        """The (N, 4) boxes of the protected objects that the detector reports."""
+        return self.scene.detections.only(self.protected).boxes
 
-        `size` is the frame's longer side, where `shape` is only a part of it.
-        """
-        margins = rng.uniform(0, self.jitter / 2, 4) * [-shape[1], -shape[0], shape[1], shape[0]]
-        box = (torch.tensor([0, 0, shape[1], shape[0]]) + torch.from_numpy(margins)).round().float()
-        return Window(box, *fitted_shape(*shape, round(self.side * max(shape) / (size or max(shape)))))
+    @cached_property
+    def weak(self) -> Detections:
+        """Every box of a protected class, however faint."""
+        return self.scene.weak.only(self.protected)
 
-    def suspects(self, scene: Scene, window: Window, seen: Predictions, protected: Sequence[int]) -> list[Suspect]:
-        found = Predictions(seen.boxes, seen.scores[:, list(protected)]).above(self.threshold)
-        boxes = geometry.clip(window.to_frame(geometry.mirror(found.boxes, window.width)), *scene.shape)
-        return _voted(boxes, found.scores.amax(1), scene.detections.only(protected).boxes)
+    @cached_property
+    def masks(self) -> list[Region]:
+        """The segmenter's masks, surest first."""
+        if self.patch_map is None:
+            return []
+        regions = find_regions(self.patch_map, self.scene.shape, self.settings.masks)
+        return [it for it in regions if geometry.sizes(it.box).min() >= self.settings.suspects.smallest_mask]
 
+    def is_detected(self, boxes: Floats) -> NDArray[np.bool_]:
+        """(N,): which boxes are just another outline, or a part, of an object that is already detected."""
+        overlaps = self.settings.overlaps
+        return geometry.duplicates(boxes, self.seen, overlap=overlaps.same, inside=overlaps.part).any(1)
 
-class CandidateRule(BaseModel, frozen=True):
-    """How weak boxes become suspects: the paper's candidate boxes."""
-
-    threshold: float = Field(default=0.01, ge=WEAK_FLOOR, lt=1)
-    limit: int = Field(default=3, ge=1, le=100)
-    """At most this many are probed in one frame."""
-    as_in_paper: bool = False
-    """Merge into enclosing boxes, and take only boxes whose top class is protected."""
-
-    def find(self, scene: Scene, protected: Sequence[int]) -> list[Suspect]:
-        weak = scene.weak.where(scene.weak.is_of(protected) & (scene.weak.scores > self.threshold))
-        seen = scene.detections.only(protected).boxes
-        return _merged(weak, seen, scene.weak) if self.as_in_paper else _voted(weak.boxes, weak.scores, seen)
-
-
-def draw(suspects: Sequence[Suspect], limit: int, rng: Generator) -> list[Suspect]:
-    """Up to `limit`, likely the heaviest first. It is random so that decoys cannot always push the attacker out."""
-    if len(suspects) < 2:
-        return list(suspects)
-    odds = np.array([suspect.weight for suspect in suspects]) + 1e-12
-    order = np.argsort(rng.exponential(size=len(odds)) / odds)
-    return [suspects[index] for index in order[:limit]]
+    def covered(self, box: Floats) -> float:
+        """The largest share of a box in one detection that is larger than it. Patches contain little people."""
+        larger = self.seen[geometry.areas(self.seen) > geometry.areas(box)]
+        return float(geometry.ioa(box[None], larger).max(initial=0))
 
 
-def _voted(boxes: Tensor, scores: Tensor, seen: Tensor) -> list[Suspect]:
-    """Each cluster of weak boxes votes for one box. An enclosing box would drift off the patch in a crowd."""
-    sizes = geometry.sizes(boxes)
-    kept = (sizes.amin(1) > _MIN_SIDE) & (sizes.amax(1) > _MIN_LONGER_SIDE) & ~geometry.explained(boxes, seen)
-    boxes, weights = boxes[kept], (scores * geometry.areas(boxes))[kept]
-    suspects = []
-    while len(boxes):
-        voters = geometry.iou(boxes, boxes[weights.argmax()][None])[:, 0] >= 0.5
-        box = (boxes[voters] * weights[voters, None]).sum(0) / weights[voters].sum()
-        suspects.append(Suspect.at(box, float(weights.max())))
-        rest = ~voters & (geometry.ioa(boxes, box[None])[:, 0] < 0.6)
-        boxes, weights = boxes[rest], weights[rest]
-    return suspects
+def find_suspects(frame: Frame, low_resolution: Detections, given: Sequence[Suspect] = ()) -> list[Suspect]:
+    """The frame's masks, the caller's own suspects, its weak boxes and what the low-resolution pass shows."""
+    settings = frame.settings.suspects
+    weak = frame.weak.where(frame.weak.scores > settings.weak_score) if settings.weak_boxes else Detections.none()
+    undetected = ~frame.is_detected(geometry.stack(it.box for it in given))
+    boxed = [it for it, keep in zip(given, undetected, strict=True) if keep]
+    boxed += [Suspect.at(box, settings) for found in (low_resolution, weak) for box in voted_boxes(frame, found)]
+    boxes = geometry.stack(it.box for it in boxed)
+    groups = geometry.cluster(boxes, -np.arange(len(boxes)), overlap=frame.settings.overlaps.voters)
+    return (_mask_suspects(frame) if settings.masks else []) + [boxed[group[0]] for group in groups]
 
 
-def _merged(weak: Detections, seen: Tensor, all_classes: Detections) -> list[Suspect]:
-    rivals = all_classes.where(all_classes.scores >= weak.scores.min()) if len(weak) else weak
-    same_box = (weak.boxes[:, None] == rivals.boxes).all(-1)
-    weak = weak.where(~(same_box & (rivals.scores > weak.scores[:, None])).any(1))
-    centres = geometry.around(geometry.centres(weak.boxes), 1.0)
-    weak = weak.where(~((geometry.ioa(weak.boxes, seen) >= 0.4) | (geometry.ioa(centres, seen) > 0.5)).any(1))
-    boxes, scores = geometry.merge(weak.boxes, weak.scores, 0.04)
-    large = geometry.sizes(boxes).amin(1) > _MIN_SIDE
-    return [Suspect.at(box, float(score)) for box, score in zip(boxes[large], scores[large], strict=True)]
+def voted_boxes(frame: Frame, found: Detections) -> list[Floats]:
+    """Each cluster of boxes that no detection explains votes for one. An enclosing box would drift off in a crowd."""
+    overlaps, (shorter, longer) = frame.settings.overlaps, frame.settings.suspects.smallest
+    sizes = geometry.sizes(found.boxes)
+    found = found.where((sizes.min(1) > shorter) & (sizes.max(1) > longer) & ~frame.is_detected(found.boxes))
+    # By area too, so that a whole person outvotes the little ones in their patch.
+    weights = found.scores * geometry.areas(found.boxes)
+    voted = []
+    for group in geometry.cluster(found.boxes, weights, overlap=overlaps.voters, inside=overlaps.part):
+        voters = group[geometry.iou(found.boxes[group], found.boxes[group[:1]])[:, 0] >= overlaps.voters]
+        voted.append(np.average(found.boxes[voters], axis=0, weights=weights[voters]))
+    return voted
+
+
+def _mask_suspects(frame: Frame) -> list[Suspect]:
+    """A faint mask on a detected object hides nothing. A sure one may be on someone in front of it."""
+    settings = frame.settings
+    return [
+        Suspect.wearing(mask, frame.scene.shape, settings.suspects)
+        for mask in frame.masks
+        if mask.probability > settings.masks.sure or frame.covered(mask.box) < settings.overlaps.part
+    ]
+
+
+def low_resolution_window(shape: Shape, settings: SuspectSettings, rng: Generator, size: int | None = None) -> Window:
+    """All of a frame of `shape`, mirrored and with a random margin. Its own shape is steady, so that frames batch.
+
+    `size` is the frame's longer side, where `shape` is only a part of it.
+    """
+    height, width = shape
+    margins = rng.uniform(0, settings.low_resolution_margin, 4) * [-width, -height, width, height]
+    box = (geometry.whole(height, width) + margins).round().astype(np.float32)
+    side = round(settings.low_resolution_side * max(shape) / (size or max(shape)))
+    return Window(box, *fitted_shape(height, width, side), mirrored=True)
+
+
+def protected_objects(frame: Frame, window: Window, predictions: Predictions, floor: float) -> Detections:
+    """The boxes of a window whose best protected class scores over `floor`, in the frame's pixels and before NMS."""
+    scores = predictions.scores[:, frame.protected]
+    rows = np.flatnonzero(scores.max(1) > floor)
+    boxes = window.to_frame(geometry.clip(predictions.boxes[rows], *window.shape))
+    class_ids = np.asarray(frame.protected)[scores[rows].argmax(1)]
+    names = frame.scene.detections.class_names
+    return Detections.of(geometry.clip(boxes, *frame.scene.shape), scores[rows].max(1), class_ids, names)

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from patchcanary.core.errors import BadImageError, first_line
 from patchcanary.core.files import write_atomically
-from patchcanary.core.pixels import Pixels, to_tensor
+from patchcanary.ops.pixels import Pixels
+from patchcanary.training.tensors import to_tensor
 
 MAX_PIXELS = 80_000_000
 # Named, so that a file cannot pick a decoder such as EPS, which runs Ghostscript.

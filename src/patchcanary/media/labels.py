@@ -12,9 +12,9 @@ import torch
 import yaml
 from torch import Tensor
 
-from patchcanary.core import boxes as geometry
 from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.core.files import read_text
+from patchcanary.ops import boxes as geometry
 
 _SPELLINGS = {
     **{"aeroplane": "airplane", "motorbike": "motorcycle", "sofa": "couch", "tvmonitor": "tv"},

@@ -4,9 +4,9 @@ from itertools import count
 from pathlib import Path
 
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.pixels import Pixels
 from patchcanary.media.images import write_image
 from patchcanary.media.sources import Frame
+from patchcanary.ops.pixels import Pixels
 
 _MAX_STEM_BYTES = 180
 

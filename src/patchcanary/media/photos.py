@@ -7,12 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from patchcanary.core.detector import Detector
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.pixels import Pixels
-from patchcanary.core.scenes import Scene
-from patchcanary.core.training import Progress, no_progress
 from patchcanary.media.sources import Source, find_sources, read_frames
+from patchcanary.ops.pixels import Pixels
 
 MAX_PHOTOS = 1000
 ASIDE_SHARE = 0.46
@@ -74,14 +71,6 @@ def digest_of(photos: Sequence[Photo]) -> str:
     for photo in photos:
         digest.update(photo.pixels.tobytes())
     return digest.hexdigest()
-
-
-def look_at(photos: Sequence[Photo], detector: Detector, progress: Progress = no_progress) -> list[Scene]:
-    scenes = []
-    for photo in photos:
-        scenes.append(detector.look(photo.pixels))
-        progress("Detecting in the photos", len(scenes) / len(photos))
-    return scenes
 
 
 def spread(items: Sequence[Item], limit: int) -> list[Item]:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from patchcanary.core.errors import BadImageError
-from patchcanary.core.pixels import Pixels
 from patchcanary.media.images import read_pages
+from patchcanary.ops.pixels import Pixels
 
 # The last row cannot be read, but is listed so that such a file is reported and not passed over.
 IMAGE_SUFFIXES = {

@@ -9,8 +9,8 @@ from av.container import InputContainer
 from av.stream import Disposition
 
 from patchcanary.core.errors import BadImageError, first_line
-from patchcanary.core.pixels import Pixels
 from patchcanary.media.images import check_size
+from patchcanary.ops.pixels import Pixels
 
 _SLACK_SECONDS = 0.5
 

@@ -4,37 +4,41 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from numpy.random import Generator
-from torch import Tensor
 
-from patchcanary.core.chance import pick
+from patchcanary.ops.pixels import Pixels
+from patchcanary.ops.sampling import pick
 from patchcanary.probes.framing import Framing
 
 RARE_CLASSES = ("zebra", "giraffe", "elephant", "cow", "toaster", "boat", "bear", "sheep")
-CANARIES_PER_SUSPECT = 3
 _PLACEHOLDERS = ("n/a", "background", "__background__", "")
 
 
 @dataclass(frozen=True)
 class Canary:
+    """An (H, W, 4) RGBA picture that the detector only just sees as an object of the class `label`."""
+
     label: str
-    picture: Tensor
+    picture: Pixels
 
 
 @dataclass(frozen=True)
 class Bank:
+    """The canaries, the (H, W, 4) RGBA woodpeckers, and the framing that each kind was trained for."""
+
     canaries: Sequence[Canary]
-    woodpeckers: Sequence[Tensor]
+    woodpeckers: Sequence[Pixels]
     canary_framing: Framing
     woodpecker_framing: Framing
 
-    def draw_canaries(self, rng: Generator, avoid: Collection[str] = ()) -> list[Canary]:
+    def draw_canaries(self, count: int, rng: Generator, avoid: Collection[str] = ()) -> list[Canary]:
         """If it can, none of a class in `avoid`: a real zebra could pass for a canary that has died."""
         choices = [canary for canary in self.canaries if canary.label not in avoid] or self.canaries
         # Every choice takes a turn before any takes a second.
         order = rng.permutation(len(choices))
-        return [choices[order[turn % len(order)]] for turn in range(CANARIES_PER_SUSPECT)]
+        return [choices[order[turn % len(order)]] for turn in range(count)]
 
-    def draw_woodpecker(self, rng: Generator) -> Tensor:
+    def draw_woodpecker(self, rng: Generator) -> Pixels:
+        """Any one of them."""
         return pick(self.woodpeckers, rng)
 
 

@@ -2,14 +2,14 @@
 
 from typing import Literal
 
-import torch
+import numpy as np
 from numpy.random import Generator
 from pydantic import BaseModel, Field
-from torch import Tensor
 
-from patchcanary.core import boxes as geometry
-from patchcanary.core.chance import pick
-from patchcanary.core.windows import Window
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.boxes import Floats
+from patchcanary.ops.sampling import pick
+from patchcanary.ops.windows import Window
 
 POSITIONS = {"centre": (0, 0), "up": (0, -1), "down": (0, 1), "left": (-1, 0), "right": (1, 0)}
 
@@ -30,27 +30,27 @@ class Framing(BaseModel, frozen=True):
     """The largest random change of the zoom."""
     positions: tuple[Literal["centre", "up", "down", "left", "right"], ...] = ("centre", "up", "down", "left", "right")
 
-    def stage(self, suspect: Tensor, frame: tuple[int, int], rng: Generator) -> tuple[Window, Tensor]:
+    def stage(self, suspect: Floats, frame: tuple[int, int], rng: Generator) -> tuple[Window, Floats]:
         """A random place for the probe, wholly inside the frame, and the window around it.
 
         Position and scale are drawn by moving the window. The probe itself always lies on the same cells of the
         detector's grid, which makes it far quicker to train.
         """
         zoom = self._zoom(suspect, rng)
-        direction = torch.tensor(POSITIONS[pick(self.positions, rng)])
+        direction = np.array(POSITIONS[pick(self.positions, rng)], np.float32)
         spot = geometry.around(geometry.centres(suspect) + self.step / zoom * direction, self.probe / zoom)
         spot = geometry.shift_inside(spot, *frame)
         if self.window is None:
-            return Window(torch.tensor([0.0, 0.0, frame[1], frame[0]]), *frame), spot
+            return Window(geometry.whole(*frame), *frame), spot
         side = round(self.window / zoom)
         corner = (geometry.centres(spot) - side / 2).round()
-        place = geometry.around(torch.full((2,), self.window / 2), self.probe)
-        return Window(torch.cat([corner, corner + side]), self.window, self.window), place
+        place = geometry.around(np.full(2, self.window / 2, np.float32), self.probe)
+        return Window(np.concatenate([corner, corner + side]), self.window, self.window), place
 
-    def _zoom(self, suspect: Tensor, rng: Generator) -> float:
+    def _zoom(self, suspect: Floats, rng: Generator) -> float:
         if self.window is None:
             return 1.0
-        extent = geometry.sizes(suspect).max() if self.by == "side" else geometry.areas(suspect).sqrt()
+        extent = geometry.sizes(suspect).max() if self.by == "side" else np.sqrt(geometry.areas(suspect))
         zoom = min(self.fill * self.window / max(float(extent), 1), self.max_zoom)
         return zoom * (1 + rng.uniform(-self.jitter, self.jitter))
 

@@ -1,22 +1,15 @@
 """How surely the detector sees one object at one place."""
 
-import torch
-from torch import Tensor
-
-from patchcanary.core import boxes as geometry
-from patchcanary.core.detections import Predictions, log_odds
-
-_FIT = 0.5
-_COST_OF_MISFIT = 6
+from patchcanary.core.detections import log_odds
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.boxes import Array
 
 
-def presence(predictions: Predictions, places: Tensor, class_ids: Tensor, *, softness: float = 0) -> Tensor:
-    """(B,) log-odds of each image's class at its (B, 4) place.
+def presence(boxes: Array, scores: Array, places: Array, *, overlap: float = 0.5, misfit_cost: float = 6) -> Array:
+    """(..., N) log-odds that each of (..., N, 4) boxes, with its (..., N) score, is the object at the (..., 4) place.
 
-    A box with IoU under 0.5 is marked down in proportion, so this one number holds both the class term and the box
-    term of the paper's Eq. 2, 3, 5 and 6. `softness` spreads the gradient over the runners-up.
+    A box with an IoU under `overlap` is marked down in proportion, so this one number holds both the class term and the
+    box term of the paper's Eq. 2, 3, 5 and 6.
     """
-    scores = predictions.scores[torch.arange(len(places)), :, class_ids]
-    overlap = geometry.iou(predictions.boxes, places[:, None])[..., 0]
-    odds = log_odds(scores) - _COST_OF_MISFIT * (_FIT - overlap).clamp(min=0)
-    return (odds / softness).logsumexp(1) * softness if softness else odds.amax(1)
+    shortfall = (overlap - geometry.iou(boxes, places[..., None, :])[..., 0]).clip(min=0)
+    return log_odds(scores) - misfit_cost * shortfall

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from patchcanary.attacks.placement import CENTRED, Placement
 from patchcanary.attacks.rendering import Rendering, wear
-from patchcanary.core.detections import Box, as_box
-from patchcanary.core.detector import Detector
-from patchcanary.core.pixels import Pixels
+from patchcanary.detectors.base import Detector
 from patchcanary.evaluation.protocol import Outcome, grey_card, is_hidden, noise_card, outcome_of
 from patchcanary.media.outputs import OutputFolder
 from patchcanary.media.sources import Frame, find_sources, read_frames
+from patchcanary.ops.boxes import Box, as_box
+from patchcanary.ops.pixels import Pixels
 from patchcanary.redteam.tally import Tally
 
 

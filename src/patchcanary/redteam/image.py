@@ -18,22 +18,24 @@ from patchcanary.adversary.one_photo import Attempt, attack_photo, dressed, pass
 from patchcanary.attacks.presets import Preset
 from patchcanary.attacks.saliency import Search, search_place
 from patchcanary.attacks.shipped import starting_patch
-from patchcanary.core import boxes as geometry
 from patchcanary.core.defence import Defence
-from patchcanary.core.detector import Detector
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import write_atomically
-from patchcanary.core.pixels import Pixels, to_tensor
-from patchcanary.core.scenes import Victim
-from patchcanary.core.training import Budget, Progress, Run, no_progress
+from patchcanary.core.progress import Progress, no_progress
 from patchcanary.core.verdict import Verdict
-from patchcanary.core.workspace import Workspace
+from patchcanary.detectors.base import Detector
 from patchcanary.evaluation.protocol import Outcome, grey_card, is_disguised, is_hidden, noise_card, outcome_of
 from patchcanary.guard.fingerprint import identity
 from patchcanary.media.outputs import OutputFolder
 from patchcanary.media.photos import Photo, digest_of, load_photos
 from patchcanary.media.sources import Frame
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.pixels import Pixels
 from patchcanary.redteam.patch_file import write_patch
+from patchcanary.training.loop import Budget, Run
+from patchcanary.training.tensors import to_tensor
+from patchcanary.training.victims import Victim
+from patchcanary.training.workspace import Workspace
 
 _GROWTH, _MOST_GROWTHS = 1.1, 7
 

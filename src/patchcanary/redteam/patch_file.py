@@ -10,8 +10,8 @@ from torch import Tensor
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import write_atomically
-from patchcanary.core.pixels import to_pixels
 from patchcanary.media.images import read_picture
+from patchcanary.training.tensors import to_pixels
 
 _KEY = "patchcanary"
 _DOTS_PER_INCH, _CENTIMETRES_PER_INCH = 150, 2.54

@@ -3,8 +3,8 @@
 from pydantic import BaseModel
 
 from patchcanary.core.detections import Detections
-from patchcanary.core.scenes import Victim
 from patchcanary.evaluation.protocol import Outcome, is_disguised
+from patchcanary.training.victims import Victim
 
 _WORKS_FROM = 0.1
 

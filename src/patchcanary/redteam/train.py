@@ -14,11 +14,10 @@ from patchcanary.attacks.placement import Placement
 from patchcanary.attacks.presets import Preset
 from patchcanary.attacks.rendering import RENDERINGS
 from patchcanary.attacks.training import Attack
-from patchcanary.core.detector import Detector
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.scenes import Scene, victims_of
-from patchcanary.core.training import Budget, Progress, no_progress
-from patchcanary.core.workspace import Workspace, digest
+from patchcanary.core.progress import Progress, no_progress
+from patchcanary.core.scene import Scene
+from patchcanary.detectors.base import Detector
 from patchcanary.evaluation.protocol import noise_card, trials
 from patchcanary.fitting.generator import make_generator
 from patchcanary.fitting.textures import natural_reference
@@ -27,6 +26,9 @@ from patchcanary.guard.guard import Guard
 from patchcanary.media.photos import Photo, digest_of, load_photos, look_at, spread
 from patchcanary.redteam.patch_file import require_free, write_patch
 from patchcanary.redteam.tally import Tally
+from patchcanary.training.loop import Budget
+from patchcanary.training.victims import victims_of
+from patchcanary.training.workspace import Workspace, digest
 
 _MAX_PHOTOS, _MAX_TESTED = 500, 30
 _DRAWS = 4

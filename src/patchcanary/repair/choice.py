@@ -1,18 +1,17 @@
 """Fillers by name."""
 
-import torch
-
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.repair.diffusion import DEFAULT_MODEL, Diffusion
 from patchcanary.repair.fillers import Blanking, Filler, Inpainting
 
 
-def make_filler(filler: str | Filler, device: torch.device | str = "cpu") -> Filler:
+def make_filler(filler: str | Filler, device: str = "cpu") -> Filler:
     """`blank`, `inpaint`, `diffusion` or `diffusion:MODEL`."""
     if isinstance(filler, Filler):
         return filler
     kind, _, model = filler.partition(":")
-    if kind == Diffusion.name:
+    if kind == "diffusion":
+        from patchcanary.repair.diffusion import DEFAULT_MODEL, Diffusion
+
         return Diffusion(model or DEFAULT_MODEL, device=device)
     for simple in (Inpainting, Blanking):
         if filler == simple.name:

@@ -5,7 +5,7 @@ import torch
 from PIL import Image
 
 from patchcanary.core.errors import PatchcanaryError, first_line, import_extra
-from patchcanary.core.pixels import Pixels
+from patchcanary.ops.pixels import Pixels
 from patchcanary.repair.completion import Mask
 from patchcanary.repair.fillers import Filler
 from patchcanary.repair.regions import scale_mask
@@ -19,7 +19,7 @@ class Diffusion(Filler):
     name = "diffusion"
     context = 1.0
 
-    def __init__(self, model: str = DEFAULT_MODEL, *, device: torch.device | str = "cpu", steps: int = 20) -> None:
+    def __init__(self, model: str = DEFAULT_MODEL, *, device: str = "cpu", steps: int = 20) -> None:
         diffusers = import_extra("diffusers", "diffusion")
         try:
             self.pipeline = diffusers.AutoPipelineForInpainting.from_pretrained(model).to(device)

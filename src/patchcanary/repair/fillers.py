@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import cv2
 import numpy as np
 
-from patchcanary.core.pixels import Pixels, fitted_shape
+from patchcanary.ops.pixels import Pixels, fitted_shape
 from patchcanary.repair.completion import Mask
 from patchcanary.repair.regions import scale_mask
 

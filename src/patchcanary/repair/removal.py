@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from patchcanary.core.pixels import Pixels
+from patchcanary.ops.pixels import Pixels
 from patchcanary.repair.completion import Mask
 from patchcanary.repair.fillers import Filler
 from patchcanary.repair.regions import Region
@@ -11,10 +11,13 @@ from patchcanary.repair.regions import Region
 
 @dataclass(frozen=True)
 class Removal:
+    """Call it with the source image. `regions` are in that image's pixels."""
+
     regions: Sequence[Region]
     filler: Filler
 
     def masks(self, shape: tuple[int, int]) -> list[Mask]:
+        """One (H, W) mask for each patch."""
         return [region.mask(shape) for region in self.regions]
 
     def __call__(self, pixels: Pixels) -> Pixels:

@@ -1,118 +1,94 @@
-"""The patch segmenter, after Segment and Complete (Liu et al. 2022): a U-Net with one logit for each cell."""
+"""The patch segmenter, after Segment and Complete (Liu et al. 2022), as an ONNX graph that needs no PyTorch."""
 
-import copy
 import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors
-import safetensors.torch
-import torch
-from pydantic import BaseModel, Field
-from torch import Tensor, nn
-from torch.nn import functional
-from torch.nn.utils import fuse_conv_bn_eval
+import safetensors.numpy
+from numpy.typing import NDArray
 
 from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.core.files import ASSETS, write_atomically
-from patchcanary.core.pixels import Pixels, shrink
-from patchcanary.repair.encoder import CHANNELS, layer, make_encoder
+from patchcanary.detectors.runtimes import ONNXRUNTIME, OPENVINO, runner_for
+from patchcanary.ops.boxes import Floats
+from patchcanary.ops.packing import in_batches
+from patchcanary.ops.pixels import Pixels, pad, shrink
 
 SHIPPED_SEGMENTER = ASSETS / "segmenter.safetensors"
+SEGMENTER_GRAPH = ASSETS / "segmenter.onnx"
+"""The network with no weights. Its inputs after the first are the weights, by the names that they are stored under."""
 CELL = 4
-"""The side of one output cell, in the pixels of the scaled frame."""
-_COARSEST, _DECODER = 32, (64, 32, 16)
+"""The side of one output cell, in input pixels."""
+STRIDE, PAD_VALUE = 32, 128
+"""Inputs are padded to a multiple of the stride, on the right and below."""
 
 
-class SegmenterShape(BaseModel, frozen=True):
-    size: int = Field(default=384, ge=64, le=2048)
-    """Frames are scaled to this longer side."""
+@dataclass(frozen=True)
+class SegmenterWeights:
+    """What a guard file or a segmenter file holds. Frames are scaled to a longer side of `size` pixels."""
 
-
-def exposure(logits: Tensor, masks: Tensor) -> Tensor:
-    """For each image, how plainly the segmenter sees the patch whose opacity is in `masks`: what an attacker lowers."""
-    near = functional.adaptive_max_pool2d(masks, logits.shape[1:]) > 0.1
-    return (functional.softplus(logits + 2) * near).sum((1, 2)) / near.sum((1, 2)).clamp(min=1)
-
-
-class _Merge(nn.Module):
-    """A level of the decoder. Adding the skip is cheaper than stacking it."""
-
-    def __init__(self, coarse: int, fine: int, outputs: int) -> None:
-        super().__init__()
-        self.coarse, self.fine = nn.Conv2d(coarse, outputs, 1, bias=False), nn.Conv2d(fine, outputs, 1)
-        self.layer = layer(outputs, outputs, 3)
-
-    def forward(self, coarse: Tensor, fine: Tensor) -> Tensor:
-        return self.layer((functional.interpolate(self.coarse(coarse), scale_factor=2) + self.fine(fine)).relu_())
-
-
-class Segmenter(nn.Module):
-    def __init__(self, shape: SegmenterShape) -> None:
-        super().__init__()
-        self.shape, self.encoder = shape, make_encoder()
-        self.decoder = nn.ModuleList(map(_Merge, (CHANNELS[-1], *_DECODER), reversed(CHANNELS[:-1]), _DECODER))
-        self.head = nn.Conv2d(_DECODER[-1], 1, 1)
-        # Weights of both signs: after a ReLU, a head that has only one can never be sure of a patch.
-        with torch.no_grad():
-            self.head.weight.copy_(0.4 * (-1.0) ** torch.arange(_DECODER[-1]).view(1, -1, 1, 1))
-            nn.init.constant_(self.head.bias, -1.5)  # type: ignore[arg-type]
-        self.to(memory_format=torch.channels_last)
-
-    def forward(self, images: Tensor) -> Tensor:
-        """(B, 3, H, W) images of any size to (B, H / CELL, W / CELL) logits, rounded up."""
-        return self.cropped(self.logits(self.padded(images)), images)
-
-    def padded(self, images: Tensor) -> Tensor:
-        margins = 0, -images.shape[3] % _COARSEST, 0, -images.shape[2] % _COARSEST
-        return functional.pad(images.to(self.head.weight.device), margins, value=0.5)
-
-    def cropped(self, logits: Tensor, images: Tensor) -> Tensor:
-        height, width = (-(-length // CELL) for length in images.shape[2:])
-        return logits[:, 0, :height, :width].to(images.device)
-
-    def logits(self, padded: Tensor) -> Tensor:
-        features, skips = padded.contiguous(memory_format=torch.channels_last) * 4.4 - 2, []
-        for level in self.encoder:
-            skips.append(features := level(features))
-        for merge, skip in zip(self.decoder, reversed(skips[:-1]), strict=True):
-            features = merge(features, skip)
-        return self.head(features)
-
-    def fused(self) -> "Segmenter":
-        """A faster copy, for inference only, with batch norm folded into the convolutions."""
-        other = copy.deepcopy(self).eval()
-        modules: list[Any] = list(other.modules())
-        for each in (it for it in modules if isinstance(it, nn.Sequential) and isinstance(it[0], nn.Conv2d)):
-            each[0] = fuse_conv_bn_eval(*each[:2])
-            del each[1]
-        other.to(memory_format=torch.channels_last)
-        return other
-
-    def shrink(self, pixels: Pixels) -> Pixels:
-        return shrink(pixels, self.shape.size)
-
-    def tensors(self) -> dict[str, Tensor]:
-        weights = {name: value.detach().cpu().contiguous() for name, value in self.state_dict().items()}
-        return {name: value.half() if value.ndim == 4 else value for name, value in weights.items()}
+    arrays: dict[str, NDArray[Any]]
+    size: int = 384
 
     @classmethod
-    def from_tensors(cls, shape: SegmenterShape, tensors: dict[str, Tensor]) -> "Segmenter":
-        segmenter = cls(shape)
-        segmenter.load_state_dict(tensors)
-        return segmenter.eval()
-
-    def save(self, path: Path) -> None:
-        metadata = {"patchcanary_segmenter": self.shape.model_dump_json()}
-        write_atomically(path, safetensors.torch.save(self.tensors(), metadata))
-
-    @classmethod
-    def load(cls, path: Path = SHIPPED_SEGMENTER) -> "Segmenter":
+    def load(cls, path: Path = SHIPPED_SEGMENTER) -> "SegmenterWeights":
+        """Read a file from `train-segmenter`."""
         try:
-            with safetensors.safe_open(path, "pt") as file:
-                shape = SegmenterShape(**json.loads(file.metadata()["patchcanary_segmenter"]))
-            return cls.from_tensors(shape, safetensors.torch.load_file(path))
-        except (OSError, KeyError, TypeError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
+            with safetensors.safe_open(path, "np") as file:
+                size = json.loads(file.metadata()["patchcanary_segmenter"])["size"]
+            return cls(safetensors.numpy.load_file(path), size)
+        except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
             raise PatchcanaryError(
                 f"{path} is not a segmenter: make one with `patchcanary train-segmenter` ({first_line(error)})"
             ) from error
+
+    def save(self, path: Path) -> None:
+        """Write the file that `load` reads."""
+        metadata = {"patchcanary_segmenter": json.dumps({"size": self.size})}
+        write_atomically(path, safetensors.numpy.save(self.arrays, metadata))
+
+
+class Segmenter:
+    """Gives the probability that each cell of an image is part of a patch.
+
+    It runs on the CPU: in OpenVINO where the detector's `runtime` is that, and otherwise in ONNX Runtime.
+    """
+
+    def __init__(self, weights: SegmenterWeights, runtime: str = ONNXRUNTIME) -> None:
+        self.weights = weights
+        self._run: Callable[[Pixels], list[Floats]] = runner_for(
+            _graph_with(weights), OPENVINO if runtime == OPENVINO else ONNXRUNTIME, "cpu"
+        )
+
+    def on_frames(self, frames: Sequence[Pixels]) -> list[Floats]:
+        """For each frame, a coarse (rows, columns) map that spans it."""
+        return self.on_windows([shrink(pixels, self.weights.size) for pixels in frames])
+
+    def on_windows(self, images: Sequence[Pixels]) -> list[Floats]:
+        """The same for images that are taken at their own size, with one value for each `CELL` x `CELL` pixels."""
+        return in_batches(self._on_batch, images)
+
+    def _on_batch(self, images: Pixels) -> Floats:
+        height, width = images.shape[1:3]
+        shape = height + -height % STRIDE, width + -width % STRIDE
+        [maps] = self._run(np.stack([pad(image, shape, value=PAD_VALUE) for image in images]))
+        if np.isnan(maps).any():
+            raise PatchcanaryError("the segmenter gave values that are not numbers: fit the guard again")
+        return maps[:, : -(-height // CELL), : -(-width // CELL)]
+
+
+def _graph_with(weights: SegmenterWeights) -> Any:
+    import onnx
+
+    model = onnx.load(SEGMENTER_GRAPH)
+    for entry in model.graph.input[1:]:
+        if entry.name not in weights.arrays:
+            raise PatchcanaryError(f"the segmenter has no weights for {entry.name}: train it again")
+        values = weights.arrays[entry.name].astype(np.float32)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(values, entry.name))
+    del model.graph.input[1:]
+    return model

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from patchcanary.core.cluster import ray_session
 from patchcanary.guard.guard import Guard
 from patchcanary.media.sources import Source, find_sources
 from patchcanary.scan.files import scan_sources
+from patchcanary.scan.ray_session import ray_session
 
 _FILES_IN_A_TASK = 16
 

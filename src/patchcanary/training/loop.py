@@ -13,15 +13,9 @@ from numpy.random import Generator
 from torch import Tensor, nn
 
 from patchcanary.core.files import write_atomically
-
-Progress = Callable[[str, float], None]
-"""Called with the name of a stage and the share of it that is done."""
+from patchcanary.core.progress import Progress, no_progress
 
 _SECONDS_BETWEEN_SAVES = 15
-
-
-def no_progress(stage: str, done: float) -> None:
-    """Report nothing."""
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,14 @@ from contextlib import contextmanager
 
 
 class Stopwatch:
+    """Adds up `seconds` by the name of the stage."""
+
     def __init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
+        """Time what runs inside."""
         started = time.perf_counter()
         try:
             yield

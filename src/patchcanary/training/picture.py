@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from patchcanary.core.pixels import resize
+from patchcanary.training.tensors import resize
 
 
 class LearnedPicture(nn.Module):

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from patchcanary.core import boxes as geometry
-from patchcanary.core.pixels import resize
+from patchcanary.ops import boxes as geometry
+from patchcanary.training.tensors import resize
 
 
 def corners(box: Tensor) -> Tensor:

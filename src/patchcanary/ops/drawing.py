@@ -6,17 +6,20 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from patchcanary.core.detections import Box
-from patchcanary.core.pixels import Pixels
+from patchcanary.ops.boxes import Box
+from patchcanary.ops.pixels import Pixels
 
 
 class Mark(NamedTuple):
+    """A box with its label and its RGB colour."""
+
     box: Box
     text: str
     colour: tuple[int, int, int]
 
 
 def draw_marks(pixels: Pixels, marks: Iterable[Mark]) -> Pixels:
+    """A copy of the image with the marks on it. A label that would cover another moves down."""
     image = Image.fromarray(pixels)
     pen = ImageDraw.Draw(image)
     line = max(round(max(image.size) / 320), 1)

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import write_atomically
-from patchcanary.core.training import Budget, Progress, Run
+from patchcanary.core.progress import Progress
+from patchcanary.training.loop import Budget, Run
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,10 @@
+"""Telling how far a long job has come."""
+
+from collections.abc import Callable
+
+Progress = Callable[[str, float], None]
+"""Called with the name of a stage and the share of it that is done."""
+
+
+def no_progress(stage: str, done: float) -> None:
+    """Report nothing."""

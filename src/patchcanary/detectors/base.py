@@ -1,0 +1,201 @@
+"""The interface between patchcanary and an object detector."""
+
+import copy
+import difflib
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import cv2
+import numpy as np
+
+from patchcanary.core.detections import Detections, Predictions
+from patchcanary.core.errors import PatchcanaryError
+from patchcanary.core.scene import WEAK_FLOOR, Scene
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.packing import in_batches, pack
+from patchcanary.ops.pixels import GREY, Pixels, Shape, pad, resize, shape_of
+
+if TYPE_CHECKING:
+    from torch import Tensor, device
+
+
+class Detector(ABC):
+    """A frozen detector. A subclass supplies `predict`, in PyTorch; the other methods default to YOLO's rules.
+
+    `size` is the longer side of its input in pixels, and `confidence` the score above which a box is a detection.
+    """
+
+    stride = 32
+    """Inputs are padded to a multiple of this."""
+    fixed_shape: Shape | None = None
+    """The only height and width that the model takes. Smaller images are padded, or packed side by side."""
+    centred = True
+    """Whether padding surrounds the image, or lies to its right and below."""
+    pad_value = GREY
+    exportable = True
+    """Whether tracing `predict` gives a graph that holds for every image."""
+    runtime = "torch"
+    half = False
+    nms_iou: float | None = 0.7
+    max_detections = 300
+    stated = frozenset({"size", "confidence"})
+    """The settings that the user chose, which a guard file never overrides. An adapter's own defaults are not."""
+
+    def __init__(
+        self,
+        name: str,
+        class_names: Sequence[str],
+        *,
+        size: int = 640,
+        confidence: float = 0.25,
+        device: "device | str" = "cpu",
+    ) -> None:
+        self.name = name
+        self.class_names = tuple(class_names)
+        self.size = size
+        self.confidence = confidence
+        self.device = str(device)
+
+    @abstractmethod
+    def predict(self, images: "Tensor") -> Predictions:
+        """Dense predictions for (B, 3, H, W) RGB images in 0..1 on `self.device`, differentiable if possible."""
+
+    def infer(self, images: Pixels) -> Predictions:
+        """`predict` for (B, H, W, 3) uint8 images, with its answer on the CPU. Other runtimes replace this."""
+        from patchcanary.detectors.pytorch import infer
+
+        return infer(self, images)
+
+    def proposals(self, images: "Tensor") -> Predictions | None:
+        """A two-stage model's class-free boxes, each with one score."""
+        return None
+
+    def with_settings(self, *, size: int | None = None, confidence: float | None = None) -> "Detector":
+        """The same model at another input size or confidence."""
+        if self.fixed_shape and size not in (None, self.size):
+            raise PatchcanaryError(f"{self.name} takes only a size of {self.size}: export it again at {size}")
+        other = copy.copy(self)
+        other.size, other.confidence = size or self.size, confidence or self.confidence
+        other.stated = self.stated | {name for name, value in (("size", size), ("confidence", confidence)) if value}
+        return other
+
+    def with_defaults(self, *, size: int, confidence: float) -> "Detector":
+        """The same model at these settings, except where the user or a fixed input has decided otherwise."""
+        keeps_size = "size" in self.stated or self.fixed_shape
+        return self.with_settings(
+            size=None if keeps_size else size, confidence=None if "confidence" in self.stated else confidence
+        )
+
+    def resized_shape(self, height: int, width: int) -> Shape:
+        """A frame's longer side becomes `size`, or less if that would not fit a fixed shape."""
+        tallest, widest = self.fixed_shape or (self.size, self.size)
+        gain = min(tallest / height, widest / width)
+        return max(round(height * gain), 1), max(round(width * gain), 1)
+
+    def resize(self, pixels: Pixels) -> Pixels:
+        """Scale a frame to its `resized_shape`, as the detector's own library does."""
+        return cv2.resize(pixels, self.resized_shape(*pixels.shape[:2])[::-1], interpolation=cv2.INTER_LINEAR)
+
+    def padded_shape(self, height: int, width: int) -> Shape:
+        """The shape of the model's input for an image of this shape."""
+        return self.fixed_shape or (height + -height % self.stride, width + -width % self.stride)
+
+    def padding(self, height: int, width: int) -> tuple[int, int]:
+        """The pixels of padding to the left of the image and above it."""
+        full_height, full_width = self.padded_shape(height, width)
+        return ((full_width - width) // 2, (full_height - height) // 2) if self.centred else (0, 0)
+
+    def select(self, predictions: Predictions) -> Detections:
+        """One image's detections, best first. It gets the kind of arrays that the model gives, on the CPU."""
+        predictions = predictions.to_numpy().above(self.confidence)
+        scores, class_ids = predictions.scores.max(-1), predictions.scores.argmax(-1)
+        found = Detections.of(predictions.boxes, scores, class_ids, self.class_names)
+        if self.nms_iou is None or len(found) < 2:
+            order = np.argsort(-scores, kind="stable")
+        else:
+            rectangles = np.concatenate([found.boxes[:, :2], geometry.sizes(found.boxes)], axis=1, dtype=float)
+            order = cv2.dnn.NMSBoxesBatched(rectangles, scores, class_ids.astype(np.int32), 0, self.nms_iou)
+        return found.where(order[: self.max_detections])
+
+    def look(self, pixels: Pixels) -> Scene:
+        """One pass over an (H, W, 3) uint8 frame of any size."""
+        return self.look_at_all([pixels])[0]
+
+    def look_at_all(self, frames: Sequence[Pixels]) -> list[Scene]:
+        """Frames share a batch only with those of their own shape, so that the batch never changes their padding."""
+        resized = [it if shape_of(it) == self.resized_shape(*shape_of(it)) else self.resize(it) for it in frames]
+        answers = in_batches(self._infer_padded, resized)
+        return [self._scene(*each) for each in zip(frames, resized, answers, strict=True)]
+
+    def detect(self, pixels: Pixels) -> Detections:
+        """What the detector's own library returns for this frame, in the frame's pixels."""
+        scene = self.look(pixels)
+        return scene.in_source(scene.detections)
+
+    def on_windows(self, windows: Sequence[Pixels]) -> list[Predictions]:
+        """NumPy predictions for images that are taken at their own size: in batches, or packed into a fixed input."""
+        if not self.fixed_shape:
+            return [it.to_numpy() for it in in_batches(self._infer_padded, windows)]
+        answers = {}
+        for tiles in pack([shape_of(window) for window in windows], self.fixed_shape):
+            if len(tiles) == 1:
+                [index] = tiles
+                answers[index] = self._infer_padded(windows[index][None])[0].to_numpy()
+                continue
+            sheet = np.full((*self.fixed_shape, 3), GREY, np.uint8)
+            for index, (left, top, right, bottom) in tiles.items():
+                sheet[top:bottom, left:right] = windows[index]
+            found = self._infer_padded(sheet[None])[0].to_numpy()
+            answers |= {index: found.on_tile(tile) for index, tile in tiles.items()}
+        return [answers[index] for index in range(len(windows))]
+
+    def _infer_padded(self, images: Pixels) -> Predictions:
+        height, width = images.shape[1:3]
+        full = self.padded_shape(height, width)
+        if height > full[0] or width > full[1]:
+            shape = self.resized_shape(height, width)
+            small = self._infer_padded(np.stack([resize(image, *shape) for image in images]))
+            return Predictions(small.boxes * (height / shape[0]), small.scores)
+        left, top = self.padding(height, width)
+        if (height, width) != full:
+            images = np.stack([pad(image, full, left, top, self.pad_value) for image in images])
+        predictions = self.infer(images)
+        # The largest value is not finite if any is not, and is quicker to find than a sum.
+        if not all(np.isfinite(np.asarray(it).max(initial=0)) for it in (predictions.boxes, predictions.scores)):
+            raise PatchcanaryError(f"{self.name} gave scores or boxes that are not numbers: check its weights")
+        boxes = geometry.moved(predictions.boxes, -left, -top) if left or top else predictions.boxes
+        return Predictions(boxes, predictions.scores)
+
+    def _scene(self, frame: Pixels, resized: Pixels, predictions: Predictions) -> Scene:
+        predictions = predictions.above(WEAK_FLOOR)
+        found = self.select(predictions)
+        predictions = predictions.to_numpy()
+        rows, class_ids = np.nonzero(predictions.scores > WEAK_FLOOR)
+        weak = Detections.of(predictions.boxes[rows], predictions.scores[rows, class_ids], class_ids, self.class_names)
+        found, weak = (part.with_boxes(geometry.clip(part.boxes, *shape_of(resized))) for part in (found, weak))
+        return Scene(resized, found, weak, frame)
+
+    def class_id(self, name: str) -> int:
+        """The first class of this name."""
+        return self.class_ids([name])[0]
+
+    def class_ids(self, names: Iterable[str]) -> list[int]:
+        """Every class that has one of these names, whatever its case. Several ids may share a name."""
+        found = []
+        for name in names:
+            ids = [index for index, known in enumerate(self.class_names) if known.casefold() == name.casefold()]
+            if not ids:
+                close = difflib.get_close_matches(name, self.class_names, n=5, cutoff=0)
+                raise PatchcanaryError(
+                    f"{self.name} has no class {name!r}: name one of its own, such as {', '.join(close)}"
+                )
+            found += sorted(ids, key=lambda index: self.class_names[index] != name)
+        return list(dict.fromkeys(found))
+
+    def protected_ids(self, names: Sequence[str] = ()) -> list[int]:
+        """The classes named, or `person`."""
+        if not names and "person" not in map(str.casefold, self.class_names):
+            examples = ", ".join(self.class_names[:5])
+            raise PatchcanaryError(f"{self.name} has no class 'person': pass --protect with one such as {examples}")
+        return self.class_ids(names or ["person"])

@@ -1,0 +1,120 @@
+"""The numbers that a verdict depends on. A guard file stores them, so that a later release cannot upset its rates.
+
+Lengths are in pixels at the detector's input size, and scores are the detector's own, in 0..1.
+"""
+
+from pydantic import BaseModel, Field
+
+from patchcanary.core.scene import WEAK_FLOOR
+from patchcanary.repair.regions import MaskSettings
+
+
+class _Section(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+    pass
+
+
+class SuspectSettings(_Section, frozen=True):
+    """Where an object may be hidden."""
+
+    weak_boxes: bool = True
+    weak_score: float = Field(default=0.01, ge=WEAK_FLOOR, lt=1)
+    """A box of a protected class above this score, and under the detector's confidence, is a weak box."""
+    masks: bool = True
+    low_resolution: bool = True
+    """One more pass over the whole frame, small and mirrored. A patch that was fitted to the first seldom survives."""
+    low_resolution_side: int = Field(default=160, ge=64, le=1024)
+    low_resolution_margin: float = Field(default=0.06, ge=0, le=0.5)
+    """The largest random margin on each side of that pass, as a share of the frame."""
+    low_resolution_score: float = Field(default=0.1, gt=0, lt=1)
+    smallest: tuple[float, float] = (12, 40)
+    """The least shorter and longer side of a box that is a suspect."""
+    smallest_mask: float = 12
+    patch_area: float = Field(default=0.3, gt=0, le=1)
+    """With no mask, the patch is guessed to be a square of this share of the suspect's area."""
+    patch_raise: float = 0.04
+    """That square lies above the suspect's centre by this share of its height."""
+    wearer_size: tuple[float, float] = (1.35, 3.0)
+    """With only a mask, its wearer is guessed to be this many times as wide and as tall as the patch's side."""
+    limit: int = Field(default=200, ge=1)
+    """A frame with more suspects is unchecked."""
+
+
+class OverlapSettings(_Section, frozen=True):
+    """When two boxes are the same object."""
+
+    same: float = 0.45
+    """The IoU of two outlines of one object."""
+    part: float = 0.8
+    """The share of a box that lies in another, of which it is then a part."""
+    partly_seen: float = 0.3
+    """A detection that is a part of an object, with this IoU, has seen it: say the upper half of someone at a desk."""
+    voters: float = 0.5
+    """Weak boxes with this IoU vote for one suspect."""
+    worn: float = 0.5
+    """The share of a patch that must lie in the box of its wearer."""
+    largest_patch: float = 0.85
+    """An object that lies in the patch by more than this share is a picture in it, or the filling mistaken for one."""
+
+
+class LookSettings(_Section, frozen=True):
+    """Second looks: is something there?"""
+
+    window: int = Field(default=160, ge=64, le=1024, multiple_of=32)
+    fill: tuple[float, float] = (0.55, 0.8)
+    """The range of the share of the window's side that the suspect takes up."""
+    stretch: float = Field(default=0.1, ge=0, le=0.5)
+    """The largest random change of the aspect."""
+    shift: float = Field(default=0.05, ge=0, le=0.5)
+    """The largest random move, as a share of the suspect's size."""
+    most_zoom: float = Field(default=2.5, gt=0)
+    body: tuple[float, float] = (0.17, 0.92)
+    """Texture is flattened between these shares of the suspect's height: from shoulders to ankles."""
+    kernel: tuple[float, float] = (0.06, 0.1)
+    """The range of a filter's side, as a share of the suspect's longer side."""
+    further: int = Field(default=2, ge=0, le=16)
+    """More looks at a suspect that passes the screen."""
+    faintest: float = 0.03
+    """A lower score is no sighting."""
+    whole_share: float = 0.5
+    """A box that holds the best one is taken instead if it has this share of the best score."""
+    missed_score: float = 0.4
+    """With no alarm, an object is given back if two looks score over this and over the detector's confidence."""
+
+
+class CauseSettings(_Section, frozen=True):
+    """The checks: why was it missed?"""
+
+    canaries: int = Field(default=3, ge=1, le=16)
+    canary_loss: tuple[float, float] = (-3.0, 8.0)
+    """A canary's lost log-odds count within this range: from healthy to dead."""
+    canary_lost: float = -1.0
+    """A mean loss over this is a sign of an attack."""
+    canary_overlap: float = 0.5
+    canary_misfit_cost: float = 6.0
+    clear_gain: float = 0.1
+    """A score this much over the detector's own is a sign that something is there."""
+    crop_window: int = Field(default=160, ge=64, le=1024, multiple_of=32)
+    crop_patch_side: tuple[float, float] = (64, 76)
+    """The segmenter judges a patch best at this size, so it gets a crop that shows it so."""
+    crop_most_zoom: float = 4
+    trace: float = 0.25
+    """After a repair, a detection on the patch that keeps less than this share of the confidence was the patch's."""
+
+
+class GuardSettings(_Section, frozen=True):
+    """All of them. The probes' framing is stored with the probes, and the weights of the scoring with the rates."""
+
+    suspects: SuspectSettings = SuspectSettings()
+    masks: MaskSettings = MaskSettings()
+    overlaps: OverlapSettings = OverlapSettings()
+    looks: LookSettings = LookSettings()
+    causes: CauseSettings = CauseSettings()
+
+    def changed(self, **sections: dict[str, object]) -> "GuardSettings":
+        """A copy with some numbers changed.
+
+        >>> GuardSettings().changed(suspects={"masks": False}).suspects.masks
+        False
+        """
+        values = self.model_dump()
+        return GuardSettings(**values | {name: values[name] | changes for name, changes in sections.items()})

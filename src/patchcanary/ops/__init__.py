@@ -1,0 +1,1 @@
+"""Boxes, windows and pixels: geometry that needs no model."""

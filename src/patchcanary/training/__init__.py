@@ -1,0 +1,1 @@
+"""What all training shares: the loop, augmentation, and pasting and detecting with gradients."""
