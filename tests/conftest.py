@@ -1,9 +1,11 @@
+import hashlib
 import os
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from filelock import FileLock
 from matplotlib import cbook
 from PIL import Image
 
@@ -12,6 +14,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))
 
+import tiny as drawn
 from patchcanary import Guard
 from patchcanary.cli import main
 from patchcanary.detectors import load_detector
@@ -27,6 +30,45 @@ def shared():
     if not (path / "models").is_dir():
         pytest.skip("needs the YOLO weights and photos in ../shared")
     return path
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(pytestconfig):
+    """The tiny detector's `weights.pt`, a `patch.png` that hides from it, and 60 `photos/`. Made once, and kept."""
+    version = hashlib.sha256(Path(drawn.__file__).read_bytes()).hexdigest()[:12]
+    folder = pytestconfig.cache.mkdir(f"tiny-{version}")
+    with FileLock(folder / "lock"):
+        if not (folder / "patch.png").exists():
+            torch.save(drawn.train(), folder / "weights.pt")
+            (folder / "photos").mkdir(exist_ok=True)
+            for seed in range(60):
+                Image.fromarray(drawn.photo(seed)[0]).save(folder / "photos" / f"{seed:02}.png")
+            Image.fromarray(drawn.train_patch(drawn.load(folder / "weights.pt"))).save(folder / "patch.png")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_folder):
+    return drawn.load(tiny_folder / "weights.pt")
+
+
+@pytest.fixture(scope="session")
+def tiny_patch(tiny_folder):
+    return read_image(tiny_folder / "patch.png")
+
+
+@pytest.fixture(scope="session")
+def tiny_onnx(tiny, tiny_folder):
+    """The options that give the tiny detector to a command."""
+    path = tiny_folder / "tiny.onnx"
+    with FileLock(tiny_folder / "lock"):
+        if not path.exists():
+            axes = {"images": {0: "batch", 2: "height", 3: "width"}}
+            example = (torch.zeros(1, 3, *drawn.SHAPE),)
+            torch.onnx.export(
+                tiny.network, example, path, input_names=["images"], dynamic_axes=axes, opset_version=17, dynamo=False
+            )
+    return ["--detector", str(path), "--names", ",".join(drawn.NAMES), "--size", str(tiny.size)]
 
 
 @pytest.fixture(scope="session")
