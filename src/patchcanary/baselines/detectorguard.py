@@ -7,24 +7,28 @@ import cv2
 import numpy as np
 import torch
 from numpy.random import Generator
-from scipy.special import expit
 from torch import Tensor, nn
 from torch.nn import functional
 
 from patchcanary.core.defence import Defence
+from patchcanary.core.detections import probability
 from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.core.scene import Scene
-from patchcanary.core.verdict import Finding, Verdict
+from patchcanary.core.verdict import Finding, Status, Verdict
 from patchcanary.ops import boxes as geometry
-from patchcanary.ops.boxes import as_box
+from patchcanary.ops.boxes import Floats, as_box
 from patchcanary.ops.pixels import Pixels, shrink
 from patchcanary.training.loop import Run, optimise
 from patchcanary.training.tensors import seeded, to_tensor
 
 BACKBONE = "resnet18.a1_in1k"
-_SIDE, _WINDOW, _MARGIN = 416, 8, 3
-_NEIGHBOURS, _FALSE_ALARMS = 24, 0.1
-_DISC = (np.hypot(*np.mgrid[-3:4, -3:4]) <= 3).astype(np.uint8)
+_SIDE = 416
+_WINDOW, _MARGIN = 8, 3
+"""In cells: the side of the window that logits are averaged over, and how far past its box a detection explains."""
+_RADIUS, _NEIGHBOURS = 3, 24
+"""DBSCAN's: a core cell has this many others within this many cells."""
+_FALSE_ALARMS = 0.1
+_DISC = np.hypot(*np.mgrid[-_RADIUS : _RADIUS + 1, -_RADIUS : _RADIUS + 1]) <= _RADIUS
 
 
 class Predictor(nn.Module):
@@ -49,7 +53,9 @@ class Predictor(nn.Module):
 
     @torch.no_grad()
     def features(self, pixels: Pixels) -> Tensor:
-        return self.backbone((to_tensor(shrink(pixels, _SIDE))[None] - 0.45) / 0.226)[0].permute(1, 2, 0)
+        """(rows, columns, 128), one for each cell."""
+        normalised = (to_tensor(shrink(pixels, _SIDE)) - 0.45) / 0.226
+        return self.backbone(normalised[None])[0].permute(1, 2, 0)
 
     @torch.no_grad()
     def objectness(self, pixels: Pixels) -> Tensor:
@@ -62,31 +68,34 @@ class Predictor(nn.Module):
 
 @dataclass
 class DetectorGuard(Defence):
+    """It gives no object back. `protected` are class ids."""
+
     predictor: Predictor
     protected: Sequence[int]
 
     def levels(self, scene: Scene) -> Tensor:
         """For each cell, the highest threshold at which it is still the core of a DBSCAN cluster."""
         objectness = self.predictor.objectness(scene.pixels)
-        objectness[_cells_in(scene.detections.only(self.protected).boxes, scene, objectness, _MARGIN)] = 0
-        around = functional.unfold(objectness[None, None], len(_DISC), padding=3)[
-            0, torch.from_numpy(_DISC.ravel() > 0)
-        ]
-        return around.topk(_NEIGHBOURS, dim=0).values[-1].view_as(objectness).minimum(objectness)
+        explained = _cells_in(scene.detections.only(self.protected).boxes, scene, objectness, _MARGIN)
+        objectness[explained] = 0
+        squares = functional.unfold(objectness[None, None], len(_DISC), padding=_RADIUS)[0]
+        neighbours = squares[torch.from_numpy(_DISC.ravel())]
+        weakest_needed = neighbours.topk(_NEIGHBOURS, dim=0).values[-1]
+        return weakest_needed.view_as(objectness).minimum(objectness)
 
-    def judge(self, scene: Scene, rng: Generator, suspects: Tensor | None = None) -> Verdict:
-        levels = self.levels(scene) / self.predictor.threshold
-        count, labels, blobs, _ = cv2.connectedComponentsWithStats((levels > 1).numpy().astype(np.uint8))
-        cell = torch.tensor(scene.source_shape[::-1]) / torch.tensor(levels.shape[::-1])
-        findings = tuple(
-            Finding("detectorguard", float(expit(levels[labels == label].max() - 1)), as_box(box * cell.repeat(2)))
-            for label in range(1, count)
-            for x, y, width, height in [blobs[label, :4].tolist()]
-            for box in [torch.tensor([x, y, x + width, y + height])]
-        )
-        detections = scene.in_source(scene.detections)
-        score = float(expit(levels.max() - 1))
-        return Verdict("attacked" if findings else "clean", score, ("detectorguard",), detections, findings)
+    def judge(self, scene: Scene, rng: Generator) -> Verdict:
+        """One finding on each cluster of unexplained cells."""
+        levels = (self.levels(scene) / self.predictor.threshold).numpy()
+        count, labels, blobs, _ = cv2.connectedComponentsWithStats((levels > 1).astype(np.uint8))
+        cell = np.tile(np.divide(scene.source_shape, levels.shape)[::-1], 2)
+        findings = []
+        for label in range(1, count):
+            x, y, width, height = blobs[label, :4]
+            box = as_box(cell * [x, y, x + width, y + height])
+            findings.append(Finding("detectorguard", probability(levels[labels == label].max() - 1), box))
+        status: Status = "attacked" if findings else "clean"
+        score = probability(levels.max() - 1)
+        return Verdict(status, score, ("detectorguard",), scene.in_source(scene.detections), tuple(findings))
 
 
 def train_predictor(scenes: Sequence[Scene], aside: Sequence[Scene], protected: Sequence[int], run: Run) -> Predictor:
@@ -113,8 +122,8 @@ def train_predictor(scenes: Sequence[Scene], aside: Sequence[Scene], protected: 
     return predictor
 
 
-def _cells_in(boxes: Tensor, scene: Scene, grid: Tensor, margin: int) -> Tensor:
+def _cells_in(boxes: Floats, scene: Scene, grid: Tensor, margin: int) -> Tensor:
     inside = torch.zeros(grid.shape[:2], dtype=torch.bool)
-    for x1, y1, x2, y2 in (boxes * grid.shape[0] / scene.shape[0]).round().int().tolist():
+    for x1, y1, x2, y2 in (boxes * grid.shape[0] / scene.shape[0]).round().astype(int).tolist():
         inside[max(y1 - margin, 0) : y2 + margin, max(x1 - margin, 0) : x2 + margin] = True
     return inside

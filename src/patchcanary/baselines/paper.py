@@ -1,84 +1,121 @@
 """Canaries and woodpeckers by the first paper's own rule: any lost canary or any new object is an alarm."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import torch
+import numpy as np
 from numpy.random import Generator
-from scipy.special import expit, logit
-from torch import Tensor
 
+from patchcanary.baselines.redetection import alarm_scores, as_restored, new_objects, verdict_from
 from patchcanary.core.defence import Defence
-from patchcanary.core.detections import Detections
+from patchcanary.core.detections import Detections, log_odds, probability
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.scene import Scene
 from patchcanary.core.verdict import Finding, Verdict
 from patchcanary.detectors.base import Detector
-from patchcanary.guard.checks import Checks
-from patchcanary.guard.evidence import CANARY
-from patchcanary.guard.suspects import CandidateRule
+from patchcanary.guard import experiments
+from patchcanary.guard.checks import CANARY
+from patchcanary.guard.experiments import Experiment
+from patchcanary.guard.settings import GuardSettings
+from patchcanary.guard.suspects import Frame, Suspect
 from patchcanary.ops import boxes as geometry
-from patchcanary.ops.boxes import as_box
+from patchcanary.ops.boxes import Floats, as_box
+from patchcanary.ops.pixels import Pixels
 from patchcanary.probes.bank import Bank, Canary
 from patchcanary.probes.framing import Framing
 
-PAPER_CANDIDATES = CandidateRule(threshold=0.05, limit=100, as_in_paper=True)
 DEPLOYMENTS = ("dep1", "dep2", "dep3", "dep4")
+
+_IN_A_DETECTION, _MERGED_AT = 0.4, 0.04
+"""A weak box with these shares of its area in a detection is dropped, and in another weak box is merged with it."""
+_SMALLEST_SIDE = 20
 
 
 @dataclass
 class PaperRule(Defence):
+    """Each candidate box gets one canary and one woodpecker of the `bank`. `threshold` is the paper's tau."""
+
     detector: Detector
     protected: Sequence[int]
     bank: Bank
-    candidates: CandidateRule = PAPER_CANDIDATES
+    threshold: float = 0.05
 
-    @torch.no_grad()
-    def judge(self, scene: Scene, rng: Generator, suspects: Tensor | None = None) -> Verdict:
-        lab, bank, experiments = Checks(self.detector, self.protected, scene), self.bank, []
-        for suspect in self.candidates.find(scene, self.protected):
-            if bank.canaries:
-                canary = bank.draw_canaries(rng, lab.labels)[0]
-                experiments.append(lab.canary(canary, bank.canary_framing, suspect, rng))
-            if bank.woodpeckers:
-                experiments.append(lab.woodpecker(bank.draw_woodpecker(rng), bank.woodpecker_framing, suspect, rng))
-        answers = self.detector.on_windows([experiment.image for experiment in experiments])
+    def judge(self, scene: Scene, rng: Generator) -> Verdict:
+        """One finding for each probe that raises an alarm."""
+        frame = Frame(scene, self.protected, GuardSettings(), rng)
+        planned = [it for box in candidate_boxes(frame, self.threshold) for it in self._experiments_at(box, frame)]
         results, restored = [], Detections.none(self.detector.class_names)
-        for evidence in (experiment.read(answer) for experiment, answer in zip(experiments, answers, strict=True)):
-            new = evidence.appeared
-            if evidence.check == CANARY:
-                score = float(expit((evidence.value + logit(self.detector.confidence)) / 4))
+        for outcome in experiments.run(self.detector, planned):
+            if outcome.kind == CANARY:
+                # Over 0.5 exactly when the canary falls under the detector's confidence.
+                score = probability((outcome.value + float(log_odds(np.float64(self.detector.confidence)))) / 4)
+            elif outcome.value > self.detector.confidence:
+                score = float(alarm_scores(scene, outcome.sighting)[0])
+                restored += as_restored(new_objects(outcome.sighting, restored))
             else:
-                score = 0.501 + 0.499 * evidence.value if len(new) else 0.0
-            results.append(Finding(evidence.check, score, as_box(scene.to_source(evidence.box))))
-            if len(new) and not geometry.explained(new.boxes, restored.boxes):
-                restored += replace(new, restored=torch.tensor([True]))
-        findings, detections = tuple(it for it in results if it.score > 0.5), scene.detections + restored
-        return Verdict(
-            "attacked" if findings else "clean",
-            max((it.score for it in results), default=0.0),
-            tuple(dict.fromkeys(it.check for it in results)),
-            scene.in_source(detections),
-            findings,
-        )
+                score = 0.0
+            results.append(Finding(outcome.kind, score, as_box(scene.to_source(outcome.place))))
+        checks = tuple(dict.fromkeys(it.check for it in results))
+        return verdict_from(results, checks, scene.in_source(scene.detections + restored))
+
+    def _experiments_at(self, box: Floats, frame: Frame) -> list[Experiment]:
+        bank, suspect, planned = self.bank, Suspect.at(box, frame.settings.suspects), []
+        if bank.canaries:
+            [canary] = bank.draw_canaries(1, frame.rng, avoid={it.label for it in frame.scene.detections})
+            planned.append(experiments.canary(frame, suspect, canary, bank.canary_framing))
+        if bank.woodpeckers:
+            woodpecker = bank.draw_woodpecker(frame.rng)
+            planned.append(experiments.woodpecker(frame, suspect, woodpecker, bank.woodpecker_framing))
+        return planned
 
 
-def outside_bank(canaries: Sequence[Canary], woodpeckers: Sequence[Tensor]) -> Bank:
+def candidate_boxes(frame: Frame, threshold: float) -> Floats:
+    """The paper's (N, 4) candidates: undetected boxes over `threshold` whose best class is protected, merged."""
+    every_class = frame.scene.weak.where(frame.scene.weak.scores > threshold)
+    weak = every_class.only(frame.protected)
+    same_box = (weak.boxes[:, None] == every_class.boxes).all(-1)
+    outscored = (same_box & (every_class.scores > weak.scores[:, None])).any(1)
+    centres = geometry.around(geometry.centres(weak.boxes), 1.0)
+    detected = (geometry.ioa(weak.boxes, frame.seen) >= _IN_A_DETECTION) | (geometry.ioa(centres, frame.seen) > 0.5)
+    boxes = merged(weak.boxes[~outscored & ~detected.any(1)], _MERGED_AT)
+    return boxes[geometry.sizes(boxes).min(1) > _SMALLEST_SIDE]
+
+
+def merged(boxes: Floats, overlap: float) -> Floats:
+    """Replace (N, 4) boxes by their enclosing box, until none has `overlap` of its area in another.
+
+    >>> merged(geometry.stack([(0, 0, 4, 4), (3, 3, 8, 8), (20, 0, 24, 4)]), 0.04).tolist()
+    [[0.0, 0.0, 8.0, 8.0], [20.0, 0.0, 24.0, 4.0]]
+    """
+    from scipy.sparse.csgraph import connected_components
+
+    while len(boxes) > 1:
+        count, groups = connected_components(geometry.ioa(boxes, boxes) >= overlap, directed=False)
+        if count == len(boxes):
+            break
+        boxes = geometry.stack(geometry.enclosing(boxes[groups == group]) for group in range(count))
+    return boxes
+
+
+def outside_bank(canaries: Sequence[Canary], woodpeckers: Sequence[Pixels]) -> Bank:
     """Other people's probes as the paper shows them: at their own size, on the whole frame, at a suspect's centre."""
-    groups = [canary.picture for canary in canaries], woodpeckers
-    return Bank(canaries, woodpeckers, *(Framing(window=None, probe=it[0].shape[1] if it else 80) for it in groups))
+
+    def framing(pictures: Sequence[Pixels]) -> Framing:
+        return Framing(window=None, probe=len(pictures[0]) if pictures else 80)
+
+    return Bank(canaries, woodpeckers, framing([it.picture for it in canaries]), framing(woodpeckers))
 
 
 def deployed(bank: Bank, name: str) -> Bank:
     """The deployments of Table IX: one canary on the left; any canary on either side; the same for a woodpecker."""
-    number = DEPLOYMENTS.index(name)
-    where = {"positions": ("left", "right") if number % 2 else ("left",), "jitter": 0}
-    chosen = Bank(
-        (bank.canaries[:1], bank.canaries, (), ())[number],
-        bank.woodpeckers[:1] if number > 1 else (),
-        bank.canary_framing.model_copy(update=where),
-        bank.woodpecker_framing.model_copy(update=where),
-    )
-    if not chosen.canaries and not chosen.woodpeckers:
+    canaries, woodpeckers, positions = {
+        "dep1": (bank.canaries[:1], (), ("left",)),
+        "dep2": (bank.canaries, (), ("left", "right")),
+        "dep3": ((), bank.woodpeckers[:1], ("left",)),
+        "dep4": ((), bank.woodpeckers[:1], ("left", "right")),
+    }[name]
+    if not canaries and not woodpeckers:
         raise PatchcanaryError(f"this guard has no probe for {name}: fit one that has")
-    return chosen
+    placed = {"positions": positions, "jitter": 0}
+    framings = bank.canary_framing.model_copy(update=placed), bank.woodpecker_framing.model_copy(update=placed)
+    return Bank(canaries, woodpeckers, *framings)
