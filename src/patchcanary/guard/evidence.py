@@ -8,7 +8,7 @@ import numpy as np
 
 from patchcanary.core.detections import Detections
 from patchcanary.guard.checks import CANARY, CHECKS, REPAIR, WOODPECKER
-from patchcanary.guard.experiments import CONTROL, LOOK, Outcome
+from patchcanary.guard.experiments import CONTROL, HEAD, LOOK, Outcome
 from patchcanary.guard.suspects import Frame, Suspect
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
@@ -68,7 +68,7 @@ class Evidence:
         saw = {
             CANARY: self.canary_loss() > settings.canary_lost,
             WOODPECKER: any(value > clear for value in self.values(WOODPECKER)),
-            REPAIR: any(value > clear for value in self.values(REPAIR, LOOK)),
+            REPAIR: any(value > clear for value in self.values(REPAIR, LOOK, HEAD)),
         }
         return tuple(check for check in CHECKS if saw[check])
 
@@ -78,7 +78,12 @@ class Evidence:
 
     def _of_looks(self) -> Features:
         scores = self.values(LOOK, REPAIR, CONTROL) or [0.0]
-        return {"best_look": max(scores), "mean_look": fmean(scores), "own_score": self.own_score()}
+        return {
+            "best_look": max(scores),
+            "mean_look": fmean(scores),
+            "head": max(self.values(HEAD), default=0.0),
+            "own_score": self.own_score(),
+        }
 
     def _of_causes(self) -> Features:
         frame, settings = self.frame, self.frame.settings
@@ -90,7 +95,7 @@ class Evidence:
             in_frame = mean_probability(frame.patch_map, self.suspect.patch.grown(settings.masks.core), everything)
         return {
             "canary_loss": self.canary_loss() - settings.causes.canary_loss[0],
-            "woodpecker": max(self.values(WOODPECKER), default=0.0),
+            "woodpecker": fmean(self.values(WOODPECKER) or [0.0]),
             "repair": fmean(repairs or [0.0]),
             "repair_gain": max(repairs[-1] - controls[-1], 0.0) if controls else 0.0,
             "look_gain": max(max(changed) - controls[-1], 0.0) if controls and changed else 0.0,

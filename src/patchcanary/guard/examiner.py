@@ -61,14 +61,18 @@ class Examiner:
             raise PatchcanaryError(f"the frame has {most} suspects, which is over the limit of {limit}")
         return found
 
-    def look_again(self, frames: Sequence[Frame], suspects: Sequence[Sequence[Suspect]]) -> list[list[Evidence]]:
-        """The first round: two looks at every suspect. Suspects that turn out to be one object give one `Evidence`."""
+    def look_again(
+        self, frames: Sequence[Frame], suspects: Sequence[Sequence[Suspect]], checks: Collection[str]
+    ) -> list[list[Evidence]]:
+        """The first round, for every suspect. Those that turn out to be one object give one `Evidence`."""
         evidence = [[Evidence(frame, it) for it in own] for frame, own in zip(frames, suspects, strict=True)]
         everyone = [it for own in evidence for it in own]
-        for it, outcomes in zip(everyone, self._run(everyone, self._first_round), strict=True):
+        for it, outcomes in zip(everyone, self._run(everyone, lambda it: self._first_round(it, checks)), strict=True):
             it.first = outcomes
         with self.stopwatch.stage("suspects"):
-            evidence = [one_for_each_wearer(own, [max(it.values(REPAIR, LOOK)) for it in own]) for own in evidence]
+            evidence = [
+                one_for_each_wearer(own, [sum(it.values(REPAIR, LOOK, WOODPECKER)) for it in own]) for own in evidence
+            ]
             for it in (it for own in evidence for it in own):
                 it.suspect = recentred(it)
                 it.screened = it.features()
@@ -97,13 +101,15 @@ class Examiner:
             for frame, window, answer in zip(frames, windows, answers, strict=True)
         ]
 
-    def _first_round(self, evidence: Evidence) -> list[Experiment]:
-        """One look flattens the texture of the whole body, and one fills the patch."""
+    def _first_round(self, evidence: Evidence, checks: Collection[str]) -> list[Experiment]:
+        """The body flattened, the head alone, the patch filled, and a woodpecker."""
         frame, suspect = evidence.frame, evidence.suspect
         window = look_window(suspect.box, frame.scene.shape, self.settings.looks, frame.rng)
         return [
             experiments.look(frame, suspect, "paint" if suspect.silhouette else pick(FLATTENING, frame.rng)),
+            experiments.head(frame, suspect),
             experiments.repair(frame, suspect, window, Inpainting(), self.detector.confidence),
+            *self._woodpeckers(evidence, checks),
         ]
 
     def _second_round(self, evidence: Evidence, checks: Collection[str]) -> list[Experiment]:
@@ -111,18 +117,25 @@ class Examiner:
         changes = rng.permutation(ANY_CHANGE)[: self.settings.looks.further].tolist()
         chosen = [experiments.look(frame, suspect, change) for change in changes]
         if REPAIR in checks:
-            window = look_window(suspect.box, frame.scene.shape, self.settings.looks, rng)
+            window = look_window(
+                suspect.box, frame.scene.shape, self.settings.looks, rng, self.settings.causes.repair_window
+            )
             # A guessed patch is not worth a slow filler.
             filler = self.filler if suspect.has_mask else Inpainting()
             chosen.append(experiments.control(frame, suspect, window))
             chosen.append(experiments.repair(frame, suspect, window, filler, self.detector.confidence))
-        if bank and WOODPECKER in checks:
-            chosen.append(experiments.woodpecker(frame, suspect, bank.draw_woodpecker(rng), bank.woodpecker_framing))
+        chosen += self._woodpeckers(evidence, checks)
         if bank and CANARY in checks:
             in_frame = {it.label for it in frame.scene.detections}
             for canary in bank.draw_canaries(self.settings.causes.canaries, rng, avoid=in_frame):
                 chosen.append(experiments.canary(frame, suspect, canary, bank.canary_framing))
         return chosen
+
+    def _woodpeckers(self, evidence: Evidence, checks: Collection[str]) -> list[Experiment]:
+        if not self.bank or WOODPECKER not in checks:
+            return []
+        picture = self.bank.draw_woodpecker(evidence.frame.rng)
+        return [experiments.woodpecker(evidence.frame, evidence.suspect, picture, self.bank.woodpecker_framing)]
 
     def _run(
         self, evidence: Sequence[Evidence], experiments_on: Callable[[Evidence], list[Experiment]]

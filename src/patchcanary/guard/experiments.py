@@ -8,7 +8,7 @@ import numpy as np
 from patchcanary.core.detections import Detections, Predictions
 from patchcanary.detectors.base import Detector
 from patchcanary.guard.checks import CANARY, REPAIR, WOODPECKER
-from patchcanary.guard.looks import Change, Look
+from patchcanary.guard.looks import Change, Look, head_window
 from patchcanary.guard.suspects import Frame, Suspect, protected_objects
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
@@ -19,7 +19,7 @@ from patchcanary.probes.framing import Framing
 from patchcanary.probes.presence import presence
 from patchcanary.repair.fillers import Filler
 
-LOOK, CONTROL = "look", "control"
+LOOK, HEAD, CONTROL = "look", "head", "control"
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Outcome:
     """What one experiment showed. Boxes are in the scene's pixels."""
 
     kind: str
-    """`look`, `control`, or the name of a check."""
+    """`look`, `head`, `control`, or the name of a check."""
     value: float
     """A canary's lost log-odds; otherwise the score of the sighting, or 0."""
     place: Floats
@@ -57,6 +57,19 @@ def look(frame: Frame, suspect: Suspect, change: Change) -> Experiment:
     drawn = Look.draw(suspect, change, frame.scene.shape, frame.settings.looks, frame.rng)
     image = drawn.apply(frame.scene.cut(drawn.window))
     return Experiment(image, lambda answer: _sighted(LOOK, frame, suspect, drawn.window, answer))
+
+
+def head(frame: Frame, suspect: Suspect) -> Experiment:
+    """Is the top of an undetected object seen, with all below it left out? That tells nothing of its outline."""
+    window, overlaps = head_window(suspect.box, frame.settings.looks, frame.rng), frame.settings.overlaps
+
+    def read(answer: Predictions) -> Outcome:
+        found = protected_objects(frame, window, answer, frame.settings.looks.faintest)
+        on_suspect = geometry.ioa(found.boxes, suspect.box[None])[:, 0] >= overlaps.worn
+        scores = found.scores[on_suspect & ~frame.is_detected(found.boxes)]
+        return Outcome(HEAD, float(scores.max(initial=0)), suspect.patch.box)
+
+    return Experiment(frame.scene.cut(window), read)
 
 
 def control(frame: Frame, suspect: Suspect, window: Window) -> Experiment:

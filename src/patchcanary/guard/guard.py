@@ -177,7 +177,7 @@ class Guard(Defence):
         suspects = examiner.find_suspects(frames, given)
 
         # 1. Is something there?
-        evidence = examiner.look_again(frames, suspects)
+        evidence = examiner.look_again(frames, suspects, self.checks)
 
         # 2. Why was it missed?
         doubtful = [it for own in evidence for it in own if self.rule.scoring.passes(it)]

@@ -19,10 +19,10 @@ from patchcanary.ops.windows import Window
 from patchcanary.repair.completion import Mask
 from patchcanary.repair.regions import Region
 
-Change = Literal["none", "median", "opening", "closing", "paint", "blur", "grey"]
-FLATTENING: tuple[Change, ...] = ("median", "median", "opening", "paint")
+Change = Literal["median", "erosion", "opening", "paint", "blur", "grey"]
+FLATTENING: tuple[Change, ...] = ("median", "erosion")
 """Real prints survive a change of scale, and yield to these."""
-ANY_CHANGE: tuple[Change, ...] = ("median", "opening", "closing", "paint", "blur", "grey")
+ANY_CHANGE: tuple[Change, ...] = ("median", "erosion", "opening", "paint", "blur", "grey")
 
 _ROUND = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (15, 15)).astype(bool)
 
@@ -46,7 +46,7 @@ class Look:
 
     def apply(self, view: Pixels) -> Pixels:
         """A changed copy of the window's pixels."""
-        if self.change == "none" or not self.area.any():
+        if not self.area.any():
             return view
         left, top, width, height = cv2.boundingRect(self.area.view(np.uint8))
         part = np.s_[top : top + height, left : left + width]
@@ -58,9 +58,10 @@ class Look:
         match self.change:
             case "median":
                 return cv2.medianBlur(pixels, self.kernel)
-            case "opening" | "closing":
-                operation = cv2.MORPH_OPEN if self.change == "opening" else cv2.MORPH_CLOSE
-                return cv2.morphologyEx(pixels, operation, np.ones((self.kernel,) * 2, np.uint8))
+            case "erosion":
+                return cv2.medianBlur(cv2.erode(pixels, None), self.kernel)
+            case "opening":
+                return cv2.morphologyEx(pixels, cv2.MORPH_OPEN, np.ones((self.kernel - 2,) * 2, np.uint8))
             case "blur":
                 return cv2.blur(pixels, (self.kernel // 2 + 1,) * 2)
             case "grey":
@@ -69,13 +70,23 @@ class Look:
                 return _two_tones(pixels, area)
 
 
-def look_window(box: Floats, frame: Shape, settings: LookSettings, rng: Generator) -> Window:
+def look_window(box: Floats, frame: Shape, settings: LookSettings, rng: Generator, side: int | None = None) -> Window:
     """A window around a (4,) box, at a random scale, aspect and place, and mirrored half of the time."""
-    size = geometry.sizes(box)
-    zoom = min(rng.uniform(*settings.fill) * settings.window / max(size.max(), 1), settings.most_zoom)
+    size, side = geometry.sizes(box), side or settings.window
+    zoom = min(rng.uniform(*settings.fill) * side / max(size.max(), 1), settings.most_zoom)
     zooms = zoom * np.array([1 + rng.uniform(-1, 1) * settings.stretch, 1])
     centre = geometry.centres(box) + rng.uniform(-1, 1, 2) * settings.shift * size
-    return Window.around(centre, zooms, (settings.window,) * 2, frame, mirrored=rng.random() < 0.5)
+    return Window.around(centre, zooms, (side, side), frame, mirrored=rng.random() < 0.5)
+
+
+def head_window(box: Floats, settings: LookSettings, rng: Generator) -> Window:
+    """A window that ends just below the shoulders of a (4,) box. No pattern on the body is in it at all."""
+    width, height = geometry.sizes(box)
+    shown = rng.uniform(*settings.head) * height
+    extent = max(np.ceil(settings.head_margin[0] * width), np.ceil(settings.head_margin[1] * shown), 1)
+    left, bottom = round(geometry.centres(box)[0] - extent / 2), round(box[1] + shown)
+    region = np.float32([left, bottom - extent, left + extent, bottom])
+    return Window(region, settings.head_window, settings.head_window, mirrored=rng.random() < 0.5)
 
 
 def _changed_area(suspect: Suspect, change: Change, window: Window, settings: LookSettings) -> Mask:

@@ -60,17 +60,22 @@ class LookSettings(_Section, frozen=True):
     """Second looks: is something there?"""
 
     window: int = Field(default=160, ge=64, le=1024, multiple_of=32)
-    fill: tuple[float, float] = (0.55, 0.8)
+    fill: tuple[float, float] = (0.62, 0.85)
     """The range of the share of the window's side that the suspect takes up."""
     stretch: float = Field(default=0.1, ge=0, le=0.5)
     """The largest random change of the aspect."""
     shift: float = Field(default=0.05, ge=0, le=0.5)
     """The largest random move, as a share of the suspect's size."""
-    most_zoom: float = Field(default=2.5, gt=0)
-    body: tuple[float, float] = (0.17, 0.92)
-    """Texture is flattened between these shares of the suspect's height: from shoulders to ankles."""
+    most_zoom: float = Field(default=4, gt=0)
+    body: tuple[float, float] = (0.19, 0.8)
+    """Texture is flattened between these shares of the suspect's height: from shoulders to shins."""
     kernel: tuple[float, float] = (0.06, 0.1)
     """The range of a filter's side, as a share of the suspect's longer side."""
+    head_window: int = Field(default=128, ge=64, le=1024, multiple_of=32)
+    head: tuple[float, float] = (0.22, 0.3)
+    """The range of the share of the suspect's height that a look at the head shows."""
+    head_margin: tuple[float, float] = (1.2, 1.6)
+    """That look spans at least this many times the suspect's width, and the height that it shows."""
     further: int = Field(default=2, ge=0, le=16)
     """More looks at a suspect that passes the screen."""
     faintest: float = 0.03
@@ -93,6 +98,8 @@ class CauseSettings(_Section, frozen=True):
     canary_misfit_cost: float = 6.0
     clear_gain: float = 0.1
     """A score this much over the detector's own is a sign that something is there."""
+    repair_window: int = Field(default=224, ge=64, le=1024, multiple_of=32)
+    """Of the second repair and its control. Someone who is barely detected needs more pixels."""
     crop_window: int = Field(default=160, ge=64, le=1024, multiple_of=32)
     crop_patch_side: tuple[float, float] = (64, 76)
     """The segmenter judges a patch best at this size, so it gets a crop that shows it so."""
