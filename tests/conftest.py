@@ -68,7 +68,7 @@ def tiny_onnx(tiny, tiny_folder):
             torch.onnx.export(
                 tiny.network, example, path, input_names=["images"], dynamic_axes=axes, opset_version=17, dynamo=False
             )
-    return ["--detector", str(path), "--names", ",".join(drawn.NAMES), "--size", str(tiny.size)]
+    return ["--detector", str(path), "--names", ",".join(drawn.NAMES), "--size", str(tiny.size), "--convention", "rgb"]
 
 
 @pytest.fixture(scope="session")

@@ -36,34 +36,45 @@ def _option(help: str, metavar: str | None = None, *names: str) -> Any:
 
 @dataclass(frozen=True)
 class DetectorOptions:
+    """The options that say which detector to load, and how."""
+
     detector: Annotated[
         str | None,
         _option(
             f"A .pt or .onnx file, a Hugging Face name or folder, or torchvision:NAME. Default: {DEFAULT_DETECTOR}", "D"
         ),
     ] = None
+    confidence: Annotated[
+        float | None, _option("The score that your system detects at. Default: the guard's.", "C")
+    ] = None
+    size: Annotated[int | None, _option("The longer side of the detector's input. Default: the guard's.", "N")] = None
     runtime: Annotated[str | None, _option("torch, onnxruntime or openvino. Default: the file's own.", "NAME")] = None
     half: Annotated[bool, _option("Half precision, where the hardware has it.", None, "--half")] = False
     device: Annotated[str | None, _option("cpu, cuda, cuda:1, ... CUDA is used when present.")] = None
     head: Annotated[str | None, _option("An ONNX file's output layout, where it is ambiguous.", "NAME")] = None
-    names: Annotated[str | None, _option("An ONNX file's classes: a file with one a line, or a,b,c.", "FILE")] = None
-    anchors: Annotated[str | None, _option("The anchors of a YOLOv2 or YOLOv4 not trained on COCO.", "W,H,...")] = None
+    names: Annotated[str | None, _option("An ONNX file's classes: a label file, or a,b,c.", "FILE")] = None
+    anchors: Annotated[str | None, _option("The anchors of a raw YOLO head not trained on COCO.", "W,H,...")] = None
+    convention: Annotated[
+        str | None,
+        _option("An ONNX file's input and boxes, such as bgr,0..255. Skips the test that it sees a person.", "WORDS"),
+    ] = None
 
     def given(self) -> dict[str, Any]:
         """The options that were set, as `load_detector` takes them."""
-        given = {name: value for name, value in vars(self).items() if value}
-        if self.anchors:
+        given = {name: value for name, value in vars(self).items() if value is not None and value is not False}
+        if self.anchors is not None:
             try:
                 given["anchors"] = [float(value) for value in self.anchors.replace(",", " ").split()]
             except ValueError:
                 raise PatchcanaryError(f"--anchors takes numbers such as 1.08,1.19, not {self.anchors!r}") from None
         return given
 
-    def load(self, **settings: Any) -> "Detector":
+    def load(self) -> "Detector":
+        """The detector that these options describe."""
         from patchcanary.detectors import load_detector
 
         given = self.given()
-        return load_detector(given.pop("detector", DEFAULT_DETECTOR), **given, **settings)
+        return load_detector(given.pop("detector", DEFAULT_DETECTOR), **given)
 
 
 def with_detector(command: Callable[..., None]) -> Callable[..., None]:

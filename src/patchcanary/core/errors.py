@@ -1,7 +1,10 @@
 """Errors whose message is one line that says what to do."""
 
 import importlib
+import importlib.util
 from types import ModuleType
+
+_SLIM_EXTRAS = ("openvino", "watch", "supervision")
 
 
 class PatchcanaryError(Exception):
@@ -21,9 +24,23 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
+        package = "./slim" if extra in _SLIM_EXTRAS and not _has_pytorch() else "."
         raise PatchcanaryError(
-            f'{error.name} is not installed: run `pip install ".[{extra}]"` in the patchcanary folder'
+            f'{error.name} is not installed: run `pip install "{package}[{extra}]"` in the patchcanary folder'
         ) from error
+
+
+def require_pytorch(what: str) -> None:
+    """Raise where `what`, which needs PyTorch, is asked of the slim package."""
+    if not _has_pytorch():
+        raise PatchcanaryError(
+            f"{what} needs PyTorch, which patchcanary-slim leaves out: "
+            "install the full package with `pip install .` in the patchcanary folder"
+        )
+
+
+def _has_pytorch() -> bool:
+    return importlib.util.find_spec("torch") is not None
 
 
 def first_line(error: BaseException) -> str:

@@ -4,6 +4,7 @@ import copy
 import difflib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import cv2
@@ -67,6 +68,10 @@ class Detector(ABC):
 
         return infer(self, images)
 
+    def infer_above(self, images: Pixels, floor: float) -> Predictions:
+        """`infer`, which may save time by leaving out rows that score under `floor` in every image."""
+        return self.infer(images)
+
     def proposals(self, images: "Tensor") -> Predictions | None:
         """A two-stage model's class-free boxes, each with one score."""
         return None
@@ -125,7 +130,7 @@ class Detector(ABC):
     def look_at_all(self, frames: Sequence[Pixels]) -> list[Scene]:
         """Frames share a batch only with those of their own shape, so that the batch never changes their padding."""
         resized = [it if shape_of(it) == self.resized_shape(*shape_of(it)) else self.resize(it) for it in frames]
-        answers = in_batches(self._infer_padded, resized)
+        answers = in_batches(partial(self._infer_padded, floor=WEAK_FLOOR), resized)
         return [self._scene(*each) for each in zip(frames, resized, answers, strict=True)]
 
     def detect(self, pixels: Pixels) -> Detections:
@@ -150,7 +155,7 @@ class Detector(ABC):
             answers |= {index: found.on_tile(tile) for index, tile in tiles.items()}
         return [answers[index] for index in range(len(windows))]
 
-    def _infer_padded(self, images: Pixels) -> Predictions:
+    def _infer_padded(self, images: Pixels, floor: float = 0) -> Predictions:
         height, width = images.shape[1:3]
         full = self.padded_shape(height, width)
         if height > full[0] or width > full[1]:
@@ -160,7 +165,7 @@ class Detector(ABC):
         left, top = self.padding(height, width)
         if (height, width) != full:
             images = np.stack([pad(image, full, left, top, self.pad_value) for image in images])
-        predictions = self.infer(images)
+        predictions = self.infer_above(images, floor) if floor else self.infer(images)
         # The largest value is not finite if any is not, and is quicker to find than a sum.
         if not all(np.isfinite(np.asarray(it).max(initial=0)) for it in (predictions.boxes, predictions.scores)):
             raise PatchcanaryError(f"{self.name} gave scores or boxes that are not numbers: check its weights")

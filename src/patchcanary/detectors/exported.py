@@ -1,59 +1,82 @@
 """A PyTorch detector on another runtime, or in half precision."""
 
+import io
+import warnings
+from typing import Any
+
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from patchcanary.core.detections import Predictions
 from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.detectors.base import Detector
-from patchcanary.detectors.graphs import export
-from patchcanary.detectors.runtimes import TORCH, Runner, precision, runner_for
+from patchcanary.detectors.pytorch import as_input
+from patchcanary.detectors.runtimes import TORCH, Runner, runner_for
+from patchcanary.ops.pixels import Pixels, Shape
 
 
 def on_runtime(detector: Detector, runtime: str, half: bool) -> Detector:
-    """A copy with another `predict`. Whatever needs gradients still runs in PyTorch."""
-    if (runtime, half) == (detector.runtime, detector.half):
-        return detector
+    """A copy with another `infer`. Its `predict`, which training uses, stays in PyTorch."""
     if detector.runtime != TORCH or detector.half:
         raise PatchcanaryError(f"{detector.name} was loaded for {detector.runtime}: load it again to change that")
-    run = None if runtime == TORCH else _exported(detector, runtime, half)
-
-    def predict(images: Tensor) -> Predictions:
-        if images.requires_grad:
-            return detector.predict(images)
-        if run:
-            return Predictions(*run(images))
-        with precision(detector.device, half):
-            return detector.predict(images)
-
     moved = detector.with_settings()
-    moved.runtime, moved.half, moved.predict = runtime, half, predict  # type: ignore[method-assign]
+    moved.runtime, moved.half = runtime, half
+    if runtime != TORCH:
+        run = _checked_export(detector, runtime, half)
+        # As tensors, since a subclass's own `select` was written for those.
+        moved.infer = lambda images: Predictions(*map(torch.from_numpy, run(images)))  # type: ignore[method-assign]
     return moved
 
 
-def _exported(detector: Detector, runtime: str, half: bool) -> Runner:
-    def outputs(images: Tensor) -> tuple[Tensor, Tensor]:
-        predictions = detector.predict(images)
+class _Whole(nn.Module):
+    """From (B, H, W, 3) uint8 images to boxes and scores, so that the runtime converts the pixels too."""
+
+    def __init__(self, detector: Detector) -> None:
+        super().__init__()
+        self.predict = detector.predict
+        self.networks = nn.ModuleList(it for it in vars(detector).values() if isinstance(it, nn.Module))
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        predictions = self.predict(as_input(images))
         return predictions.boxes, predictions.scores
 
-    def noise(count: int, shape: tuple[int, int]) -> Tensor:
-        shape = detector.fixed_shape or shape
-        return torch.rand(count, 3, *shape, generator=torch.Generator().manual_seed(0)).to(detector.device)
+
+def _checked_export(detector: Detector, runtime: str, half: bool) -> Runner:
+    def noise(count: int, shape: Shape) -> Pixels:
+        return np.random.default_rng(0).integers(0, 256, (count, *(detector.fixed_shape or shape), 3), np.uint8)
 
     advice = f"{detector.name} cannot be exported for {runtime}: use --runtime torch"
     if not detector.exportable:
         raise PatchcanaryError(advice)
-    modules = torch.nn.ModuleList(it for it in vars(detector).values() if isinstance(it, torch.nn.Module))
     try:
-        graph = export(outputs, modules, noise(1, (128, 192)), any_size=not detector.fixed_shape)
-        run = runner_for(graph, runtime, detector.device, half=half)
+        run = runner_for(_export(detector, noise(1, (128, 192))), runtime, detector.device, half=half)
         # A trace can freeze the example's shape into the graph and say nothing.
         other = noise(2, (160, 96))
-        with torch.no_grad():
-            got, wanted = (scores.amax(1).cpu() for _, scores in (run(other), outputs(other)))
-        torch.testing.assert_close(got, wanted, atol=0.1 if half else 0.01, rtol=0)
+        got, wanted = run(other)[1], detector.infer(other).to_numpy().scores
+        np.testing.assert_allclose(got.max(1), wanted.max(1), atol=0.1 if half else 0.01, rtol=0)
     except PatchcanaryError:
         raise
     except Exception as error:
         raise PatchcanaryError(f"{advice} ({first_line(error)})") from error
     return run
+
+
+def _export(detector: Detector, example: Pixels) -> Any:
+    import onnx
+
+    from patchcanary.detectors.graphs import OPSET
+
+    buffer: Any = io.BytesIO()
+    axes = {0: "batch"} if detector.fixed_shape else {0: "batch", 1: "height", 2: "width"}
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        torch.onnx.export(
+            _Whole(detector).eval(),
+            (torch.from_numpy(example).to(detector.device),),
+            buffer,
+            input_names=["images"],
+            dynamic_axes={"images": axes},
+            opset_version=OPSET,
+            dynamo=False,
+        )
+    return onnx.load_from_string(buffer.getvalue())

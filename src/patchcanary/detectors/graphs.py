@@ -1,26 +1,25 @@
-"""ONNX graphs: reading one, making one from a PyTorch module, and turning one back into a module for gradients."""
+"""ONNX graphs: reading one, and turning one into a PyTorch module for gradients."""
 
-import io
 import warnings
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor, nn
+import numpy as np
+import onnx
 
 from patchcanary.core.errors import PatchcanaryError, first_line, import_extra
 
+if TYPE_CHECKING:
+    from torch import nn
+
 Graph = Any
 """An `onnx.ModelProto`."""
-_OPSET = 17
+OPSET = 17
 """The last that onnx2torch knows."""
 
 
 def read_graph(path: Path) -> Graph:
-    onnx = import_extra("onnx", "onnx")
-    if not path.is_file():
-        raise PatchcanaryError(f"{path} does not exist: give the path of the ONNX file")
+    """The graph in an ONNX file, with its weights."""
     try:
         graph = onnx.load(path, format="protobuf")
         input_shape(graph)
@@ -29,46 +28,32 @@ def read_graph(path: Path) -> Graph:
     return graph
 
 
-def first_input(graph: Graph) -> Any:
-    # Old exporters list the weights among the inputs.
+def inputs_of(graph: Graph) -> list[Any]:
+    """The inputs that must be fed. Old exporters list the weights among them."""
     weights = {tensor.name for tensor in graph.graph.initializer}
-    return next(value for value in graph.graph.input if value.name not in weights)
+    return [value for value in graph.graph.input if value.name not in weights]
 
 
 def input_shape(graph: Graph) -> list[int | None]:
-    """None where an axis may have any length."""
-    return [axis.dim_value if axis.dim_value > 0 else None for axis in first_input(graph).type.tensor_type.shape.dim]
+    """The first input's axes, with None where one may have any length."""
+    axes = inputs_of(graph)[0].type.tensor_type.shape.dim
+    return [axis.dim_value if axis.dim_value > 0 else None for axis in axes]
 
 
-class _Function(nn.Module):
-    def __init__(self, function: Callable[[Tensor], Any], owner: nn.Module) -> None:
-        super().__init__()
-        self.function, self.owner = function, owner
-
-    def forward(self, images: Tensor) -> Any:
-        return self.function(images)
+def input_type(graph: Graph) -> np.dtype[Any]:
+    """The type of the first input's values."""
+    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(inputs_of(graph)[0].type.tensor_type.elem_type))
 
 
-def export(function: Callable[[Tensor], Any], owner: nn.Module, example: Tensor, *, any_size: bool = True) -> Graph:
-    """The graph of `function`, whose weights are `owner`'s, for batches of any length."""
-    onnx = import_extra("onnx", "onnx")
-    buffer: Any = io.BytesIO()
-    axes = {"images": {0: "batch", 2: "height", 3: "width"} if any_size else {0: "batch"}}
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        module = _Function(function, owner).eval()
-        torch.onnx.export(
-            module,
-            (example,),
-            buffer,
-            input_names=["images"],
-            dynamic_axes=axes,
-            opset_version=_OPSET,
-            dynamo=False,
-        )
-    return onnx.load_from_string(buffer.getvalue())
+def fix_input(graph: Graph, entry: Any, values: Any) -> None:
+    """Make one of the graph's inputs a constant."""
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(entry.type.tensor_type.elem_type)
+    graph.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(values, dtype), entry.name))
+    graph.graph.input.remove(entry)
 
 
-def as_module(graph: Graph) -> nn.Module:
+def as_module(graph: Graph) -> "nn.Module":
+    """The graph as a frozen PyTorch module."""
     onnx2torch = import_extra("onnx2torch", "onnx")
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -91,13 +76,17 @@ def _lowered(graph: Graph) -> Graph:
         lowered.graph.initializer[-1].name = node.output[0]
         lowered.graph.node.remove(node)
     for opset in lowered.opset_import:
-        if opset.domain in ("", "ai.onnx") and opset.version > _OPSET:
-            opset.version = _OPSET
-            constants = {tensor.name: tensor for tensor in lowered.graph.initializer}
-            constants |= {it.output[0]: it.attribute[0].t for it in lowered.graph.node if it.op_type == "Constant"}
-            for node in lowered.graph.node:
-                if node.op_type.startswith("Reduce") and node.op_type != "ReduceSum" and len(node.input) > 1:
-                    onnx = import_extra("onnx", "onnx")
-                    axes = onnx.numpy_helper.to_array(constants[node.input.pop()]).tolist()
-                    node.attribute.append(onnx.helper.make_attribute("axes", axes))
+        if opset.domain in ("", "ai.onnx") and opset.version > OPSET:
+            opset.version = OPSET
+            _axes_to_attributes(lowered)
     return lowered
+
+
+def _axes_to_attributes(graph: Graph) -> None:
+    """Opset 18 made the axes of a reduction an input."""
+    constants = {tensor.name: tensor for tensor in graph.graph.initializer}
+    constants |= {it.output[0]: it.attribute[0].t for it in graph.graph.node if it.op_type == "Constant"}
+    for node in graph.graph.node:
+        if node.op_type.startswith("Reduce") and node.op_type != "ReduceSum" and len(node.input) > 1:
+            axes = onnx.numpy_helper.to_array(constants[node.input.pop()]).tolist()
+            node.attribute.append(onnx.helper.make_attribute("axes", axes))

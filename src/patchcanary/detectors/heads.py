@@ -1,138 +1,151 @@
-"""The output layouts of the YOLO families, and how to tell them apart."""
+"""The output layouts of the detector families, and how to tell them apart."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Literal
 
-import torch
-from torch import Tensor
-from torch.nn import functional
+import numpy as np
 
 from patchcanary.core.detections import Predictions
-from patchcanary.ops import boxes as geometry
-
-Shape = tuple[int, int]
+from patchcanary.core.errors import PatchcanaryError
+from patchcanary.detectors import decoding
+from patchcanary.detectors.conventions import BYTES, IMAGENET, Convention
+from patchcanary.detectors.decoding import Output
 
 _V2_ANCHORS = (0.57273, 0.677385, 1.87446, 2.06253, 3.33843, 5.47434, 7.88282, 3.52778, 9.77052, 9.16828)
+_V3_ANCHORS = (10, 13, 16, 30, 33, 23, 30, 61, 62, 45, 59, 119, 116, 90, 156, 198, 373, 326)
 _V4_ANCHORS = (12, 16, 19, 36, 40, 28, 36, 75, 76, 55, 72, 146, 142, 110, 192, 243, 459, 401)
-_V4_REACH = (1.2, 1.1, 1.05)
-
-
-@dataclass(frozen=True)
-class Output:
-    """What a graph gave for an input of `shape`, and what is needed to read it."""
-
-    tensors: Sequence[Tensor]
-    shape: Shape
-    classes: int = 0
-    anchors: Sequence[float] = ()
-
-    @property
-    def first(self) -> Tensor:
-        return self.tensors[0]
+_STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32))
 
 
 @dataclass(frozen=True)
 class Head:
+    """One layout of outputs, with the habits of the family that gives it."""
+
+    names: tuple[str, ...]
+    """What `--head` calls it. A family that is exported in several layouts has a head for each."""
     classes: Callable[[Output], int | None]
     """How many classes this layout would mean; 0 if it does not tell, None if it cannot be this layout."""
     decode: Callable[[Output], Predictions]
-    nms_iou: float | None
+    nms_iou: float | None = 0.45
     anchors: Sequence[float] = ()
     """COCO's, where the graph leaves them to the reader."""
+    convention: Convention = field(default_factory=Convention)
+    """The family's usual one."""
+    placing: Literal["centre", "corner", "stretch"] = "centre"
+    """How a frame is fitted to the input: padded around, padded to the right and below, or not padded."""
 
 
-def cell_counts(shape: Shape) -> set[int]:
-    """The cells of all levels together, for each usual set of strides."""
-    levels = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32))
-    return {sum((shape[0] // stride) * (shape[1] // stride) for stride in strides) for strides in levels}
+def _along(output: Output, *, axis: int, per_cell: int, extra: int) -> int | None:
+    """The classes, if this axis of the first output lists the cells and the other has `extra` more values."""
+    found, (height, width) = output.first, output.shape
+    cells = {sum((height // stride) * (width // stride) for stride in strides) for strides in _STRIDES}
+    fits = found.ndim == 3 and found.shape[axis] / per_cell in cells and found.shape[3 - axis] > extra
+    return found.shape[3 - axis] - extra if fits else None
 
 
-def _channels_first(output: Output) -> Predictions:
-    rows = output.first.transpose(1, 2)
-    return Predictions(geometry.around(rows[..., :2], rows[..., 2:4]), rows[..., 4:])
+def _anchor_free(output: Output, *, kind: str) -> int | None:
+    """Three layouts share one shape, and differ in their values."""
+    classes = _along(output, axis=1, per_cell=1, extra=5)
+    if classes is None:
+        return None
+    found = output.first[0]
+    finest = (output.shape[0] // 8) * (output.shape[1] // 8)
+    # Centres that are decoded in the graph move across the picture with their cells. Offsets from a cell do not.
+    with np.errstate(invalid="ignore"):
+        decoded = np.corrcoef(found[:finest, 0], decoding.cells_of_all_levels(output.shape)[:finest, 0])[0, 1] > 0.7
+    seen = "no objectness" if (found[:, 4] == 1).all() else "decoded" if decoded else "offsets"
+    return classes if seen == kind else None
 
 
-def _with_objectness(output: Output) -> Predictions:
-    rows = output.first
-    return Predictions(geometry.around(rows[..., :2], rows[..., 2:4]), rows[..., 5:] * rows[..., 4:5])
+def _pair(output: Output, *, boxes: tuple[int, ...], logits: bool = False) -> int | None:
+    """The classes, if there is one output of boxes that each have this shape, and one of scores or of logits."""
+    if len(output.tensors) < 2 or output.first.shape[2:] != boxes or output.tensors[1].ndim != 3:
+        return None
+    scores = output.tensors[1]
+    return scores.shape[2] if scores.shape[1] == output.first.shape[1] and (scores.min() < -1) == logits else None
 
 
-def _yolox(output: Output) -> Predictions:
-    rows, (height, width) = output.first, output.shape
-    # An export may decode inside the graph. Offsets stay within a few cells, and pixels do not.
-    if rows[..., 0].mean() > width / 4:
-        return _with_objectness(output)
-    levels = [(_cells(height // step, width // step, rows).flatten(0, 1), step) for step in (8, 16, 32, 64)]
-    cells = torch.cat([grid for grid, _ in levels])[: rows.shape[1]]
-    strides = torch.cat([grid.new_full((len(grid), 1), step) for grid, step in levels])[: rows.shape[1]]
-    boxes = geometry.around((rows[..., :2] + cells) * strides, rows[..., 2:4].clamp(max=10).exp() * strides)
-    return Predictions(boxes, rows[..., 5:] * rows[..., 4:5])
+def _levels(output: Output, *, ndim: int) -> int | None:
+    if len(output.tensors) not in (2, 3) or any(it.ndim != ndim for it in output.tensors):
+        return None
+    if ndim == 5:
+        return output.first.shape[4] - 5 if all(it.shape[3] == 3 for it in output.tensors) else None
+    channels = output.first.shape[1]
+    fits = channels % 3 == 0 and channels > 15 and all(it.shape[1] == channels for it in output.tensors)
+    return channels // 3 - 5 if fits else None
 
 
-def _yolov4(output: Output) -> Predictions:
-    """Either normalised corners with their scores, or one (B, H, W, 3, 5 + classes) tensor a level."""
-    if output.first.ndim == 4:
-        return Predictions(output.first[:, :, 0] * output.first.new_tensor(output.shape[::-1] * 2), output.tensors[1])
-    boxes, scores = [], []
-    levels = sorted(output.tensors, key=lambda level: -level.shape[1])
-    anchors = output.first.new_tensor(output.anchors).view(len(levels), 3, 2)
-    for level, sizes, reach in zip(levels, anchors, _V4_REACH, strict=False):
-        offsets = (level[..., :2].sigmoid() - 0.5) * reach + 0.5
-        centres = (
-            (offsets + _cells(level.shape[1], level.shape[2], level)[:, :, None]) * output.shape[0] / level.shape[1]
-        )
-        boxes.append(geometry.around(centres, level[..., 2:4].clamp(max=10).exp() * sizes).flatten(1, 3))
-        scores.append((level[..., 5:] * level[..., 4:5]).flatten(1, 3))
-    return Predictions(torch.cat(boxes, 1), torch.cat(scores, 1))
-
-
-def _region(output: Output) -> Predictions:
-    sizes = output.first.new_tensor(output.anchors).view(-1, 2)
-    cells = output.first.unflatten(1, (len(sizes), -1)).permute(0, 3, 4, 1, 2)
-    centres = cells[..., :2].sigmoid() + _cells(cells.shape[1], cells.shape[2], cells)[:, :, None]
-    boxes = 32 * geometry.around(centres, cells[..., 2:4].clamp(max=10).exp() * sizes)
-    return Predictions(boxes.flatten(1, 3), (cells[..., 5:].softmax(-1) * cells[..., 4:5].sigmoid()).flatten(1, 3))
-
-
-def _best_rows(output: Output) -> Predictions:
-    rows = output.first
-    return Predictions(rows[..., :4], functional.one_hot(rows[..., 5].long(), output.classes) * rows[..., 4:5])
-
-
-def _cells(height: int, width: int, like: Tensor) -> Tensor:
-    """(H, W, 2): the column and the row of each cell."""
-    return torch.stack(torch.meshgrid(torch.arange(width), torch.arange(height), indexing="xy"), -1).to(like)
-
-
-def _rows_fit(output: Output, axis: int, per_cell: int, extra: int) -> int | None:
-    rows = output.first
-    fits = rows.ndim == 3 and rows.shape[axis] / per_cell in cell_counts(output.shape) and rows.shape[3 - axis] > extra
-    return rows.shape[3 - axis] - extra if fits else None
-
-
-def _yolov4_classes(output: Output) -> int | None:
-    if len(output.tensors) == 2 and output.first.shape[2:] == (1, 4):
-        return output.tensors[1].shape[2]
-    return output.first.shape[4] - 5 if all(it.ndim == 5 and it.shape[3] == 3 for it in output.tensors) else None
-
-
-def _region_classes(output: Output) -> int | None:
+def _region(output: Output) -> int | None:
     anchors, cells = len(output.anchors or _V2_ANCHORS) // 2, (output.shape[0] // 32, output.shape[1] // 32)
-    fits = output.first.shape[2:] == cells and output.first.shape[1] % anchors == 0
+    fits = len(output.tensors) == 1 and output.first.shape[2:] == cells and output.first.shape[1] % anchors == 0
     return output.first.shape[1] // anchors - 5 if fits else None
 
 
-def _best_rows_classes(output: Output) -> int | None:
-    rows = output.first
-    return 0 if rows.ndim == 3 and rows.shape[2] == 6 and torch.equal(rows[..., 5], rows[..., 5].round()) else None
+def _best_rows(output: Output) -> int | None:
+    found = output.first
+    return 0 if found.ndim == 3 and found.shape[2] == 6 and (found[..., 5] % 1 == 0).all() else None
 
 
-HEADS = {
-    "yolov8": Head(lambda output: _rows_fit(output, 2, 1, 4), _channels_first, 0.7),
-    "yolov5": Head(lambda output: _rows_fit(output, 1, 3, 5), _with_objectness, 0.45),
-    "yolox": Head(lambda output: _rows_fit(output, 1, 1, 5), _yolox, 0.45),
-    "yolov4": Head(_yolov4_classes, _yolov4, 0.45, _V4_ANCHORS),
-    "yolov2": Head(_region_classes, _region, 0.45, _V2_ANCHORS),
-    "nms-free": Head(_best_rows_classes, _best_rows, None),
-}
-SAME_AS = {"yolo11": "yolov8", "yolor": "yolov5", "yolov7": "yolov5", "yolov10": "nms-free", "yolo26": "nms-free"}
+def _labels_boxes_scores(output: Output) -> int | None:
+    return 0 if [it.shape[2:] for it in output.tensors] == [(), (4,), ()] else None
+
+
+_YOLOX = Convention(bgr=True, pixels=BYTES)
+_V8_NAMES = ("yolov8", "yolov9", "yolo11")
+_v3_levels = partial(decoding.levels, reach=(1, 1, 1))
+_v4_levels = partial(decoding.levels, reach=(1.2, 1.1, 1.05))
+_v7_levels = partial(decoding.levels, reach=(2, 2, 2), squared_sizes=True)
+
+NMS_FREE = Head(("nms-free", "yolov10", "yolo26"), _best_rows, decoding.best_rows, None)
+HEADS = (
+    Head(_V8_NAMES, partial(_along, axis=2, per_cell=1, extra=4), decoding.columns, 0.7),
+    Head(_V8_NAMES, partial(_along, axis=1, per_cell=1, extra=4), decoding.rows, 0.7),
+    Head(("yolov5", "yolor", "yolov7"), partial(_along, axis=1, per_cell=3, extra=5), decoding.rows_with_objectness),
+    Head(("yolov6",), partial(_anchor_free, kind="no objectness"), decoding.rows_with_objectness),
+    Head(("yolox",), partial(_anchor_free, kind="offsets"), decoding.yolox, convention=_YOLOX, placing="corner"),
+    Head(
+        ("yolox",),
+        partial(_anchor_free, kind="decoded"),
+        decoding.rows_with_objectness,
+        convention=_YOLOX,
+        placing="corner",
+    ),
+    Head(("yolov2",), _region, decoding.region, anchors=_V2_ANCHORS, placing="stretch"),
+    Head(("yolov3",), partial(_levels, ndim=4), _v3_levels, anchors=_V3_ANCHORS, placing="stretch"),
+    Head(("yolov4",), partial(_levels, ndim=4), _v4_levels, anchors=_V4_ANCHORS, placing="stretch"),
+    Head(("yolov4",), partial(_levels, ndim=5), _v4_levels, anchors=_V4_ANCHORS),
+    Head(("yolov4",), partial(_pair, boxes=(1, 4)), decoding.corners_and_scores, placing="stretch"),
+    Head(("yolov7",), partial(_levels, ndim=4), _v7_levels, anchors=_V4_ANCHORS),
+    Head(("yolo-nas",), partial(_pair, boxes=(4,)), decoding.corners_and_scores, 0.7),
+    Head(
+        ("rf-detr",),
+        partial(_pair, boxes=(4,), logits=True),
+        decoding.queries,
+        None,
+        convention=Convention(pixels=IMAGENET),
+        placing="stretch",
+    ),
+    Head(("d-fine",), _labels_boxes_scores, decoding.labels_boxes_scores, None, placing="stretch"),
+    NMS_FREE,
+)
+HEAD_NAMES = tuple(dict.fromkeys(name for head in HEADS for name in head.names))
+
+
+def recognise(name: str, output: Output, *, stated: str | None, classes: int) -> Head:
+    """The head that gives this output, for the file `name`, which is thought to have this many classes."""
+    shapes = ", ".join(str(it.shape) for it in output.tensors)
+    fitting = [head for head in HEADS if head.classes(output) is not None and (not stated or stated in head.names)]
+    if not fitting and stated:
+        raise PatchcanaryError(f"{name} gives {shapes}, which is not the output of a {stated} head")
+    if not fitting:
+        raise PatchcanaryError(f"{name} gives {shapes}, which is no known head: wrap it in a Detector")
+    # YOLOv8's layout is seldom turned on its side, so that is believed only where the count of classes says so.
+    usual = [head for head in fitting if head.decode is not decoding.rows]
+    fitting = [head for head in fitting if head.classes(output) in (0, classes)] or usual or fitting
+    # Six columns could as well be another model's, or the end of a graph with its own threshold.
+    if not stated and (len(fitting) > 1 or fitting == [NMS_FREE]):
+        choices = " or ".join(head.names[0] for head in fitting)
+        raise PatchcanaryError(f"{name} gives {shapes}, which is ambiguous: pass --head {choices}")
+    return fitting[0]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchvision.transforms.v2 import functional as transforms
@@ -19,10 +20,13 @@ _ONE_CLASS_A_BOX = ("detr", "yolos", "table-transformer")
 
 
 class HuggingFaceDetector(Detector):
+    """A transformers model for object detection, with its processor's normalisation and size."""
+
+    stated = frozenset()
     stride = 1
     nms_iou = None
 
-    def __init__(self, name: str, network: Any, device: torch.device) -> None:
+    def __init__(self, name: str, network: Any, device: str) -> None:
         config = network.config
         if not type(network).__name__.endswith("ForObjectDetection") or hasattr(config, "text_config"):
             raise PatchcanaryError(f"{name} is a {type(network).__name__}: give a detector with fixed classes")
@@ -38,7 +42,8 @@ class HuggingFaceDetector(Detector):
             self.size = max(self.fixed_shape)
 
     @classmethod
-    def from_name(cls, name: str, device: torch.device) -> "HuggingFaceDetector":
+    def from_name(cls, name: str, device: str) -> "HuggingFaceDetector":
+        """From a name on the hub, or a folder."""
         from transformers import AutoModelForObjectDetection
 
         try:
@@ -56,7 +61,8 @@ class HuggingFaceDetector(Detector):
         return cls(name, network, device)
 
     @classmethod
-    def from_model(cls, model: Any, device: torch.device) -> "HuggingFaceDetector":
+    def from_model(cls, model: Any, device: str) -> "HuggingFaceDetector":
+        """From a copy of a loaded model."""
         return cls(model.name_or_path or "DETR", copy.deepcopy(model), device)
 
     def resized_shape(self, height: int, width: int) -> tuple[int, int]:
@@ -77,13 +83,13 @@ class HuggingFaceDetector(Detector):
 
     def select(self, predictions: Predictions) -> Detections:
         """With sigmoid scores, one box may be of several classes."""
-        predictions = predictions.above(self.confidence)
+        predictions = predictions.to_numpy().above(self.confidence)
         chosen = predictions.scores > self.confidence
         if self.network.config.model_type in _ONE_CLASS_A_BOX:
-            chosen &= predictions.scores == predictions.scores.amax(-1, keepdim=True)
-        rows, class_ids = chosen.nonzero(as_tuple=True)
+            chosen &= predictions.scores == predictions.scores.max(-1, keepdims=True)
+        rows, class_ids = chosen.nonzero()
         found = Detections.of(predictions.boxes[rows], predictions.scores[rows, class_ids], class_ids, self.class_names)
-        return found.where(found.scores.argsort(descending=True)[: self.max_detections])
+        return found.where(np.argsort(-found.scores, kind="stable")[: self.max_detections])
 
 
 def _processor_of(network: Any) -> Any:

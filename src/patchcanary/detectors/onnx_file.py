@@ -1,152 +1,191 @@
-"""A detector that was exported to ONNX."""
+"""A detector that was exported to ONNX. Only its `predict`, for training, needs PyTorch."""
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
+import numpy as np
+from array_api_compat import array_namespace
 
 from patchcanary.core.detections import Predictions
 from patchcanary.core.errors import PatchcanaryError, first_line
+from patchcanary.detectors import decoding, graphs
 from patchcanary.detectors.base import Detector
-from patchcanary.detectors.graphs import Graph, input_shape, read_graph
-from patchcanary.detectors.heads import HEADS, SAME_AS, Output
-from patchcanary.detectors.names import COCO
-from patchcanary.detectors.runtimes import TORCH, Runner, runner_for
-from patchcanary.ops.pixels import GREY
+from patchcanary.detectors.conventions import BYTES, Convention
+from patchcanary.detectors.decoding import Output
+from patchcanary.detectors.heads import NMS_FREE, recognise
+from patchcanary.detectors.names import COCO, Names, for_classes
+from patchcanary.detectors.runtimes import runner_for
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.boxes import Array
+from patchcanary.ops.pixels import GREY, Pixels, Shape
 
-_STRETCHED = ("yolov2", "yolov4")
-"""Darknet scales a frame to its input with no padding."""
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_TRIAL_SIDE = 256
+_LARGEST_SHARE = 2
+"""Boxes whose centres all lie under this are shares of the input's sides, and not pixels."""
 
 
 class OnnxDetector(Detector):
-    family = ""
+    """An ONNX file whose head is recognised from its outputs."""
+
+    stated = frozenset()
 
     def __init__(
         self,
         path: Path,
-        device: torch.device,
+        device: str,
         *,
         runtime: str,
         half: bool = False,
         head: str | None = None,
-        names: Sequence[str] = (),
+        names: Names = (),
         anchors: Sequence[float] = (),
+        convention: str | None = None,
     ) -> None:
         super().__init__(path.name, (), device=device)
-        self.graph, self.runtime, self.half = read_graph(path), runtime, half
+        self.graph, self.runtime, self.half = graphs.read_graph(path), runtime, half
         notes = {entry.key: entry.value for entry in self.graph.metadata_props}
         _refuse_what_cannot_be_guarded(self.name, self.graph, notes)
         self._read_input(notes)
         self.run = runner_for(self.graph, runtime, device, half=half)
-        shape = self.padded_shape(self.size, self.size)
-        output = Output(self._outputs(self.run, torch.full((1, 3, *shape), GREY)), shape, anchors=anchors)
-        self.family = self._recognise(output, head, notes)
-        self.head = HEADS[self.family]
-        self.class_names = self._names(self.head.classes(output) or 0, names or _noted_names(notes))
-        if (
-            self.head.anchors
-            and output.first.shape[2:] != (1, 4)
-            and not anchors
-            and len(self.class_names) != len(COCO)
-        ):
-            raise PatchcanaryError(f"{self.name} does not hold its anchors: give them with --anchors W,H,W,H,...")
-        self.layout = replace(output, classes=len(self.class_names), anchors=anchors or self.head.anchors)
-        self.nms_iou, self.centred = self.head.nms_iou, self.family != "yolox"
-        try:
-            self.head.decode(self.layout)
-        except RuntimeError as error:
-            raise PatchcanaryError(f"the names or anchors do not fit {self.name} ({first_line(error)})") from error
+        self.convention = Convention(pixels=BYTES) if self.dtype == np.uint8 else Convention()
+        shape = self.fixed_shape or (_TRIAL_SIDE, _TRIAL_SIDE)
+        output = Output(self._outputs(np.full((1, *shape, 3), GREY, np.uint8)), shape, anchors=anchors)
+        stated_head = head or ("nms-free" if notes.get("end2end") == "True" and NMS_FREE.classes(output) == 0 else None)
+        self._read_output(output, stated_head, names or _noted(notes, "names", ()))
+        if convention is not None:
+            self.convention = self.convention.told(convention)
 
-    def predict(self, images: Tensor) -> Predictions:
-        if self.family == "yolox":
-            images = images.flip(1) * 255
-        outputs = self._outputs(self._with_gradients if images.requires_grad else self.run, images)
-        return self.head.decode(replace(self.layout, tensors=outputs, shape=(images.shape[2], images.shape[3])))
+    def infer(self, images: Pixels) -> Predictions:
+        return self._decode(self._outputs(images), images.shape[1:3])
 
-    def resized_shape(self, height: int, width: int) -> tuple[int, int]:
-        if self.family in _STRETCHED and self.layout.first.ndim != 5:
+    def infer_above(self, images: Pixels, floor: float) -> Predictions:
+        outputs = self._outputs(images)
+        if self.head.decode is decoding.rows_with_objectness:
+            # No score exceeds its row's objectness. A NaN fails the comparison, so it stays and is reported.
+            hopeless = (outputs[0][..., 4] <= floor).all(0)
+            outputs = [outputs[0][:, ~hopeless]]
+        return self._decode(outputs, images.shape[1:3])
+
+    def predict(self, images: "Tensor") -> Predictions:
+        import torch
+
+        if images.requires_grad:
+            outputs = self._through(self._with_gradients, 255 * images)
+        else:
+            arrays = self._through(self._run_arrays, (255 * images).cpu().numpy())
+            outputs = [torch.from_numpy(it).to(images.device) for it in arrays]
+        return self._decode(outputs, images.shape[2:])
+
+    def resized_shape(self, height: int, width: int) -> Shape:
+        if self.head.placing == "stretch":
             return self.padded_shape(self.size, self.size)
         return super().resized_shape(height, width)
 
-    def padded_shape(self, height: int, width: int) -> tuple[int, int]:
+    def padded_shape(self, height: int, width: int) -> Shape:
         shape = super().padded_shape(height, width)
         # An NMS-free graph takes its best 300 cells, and fails on an input that has fewer.
-        if self.family == "nms-free" and shape[0] * shape[1] * (1 / 8**2 + 1 / 16**2 + 1 / 32**2) < 300:
+        if self.head is NMS_FREE and shape[0] * shape[1] * (1 / 8**2 + 1 / 16**2 + 1 / 32**2) < 300:
             return super().padded_shape(max(height, 128), max(width, 128))
         return shape
 
+    def _decode(self, outputs: Sequence[Array], shape: Sequence[int]) -> Predictions:
+        output = Output(outputs, (shape[0], shape[1]), len(self.class_names), self.anchors)
+        found = self.head.decode(output)
+        return Predictions(output.in_pixels(found.boxes), found.scores) if self.convention.relative_boxes else found
+
+    def _outputs(self, images: Pixels) -> list[Array]:
+        planes = images.transpose(0, 3, 1, 2)
+        # Bytes are quicker to reorder than the floats that they become.
+        return self._through(self._run_arrays, planes if self.channels_last else np.ascontiguousarray(planes))
+
+    def _through(self, run: Callable[[Array], list[Array]], planes: Array) -> list[Array]:
+        """The graph's outputs for (B, 3, H, W) RGB values in 0..255, however many images it takes at once."""
+        xp = array_namespace(planes)
+        inputs = self.convention.prepare(planes)
+        inputs = xp.permute_dims(inputs, (0, 2, 3, 1)) if self.channels_last else inputs
+        if self.batch in (None, len(inputs)):
+            return run(inputs)
+        filled = xp.concat([inputs, *[inputs[:1]] * (-len(inputs) % self.batch)])
+        chunks = [run(filled[start : start + self.batch]) for start in range(0, len(filled), self.batch)]
+        return [xp.concat(parts)[: len(inputs)] for parts in zip(*chunks, strict=True)]
+
+    def _run_arrays(self, inputs: Array) -> list[Array]:
+        if self.dtype == np.uint8 and inputs.dtype != np.uint8:
+            inputs = inputs.round()
+        return [np.asarray(it, np.float32) for it in self.run(np.ascontiguousarray(inputs, self.dtype))]
+
     @cached_property
-    def _with_gradients(self) -> Runner:
-        run = runner_for(self.graph, TORCH, self.device)
-        trial = torch.full((1, 3, *self.layout.shape), GREY, requires_grad=True)
+    def _with_gradients(self) -> Callable[["Tensor"], list["Tensor"]]:
+        import torch
+
+        from patchcanary.detectors.pytorch import differentiable
+
+        run, shape = differentiable(self.graph, self.device), self.fixed_shape or (_TRIAL_SIDE, _TRIAL_SIDE)
+        trial = torch.full((1, 3, *shape), float(GREY), requires_grad=True)
         advice = "fit or attack the checkpoint that it came from, whose guard serves the export too"
         try:
-            differentiable = self._outputs(run, trial)[0].requires_grad
+            has_gradients = self._decode(self._through(run, trial), shape).scores.requires_grad
         except Exception as error:
             raise PatchcanaryError(f"{self.name} cannot be differentiated ({first_line(error)}): {advice}") from error
-        if not differentiable:
+        if not has_gradients:
             raise PatchcanaryError(f"{self.name} cannot be differentiated: {advice}")
         return run
 
-    def _outputs(self, run: Runner, images: Tensor) -> list[Tensor]:
-        images = images.permute(0, 2, 3, 1) if self.channels_last else images
-        if self.batch in (None, len(images)):
-            return run(images)
-        filled = torch.cat([images, images[:1].expand(-len(images) % self.batch, -1, -1, -1)])
-        parts = zip(*(run(chunk) for chunk in filled.split(self.batch)), strict=True)
-        return [torch.cat(part)[: len(images)] for part in parts]
-
     def _read_input(self, notes: dict[str, str]) -> None:
-        axes = input_shape(self.graph)
+        axes, self.dtype = graphs.input_shape(self.graph), graphs.input_type(self.graph)
         if len(axes) != 4 or 3 not in (axes[1], axes[3]):
             raise PatchcanaryError(f"{self.name} takes an input of shape {axes}, not colour images: give a detector")
+        if self.dtype.kind != "f" and self.dtype != np.uint8:
+            raise PatchcanaryError(f"{self.name} takes {self.dtype} pixels: export it with a float or a uint8 input")
         self.batch, self.channels_last = axes[0], axes[1] != 3
         height, width = axes[1:3] if self.channels_last else axes[2:]
         self.fixed_shape = (height, width) if height and width else None
-        self.size = max(self.fixed_shape or ast.literal_eval(notes.get("imgsz", "[640]")))
-        self.stride = max(int(notes.get("stride", 32)), 32)
+        self.size = int(np.max(self.fixed_shape or _noted(notes, "imgsz", 640)))
+        self.stride = max(int(np.max(_noted(notes, "stride", 32))), 32)
+        for entry in graphs.inputs_of(self.graph)[1:]:
+            # D-FINE scales its boxes to the width and height that it is told.
+            if entry.name != "orig_target_sizes" or not self.fixed_shape:
+                raise PatchcanaryError(f"{self.name} needs the input {entry.name!r} too: wrap it in a Detector")
+            graphs.fix_input(self.graph, entry, [self.fixed_shape[::-1]])
 
-    def _recognise(self, output: Output, named: str | None, notes: dict[str, str]) -> str:
-        shapes = ", ".join(str(tuple(it.shape)) for it in output.tensors)
-        fitting = [family for family, head in HEADS.items() if head.classes(output) is not None]
-        if named:
-            family = SAME_AS.get(named.lower(), named.lower())
-            if family not in HEADS:
-                raise PatchcanaryError(f"there is no head {named!r}: choose from {', '.join([*HEADS, *SAME_AS])}")
-            if family not in fitting:
-                raise PatchcanaryError(f"{self.name} gives {shapes}, which is not the output of a {named} head")
-            return family
-        if "nms-free" in fitting and notes.get("end2end") == "True":
-            return "nms-free"
-        if not fitting:
-            raise PatchcanaryError(f"{self.name} gives {shapes}, which is no known head: wrap it in a Detector")
-        # Six columns could as well be another model's, or the end of a graph with its own threshold.
-        if len(fitting) > 1 or fitting == ["nms-free"]:
-            raise PatchcanaryError(
-                f"{self.name} gives {shapes}, which is ambiguous: pass --head {' or '.join(fitting)}"
-            )
-        return fitting[0]
-
-    def _names(self, count: int, names: Sequence[str]) -> tuple[str, ...]:
+    def _read_output(self, output: Output, stated_head: str | None, names: Names) -> None:
+        self.head = recognise(self.name, output, stated=stated_head, classes=len(names or COCO))
+        count = self.head.classes(output) or 0
         if not names and count != len(COCO):
             raise PatchcanaryError(f"{self.name} does not name its classes: pass --names FILE, with one on each line")
-        if names and count not in (0, len(names)):
-            raise PatchcanaryError(f"{self.name} has {count} classes, and {len(names)} names were given: fix --names")
-        return tuple(names or COCO)
+        self.class_names = for_classes(names or COCO, count, self.name)
+        if self.head.anchors and not output.anchors and (count != len(COCO) or len(output.tensors) == 2):
+            raise PatchcanaryError(f"{self.name} does not hold its anchors: give them with --anchors W,H,W,H,...")
+        self.anchors = output.anchors or self.head.anchors
+        self.nms_iou, self.centred = self.head.nms_iou, self.head.placing != "corner"
+        try:
+            boxes = self._decode(output.tensors, output.shape).boxes
+        except ValueError as error:
+            raise PatchcanaryError(f"the anchors do not fit {self.name} ({first_line(error)})") from error
+        pixels = BYTES if self.dtype == np.uint8 else self.head.convention.pixels
+        relative = bool(geometry.centres(boxes).max() < _LARGEST_SHARE)
+        self.convention = replace(self.head.convention, pixels=pixels, relative_boxes=relative)
 
 
-def _noted_names(notes: dict[str, str]) -> list[str]:
-    names = ast.literal_eval(notes.get("names", "[]"))
-    return [
-        str(name) for name in ([names[key] for key in sorted(names, key=int)] if isinstance(names, dict) else names)
-    ]
+def _noted(notes: dict[str, str], key: str, default: Any) -> Any:
+    """A value of the metadata, which Ultralytics writes as Python does. Other exporters' text is passed over."""
+    try:
+        value = ast.literal_eval(notes[key])
+        if key == "names" and isinstance(value, dict):
+            return {int(index): str(name) for index, name in value.items()}
+        return [str(name) for name in value] if key == "names" else value
+    except (KeyError, SyntaxError, TypeError, ValueError):
+        return default
 
 
-def _refuse_what_cannot_be_guarded(name: str, graph: Graph, notes: dict[str, str]) -> None:
+def _refuse_what_cannot_be_guarded(name: str, graph: graphs.Graph, notes: dict[str, str]) -> None:
     if any("NonMaxSuppression" in node.op_type or "NMS" in node.op_type for node in graph.graph.node):
         raise PatchcanaryError(
             f"{name} has NMS built in, which drops the weak boxes that the guard needs: "

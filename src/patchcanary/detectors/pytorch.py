@@ -1,10 +1,16 @@
-"""Running a detector's PyTorch `predict` on NumPy images."""
+"""PyTorch as a runtime: a detector's `predict`, or an ONNX graph, on NumPy images."""
 
-from typing import TYPE_CHECKING
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
 from patchcanary.core.detections import Predictions
+from patchcanary.core.errors import PatchcanaryError, first_line
+from patchcanary.detectors.runtimes import Runner
 from patchcanary.ops.pixels import Pixels
 
 if TYPE_CHECKING:
@@ -14,7 +20,59 @@ if TYPE_CHECKING:
 @torch.no_grad()
 def infer(detector: "Detector", images: Pixels) -> Predictions:
     """From (B, H, W, 3) uint8 images to float32 tensors on the CPU."""
-    # The permuted view has its channels last, which convolutions are quickest with.
-    batch = torch.from_numpy(images).to(detector.device).permute(0, 3, 1, 2).float().div_(255)
-    predictions = detector.predict(batch)
+    with _precision(detector.device, detector.half):
+        predictions = detector.predict(as_input(torch.from_numpy(images).to(detector.device)))
     return Predictions(predictions.boxes.float().cpu(), predictions.scores.float().cpu())
+
+
+def as_input(images: Tensor) -> Tensor:
+    """From (B, H, W, 3) uint8 to (B, 3, H, W) in 0..1."""
+    # The permuted view has its channels last, which convolutions are quickest with.
+    return images.permute(0, 3, 1, 2).float().div_(255)
+
+
+def pick_device(name: str | None) -> str:
+    """The device of this name, once it has been tried. With no name, CUDA where it is present."""
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        torch.zeros(1, device=device).cpu()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise PatchcanaryError(f"device {name!r} cannot be used ({first_line(error)}): try --device cpu") from error
+    return str(device)
+
+
+def cpu_has_half() -> bool:
+    """Whether this CPU has bfloat16 arithmetic."""
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def differentiable(graph: Any, device: str) -> Callable[[Tensor], list[Tensor]]:
+    """An ONNX graph as a function from a tensor to all its outputs, in float32."""
+    from patchcanary.detectors.graphs import as_module
+
+    module = as_module(graph).float().to(device)
+
+    def run(batch: Tensor) -> list[Tensor]:
+        # onnx2torch indexes in a way that PyTorch warns of.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            outputs = module(batch.to(device).float())
+        return [it.float() for it in ([outputs] if isinstance(outputs, Tensor) else outputs)]
+
+    return run
+
+
+def runner_for(graph: Any, device: str, half: bool) -> Runner:
+    """An ONNX graph as a function of NumPy arrays."""
+    function = differentiable(graph, device)
+
+    @torch.no_grad()
+    def run(batch: Any) -> list[Any]:
+        with _precision(device, half):
+            return [it.cpu().numpy() for it in function(torch.from_numpy(batch))]
+
+    return run
+
+
+def _precision(device: str, half: bool) -> AbstractContextManager[Any]:
+    kind = torch.device(device).type
+    return torch.autocast(kind, torch.float16 if kind == "cuda" else torch.bfloat16, enabled=half)

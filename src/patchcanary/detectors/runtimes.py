@@ -1,111 +1,164 @@
-"""Running an ONNX graph in ONNX Runtime, OpenVINO or PyTorch."""
+"""Running an ONNX graph in ONNX Runtime, OpenVINO or PyTorch, on NumPy arrays."""
 
+import os
+import re
 import sys
-import warnings
 from collections import Counter
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from numpy.typing import NDArray
 
-from patchcanary.core.errors import PatchcanaryError, first_line, import_extra
-from patchcanary.detectors.graphs import Graph, as_module, first_input
+from patchcanary.core.errors import PatchcanaryError, first_line, import_extra, require_pytorch
 
 TORCH, ONNXRUNTIME, OPENVINO = RUNTIMES = ("torch", "onnxruntime", "openvino")
-Runner = Callable[[Tensor], list[Tensor]]
+Runner = Callable[[NDArray[Any]], Sequence[NDArray[Any]]]
+"""From a batch, of the type that the graph takes, to all the graph's outputs."""
+
+_CUDA_PROVIDER = "CUDAExecutionProvider"
 _SPECIAL_SHAPES, _USUAL_FROM = 10, 12
-_FLOAT16 = 10
-"""ONNX's number for it."""
 
 
-def has_half(device: torch.device, runtime: str) -> bool:
-    """Where it would only be emulated, half precision is many times slower."""
-    if runtime == ONNXRUNTIME:
-        providers = import_extra("onnxruntime", "onnx").get_available_providers()
-        return device.type == "cuda" and "CUDAExecutionProvider" in providers
-    on_gpu = device.type == "cuda" and runtime == TORCH
-    return on_gpu or torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-
-
-def precision(device: torch.device, half: bool) -> AbstractContextManager[Any]:
-    return torch.autocast(device.type, torch.float16 if device.type == "cuda" else torch.bfloat16, enabled=half)
-
-
-def runner_for(graph: Graph, runtime: str, device: torch.device, *, half: bool = False) -> Runner:
-    """From a float32 batch to the graph's outputs as float32."""
+def runner_for(graph: Any, runtime: str, device: str, *, half: bool = False) -> Runner:
+    """Prepare an `onnx.ModelProto` that has one input to run on a device from `pick_device`."""
     if runtime == TORCH:
-        return _in_torch(as_module(graph).float().to(device), device, half)
+        from patchcanary.detectors import pytorch
+
+        return pytorch.runner_for(graph, device, half)
     try:
-        run = _in_onnxruntime(graph, device, half) if runtime == ONNXRUNTIME else _in_openvino(graph, half)
+        return _in_onnxruntime(graph, device, half) if runtime == ONNXRUNTIME else _OpenVinoRunner(graph, half)
     except PatchcanaryError:
         raise
     except Exception as error:
         raise PatchcanaryError(
             f"{runtime} cannot run this model ({first_line(error)}): try another --runtime"
         ) from error
-    return lambda batch: list(run(batch))
 
 
-def _in_torch(module: nn.Module, device: torch.device, half: bool) -> Runner:
-    def run(batch: Tensor) -> list[Tensor]:
-        # onnx2torch indexes in a way that PyTorch warns of.
-        with precision(device, half), warnings.catch_warnings(action="ignore", category=UserWarning):
-            outputs = module(batch.to(device))
-        return [it.float() for it in ([outputs] if isinstance(outputs, Tensor) else outputs)]
+def pick_device(name: str | None, runtime: str) -> str:
+    """The device of this name, if the runtime can use it. With no name, CUDA where it works and else the CPU."""
+    if runtime == TORCH:
+        require_pytorch("--runtime torch")
+        from patchcanary.detectors import pytorch
 
-    return run
+        return pytorch.pick_device(name)
+    if name is None:
+        return "cuda" if runtime == ONNXRUNTIME and _onnxruntime_has_cuda() else "cpu"
+    if name == "cpu":
+        return name
+    if runtime == OPENVINO or not re.fullmatch(r"cuda(:\d+)?", name):
+        raise PatchcanaryError(f"{runtime} cannot use the device {name!r}: try --device cpu, or another --runtime")
+    if not _onnxruntime_has_cuda():
+        raise _no_cuda(name)
+    return name
 
 
-def _in_onnxruntime(graph: Graph, device: torch.device, half: bool) -> Callable[[Any], Any]:
-    onnxruntime = import_extra("onnxruntime", "onnx")
+def has_half(device: str, runtime: str) -> bool:
+    """Whether the hardware has half precision. Where it would only be emulated, it is many times slower."""
+    if device.startswith("cuda"):
+        return True
+    if runtime == TORCH:
+        from patchcanary.detectors import pytorch
+
+        return pytorch.cpu_has_half()
+    return runtime == OPENVINO and "BF16" in _openvino().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+
+
+def thread_count() -> int:
+    """OMP_NUM_THREADS, or else the cores that this process may use, within its affinity and its container's quota."""
+    stated = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if stated.isdecimal() and int(stated):
+        return int(stated)
+    import joblib
+
+    return joblib.cpu_count(only_physical_cores=True)
+
+
+@cache
+def _onnxruntime_has_cuda() -> bool:
+    """The provider is listed even where its libraries or the GPU are missing, so an empty graph is tried on it."""
+    import onnxruntime
+    from onnx import parser
+
+    if _CUDA_PROVIDER not in onnxruntime.get_available_providers():
+        return False
+    graph = parser.parse_model('<ir_version: 8, opset_import: ["": 17]> g (float[1] x) => (float[1] y) {y = Abs(x)}')
+    try:
+        runner_for(graph, ONNXRUNTIME, "cuda")
+    except PatchcanaryError:
+        return False
+    return True
+
+
+def _no_cuda(device: str) -> PatchcanaryError:
+    return PatchcanaryError(
+        f"ONNX Runtime cannot use {device}: install onnxruntime-gpu in place of onnxruntime, or pass --device cpu"
+    )
+
+
+def _in_onnxruntime(graph: Any, device: str, half: bool) -> Runner:
+    import onnxruntime
+
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+    options.intra_op_num_threads, options.log_severity_level = thread_count(), 3
     # Idle threads must leave the cores to the guard's other sessions.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     # A plan is kept for every shape that was ever seen, and the guard's batches have many.
     options.enable_mem_pattern = False
     providers: list[Any] = ["CPUExecutionProvider"]
-    if str(device).startswith("cuda") and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
-        providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index or 0}))
-        if half:
-            convert = import_extra("onnxruntime.transformers.float16", "onnx").convert_float_to_float16
-            graph = convert(graph, keep_io_types=True)
+    if device != "cpu":
+        providers.insert(0, (_CUDA_PROVIDER, {"device_id": int(device.partition(":")[2] or 0)}))
+    if half:
+        from onnxruntime.transformers.float16 import convert_float_to_float16
+
+        graph = convert_float_to_float16(graph, keep_io_types=True)
     session = onnxruntime.InferenceSession(graph.SerializeToString(), options, providers=providers)
-    name = first_input(graph).name
+    # Left alone, it moves to the CPU when a GPU fails, at the start or later.
+    session.disable_fallback()
+    if device != "cpu" and _CUDA_PROVIDER not in session.get_providers():
+        raise _no_cuda(device)
+    name = session.get_inputs()[0].name
     return lambda batch: session.run(None, {name: batch})
 
 
-def _in_openvino(graph: Graph, half: bool) -> Callable[[Any], Any]:
+@cache
+def _openvino() -> Any:
     # Importing OpenVINO reports to its makers, unless it cannot find the package that does so.
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
-    core = import_extra("openvino", "openvino").Core()
-    settings = {
-        # Left alone, it would choose bfloat16 on a CPU that has it.
-        "INFERENCE_PRECISION_HINT": "bf16" if half else "f32",
-        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
-        "ENABLE_CPU_PINNING": False,
-        "PERFORMANCE_HINT": "LATENCY",
-    }
-    model, seen = core.read_model(graph.SerializeToString()), Counter[tuple[int, ...]]()
-    general = core.compile_model(model, "CPU", settings).create_infer_request()
-    special: dict[tuple[int, ...], Any] = {}
+    return import_extra("openvino", "openvino").Core()
 
-    def run(batch: Any) -> Any:
-        """A graph of free shape is planned anew whenever the shape changes, so the usual shapes get their own."""
+
+class _OpenVinoRunner:
+    """A graph of free shape is planned anew whenever the shape changes, so the usual shapes get their own."""
+
+    def __init__(self, graph: Any, half: bool) -> None:
+        self._settings = {
+            # Left alone, it would choose bfloat16 on a CPU that has it.
+            "INFERENCE_PRECISION_HINT": "bf16" if half else "f32",
+            "INFERENCE_NUM_THREADS": thread_count(),
+            "ENABLE_CPU_PINNING": False,
+            "PERFORMANCE_HINT": "LATENCY",
+        }
+        self._model = _openvino().read_model(graph.SerializeToString())
+        self._general = self._compile(self._model)
+        self._special: dict[tuple[int, ...], Any] = {}
+        self._seen = Counter[tuple[int, ...]]()
+
+    def __call__(self, batch: NDArray[Any]) -> Sequence[NDArray[Any]]:
         shape = (1, *batch.shape[1:])
-        if model.is_dynamic() and shape not in special and len(special) < _SPECIAL_SHAPES:
-            seen[shape] += len(batch)
-            if seen[shape] >= _USUAL_FROM:
-                fixed = model.clone()
+        if self._model.is_dynamic() and shape not in self._special and len(self._special) < _SPECIAL_SHAPES:
+            self._seen[shape] += len(batch)
+            if self._seen[shape] >= _USUAL_FROM:
+                fixed = self._model.clone()
                 fixed.reshape(list(shape))
-                special[shape] = core.compile_model(fixed, "CPU", settings).create_infer_request()
-        if shape not in special:
-            return general.infer([batch], share_inputs=True).to_tuple()
-        each = [special[shape].infer([image[None]], share_inputs=True).to_tuple() for image in batch]
+                self._special[shape] = self._compile(fixed)
+        if shape not in self._special:
+            return self._general.infer([batch], share_inputs=True).to_tuple()
+        each = [self._special[shape].infer([image[None]], share_inputs=True).to_tuple() for image in batch]
         return each[0] if len(each) == 1 else [np.concatenate(part) for part in zip(*each, strict=True)]
 
-    return run
+    def _compile(self, model: Any) -> Any:
+        return _openvino().compile_model(model, "CPU", self._settings).create_infer_request()

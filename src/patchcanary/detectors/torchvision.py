@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 from torchvision import models
 from torchvision.models.detection import FasterRCNN, FasterRCNN_ResNet50_FPN_Weights
 from torchvision.models.detection.image_list import ImageList
@@ -15,9 +16,9 @@ from torchvision.models.detection.rpn import concat_box_prediction_layers
 from patchcanary.core.detections import Predictions
 from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.detectors.base import Detector
+from patchcanary.detectors.names import Names, for_classes
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import Pixels
-from patchcanary.training.tensors import to_pixels, to_tensor
 
 _COCO = FasterRCNN_ResNet50_FPN_Weights.DEFAULT.meta["categories"]
 _OWN_BOXES = 3
@@ -25,10 +26,13 @@ _OWN_BOXES = 3
 
 
 class FasterRcnnDetector(Detector):
+    """A Faster R-CNN, run stage by stage so that every proposal keeps every score."""
+
+    stated = frozenset()
     stride = 1
     exportable = False
 
-    def __init__(self, name: str, network: Any, names: Sequence[str], device: torch.device) -> None:
+    def __init__(self, name: str, network: Any, names: Sequence[str], device: str) -> None:
         transform, heads = network.transform, network.roi_heads
         size = min(transform.max_size, transform.min_size[-1] * 4 // 3)
         super().__init__(name, names, size=size, confidence=0.5, device=device)
@@ -36,7 +40,8 @@ class FasterRcnnDetector(Detector):
         self.network = network.float().eval().requires_grad_(False).to(device)
 
     @classmethod
-    def from_name(cls, name: str, device: torch.device) -> "FasterRcnnDetector":
+    def from_name(cls, name: str, device: str) -> "FasterRcnnDetector":
+        """One of torchvision's models, with its COCO weights."""
         if name not in (known := models.list_models(include="fasterrcnn*")):
             raise PatchcanaryError(f"torchvision has no Faster R-CNN {name!r}: choose from {', '.join(known)}")
         try:
@@ -46,17 +51,22 @@ class FasterRcnnDetector(Detector):
         return cls(name, network, _COCO, device)
 
     @classmethod
-    def from_model(cls, model: Any, device: torch.device, names: Sequence[str]) -> "FasterRcnnDetector":
+    def from_model(cls, model: Any, device: str, names: Names) -> "FasterRcnnDetector":
+        """From a copy of a loaded model. `names` begin with the background's."""
         if not isinstance(model, FasterRCNN):
             raise PatchcanaryError(f"cannot guard a {type(model).__name__}: wrap it in a patchcanary.Detector")
         count = model.roi_heads.box_predictor.cls_score.out_features
-        if len(names or _COCO) != count:
+        if not names and count != len(_COCO):
             raise PatchcanaryError(f"this Faster R-CNN has {count} classes: pass their names, the background's first")
-        return cls("Faster R-CNN", copy.deepcopy(model), names or _COCO, device)
+        return cls(
+            "Faster R-CNN", copy.deepcopy(model), for_classes(names or _COCO, count, "this Faster R-CNN"), device
+        )
 
     def resize(self, pixels: Pixels) -> Pixels:
         shape = self.resized_shape(pixels.shape[0], pixels.shape[1])
-        return to_pixels(functional.interpolate(to_tensor(pixels)[None], shape, mode="bilinear")[0])
+        image = torch.tensor(pixels.copy(), dtype=torch.float32).permute(2, 0, 1)
+        resized = functional.interpolate(image[None], shape, mode="bilinear")[0]
+        return resized.round().byte().permute(1, 2, 0).contiguous().numpy()
 
     def predict(self, images: Tensor) -> Predictions:
         batch, features = self._features(images)
@@ -71,8 +81,8 @@ class FasterRcnnDetector(Detector):
         owned = functional.one_hot(best, scores.shape[1])
         owned[:, 0] = 1 - owned[:, 1:].sum(1)
         rows = boxes.gather(1, best[..., None].expand(-1, -1, 4)), scores[:, None] * owned
-        parts = zip(*(it.split([len(each) for each in proposals]) for it in rows), strict=True)
-        return Predictions.stack([Predictions(box.flatten(0, 1), score.flatten(0, 1)) for box, score in parts])
+        counts = [len(each) for each in proposals]
+        return Predictions(*(pad_sequence(it.split(counts), batch_first=True).flatten(1, 2) for it in rows))
 
     def proposals(self, images: Tensor) -> Predictions:
         batch, features = self._features(images.to(self.device))

@@ -23,7 +23,11 @@ _QUIET = {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "false", "YOLO_VERBOSE": "fal
 
 
 class UltralyticsDetector(Detector):
-    def __init__(self, name: str, network: Any, settings: dict[str, Any], device: torch.device) -> None:
+    """A YOLO detection model, at the size that it was trained at."""
+
+    stated = frozenset()
+
+    def __init__(self, name: str, network: Any, settings: dict[str, Any], device: str) -> None:
         if type(getattr(network, "model", [None])[-1]).__name__ not in ("Detect", "v10Detect"):
             raise PatchcanaryError(f"{name} is not a YOLO detection model: give one that is")
         names = [network.names[index] for index in range(len(network.names))]
@@ -40,14 +44,21 @@ class UltralyticsDetector(Detector):
         self.network.model[-1].postprocess = _all_rows
 
     @classmethod
-    def from_file(cls, path: Path, device: torch.device) -> "UltralyticsDetector":
+    def from_file(cls, path: Path, device: str) -> "UltralyticsDetector":
+        """From a checkpoint, which is read without running any code from it."""
         return cls(path.name, *_read_checkpoint(path), device)
 
     @classmethod
-    def from_model(cls, model: Any, device: torch.device) -> "UltralyticsDetector":
+    def from_model(cls, model: Any, device: str) -> Detector:
+        """From a copy of a loaded model. A `conf` or an `imgsz` that was set on it counts as the user's choice."""
         network = model.model if hasattr(model, "predictor") else model
         name = Path(getattr(network, "pt_path", None) or "YOLO").name
-        return cls(name, copy.deepcopy(network), getattr(model, "overrides", {}), device)
+        overrides = getattr(model, "overrides", {})
+        detector = cls(name, copy.deepcopy(network), overrides, device)
+        # Loading a checkpoint copies its training size among the overrides.
+        trained = (getattr(model, "ckpt", None) or {}).get("train_args") or {}
+        resized = overrides.get("imgsz") not in (None, trained.get("imgsz", 640))
+        return detector.with_settings(size=detector.size if resized else None, confidence=overrides.get("conf"))
 
     def predict(self, images: Tensor) -> Predictions:
         rows = self.network(images)[0].transpose(1, 2)
@@ -60,8 +71,6 @@ def _all_rows(rows: Tensor) -> Tensor:
 
 
 def _read_checkpoint(path: Path) -> tuple[Any, dict[str, Any]]:
-    if not path.is_file():
-        raise PatchcanaryError(f"{path} does not exist: give the path of the weights, which are never downloaded")
     for variable, value in _QUIET.items():
         os.environ.setdefault(variable, value)
     os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))

@@ -1,0 +1,172 @@
+"""From each family's raw outputs to `Predictions`, for NumPy arrays and for tensors, whose gradients are kept."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+from array_api_compat import array_namespace
+
+from patchcanary.core.detections import Predictions
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.boxes import Array, Floats
+from patchcanary.ops.pixels import Shape
+
+_LARGEST_LOG_SIZE = 10
+"""Keeps the exponential of a wild output finite."""
+
+
+@dataclass(frozen=True)
+class Output:
+    """What a graph gave for an input of `shape`, and what is needed to read it."""
+
+    tensors: Sequence[Array]
+    shape: Shape
+    classes: int = 0
+    anchors: Sequence[float] = ()
+
+    @property
+    def first(self) -> Array:
+        """The first output, which is the only one for most families."""
+        return self.tensors[0]
+
+    def constant(self, values: Sequence[float] | Floats) -> Array:
+        """These numbers as an array of the outputs' kind."""
+        xp = array_namespace(self.first)
+        return xp.asarray(values, dtype=xp.float32, device=self.first.device)
+
+    def in_pixels(self, boxes: Array) -> Array:
+        """(..., 4) boxes that are given as shares of the input's sides."""
+        return boxes * self.constant(self.shape[::-1] * 2)
+
+
+def columns(output: Output) -> Predictions:
+    """(B, 4 + classes, N): centre, size and scores."""
+    found = output.first
+    centres, half_sizes = found[:, :2], found[:, 2:4] / 2
+    # Worked out along the long axis, which is several times quicker in NumPy than by rows.
+    corners = array_namespace(found).concat([centres - half_sizes, centres + half_sizes], axis=1)
+    return Predictions(corners.mT, found[:, 4:].mT)
+
+
+def rows(output: Output) -> Predictions:
+    """(B, N, 4 + classes): centre, size and scores."""
+    return Predictions(_corners(output.first), output.first[..., 4:])
+
+
+def rows_with_objectness(output: Output) -> Predictions:
+    """(B, N, 5 + classes): centre, size, objectness and the classes' shares of it."""
+    return Predictions(_corners(output.first), _scores(output.first))
+
+
+def yolox(output: Output) -> Predictions:
+    """(B, N, 5 + classes), with each box relative to its cell."""
+    found = output.first
+    grid = output.constant(cells_of_all_levels(output.shape)[: found.shape[1]])
+    cells, strides = grid[:, :2], grid[:, 2:]
+    return Predictions(
+        geometry.around((found[..., :2] + cells) * strides, _exp(found[..., 2:4]) * strides), _scores(found)
+    )
+
+
+def corners_and_scores(output: Output) -> Predictions:
+    """(B, N, 4) or (B, N, 1, 4) corners, and (B, N, classes) scores."""
+    boxes, scores = output.tensors[:2]
+    return Predictions(boxes.reshape(len(boxes), -1, 4), scores)
+
+
+def queries(output: Output) -> Predictions:
+    """(B, N, 4) centres and sizes, and (B, N, classes) logits."""
+    boxes, logits = output.tensors
+    return Predictions(_corners(boxes), _sigmoid(logits))
+
+
+def best_rows(output: Output) -> Predictions:
+    """(B, N, 6): corners, score and class."""
+    found = output.first
+    return Predictions(found[..., :4], _spread(found[..., 4], found[..., 5], output))
+
+
+def labels_boxes_scores(output: Output) -> Predictions:
+    """(B, N) classes, (B, N, 4) corners and (B, N) scores."""
+    class_ids, boxes, scores = output.tensors
+    return Predictions(boxes, _spread(scores, class_ids, output))
+
+
+def region(output: Output) -> Predictions:
+    """YOLOv2's (B, anchors x (5 + classes), H, W) logits. Its anchors are in cells."""
+    sizes = output.constant(output.anchors).reshape(-1, 2)
+    level = _anchors_last(output.first, len(sizes))
+    boxes = _on_grid(_sigmoid(level[..., :2]), 32 * sizes * _exp(level[..., 2:4]), output)
+    xp = array_namespace(level)
+    shares = xp.exp(level[..., 5:] - xp.max(level[..., 5:], axis=-1, keepdims=True))
+    scores = _sigmoid(level[..., 4:5]) * shares / xp.sum(shares, axis=-1, keepdims=True)
+    return Predictions(boxes, scores.reshape(*boxes.shape[:2], -1))
+
+
+def levels(output: Output, *, reach: Sequence[float], squared_sizes: bool = False) -> Predictions:
+    """One output for each stride: (B, 3 x (5 + classes), H, W), or (B, H, W, 3, 5 + classes). Anchors are in pixels.
+
+    `reach` is how many cells a centre can span at each level, from the finest. Sizes are an exponential of the
+    output, or from YOLOv5 on a square of its sigmoid.
+    """
+    xp = array_namespace(output.first)
+    by_anchor = [it if it.ndim == 5 else _anchors_last(it, 3) for it in output.tensors]
+    finest_first = sorted(by_anchor, key=lambda level: -level.shape[1])
+    anchors = output.constant(output.anchors).reshape(len(finest_first), 3, 2)
+    boxes, scores = [], []
+    for level, sizes, span in zip(finest_first, anchors, reach, strict=False):
+        # Some exporters leave the sigmoid to the reader. Logits of the background are far below zero.
+        scores_are_logits = bool(xp.min(level[..., 4]) < 0)
+        boxes_are_logits = scores_are_logits or bool(xp.min(level[..., :2]) < 0)
+        box = _sigmoid(level[..., :4]) if boxes_are_logits else level[..., :4]
+        gain = (2 * box[..., 2:]) ** 2 if squared_sizes else _exp(level[..., 2:4])
+        boxes.append(_on_grid((box[..., :2] - 0.5) * span + 0.5, gain * sizes, output))
+        scores.append(_scores(_sigmoid(level) if scores_are_logits else level).reshape(*boxes[-1].shape[:2], -1))
+    return Predictions(xp.concat(boxes, axis=1), xp.concat(scores, axis=1))
+
+
+@lru_cache(maxsize=16)
+def cells_of_all_levels(shape: Shape) -> Floats:
+    """(N, 3): the column, row and stride of each cell, from the finest level."""
+    grids = [(_cells(shape[0] // stride, shape[1] // stride).reshape(-1, 2), stride) for stride in (8, 16, 32, 64)]
+    return np.concatenate([np.pad(grid, ((0, 0), (0, 1)), constant_values=stride) for grid, stride in grids])
+
+
+def _cells(height: int, width: int) -> Floats:
+    """(H, W, 2): the column and the row of each cell."""
+    return np.stack(np.meshgrid(np.arange(width), np.arange(height)), -1).astype(np.float32)
+
+
+def _on_grid(offsets: Array, sizes: Array, output: Output) -> Array:
+    """(B, N, 4) boxes, from (B, H, W, anchors, 2) offsets within the cells and sizes in pixels."""
+    count, height, width = offsets.shape[:3]
+    centres = (offsets + output.constant(_cells(height, width))[:, :, None]) * (output.shape[0] / height)
+    return geometry.around(centres, sizes).reshape(count, -1, 4)
+
+
+def _anchors_last(level: Array, anchors: int) -> Array:
+    """From (B, anchors x values, H, W) to (B, H, W, anchors, values)."""
+    split = level.reshape(len(level), anchors, -1, *level.shape[2:])
+    return array_namespace(level).permute_dims(split, (0, 3, 4, 1, 2))
+
+
+def _spread(scores: Array, class_ids: Array, output: Output) -> Array:
+    """(B, N, classes), with each row's score under its class and zero elsewhere."""
+    return (class_ids[..., None] == output.constant(np.arange(output.classes, dtype=np.float32))) * scores[..., None]
+
+
+def _corners(found: Array) -> Array:
+    return geometry.around(found[..., :2], found[..., 2:4])
+
+
+def _scores(found: Array) -> Array:
+    return found[..., 5:] * found[..., 4:5]
+
+
+def _exp(values: Array) -> Array:
+    return array_namespace(values).exp(values.clip(max=_LARGEST_LOG_SIZE))
+
+
+def _sigmoid(logits: Array) -> Array:
+    return 1 / (1 + array_namespace(logits).exp(-logits.clip(min=-80)))
