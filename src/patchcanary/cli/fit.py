@@ -35,8 +35,6 @@ def fit(
     start: Annotated[
         Path | None, Option(metavar="FILE", help="Another round: attack this guard, and train on.")
     ] = None,
-    size: Annotated[int | None, Option(help="The longer side of the detector's input.")] = None,
-    confidence: Annotated[float | None, Option(help="The detector's confidence threshold.")] = None,
     seed: Annotated[int | None, Option(min=0, help="Default: a secret one.")] = None,
 ) -> None:
     """Make a guard for your detector from ordinary photos. After a kill, the same command goes on."""
@@ -62,7 +60,7 @@ def fit(
     given = {key: value for key, value in chosen.items() if value is not None}
     rough = {key: it for key, it in QUICK.items() if quick and not (start and key in ("canaries", "woodpeckers"))}
     settings = FitSettings.model_validate(rough | given)
-    detector = model.load(size=size, confidence=confidence)
+    detector = model.load()
     with show_progress() as progress:
         report = fit(data, detector, out, settings, progress)
     print(printable(f"Wrote {out}"))
