@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -78,13 +78,17 @@ class DetectorOptions:
 
 
 def with_detector(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer each field of `DetectorOptions` in place of the command's `model`."""
+    """Show Typer each field of `DetectorOptions` in place of the command's `model`.
+
+    Where a command has its own option of the same name, such as a patch's `size`, that one stands.
+    """
     own = [it for it in inspect.signature(command).parameters.values() if it.name != "model"]
-    shared = inspect.signature(DetectorOptions).parameters.values()
+    taken = {it.name for it in own}
+    shared = [it for it in inspect.signature(DetectorOptions).parameters.values() if it.name not in taken]
 
     @functools.wraps(command)
     def call(**options: Any) -> None:
-        model = DetectorOptions(**{it.name: options.pop(it.name) for it in fields(DetectorOptions)})
+        model = DetectorOptions(**{it.name: options.pop(it.name) for it in shared})
         command(model=model, **options)
 
     parameters = [it.replace(kind=it.KEYWORD_ONLY) for it in (*own, *shared)]
