@@ -1,51 +1,176 @@
-"""Live pictures: network streams and webcams. An address may hold a password, so nothing here repeats one."""
+"""Live pictures from streams, snapshot addresses and webcams. An address may hold a password, so none is repeated."""
 
-import re
-import sys
+import ssl
+import tempfile
+import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from http.client import HTTPResponse
+from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import av
+from av.container import InputContainer
 
 from patchcanary.core.errors import BadImageError
-from patchcanary.media.images import check_size
+from patchcanary.media.images import check_size, read_image
+from patchcanary.media.tls import Tunnel, explain_connection_error, tls_context
+from patchcanary.media.video import upright
+from patchcanary.media.web import Download, WebCamera, content_kind, read_snapshot
+from patchcanary.media.webcams import WEBCAM, open_webcam
+from patchcanary.ops.pixels import Pixels
 
 SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "http", "https", "srt", "udp", "tcp")
-_WEBCAM = re.compile(r"\d{1,2}|/dev/(video\d+|v4l/.+)|video=.+")
-# Without "file": a camera's playlist must not make us read from this machine.
-_PROTOCOLS = ",".join((*SCHEMES, "rtp", "tls", "crypto"))
+SNAPSHOTS_A_SECOND = 5.0
+
+_TUNNEL_PORTS = {"rtsps": 322, "rtmps": 443}
+# Without "file", a camera cannot make us read from this machine. Without "tls", FFmpeg cannot skip our verification.
+_OPTIONS = {"protocol_whitelist": "rtsp,rtmp,rtp,srt,udp,tcp", "analyzeduration": "1000000"}
+# A playlist's reader can reuse only FFmpeg's own connections.
+_WEB_OPTIONS = {**_OPTIONS, "http_persistent": "0", "http_multiple": "0"}
+_WEBCAM_POLL_SECONDS = 0.005
+
+
+@dataclass(frozen=True)
+class VideoFrame:
+    """One frame, not yet converted. `time` is its own timestamp in seconds, and `damage` says why it is not whole."""
+
+    time: float | None
+    damage: str | None
+    decoded: av.VideoFrame
+
+    def pixels(self) -> Pixels:
+        """(H, W, 3) RGB. Raises `BadImageError` if it is damaged."""
+        if self.damage:
+            raise BadImageError(self.damage)
+        return upright(self.decoded)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One picture file from a snapshot address, with the members of a `VideoFrame`."""
+
+    content: bytes
+    time: None = None
+    damage: None = None
+
+    def pixels(self) -> Pixels:
+        """(H, W, 3) RGB. Raises `BadImageError` if the file is damaged."""
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "snapshot")
+            path.write_bytes(self.content)
+            return read_image(path)
+
+
+LiveFrame = VideoFrame | Snapshot
 
 
 def is_live(source: str) -> bool:
-    return "://" in source or _WEBCAM.fullmatch(source) is not None
+    """Whether `source` is an address or a webcam, and not a file."""
+    return "://" in source or WEBCAM.fullmatch(source) is not None
 
 
-def read_stream(source: str, timeout: float) -> Iterator[av.VideoFrame | None]:
-    """Each frame, still unconverted, or None for a packet that gave none. Raises on a break or a stall."""
+def read_stream(
+    source: str, timeout: float, *, tls: ssl.SSLContext | None = None, snapshots_a_second: float = SNAPSHOTS_A_SECOND
+) -> Iterator[LiveFrame | None]:
+    """Each frame, still unconverted, or None for a packet that gave none.
+
+    Raises `BadImageError` on a break, or after `timeout` seconds of silence. `tls` comes from `tls_context`.
+    """
+    scheme = urlsplit(source).scheme if "://" in source else None
     try:
-        with av.open(**_address(source), timeout=timeout, metadata_errors="replace") as container:
-            if not container.streams.video:
-                raise BadImageError("the stream has no video")
-            for packet in container.demux():
-                frames: list[Any] = []
-                if packet.stream.index == container.streams.video[0].index:
-                    with suppress(av.InvalidDataError):
-                        frames = [frame for frame in packet.decode() if not frame.is_corrupt]
-                for frame in frames:
-                    check_size(frame.height, frame.width)
-                yield from frames or [None]
+        if scheme is None:
+            yield from _decode(open_webcam(source, timeout), timeout)
+        elif scheme in ("http", "https"):
+            yield from _read_web(WebCamera(source, tls or tls_context(), timeout), timeout, snapshots_a_second)
+        elif scheme in _TUNNEL_PORTS:
+            yield from _read_through_tunnel(source, timeout, tls or tls_context())
+        else:
+            # FFmpeg knows schemes only in lower case. It falls back to UDP if an RTSP camera refuses TCP.
+            address = scheme + source[len(scheme) :]
+            yield from _decode(_open(address, timeout, {**_OPTIONS, "rtsp_flags": "prefer_tcp"}), timeout)
     except av.ExitError:
         raise BadImageError(f"nothing came for {timeout:g} s") from None
-    except av.FFmpegError as error:
+    except (av.FFmpegError, OSError) as error:
         # Its own text and its traceback hold the address.
-        raise BadImageError(error.strerror or type(error).__name__) from None
+        raise BadImageError(explain_connection_error(error)) from None
     raise BadImageError("the stream ended")
 
 
-def _address(source: str) -> dict[str, Any]:
-    if "://" in source:
-        options = {"rtsp_transport": "tcp", "protocol_whitelist": _PROTOCOLS, "analyzeduration": "1000000"}
-        return {"file": source, "container_options": options}
-    driver = {"darwin": "avfoundation", "win32": "dshow"}.get(sys.platform, "v4l2")
-    return {"file": f"/dev/video{source}" if driver == "v4l2" and source.isdigit() else source, "format": driver}
+def _read_through_tunnel(source: str, timeout: float, tls: ssl.SSLContext) -> Iterator[LiveFrame | None]:
+    parts = urlsplit(source)
+    with closing(Tunnel(parts.hostname or "", parts.port or _TUNNEL_PORTS[parts.scheme], tls, timeout)) as tunnel:
+        credentials, at, _ = parts.netloc.rpartition("@")
+        local = parts._replace(
+            scheme=parts.scheme.removesuffix("s"), netloc=f"{credentials}{at}127.0.0.1:{tunnel.port}"
+        )
+        try:
+            yield from _decode(_open(local.geturl(), timeout, {**_OPTIONS, "rtsp_transport": "tcp"}), timeout)
+        except av.FFmpegError:
+            if tunnel.was_redirected:
+                raise BadImageError("it redirects to another address: give that one as the source") from None
+            raise
+
+
+def _read_web(camera: WebCamera, timeout: float, snapshots_a_second: float) -> Iterator[LiveFrame | None]:
+    response = camera.get(camera.address)
+    with closing(Download(camera, response)) as download:
+        kind = content_kind(response)
+        if kind == "snapshot":
+            yield from _poll(camera, response, 1 / snapshots_a_second)
+        try:
+            container = _open(download, timeout, _WEB_OPTIONS, format=kind, io_open=camera.open_for_ffmpeg)
+            for frame in _decode(container, timeout):
+                if camera.error:
+                    break
+                yield frame
+        except av.FFmpegError:
+            # To FFmpeg a failed download is a file that ends, so its own error would not name the cause.
+            if not camera.error:
+                raise
+    if camera.error:
+        raise camera.error
+
+
+def _poll(camera: WebCamera, response: HTTPResponse, interval: float) -> Iterator[Snapshot]:
+    asked_at = time.monotonic()
+    while True:
+        yield Snapshot(read_snapshot(response))
+        time.sleep(max(asked_at + interval - time.monotonic(), 0))
+        asked_at, response = time.monotonic(), camera.get(camera.address)
+
+
+def _open(file: str | Download, timeout: float, options: dict[str, str], **arguments: Any) -> InputContainer:
+    return av.open(file, "r", container_options=options, timeout=timeout, metadata_errors="replace", **arguments)
+
+
+def _decode(container: InputContainer, timeout: float) -> Iterator[VideoFrame | None]:
+    with container:
+        if not container.streams.video:
+            raise BadImageError("the stream has no video")
+        stream = container.streams.video[0]
+        for packet in _packets(container, timeout):
+            frames = []
+            if packet.stream.index == stream.index:
+                with suppress(av.InvalidDataError):
+                    for decoded in stream.decode(packet):
+                        check_size(decoded.height, decoded.width)
+                        damage = "the frame is damaged" if decoded.is_corrupt else None
+                        frames.append(VideoFrame(decoded.time, damage, decoded))
+            yield from frames or [None]
+
+
+def _packets(container: InputContainer, timeout: float) -> Iterator[av.Packet]:
+    """A webcam on macOS does not wait for its next frame: it raises, and wants to be asked again."""
+    deadline = time.monotonic() + timeout
+    while time.monotonic() < deadline:
+        try:
+            for packet in container.demux():
+                yield packet
+                deadline = time.monotonic() + timeout
+            return
+        except BlockingIOError:
+            time.sleep(_WEBCAM_POLL_SECONDS)
+    raise BadImageError(f"nothing came for {timeout:g} s")
