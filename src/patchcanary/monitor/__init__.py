@@ -1,0 +1,1 @@
+"""What one camera's frames show over time."""
