@@ -32,9 +32,11 @@ class Delivery:
 
     @property
     def backlog(self) -> int:
+        """Events that are not yet delivered."""
         return len(self._waiting) + self._busy
 
     def add(self, event: Event) -> None:
+        """Queue an event, without waiting."""
         self._waiting.append(event)
         self._added.set()
 

@@ -22,6 +22,8 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
 
 class Webhook:
+    """Call it with an event. It raises `PatchcanaryError` unless the receiver takes that."""
+
     def __init__(self, address: str) -> None:
         parts = urlsplit(address)
         self._address = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
