@@ -13,17 +13,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from patchcanary import Guard
 from patchcanary.attacks.rendering import PRINT_LIKE, wear
-from patchcanary.core import boxes as geometry
-from patchcanary.core.following import pair_up
 from patchcanary.media.images import read_picture
-from patchcanary.watch.habits import Habits
-from patchcanary.watch.post import Post
-from patchcanary.watch.readers import FileReader, Shot
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.boxes import Floats
+from patchcanary.ops.pixels import Pixels
+from patchcanary.watch.baseline import Baseline
+from patchcanary.watch.camera import CameraState
+from patchcanary.watch.following import pair_up
+from patchcanary.watch.readers import FileReader, Frame
 
 
 @dataclass
@@ -36,10 +36,10 @@ class Stretch:
     incidents: set[str] = field(default_factory=set)
 
 
-def wearers(guard: Guard, shots: list[Shot]) -> Iterator[Tensor | None]:
+def wearers(guard: Guard, frames: list[Frame]) -> Iterator[Floats | None]:
     wearer = None
-    for shot in shots:
-        people = guard.detector.detect(shot.pixels).only(guard.protected)
+    for frame in frames:
+        people = guard.detector.detect(frame.pixels).only(guard.protected)
         if wearer is None:
             sure = people.boxes[people.scores >= 0.5]
             wearer = sure[geometry.areas(sure).argmax()] if len(sure) else None
@@ -49,36 +49,36 @@ def wearers(guard: Guard, shots: list[Shot]) -> Iterator[Tensor | None]:
 
 
 def stretches(
-    guard: Guard, reader: FileReader, shots: list[Shot], boxes: list[Tensor | None], patch: Tensor
+    guard: Guard, reader: FileReader, frames: list[Frame], boxes: list[Floats | None], patch: Pixels
 ) -> list[Stretch]:
-    post, found, current = Post("video", reader, Habits(), guard.protected, lambda *_: None), [], None
-    for shot, box in zip(shots, boxes, strict=True):
-        rng = np.random.default_rng(shot.index)
-        pixels = shot.pixels if box is None else wear(shot.pixels, patch, box[None], rng, rendering=PRINT_LIKE)[0]
-        verdict = guard.check(pixels, frame=shot.index, suspects=post.suspects_for(shot))
-        list(post.take_in(shot, verdict))
+    camera, found, current = CameraState("video", reader, Baseline(), guard.protected, lambda *_: None), [], None
+    for frame, box in zip(frames, boxes, strict=True):
+        rng = np.random.default_rng(frame.index)
+        pixels = frame.pixels if box is None else wear(frame.pixels, patch, box[None], rng, rendering=PRINT_LIKE)[0]
+        [verdict] = guard.check_all([pixels], [frame.index], [camera.suspects_for(frame)])
+        list(camera.take_in(frame, verdict))
         seen = verdict.detections.where(~verdict.detections.restored).only(guard.protected).boxes
         if box is None or (geometry.iou(seen, box[None]) >= 0.3).any():
             current = None
             continue
         if current is None:
-            found.append(current := Stretch(shot.clock, shot.clock))
-        current.end = shot.clock
+            found.append(current := Stretch(frame.clock, frame.clock))
+        current.end = frame.clock
         # An incident that is still open from a moment ago counts, if it is on the wearer.
-        for place in post.incidents:
-            if torch.maximum(geometry.ioa(place.box[None], box[None]), geometry.ioa(box[None], place.box[None])) >= 0.3:
+        for place in camera.incidents:
+            if np.maximum(geometry.ioa(place.box[None], box[None]), geometry.ioa(box[None], place.box[None])) >= 0.3:
                 current.incidents.add(place.incident)
-                current.covered_at = shot.clock if current.covered_at is None else current.covered_at
+                current.covered_at = frame.clock if current.covered_at is None else current.covered_at
     return [it for it in found if it.end - it.start >= 0.999]
 
 
-def main(detector: str, video: str, first: str, frames: str, *patches: str) -> None:
+def main(detector: str, video: str, first: str, count: str, *patches: str) -> None:
     guard, reader = Guard.load(detector, runtime="openvino", seed=0), FileReader(Path(video), None)
     everything = itertools.chain.from_iterable(iter(lambda: reader.take(1), []))
-    shots = list(itertools.islice(everything, int(first), int(first) + int(frames)))
-    boxes = list(wearers(guard, shots))
+    frames = list(itertools.islice(everything, int(first), int(first) + int(count)))
+    boxes = list(wearers(guard, frames))
     for patch in patches:
-        found = stretches(guard, reader, shots, boxes, read_picture(Path(patch)))
+        found = stretches(guard, reader, frames, boxes, read_picture(Path(patch)))
         delays = [None if it.covered_at is None else round(it.covered_at - it.start, 2) for it in found]
         counts = {"stretches": len(found), "within_a_second": sum(it is not None and it <= 1 for it in delays)}
         counts["with_one_incident"] = sum(len(it.incidents) == 1 for it in found)

@@ -1,9 +1,13 @@
 """`patchcanary watch`."""
 
+import atexit
+import faulthandler
+import os
 import signal
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -26,11 +30,16 @@ from patchcanary.cli.options import (
 from patchcanary.cli.terminal import printable, show_progress
 
 if TYPE_CHECKING:
+    from patchcanary.guard.guard import Guard
+    from patchcanary.watch.camera import CameraState
+    from patchcanary.watch.config import WatchConfig
     from patchcanary.watch.events import Event
     from patchcanary.watch.loop import Watch
-    from patchcanary.watch.post import Post
 
 _COLOURS = {"clean": "green", "attacked": "bold red", "ended": "dim"}
+_STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGBREAK")
+_LONGEST_FREEZE_SECONDS = 30
+_STANDARD_ERROR = 2
 
 
 @with_detector
@@ -47,8 +56,11 @@ def watch(
     ] = None,
     fps: Annotated[float | None, Option(help="Check about this many frames a second of each, at random.")] = None,
     video: Annotated[bool, Option("--video", help="Also write an annotated video of each camera.")] = False,
+    video_megabytes: Annotated[float | None, Option(help="The most that --video keeps. Default: 5000.")] = None,
+    ca_file: Annotated[Path | None, Option(metavar="PEM", help="Trust these certificates for the cameras.")] = None,
     webhook: Annotated[str | None, Option(metavar="URL", help="POST each event here.")] = None,
     mqtt: Annotated[str | None, Option(metavar="URL", help="Publish events to mqtt://USER:PASSWORD@HOST.")] = None,
+    mqtt_ca_file: Annotated[Path | None, Option(metavar="PEM", help="Trust these for mqtts://.")] = None,
     metrics_port: Annotated[int | None, Option(help="Serve /metrics and /health on loopback.")] = None,
     checks: Checks = None,
     protect: Protect = None,
@@ -56,54 +68,90 @@ def watch(
     seed: OptionalSeed = None,
 ) -> None:
     """Turn cameras and video into incidents. On files it exits 1 after one, and 2 if any part went unchecked."""
-    from patchcanary.guard.guard import Guard
     from patchcanary.watch.config import read_config
-    from patchcanary.watch.loop import Watch
 
     given: dict[str, object] = {
         "guard": guard,
         "out": out,
         "fps": fps,
+        "video": video,
+        "video_megabytes": video_megabytes,
+        "ca_file": ca_file,
         "webhook": webhook,
         "mqtt": mqtt,
+        "mqtt_ca_file": mqtt_ca_file,
         "metrics_port": metrics_port,
+        "checks": checks,
+        "protect": protect or None,
+        "false_alarms": false_alarms,
+        **asdict(model),
     }
-    given |= {"video": video or None, "checks": checks, "protect": protect or None, "false_alarms": false_alarms}
-    config = read_config(sources, {key: it for key, it in given.items() if it is not None})
-    detector = replace(model, **{key: it or getattr(config, key) for key, it in vars(model).items()}).load()
-    loaded = Guard.load(
-        detector,
-        config.guard,
-        checks=config.checks,
-        protect=config.protect,
-        false_alarms=config.false_alarms,
-        seed=seed,
+    options = {key: value for key, value in given.items() if value is not None and value is not False}
+    config = read_config(sources, options, DetectorOptions)
+    _run(_load_guard(config, seed), config, context, as_json=as_json)
+
+
+def _load_guard(config: "WatchConfig", seed: int | None) -> "Guard":
+    from patchcanary.guard.calibration import check_rate
+    from patchcanary.guard.checks import parse_checks
+    from patchcanary.guard.guard import Guard
+    from patchcanary.guard.matching import read_given
+
+    # Mistakes in these are reported before the detector's library takes its seconds to load.
+    checks = None if config.checks is None else parse_checks(config.checks)
+    false_alarms = None if config.false_alarms is None else check_rate(config.false_alarms)
+    read_given(config.guard)
+    model = DetectorOptions(**{field.name: getattr(config, field.name) for field in fields(DetectorOptions)})
+    return Guard.load(
+        model.load(), config.guard, checks=checks, protect=config.protect, false_alarms=false_alarms, seed=seed
     )
+
+
+def _run(guard: "Guard", config: "WatchConfig", context: Context, *, as_json: bool) -> None:
+    from patchcanary.watch.loop import Watch
 
     def show(event: "Event") -> None:
         print(event.line() if as_json else printable(_describe(event)), flush=True)
 
+    status = 2
     with ExitStack() as stack:
         with show_progress() as progress:
-            running = Watch(loaded, config, show, progress)
+            running = Watch(guard, config, show, progress)
+            stack.callback(lambda: _abandon_hung_check(running, 1 if context.obj.attacked else status))
             stack.enter_context(_stopped_by_signals(running))
+            stack.enter_context(_ended_if_frozen(_LONGEST_FREEZE_SECONDS))
             stack.enter_context(running)
-        with _showing_status(running.posts):
+        with _showing_status(running.cameras):
             running.run()
-    # A signal is how a live run ends. A file that it cuts short has not been checked.
-    if not (running.stopped and any(post.reader.is_live for post in running.posts)):
-        context.obj.attacked = any(post.counts["incident_started"] for post in running.posts)
-        whole = (it.reader.finished and not (it.reader.error or it.counts["unchecked"]) for it in running.posts)
-        raise Exit(0 if all(whole) else 2)
+        # A signal is how a live run ends. A file that it cuts short has not been checked.
+        if running.stopped and any(camera.reader.is_live for camera in running.cameras):
+            status = 0
+        else:
+            context.obj.attacked = any(camera.counts["incident_started"] for camera in running.cameras)
+            status = 0 if all(camera.was_checked_whole for camera in running.cameras) else 2
+    raise Exit(status)
+
+
+def _abandon_hung_check(running: "Watch", status: int) -> None:
+    """A model's runtime may wait for its threads on exit, or crash if they still run. All is written by then."""
+    if running.is_checking:
+        atexit.register(lambda: running.is_checking and os._exit(status))
 
 
 @contextmanager
 def _stopped_by_signals(running: "Watch") -> Iterator[None]:
+    hang_up = getattr(signal, "SIGHUP", None)
+
     def stop(number: int, _: object) -> None:
         running.stop()
-        signal.signal(number, signal.SIG_DFL)  # A second one does not wait.
+        # A second one does not wait, but a terminal that closes hangs up twice.
+        if number != hang_up:
+            signal.signal(number, signal.SIG_DFL)
 
-    before = {number: signal.signal(number, stop) for number in (signal.SIGTERM, signal.SIGINT)}
+    numbers = [getattr(signal, name) for name in _STOP_SIGNALS if hasattr(signal, name)]
+    if hang_up and signal.getsignal(hang_up) == signal.SIG_IGN:  # As under nohup.
+        numbers.remove(hang_up)
+    before = {number: signal.signal(number, stop) for number in numbers}
     try:
         yield
     finally:
@@ -112,23 +160,47 @@ def _stopped_by_signals(running: "Watch") -> Iterator[None]:
 
 
 @contextmanager
-def _showing_status(posts: Sequence["Post"]) -> Iterator[None]:
+def _ended_if_frozen(seconds: float) -> Iterator[None]:
+    """End the process with a traceback once no Python code has run for this long.
+
+    Native code that hangs while it holds the interpreter's lock stops every thread and signal handler, but not this.
+    """
+    finished = threading.Event()
+
+    def keep_postponing() -> None:
+        while not finished.is_set():
+            faulthandler.dump_traceback_later(seconds, exit=True, file=_STANDARD_ERROR)
+            finished.wait(1)
+        faulthandler.cancel_dump_traceback_later()
+
+    thread = threading.Thread(target=keep_postponing, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        thread.join()
+
+
+@contextmanager
+def _showing_status(cameras: Sequence["CameraState"]) -> Iterator[None]:
     console = Console(stderr=True)
     if not console.is_terminal:
         yield
         return
     # Lines for a pipe or a file must not be drawn on the terminal instead.
     options = {"refresh_per_second": 2, "redirect_stdout": Console().is_terminal}
-    with Live(get_renderable=lambda: status_table(posts), console=console, **options):  # type: ignore[arg-type]
+    with Live(get_renderable=lambda: status_table(cameras), console=console, **options):  # type: ignore[arg-type]
         yield
 
 
-def status_table(posts: Sequence["Post"]) -> Table:
+def status_table(cameras: Sequence["CameraState"]) -> Table:
+    """One row for each camera."""
     table = Table("Camera", "Status", "Checks/s", "Frames", "Incidents", "", box=None)
-    for post in posts:
-        status = Text(post.status, _COLOURS.get(post.status, "yellow"))
-        counts = f"{post.rate:.1f}", str(post.reader.received), str(post.counts["incident_started"])
-        table.add_row(Text(post.name), status, *counts, Text(post.reader.error or ""))
+    for camera in cameras:
+        status = Text(camera.status, _COLOURS.get(camera.status, "yellow"))
+        counts = f"{camera.rate:.1f}", str(camera.reader.received), str(camera.counts["incident_started"])
+        table.add_row(Text(camera.name), status, *counts, Text(camera.reader.error or ""))
     return table
 
 

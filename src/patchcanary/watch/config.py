@@ -5,18 +5,32 @@ import re
 import string
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_type_hints
 from urllib.parse import quote, urlsplit
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    create_model,
+    field_validator,
+    model_validator,
+)
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import read_toml
 from patchcanary.media.sources import IMAGE_SUFFIXES, find_sources
 from patchcanary.media.streams import SCHEMES, is_live
+from patchcanary.media.tls import tls_context
+from patchcanary.monitor.blindness import FROZEN_SECONDS
 
 MAX_CAMERAS = 64
+_LONGEST_LIVE_CHECK, _LONGEST_FILE_CHECK = 10.0, 60.0
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _CREDENTIALS = re.compile(r"\w+://[^/?#]*@")
 
@@ -86,7 +100,37 @@ def _not_an_address(value: object) -> object:
     return value
 
 
+def _certificates(path: Path) -> Path:
+    try:
+        tls_context(path)
+    except PatchcanaryError as error:
+        raise ValueError(str(error)) from None
+    return path
+
+
+def _pin(text: str) -> str:
+    """As a browser or OpenSSL shows it, with or without a label and colons."""
+    digits = re.sub(r"^sha-?256( fingerprint)?\s*[:=]|[:\s]", "", text.strip().lower())
+    if not re.fullmatch(r"[0-9a-f]{64}", digits):
+        raise ValueError("must be the certificate's SHA-256 fingerprint, which has 64 hexadecimal digits")
+    return digits
+
+
+def _footage(path: Path) -> Path:
+    if problem := next((source for source in find_sources([path]) if source.error), None):
+        raise ValueError(f"names {problem.path}: {problem.error}")
+    return path
+
+
+def _writable_folder(path: Path) -> Path:
+    existing = next(it for it in (path, *path.absolute().parents) if os.path.exists(it))  # noqa: PTH110
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise ValueError(f"must be a folder that can be written to, and {existing} is not")
+    return path
+
+
 LocalPath = Annotated[Path, Field(strict=False), BeforeValidator(_not_an_address), AfterValidator(_beside_the_file)]
+CaFile = Annotated[LocalPath, AfterValidator(_certificates)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
@@ -95,52 +139,88 @@ class _Table(BaseModel, frozen=True, extra="forbid", strict=True, hide_input_in_
 
 
 class Camera(_Table, frozen=True):
+    """One `[cameras.NAME]` table."""
+
     source: Annotated[
         str, BeforeValidator(lambda it: str(it) if type(it) is int else it), AfterValidator(_source), Field(repr=False)
     ]
     fps: Positive | None = None
     ignore: list[Annotated[list[float], AfterValidator(_zone)]] = []
-    clean: LocalPath | None = None
+    clean: Annotated[LocalPath, AfterValidator(_footage)] | None = None
     """Footage from this camera with no attack in it."""
+    frozen_seconds: Positive = FROZEN_SECONDS
+    ca_file: CaFile | None = None
+    pin: Annotated[str, AfterValidator(_pin)] | None = None
+
+    @model_validator(mode="after")
+    def _trust_applies(self) -> "Camera":
+        if self.ca_file and self.pin:
+            raise ValueError("has both a ca_file and a pin: keep one")
+        # Otherwise the user would believe in a protection that is not there.
+        if (self.ca_file or self.pin) and not self.source.lower().startswith(("rtsps:", "rtmps:", "https:")):
+            raise ValueError("has a ca_file or a pin, so its source must be rtsps://, rtmps:// or https://")
+        return self
 
 
 class WatchConfig(_Table, frozen=True):
+    """The TOML file, without the detector's keys: `read_config` adds those."""
+
     cameras: dict[Annotated[str, AfterValidator(_name)], Camera] = Field(min_length=1, max_length=MAX_CAMERAS)
-    detector: str | None = None
     guard: LocalPath | None = None
-    runtime: str | None = None
-    half: bool = False
-    device: str | None = None
-    head: str | None = None
-    names: str | None = None
-    anchors: str | None = None
     checks: str | list[str] | None = None
     protect: str | list[str] | None = None
     false_alarms: float | None = None
     fps: Positive | None = None
     """The most frames of each camera to check in a second, on average."""
     timeout: Positive = 5
-    out: LocalPath = Path("patchcanary-watch")
+    check_timeout: Positive | None = None
+    ca_file: CaFile | None = None
+    out: Annotated[LocalPath, AfterValidator(_writable_folder)] = Path("patchcanary-watch")
     evidence_megabytes: Positive = 500
     video: bool = False
+    video_megabytes: Positive = 5000
     webhook: Annotated[str, AfterValidator(_webhook)] | None = Field(default=None, repr=False)
     mqtt: Annotated[str, AfterValidator(_broker)] | None = Field(default=None, repr=False)
     mqtt_topic: str = Field(default="patchcanary", pattern=r"^[^+#\x00]+$")
+    mqtt_ca_file: CaFile | None = None
     metrics_port: int | None = Field(default=None, ge=1, le=65535)
     metrics_host: str = "127.0.0.1"
 
+    @field_validator("mqtt_ca_file")
+    @classmethod
+    def _broker_has_tls(cls, path: Path | None, info: ValidationInfo) -> Path | None:
+        if path and not (info.data.get("mqtt") or "").lower().startswith("mqtts:"):
+            raise ValueError("needs an mqtt address that starts with mqtts://")
+        return path
 
-def read_config(sources: Sequence[str], options: dict[str, Any]) -> WatchConfig:
-    """From one TOML file, or from sources. The `options` of the command line win over the file."""
+    @property
+    def longest_check(self) -> float:
+        """Seconds without a verdict after which the detector counts as hung. A file can wait for a slow one."""
+        has_live_camera = any(is_live(camera.source) for camera in self.cameras.values())
+        return self.check_timeout or (_LONGEST_LIVE_CHECK if has_live_camera else _LONGEST_FILE_CHECK)
+
+
+def read_config(sources: Sequence[str], options: dict[str, Any], detector_options: type | None = None) -> WatchConfig:
+    """From one TOML file, or from sources. The `options` of the command line win over the file.
+
+    Each field of the dataclass `detector_options` is a further key, and a further attribute of the result.
+    """
+    model = _with_keys_of(detector_options) if detector_options else WatchConfig
     if len(sources) > 1 or is_live(sources[0]) or not sources[0].lower().endswith(".toml"):
-        return _validated({"cameras": _named(sources), **options}, Path(), "")
+        return _validated(model, {"cameras": _named(sources), **options}, Path(), "")
     path = Path(sources[0])
     values = read_toml(path)
     for key in ("detector", "names"):
         if isinstance(name := values.get(key), str) and os.path.exists(local := path.parent / Path(name).expanduser()):  # noqa: PTH110
             values[key] = str(local)
     absolute = {key: value.absolute() if isinstance(value, Path) else value for key, value in options.items()}
-    return _validated(values | absolute, path.parent, f"{path}: ")
+    return _validated(model, values | absolute, path.parent, f"{path}: ")
+
+
+def _with_keys_of(options: type) -> type[WatchConfig]:
+    types = get_type_hints(options)
+    keys: dict[str, Any] = {field.name: (types[field.name], field.default) for field in fields(options)}
+    return create_model("WatchConfig", __base__=WatchConfig, **keys)
 
 
 def _named(sources: Sequence[str]) -> dict[str, dict[str, str]]:
@@ -168,9 +248,9 @@ def _videos_in(source: str) -> list[str]:
     return [str(it.path) for it in found if it.is_video] or [source]
 
 
-def _validated(values: dict[str, Any], folder: Path, prefix: str) -> WatchConfig:
+def _validated(model: type[WatchConfig], values: dict[str, Any], folder: Path, prefix: str) -> WatchConfig:
     try:
-        return WatchConfig.model_validate(values, context={"folder": folder})
+        return model.model_validate(values, context={"folder": folder})
     except ValidationError as error:
         # A misspelt key also leaves the right one missing, and the misspelling is the cause.
         problem = min(error.errors(), key=lambda it: it["type"] != "extra_forbidden")
@@ -178,7 +258,7 @@ def _validated(values: dict[str, Any], folder: Path, prefix: str) -> WatchConfig
     of_camera = keys[0] == "cameras" and len(keys) > 1
     where = f"camera {keys[1]!r}" + "".join(f", key {it!r}" for it in keys[2:]) if of_camera else f"key {keys[0]!r}"
     if problem["type"] == "extra_forbidden":
-        reason = f"is unknown: choose from {', '.join((Camera if of_camera else WatchConfig).model_fields)}"
+        reason = f"is unknown: choose from {', '.join((Camera if of_camera else model).model_fields)}"
     elif problem["type"] == "too_long":
         reason = f"has more than {MAX_CAMERAS}: share them between several runs"
     elif problem["type"] in ("model_type", "dict_type") or keys == ["cameras"]:

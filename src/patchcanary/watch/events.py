@@ -11,7 +11,7 @@ EVENTS_FORMAT = 1
 
 @dataclass(frozen=True)
 class Event:
-    """`id` stays the same when a delivery is repeated."""
+    """One thing that happened. `camera` is None for the run itself. `id` stays the same when a delivery is repeated."""
 
     name: str
     camera: str | None = None
@@ -20,6 +20,7 @@ class Event:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def line(self) -> str:
+        """The event as one line of JSON."""
         time = self.time.isoformat(timespec="milliseconds")
         head = {"format": EVENTS_FORMAT, "event": self.name, "id": self.id, "time": time, "camera": self.camera}
         return json.dumps(head | self.details)

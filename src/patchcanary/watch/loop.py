@@ -1,37 +1,49 @@
 """Frames from all cameras through the guard, in shared batches."""
 
+import itertools
+import logging
 import random
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent import futures
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
-from patchcanary.core import boxes as geometry
-from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.training import Progress, no_progress
+from patchcanary.core.errors import PatchcanaryError, first_line
+from patchcanary.core.progress import Progress, no_progress
 from patchcanary.core.verdict import Verdict
 from patchcanary.guard.guard import BATCH, Guard
 from patchcanary.media.photos import load_photos
 from patchcanary.media.streams import is_live
+from patchcanary.media.tls import tls_context
+from patchcanary.ops import boxes as geometry
 from patchcanary.watch.archive import Archive
+from patchcanary.watch.baseline import Baseline
+from patchcanary.watch.camera import CameraState
 from patchcanary.watch.config import Camera, WatchConfig
 from patchcanary.watch.events import Event
-from patchcanary.watch.habits import Habits
-from patchcanary.watch.post import Post
-from patchcanary.watch.readers import FileReader, LiveReader, Reader, Shot
+from patchcanary.watch.readers import FileReader, Frame, LiveReader, Reader
 from patchcanary.watch.sinks.delivery import Delivery
 from patchcanary.watch.sinks.metrics import Metrics
 from patchcanary.watch.sinks.mqtt import Mqtt
-from patchcanary.watch.sinks.recording import Recording
+from patchcanary.watch.sinks.recording import Recording, VideoFolder
 from patchcanary.watch.sinks.webhook import Webhook
+from patchcanary.watch.worker import Worker
 
 _CLEAN_FRAMES = 200
-_IDLE_SECONDS = 0.05
+_IDLE_SECONDS, _POLL_SECONDS = 0.05, 0.25
+_STOP_PATIENCE_SECONDS = 2.0
+_GIVE_UP_AFTER_TIMEOUTS = 12
+
+Batch = Sequence[tuple[CameraState, Frame]]
+
+log = logging.getLogger(__name__)
 
 
 class Watch:
-    """Enter it, and `run` until every file has ended or `stop` is called."""
+    """Enter it, and `run` until every file has ended or `stop` is called. `on_event` gets each event, on a thread."""
 
     def __init__(
         self,
@@ -41,86 +53,157 @@ class Watch:
         progress: Progress = no_progress,
     ) -> None:
         self.guard, self.config, self._on_event, self._progress = guard, config, on_event, progress
-        self.posts: list[Post] = []
-        self.stopped = False
+        self.cameras: list[CameraState] = []
+        self._stopped_at: float | None = None
         self._frame_came = threading.Event()
         self._deliveries: list[Delivery] = []
         self._recordings: dict[str, Recording] = {}
         self._metrics: Metrics | None = None
+        self._mqtt: Mqtt | None = None
+        self._worker = Worker()
 
     def __enter__(self) -> "Watch":
         config = self.config
         with ExitStack() as stack:
+            stack.enter_context(closing(self._worker))
             self._archive = stack.enter_context(closing(Archive(config.out, config.evidence_megabytes)))
             if config.metrics_port:
-                metrics = Metrics(config.metrics_host, config.metrics_port, self.posts, self._deliveries)
+                metrics = Metrics(config.metrics_host, config.metrics_port, self.cameras, self._deliveries)
                 self._metrics = stack.enter_context(closing(metrics))
-            habits = {name: self._habits(name, camera) for name, camera in config.cameras.items()}
-            senders: dict[str, Callable[[Event], None] | None] = {
-                "output": self._on_event,
-                "webhook": Webhook(config.webhook) if config.webhook else None,
-                "mqtt": stack.enter_context(closing(Mqtt(config.mqtt, config.mqtt_topic))) if config.mqtt else None,
-            }
-            for name, send in senders.items():
-                if send:
-                    self._deliveries.append(stack.enter_context(closing(Delivery(name, send))))
-            for name, camera in config.cameras.items():
-                fps = camera.fps or config.fps
-                reader = stack.enter_context(closing(self._reader(camera, fps)))
-                self.posts.append(Post(name, reader, habits[name], self.guard.protected, self._archive.keep, fps))
-                if config.video:
-                    recording = Recording(config.out / "video", name, may_drop=reader.is_live)
-                    self._recordings[name] = stack.enter_context(closing(recording))
+            baselines = {name: self._baseline(name, camera) for name, camera in config.cameras.items()}
+            self._open_sinks(stack)
+            self._open_cameras(stack, baselines)
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *error: object) -> None:
         with self._stack:
-            self._tell(event for post in self.posts for event in post.end_incidents("watch_stopped"))
+            for camera in self.cameras:
+                self._tell_of(camera, camera.end_incidents("watch_stopped"))
             self._tell([Event("watch_stopped")])
 
+    @property
+    def stopped(self) -> bool:
+        """Whether `stop` was called."""
+        return self._stopped_at is not None
+
+    @property
+    def is_checking(self) -> bool:
+        """Whether the guard is at work. After `run`, this means that a check was given up on."""
+        return self._worker.is_busy
+
     def stop(self) -> None:
-        """Safe in a signal handler, since it takes no lock."""
-        self.stopped = True
+        """End `run` within seconds, even if the detector hangs. Safe in a signal handler, since it takes no lock."""
+        self._stopped_at = self._stopped_at or time.monotonic()
 
     def run(self) -> None:
+        """Check frames and send events. Raises `PatchcanaryError` if the detector hangs for good."""
         self._tell([Event("watch_started", details={"cameras": list(self.config.cameras)})])
-        while not self.stopped and not all(post.reader.finished for post in self.posts):
+        while not self.stopped and not all(camera.reader.finished for camera in self.cameras):
             self._frame_came.clear()
             batch = self._next_batch()
-            for (post, shot), verdict in zip(batch, self._check(batch), strict=True):
-                self._tell(post.take_in(shot, verdict))
-                if post.name in self._recordings and verdict.image is not None:
-                    self._recordings[post.name].add(post.annotated(verdict), shot.clock)
-                if self._metrics and post.reader.is_live:
-                    self._metrics.observe("frame_to_verdict", time.monotonic() - shot.clock)
-            self._tell(event for post in self.posts for event in post.look_after())
+            if (verdicts := self._check(batch)) is None:
+                return
+            for (camera, frame), verdict in zip(batch, verdicts, strict=True):
+                self._tell_of(camera, self._take_in(camera, frame, verdict))
+            for camera in self.cameras:
+                self._tell_of(camera, camera.poll())
             if not batch:
                 self._frame_came.wait(_IDLE_SECONDS)
 
-    def _next_batch(self) -> list[tuple[Post, Shot]]:
+    def _open_sinks(self, stack: ExitStack) -> None:
+        config = self.config
+        if config.mqtt:
+            mqtt = Mqtt(config.mqtt, config.mqtt_topic, cameras=list(config.cameras), ca_file=config.mqtt_ca_file)
+            self._mqtt = stack.enter_context(closing(mqtt))
+        webhook = Webhook(config.webhook) if config.webhook else None
+        for name, send in (("output", self._on_event), ("webhook", webhook), ("mqtt", self._mqtt)):
+            if send:
+                self._deliveries.append(stack.enter_context(closing(Delivery(name, send))))
+
+    def _open_cameras(self, stack: ExitStack, baselines: dict[str, Baseline]) -> None:
+        config = self.config
+        videos = (
+            VideoFolder(config.out / "video", config.video_megabytes, len(config.cameras)) if config.video else None
+        )
+        for name, camera in config.cameras.items():
+            fps = camera.fps or config.fps
+            reader = stack.enter_context(closing(self._reader(camera, fps)))
+            protected, keep = self.guard.protected, self._archive.keep
+            self.cameras.append(CameraState(name, reader, baselines[name], protected, keep, fps, camera.frozen_seconds))
+            if videos:
+                self._recordings[name] = stack.enter_context(closing(Recording(videos, name, may_drop=reader.is_live)))
+
+    def _reader(self, camera: Camera, fps: float | None) -> Reader:
+        if not is_live(camera.source):
+            return FileReader(Path(camera.source), fps)
+        tls = tls_context(camera.ca_file or self.config.ca_file, camera.pin)
+        return LiveReader(camera.source, fps, self.config.timeout, tls, self._frame_came.set)
+
+    def _next_batch(self) -> Batch:
         """Those that have waited longest go first, so that no camera can starve another."""
-        running = [post for post in self.posts if not post.reader.finished]
-        each, batch = max(BATCH // len(running), 1), list[tuple[Post, Shot]]()
-        for post in sorted(running, key=lambda post: post.last_frame_time + random.uniform(0, 0.05)):
+        running = [camera for camera in self.cameras if not camera.reader.finished]
+        frames_each = max(BATCH // len(running), 1)
+        batch: list[tuple[CameraState, Frame]] = []
+        for camera in sorted(running, key=lambda camera: camera.last_frame_time + random.uniform(0, 0.05)):
             if len(batch) < BATCH:
-                batch += [(post, shot) for shot in post.reader.take(each)]
+                batch += [(camera, frame) for frame in camera.reader.take(frames_each)]
         return batch
 
-    def _check(self, batch: Sequence[tuple[Post, Shot]]) -> list[Verdict]:
-        started = time.perf_counter()
-        whole = [(post, shot, shot.pixels) for post, shot in batch if shot.pixels is not None]
-        verdicts = iter(
-            self.guard.check_all(
-                [pixels for _, _, pixels in whole],
-                [shot.index for _, shot, _ in whole],
-                [post.suspects_for(shot) for post, shot, _ in whole],
-            )
-        )
-        if self._metrics and whole:
-            self._metrics.observe("batch", time.perf_counter() - started)
-        damaged = Verdict("unchecked", error="the frame is damaged")
-        return [damaged if shot.pixels is None else next(verdicts) for _, shot in batch]
+    def _check(self, batch: Batch) -> list[Verdict] | None:
+        """One verdict for each frame, or None if `stop` came and the detector did not answer."""
+        pictures = [frame.pixels for _, frame in batch if frame.pixels is not None]
+        verdicts: list[Verdict] | None = []
+        if pictures:
+            numbers = [frame.index for _, frame in batch if frame.pixels is not None]
+            suspects = [camera.suspects_for(frame) for camera, frame in batch if frame.pixels is not None]
+            started = time.perf_counter()
+            verdicts = self._wait_for(partial(self.guard.check_all, pictures, numbers, suspects))
+            if self._metrics:
+                self._metrics.observe("batch", time.perf_counter() - started)
+        if verdicts is None:
+            return None
+        checked = iter(verdicts)
+        return [
+            Verdict("unchecked", error=frame.error) if frame.pixels is None else next(checked) for _, frame in batch
+        ]
+
+    def _wait_for(self, check: Callable[[], list[Verdict]]) -> list[Verdict] | None:
+        """Run a check on the worker, and meanwhile keep telling the truth about the cameras."""
+        answer, started, timeout = self._worker.submit(check), time.monotonic(), self.config.longest_check
+        while not futures.wait([answer], _POLL_SECONDS).done:
+            now = time.monotonic()
+            if self._stopped_at and now - self._stopped_at > _STOP_PATIENCE_SECONDS:
+                return None
+            if now - started > _GIVE_UP_AFTER_TIMEOUTS * timeout:
+                raise PatchcanaryError(f"the detector has hung for {now - started:.0f} s: start `watch` again")
+            # A file's reader is ahead of its verdicts, so it may not be asked whether it has ended.
+            for camera in self.cameras:
+                if camera.reader.is_live:
+                    self._tell_of(camera, camera.poll())
+                if now - started > timeout:
+                    self._tell_of(camera, camera.fail(f"the detector has not answered for {timeout:g} s"))
+            if self._mqtt and now - started > timeout:
+                self._mqtt.set_available(False)
+        if self._mqtt:
+            self._mqtt.set_available(True)
+        return answer.result()
+
+    def _take_in(self, camera: CameraState, frame: Frame, verdict: Verdict) -> Iterator[Event]:
+        yield from camera.take_in(frame, verdict)
+        if camera.name in self._recordings and verdict.image is not None:
+            self._recordings[camera.name].add(camera.annotated(verdict), frame.clock)
+        if self._metrics and camera.reader.is_live:
+            self._metrics.observe("frame_to_verdict", time.monotonic() - frame.clock)
+
+    def _tell_of(self, camera: CameraState, events: Iterator[Event]) -> None:
+        """Send a camera's events. An error in working them out costs that camera a frame, and the others nothing."""
+        try:
+            self._tell(events)
+        except Exception as error:
+            log.debug("A camera failed", exc_info=True)
+            camera.counts["unchecked"] += 1
+            self._tell(camera.fail(first_line(error)))
 
     def _tell(self, events: Iterable[Event]) -> None:
         for event in events:
@@ -128,25 +211,21 @@ class Watch:
             for delivery in self._deliveries:
                 delivery.add(event)
 
-    def _reader(self, camera: Camera, fps: float | None) -> Reader:
-        if is_live(camera.source):
-            return LiveReader(camera.source, fps, self.config.timeout, self._frame_came.set)
-        return FileReader(Path(camera.source), fps)
-
-    def _habits(self, name: str, camera: Camera) -> Habits:
-        habits = Habits(geometry.stack(camera.ignore))
+    def _baseline(self, name: str, camera: Camera) -> Baseline:
+        baseline = Baseline(geometry.stack(camera.ignore))
         if camera.clean is None or self.stopped:
-            return habits
+            return baseline
         try:
             photos = load_photos([camera.clean], self.guard.detector.resize, _CLEAN_FRAMES)
         except PatchcanaryError as error:
             raise PatchcanaryError(f"camera {name!r}, key 'clean': {error}") from error
 
-        def checked(index: int) -> Verdict:
-            self._progress(f"Learning what is normal for {name}", (index + 1) / len(photos))
-            return self.guard.check(photos[index].pixels, frame=photos[index].index)
+        def verdicts() -> Iterator[Verdict]:
+            for number, photo in enumerate(itertools.takewhile(lambda _: not self.stopped, photos), 1):
+                self._progress(f"Learning what is normal for {name}", number / len(photos))
+                yield from self._wait_for(partial(self.guard.check_all, [photo.pixels], [photo.index])) or ()
 
-        habits = habits.learning_from(checked(index) for index in range(len(photos)) if not self.stopped)
-        if not habits.frames and not self.stopped:
+        baseline = baseline.learning_from(verdicts())
+        if not baseline.frames and not self.stopped:
             raise PatchcanaryError(f"camera {name!r}, key 'clean' has no frame that could be checked")
-        return habits
+        return baseline

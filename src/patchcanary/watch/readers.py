@@ -2,18 +2,19 @@
 
 import math
 import random
+import ssl
 import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
-from patchcanary.core.errors import BadImageError
-from patchcanary.core.pixels import Pixels
-from patchcanary.media.streams import read_stream
-from patchcanary.media.video import read_video, upright
+from patchcanary.core.errors import PatchcanaryError
+from patchcanary.media.streams import SNAPSHOTS_A_SECOND, LiveFrame, read_stream
+from patchcanary.media.video import read_video
+from patchcanary.ops.pixels import Pixels
 
 _FIRST_WAIT, _LONGEST_WAIT = 0.5, 10.0
 _FRAMES_A_SECOND_IF_UNTIMED = 25
@@ -21,26 +22,30 @@ _chance = random.SystemRandom()
 
 
 @dataclass(frozen=True)
-class Shot:
-    """`clock` is in seconds and never runs back. `pixels` is None for a damaged frame."""
+class Frame:
+    """`pixels` is (H, W, 3) RGB, or None with an `error`. `clock` is in seconds and never runs back."""
 
     pixels: Pixels | None
     index: int
     clock: float
     video_time: float | None
+    error: str | None = None
 
 
 class Reader(Protocol):
+    """A source of frames. What goes wrong with it shows in `error` or in a frame, and is never raised."""
+
     is_live: bool
     finished: bool
     error: str | None
     """Why no frames are coming."""
     received: int
 
-    def take(self, most: int) -> list[Shot]:
+    def take(self, most: int) -> list[Frame]:
         """The frames that are due for a check. It never waits for a camera."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Stop reading."""
 
 
 def random_gap(fps: float | None) -> float:
@@ -48,21 +53,37 @@ def random_gap(fps: float | None) -> float:
     return _chance.uniform(0, 2 / fps) if fps else 0.0
 
 
+def _converted(frame: LiveFrame, index: int, clock: float) -> Frame:
+    try:
+        return Frame(frame.pixels(), index, clock, frame.time)
+    except Exception as error:
+        return Frame(None, index, clock, frame.time, _cause(error))
+
+
+def _cause(error: Exception) -> str:
+    # Another library's text might hold the address.
+    return str(error) if isinstance(error, PatchcanaryError) else type(error).__name__
+
+
 class FileReader:
+    """A `Reader` of a video file, which gives about `fps` frames of each of its seconds, or all."""
+
     is_live = False
 
     def __init__(self, path: Path, fps: float | None) -> None:
         self.finished, self.received = False, 0
         self.error: str | None = None
-        self._shots = self._read(path, fps)
+        self._frames = self._read(path, fps)
 
-    def take(self, most: int) -> list[Shot]:
-        return list(islice(self._shots, most))
+    def take(self, most: int) -> list[Frame]:
+        """The next `most` frames that are due."""
+        return list(islice(self._frames, most))
 
     def close(self) -> None:
-        self._shots = iter(())
+        """Close the file."""
+        self._frames = iter(())
 
-    def _read(self, path: Path, fps: float | None) -> Iterator[Shot]:
+    def _read(self, path: Path, fps: float | None) -> Iterator[Frame]:
         clock, due, previous = 0.0, 0.0, None
         try:
             for index, (pixels, stamp) in enumerate(read_video(path)):
@@ -72,35 +93,40 @@ class FileReader:
                 self.received, previous = index + 1, stamp
                 if clock >= due or pixels is None:
                     due = max(due + random_gap(fps), clock)
-                    yield Shot(pixels, index, clock, stamp)
-        except BadImageError as error:
-            self.error = str(error)
+                    yield Frame(pixels, index, clock, stamp, "the frame is damaged" if pixels is None else None)
+        except Exception as error:
+            self.error = _cause(error)
         self.finished = True
 
 
 class LiveReader:
-    """Decodes in a thread of its own and keeps only the newest frame."""
+    """A `Reader` of a camera, which decodes in a thread of its own and keeps only the newest frame."""
 
     is_live, finished = True, False
 
-    def __init__(self, source: str, fps: float | None, timeout: float, on_frame: Callable[[], None]) -> None:
+    def __init__(
+        self, source: str, fps: float | None, timeout: float, tls: ssl.SSLContext, on_frame: Callable[[], None]
+    ) -> None:
         self.received = 0
         self.error: str | None = None
         self._source, self._fps, self._timeout, self._on_frame = source, fps, timeout, on_frame
-        self._newest: tuple[Any, int, float] | None = None
+        self._tls = tls
+        self._newest: tuple[LiveFrame, int, float] | None = None
         self._taken, self._due, self._clock = -1, 0.0, 0.0
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._keep_reading, daemon=True)
         self._thread.start()
 
-    def take(self, most: int) -> list[Shot]:
+    def take(self, most: int) -> list[Frame]:
+        """The newest frame, if it is new and a check is due."""
         if (newest := self._newest) is None or newest[1] == self._taken or time.monotonic() < self._due:
             return []
         frame, self._taken, arrived = newest
         self._due = time.monotonic() + random_gap(self._fps)
-        return [Shot(upright(frame), self._taken, arrived, frame.time)]
+        return [_converted(frame, self._taken, arrived)]
 
     def close(self) -> None:
+        """Disconnect."""
         self._closed.set()
         self._thread.join(0.5)
 
@@ -111,33 +137,34 @@ class LiveReader:
             try:
                 self._read()
             except Exception as error:
-                # Another library's text might hold the address.
-                self._newest, self.error = (
-                    None,
-                    str(error) if isinstance(error, BadImageError) else type(error).__name__,
-                )
+                self._newest, self.error = None, _cause(error)
             wait = _FIRST_WAIT if time.monotonic() - connected > _LONGEST_WAIT else min(2 * wait, _LONGEST_WAIT)
             self._closed.wait(wait * _chance.uniform(0.5, 1))
 
     def _read(self) -> None:
         # The first picture may have to wait for a key frame.
-        deadline, lag = time.monotonic() + 3 * self._timeout, Lag()
+        deadline, lag, has_picture = time.monotonic() + 3 * self._timeout, Lag(), False
         # Other sources make their timestamps up.
-        is_timed = self._source.startswith(("rtsp", "rtmp", "srt"))
-        for frame in read_stream(self._source, self._timeout):
+        is_timed = self._source.lower().startswith(("rtsp", "rtmp", "srt"))
+        # Twice the budget, so that which of them is checked stays a matter of chance.
+        snapshot_rate = min(max(2 * (self._fps or math.inf), 1), SNAPSHOTS_A_SECOND)
+        for frame in read_stream(self._source, self._timeout, tls=self._tls, snapshots_a_second=snapshot_rate):
             now = time.monotonic()
             if self._closed.is_set():
                 return
-            if frame is not None:
+            if frame and not frame.damage:
+                deadline, has_picture = now + self._timeout, True
+            elif now > deadline:
+                raise PatchcanaryError("the stream runs, but has no readable picture")
+            # Frames before the first key frame are part of connecting. Damaged ones after it are unchecked.
+            if frame and has_picture:
                 late = lag.of(frame.time, now) if is_timed and frame.time is not None else 0.0
                 if late > 2 * self._timeout:
-                    raise BadImageError(f"its frames come {late:.0f} s late")
+                    raise PatchcanaryError(f"its frames come {late:.0f} s late")
                 self._clock = max(self._clock, now - late)
-                self._newest, self.error, deadline = (frame, self.received, self._clock), None, now + self._timeout
+                self._newest, self.error = (frame, self.received, self._clock), None
                 self.received += 1
                 self._on_frame()
-            elif now > deadline:
-                raise BadImageError("the stream runs, but has no readable picture")
 
 
 class Lag:
@@ -150,6 +177,7 @@ class Lag:
         self._best = math.inf
 
     def of(self, stamp: float, now: float) -> float:
+        """In seconds, for a frame with the timestamp `stamp` that is decoded at `now`."""
         delay = (1 - self._DRIFT) * now - stamp
         self._best = min(self._best, delay)
         return delay - self._best

@@ -7,26 +7,28 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 from patchcanary.core.errors import PatchcanaryError, import_extra
-from patchcanary.watch.post import Post
+from patchcanary.watch.camera import CameraState
 from patchcanary.watch.sinks.delivery import Delivery
 
-_STATUSES = ("clean", "attacked", "unchecked")
-_COUNTERS: dict[str, tuple[str, Callable[[Post], float]]] = {
+_STATUSES = ("clean", "attacked", "unchecked", "blind")
+_COUNTERS: dict[str, tuple[str, Callable[[CameraState], float]]] = {
     "frames_dropped": ("Frames that were not checked", lambda it: it.counts["dropped"]),
     "incidents": ("Incidents that started", lambda it: it.counts["incident_started"]),
     "reconnects": ("Returns after a break", lambda it: max(it.counts["camera_online"] - 1, 0)),
 }
-_GAUGES: dict[str, tuple[str, Callable[[Post], float]]] = {
-    "camera_up": ("1 while the camera's frames come and are checked in time", lambda it: it.is_healthy),
+_GAUGES: dict[str, tuple[str, Callable[[CameraState], float]]] = {
+    "camera_up": ("1 while the camera sees and its frames are checked in time", lambda it: it.is_healthy),
     "open_incidents": ("Incidents that have not ended", lambda it: len(it.incidents)),
     "last_frame_timestamp_seconds": ("When a frame was last checked", lambda it: it.last_frame_time),
 }
 
 
 class Metrics:
-    def __init__(self, host: str, port: int, posts: Sequence[Post], deliveries: Sequence[Delivery]) -> None:
+    """Serves both on a thread. It reads `cameras` and `deliveries` afresh for each request."""
+
+    def __init__(self, host: str, port: int, cameras: Sequence[CameraState], deliveries: Sequence[Delivery]) -> None:
         self._prometheus = import_extra("prometheus_client", "watch")
-        self._posts, self._deliveries = posts, deliveries
+        self._cameras, self._deliveries = cameras, deliveries
         self._registry = self._prometheus.CollectorRegistry(auto_describe=False)
         self._registry.register(self)
         self._prometheus.ProcessCollector(registry=self._registry)
@@ -55,24 +57,27 @@ class Metrics:
         threading.Thread(target=self._server.serve_forever, args=(0.1,), daemon=True).start()
 
     def observe(self, stage: str, seconds: float) -> None:
+        """Add one duration to the latency histogram."""
         self._latency.labels(stage).observe(seconds)
 
     def close(self) -> None:
+        """Stop serving."""
         self._server.shutdown()
         self._server.server_close()
 
     def collect(self) -> Iterator[Any]:
+        """The metric families, as prometheus_client asks for them."""
         core = import_extra("prometheus_client.core", "watch")
         frames = core.CounterMetricFamily("patchcanary_frames", "Frames by verdict", labels=["camera_name", "status"])
-        for post in self._posts:
+        for camera in self._cameras:
             for status in _STATUSES:
-                frames.add_metric([post.name, status], post.counts[status])
+                frames.add_metric([camera.name, status], camera.counts[status])
         yield frames
         for kind, table in ((core.CounterMetricFamily, _COUNTERS), (core.GaugeMetricFamily, _GAUGES)):
             for name, (meaning, value) in table.items():
                 family = kind(f"patchcanary_{name}", meaning, labels=["camera_name"])
-                for post in self._posts:
-                    family.add_metric([post.name], value(post))
+                for camera in self._cameras:
+                    family.add_metric([camera.name], value(camera))
                 yield family
         backlog = core.GaugeMetricFamily("patchcanary_events_waiting", "Events not yet delivered", labels=["sink"])
         failures = core.CounterMetricFamily("patchcanary_delivery_failures", "Failed tries", labels=["sink"])
@@ -85,8 +90,8 @@ class Metrics:
         if path == "/metrics":
             return 200, "text/plain; version=0.0.4; charset=utf-8", self._prometheus.generate_latest(self._registry)
         if path == "/health":
-            running = [post for post in self._posts if post.status != "ended"]
-            healthy = bool(running) and all(post.is_healthy for post in running)
-            body = {"healthy": healthy, "cameras": {post.name: post.status for post in self._posts}}
+            running = [camera for camera in self._cameras if camera.status != "ended"]
+            healthy = bool(running) and all(camera.is_healthy for camera in running)
+            body = {"healthy": healthy, "cameras": {camera.name: camera.status for camera in self._cameras}}
             return 200 if healthy else 503, "application/json", json.dumps(body).encode()
         return 404, "text/plain", b"Try /metrics or /health\n"

@@ -1,4 +1,4 @@
-"""The checked frames of one camera, annotated, as a video that a kill leaves playable."""
+"""The checked frames of each camera, annotated, as videos that a kill leaves playable."""
 
 import itertools
 import logging
@@ -15,51 +15,81 @@ from pathlib import Path
 import av
 
 from patchcanary.core.errors import first_line
-from patchcanary.core.pixels import Pixels
+from patchcanary.ops.pixels import Pixels
+from patchcanary.watch.quota import Quota
 
 _MILLISECOND = Fraction(1, 1000)
+_PART_NAME = re.compile(r"[\w-]+-\d{8}T\d{6}-[0-9a-f]{4}-part\d+\.mkv")
+_PARTS_FOR_EACH_CAMERA = 10
+_CONTAINER_BYTES_A_FRAME = 32
+
+TimedPicture = tuple[Pixels, float]
 
 log = logging.getLogger(__name__)
 
 
+class VideoFolder:
+    """Holds at most `megabytes` of the videos of all `cameras`. They are written in parts, and the oldest make room."""
+
+    def __init__(self, path: Path, megabytes: float, cameras: int) -> None:
+        path.mkdir(exist_ok=True, mode=0o750)
+        self.path = path
+        self.part_bytes = megabytes * 1e6 / (_PARTS_FOR_EACH_CAMERA * cameras)
+        # Each camera has an open part, which passes its size by up to a frame.
+        self.quota = Quota(path, _PART_NAME, megabytes * 1e6 - 2 * cameras * self.part_bytes)
+
+
 class Recording:
-    def __init__(self, folder: Path, camera: str, *, may_drop: bool) -> None:
-        folder.mkdir(exist_ok=True, mode=0o750)
+    """Encodes one camera on a thread of its own. With `may_drop`, frames that it has no time for are left out."""
+
+    def __init__(self, folder: VideoFolder, camera: str, *, may_drop: bool) -> None:
         name = re.sub(r"[^\w-]", "_", camera)[:40]
-        self.path = folder / f"{name}-{datetime.now(UTC):%Y%m%dT%H%M%S}-{secrets.token_hex(2)}.mkv"
-        self._may_drop = may_drop
-        self._waiting: queue.Queue[tuple[Pixels, float] | None] = queue.Queue(8)
+        self._stem = f"{name}-{datetime.now(UTC):%Y%m%dT%H%M%S}-{secrets.token_hex(2)}"
+        self._folder, self._may_drop = folder, may_drop
+        self._waiting: queue.Queue[TimedPicture | None] = queue.Queue(8)
         self._thread = threading.Thread(target=self._keep_writing, daemon=True)
         self._thread.start()
 
     def add(self, picture: Pixels, clock: float) -> None:
+        """An (H, W, 3) RGB picture and its time in seconds."""
         with suppress(queue.Full):
             self._waiting.put((picture, clock), block=not self._may_drop)
 
     def close(self) -> None:
+        """Finish the file, waiting a few seconds at most."""
         with suppress(queue.Full):
             self._waiting.put(None, timeout=5)
         self._thread.join(5)
 
     def _keep_writing(self) -> None:
-        pictures = iter(self._waiting.get, None)
+        pictures, quota = iter(self._waiting.get, None), self._folder.quota
         try:
-            self._write(pictures)
+            for number, first in enumerate(pictures, 1):
+                path = self._folder.path / f"{self._stem}-part{number:04d}.mkv"
+                quota.make_room(0)
+                self._write_part(path, first, pictures)
+                quota.add(path)
+                quota.make_room(0)
         except Exception as error:
-            log.error("Cannot write %s: %s", self.path, first_line(error))
+            log.error("Cannot write the video %s: %s", self._stem, first_line(error))
             for _ in pictures:
                 pass
 
-    def _write(self, pictures: Iterator[tuple[Pixels, float]]) -> None:
-        if (first := next(pictures, None)) is None:
-            return
-        with av.open(f"file:{self.path}", "w", options={"cluster_time_limit": "1000", "flush_packets": "1"}) as file:
+    def _write_part(self, path: Path, first: TimedPicture, rest: Iterator[TimedPicture]) -> None:
+        """Take pictures until the part is full or there are no more."""
+        first_picture, started = first
+        with av.open(f"file:{path}", "w", options={"cluster_time_limit": "1000", "flush_packets": "1"}) as file:
             stream = file.add_stream("libx264", options={"preset": "ultrafast", "tune": "zerolatency"})
-            stream.height, stream.width = (length + length % 2 for length in first[0].shape[:2])
-            stream.codec_context.time_base, stamp = _MILLISECOND, -1
-            for picture, clock in itertools.chain([first], pictures):
+            stream.height, stream.width = (length + length % 2 for length in first_picture.shape[:2])
+            stream.codec_context.time_base = _MILLISECOND
+            timestamp, size = -1, 0
+            for picture, clock in itertools.chain([first], rest):
                 frame = av.VideoFrame.from_ndarray(picture, format="rgb24")
-                frame.pts = stamp = max(round((clock - first[1]) * 1000), stamp + 1)
+                frame.pts = timestamp = max(round((clock - started) * 1000), timestamp + 1)
                 frame.time_base = _MILLISECOND
-                file.mux(stream.encode(frame))
+                packets = stream.encode(frame)
+                size += sum(packet.size for packet in packets) + _CONTAINER_BYTES_A_FRAME
+                file.mux(packets)
+                if size >= self._folder.part_bytes:
+                    break
             file.mux(stream.encode())
