@@ -22,6 +22,8 @@ from patchcanary.media.images import read_image
 from patchcanary.media.photos import load_photos, split_photos
 from patchcanary.training.victims import look_at, victims_of
 
+pytest_plugins = ["watching"]
+
 
 @pytest.fixture(scope="session")
 def shared():

@@ -1,13 +1,17 @@
-"""Real servers on loopback: MediaMTX fed by ffmpeg, and Mosquitto."""
+"""Real servers on loopback: MediaMTX fed by ffmpeg, Mosquitto, and a camera's web server."""
 
+import base64
+import hashlib
 import json
 import os
 import shutil
 import signal
 import socket
+import ssl
 import subprocess
 import threading
 import time
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -59,34 +63,77 @@ class Process:
         self.process.wait()
 
 
+class Certificate:
+    """For `host`, signed by `issuer` or by itself."""
+
+    def __init__(self, folder, name, host="IP:127.0.0.1", issuer=None):
+        self.path, self.key = folder / f"{name}.pem", folder / f"{name}.key"
+        command = [program("openssl"), "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"]
+        command += ["-subj", f"/CN={name}", "-addext", f"subjectAltName={host}", "-out", self.path, "-keyout", self.key]
+        command += ["-CA", issuer.path, "-CAkey", issuer.key] if issuer else []
+        subprocess.run(command, check=True, capture_output=True)
+        self.pin = hashlib.sha256(ssl.PEM_cert_to_DER_cert(self.path.read_text())).hexdigest()
+
+    def server_context(self):
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(self.path, self.key)
+        return context
+
+
 class Rtsp(Process):
-    def __init__(self, folder):
-        port = free_port()
+    """With a `certificate`, it also serves rtsps and rtmps, each on a port of its own."""
+
+    def __init__(self, folder, transport="tcp", certificate=None):
+        self.transport, self.ports = transport, {scheme: free_port() for scheme in ("rtsp", "rtsps", "rtmps")}
+        even_port = free_port() // 2 * 2
         settings = {
             **dict.fromkeys(("rtmp", "hls", "webrtc", "srt"), False),
-            "rtspAddress": f"127.0.0.1:{port}",
-            "rtspTransports": ["tcp"],
+            "rtspAddress": f"127.0.0.1:{self.ports['rtsp']}",
+            "rtspTransports": [transport],
+            "rtpAddress": f"127.0.0.1:{even_port}",
+            "rtcpAddress": f"127.0.0.1:{even_port + 1}",
             "authInternalUsers": [
                 {"user": "viewer", "pass": PASSWORD, "permissions": [{"action": "read"}, {"action": "publish"}]}
             ],
             "paths": {"all_others": {}},
         }
+        if certificate:
+            settings |= {"rtmp": True, "rtspEncryption": "optional", "rtmpEncryption": "strict"}
+            for protocol in ("rtsp", "rtmp"):
+                settings[f"{protocol}sAddress"] = f"127.0.0.1:{self.ports[protocol + 's']}"
+                settings[f"{protocol}ServerCert"] = str(certificate.path)
+                settings[f"{protocol}ServerKey"] = str(certificate.key)
         (folder / "mediamtx.yml").write_text(json.dumps(settings))
-        super().__init__(program("mediamtx"), folder / "mediamtx.yml", port=port)
+        super().__init__(program("mediamtx"), folder / "mediamtx.yml", port=self.ports["rtsp"])
 
-    def address(self, name, password=PASSWORD):
-        return f"rtsp://viewer:{password}@127.0.0.1:{self.port}/{name}"
+    def address(self, name, password=PASSWORD, scheme="rtsp"):
+        host = f"127.0.0.1:{self.ports[scheme.lower()]}"
+        if scheme == "rtmps":
+            return f"rtmps://{host}/{name}?user=viewer&pass={password}"
+        return f"{scheme}://viewer:{password}@{host}/{name}"
 
-    def publish(self, name, picture, width=320):
-        source = "-re", "-loop", 1, "-framerate", 5, "-i", picture, "-vf", f"scale={width}:-2"
-        codec = "-c:v", "libx264", "-preset", "ultrafast", "-tune", "zerolatency", "-g", 3, "-pix_fmt", "yuv420p"
-        return Process(program("ffmpeg"), *source, *codec, "-f", "rtsp", "-rtsp_transport", "tcp", self.address(name))
+    def publish(self, name, picture, width=320, noise=True):
+        """Without a sensor's `noise`, the picture is frozen."""
+        filters = f"scale={width}:-2,format=yuv420p" + ",noise=c0s=4:c0f=t" * noise
+        source = "-re", "-loop", 1, "-framerate", 5, "-i", picture, "-vf", filters
+        codec = "-c:v", "libx264", "-preset", "ultrafast", "-tune", "zerolatency", "-g", 3
+        output = "-f", "rtsp", "-rtsp_transport", self.transport, self.address(name)
+        return Process(program("ffmpeg"), *source, *codec, *output)
 
 
 class Broker(Process):
-    def __init__(self, folder):
+    """With `acl`, only those rules' topics may be used. With a `certificate`, it speaks TLS."""
+
+    def __init__(self, folder, *, acl=None, certificate=None, anonymous=True):
         port = free_port()
-        (folder / "mosquitto.conf").write_text(f"listener {port} 127.0.0.1\nallow_anonymous true\n")
+        # As root it would otherwise become a user who cannot read the folder.
+        lines = ["user root", f"listener {port} 127.0.0.1", f"allow_anonymous {str(anonymous).lower()}"]
+        if acl:
+            (folder / "acl").write_text(acl)
+            lines.append(f"acl_file {folder / 'acl'}")
+        if certificate:
+            lines += [f"certfile {certificate.path}", f"keyfile {certificate.key}"]
+        (folder / "mosquitto.conf").write_text("\n".join(lines) + "\n")
         super().__init__(program("mosquitto"), "-c", folder / "mosquitto.conf", port=port)
 
     def subscribe(self):
@@ -133,3 +180,97 @@ class Receiver:
         self.awake.set()
         self.server.shutdown()
         self.server.server_close()
+
+
+class WebServer:
+    """A camera's web server. `pages` maps a path to (type, content or a function that gives it), or to a redirect.
+
+    `login` is Basic, Digest or None. `requests` fills with the headers of each request that arrives.
+    """
+
+    def __init__(self, pages, certificate=None, login="Basic"):
+        self.pages, self.requests, self.login = pages, [], login
+        camera = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                camera.requests.append(self.headers)
+                status, headers, content = camera._answer(self.path, self.headers)
+                self.send_response(status)
+                for name, value in {**headers, "Content-Length": len(content), "Accept-Ranges": "bytes"}.items():
+                    self.send_header(name, value)
+                with suppress(OSError):
+                    self.end_headers()
+                    self.wfile.write(content)
+
+            def log_message(self, *arguments):
+                pass
+
+        self.server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        if certificate:
+            self.server.socket = certificate.server_context().wrap_socket(self.server.socket, server_side=True)
+        self.scheme = "https" if certificate else "http"
+        threading.Thread(target=self.server.serve_forever, args=(0.05,), daemon=True).start()
+
+    def address(self, path, password=PASSWORD):
+        credentials = f"viewer:{password}@" if password else ""
+        return f"{self.scheme}://{credentials}127.0.0.1:{self.server.server_port}{path}"
+
+    def close(self):
+        self.server.shutdown()
+        self.server.server_close()
+
+    def _answer(self, path, headers):
+        if self.login and not self._is_logged_in(headers.get("Authorization", "")):
+            return 401, {"WWW-Authenticate": f'{self.login} realm="camera", nonce="once"'}, b""
+        if isinstance(page := self.pages[path], str):
+            return 302, {"Location": page}, b""
+        kind, content = page
+        content = content() if callable(content) else content
+        first_byte = int(headers.get("Range", "bytes=0-")[6:-1])
+        return 206 if first_byte else 200, {"Content-Type": kind}, content[first_byte:]
+
+    def _is_logged_in(self, header):
+        def md5(text):
+            return hashlib.md5(text.encode()).hexdigest()
+
+        if self.login == "Basic":
+            return header == "Basic " + base64.b64encode(f"viewer:{PASSWORD}".encode()).decode()
+        path = header.partition('uri="')[2].partition('"')[0]
+        return md5(f"{md5(f'viewer:camera:{PASSWORD}')}:once:{md5(f'GET:{path}')}") in header
+
+
+class Relay:
+    """A network in front of `port`. `cut` breaks it for the clients, while the server does not notice."""
+
+    def __init__(self, port):
+        self._listener, self._clients, self._servers = socket.create_server(("127.0.0.1", 0)), [], []
+        self.port = self._listener.getsockname()[1]
+        threading.Thread(target=self._accept, args=(port,), daemon=True).start()
+
+    def cut(self):
+        self._clients[-1].shutdown(socket.SHUT_RDWR)
+
+    def time_out_the_first(self):
+        with suppress(OSError):
+            self._servers[0].shutdown(socket.SHUT_RDWR)
+
+    def close(self):
+        for connection in (self._listener, *self._clients, *self._servers):
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+            connection.close()
+
+    def _accept(self, port):
+        with suppress(OSError):
+            while True:
+                self._clients.append(client := self._listener.accept()[0])
+                self._servers.append(server := socket.create_connection(("127.0.0.1", port)))
+                for ends in ((client, server), (server, client)):
+                    threading.Thread(target=self._copy, args=ends, daemon=True).start()
+
+    @staticmethod
+    def _copy(source, target):
+        with suppress(OSError):
+            while data := source.recv(4096):
+                target.sendall(data)

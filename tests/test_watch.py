@@ -1,82 +1,139 @@
 import json
 import signal
-from dataclasses import replace
+import subprocess
+import sys
+from dataclasses import fields, replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import av
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 from rich.console import Console
-from test_media import write_video
+from watching import noisy, write_clip
 
 from patchcanary import Guard, PatchcanaryError, Verdict
+from patchcanary.cli.options import DetectorOptions
 from patchcanary.cli.watch import status_table
-from patchcanary.core import boxes as geometry
-from patchcanary.core.verdict import Lead
-from patchcanary.watch import post as post_module
+from patchcanary.core.verdict import Candidate
+from patchcanary.ops import boxes as geometry
+from patchcanary.watch import camera as camera_module
 from patchcanary.watch.archive import Archive
+from patchcanary.watch.baseline import Baseline
+from patchcanary.watch.camera import CameraState
 from patchcanary.watch.config import read_config
 from patchcanary.watch.events import Event
-from patchcanary.watch.habits import Habits
 from patchcanary.watch.incidents import Places
-from patchcanary.watch.post import Post
-from patchcanary.watch.readers import FileReader, Lag, Shot
+from patchcanary.watch.readers import FileReader, Frame, Lag
 from patchcanary.watch.tracks import Tracker
 
 BLACK = np.zeros((100, 200, 3), np.uint8)
+SCENE = np.random.default_rng(0).integers(256, size=(5, 10, 3), dtype=np.uint8).repeat(20, 0).repeat(20, 1)
+STORED_EVENTS = Path(__file__).parent / "stored" / "events-1.jsonl"
 
 
-def lead(x, odds):
-    return Lead((x, 10, x + 30, 90), odds, ("repair",))
+def candidate(x, odds):
+    return Candidate((x, 10, x + 30, 90), odds, ("repair",))
 
 
 def changes(frames, step=0.1):
     places = Places()
-    return [(index, started) for index, leads in enumerate(frames) for started, _ in places.update(leads, index * step)]
+    return [
+        (index, started)
+        for index, candidates in enumerate(frames)
+        for started, _ in places.update(candidates, index * step)
+    ]
 
 
-def test_an_attack_in_a_video_is_one_incident_with_its_evidence(run, yolo_path, caught, tmp_path):
-    height, width = (length // 2 * 2 for length in caught.scene.shape)
-    clean, attacked = (scene.pixels[:height, :width] for scene in (caught.victim.scene, caught.scene))
-    times = [0, 100, 200, 300, 400, 500, 600, 2000, 3000, 4000]
-    video = write_video(tmp_path / "door.mp4", [clean] * 2 + [attacked] * 5 + [clean] * 3, times)
+def test_an_attack_in_a_video_is_one_incident_with_its_evidence(watch_files, scenes, tmp_path):
+    clean, attacked = scenes
+    video = write_clip(tmp_path / "door.mp4", [clean] * 2 + [attacked] * 5 + [clean] * 8, rate=2)
     (tmp_path / "cut.mp4").write_bytes(video.read_bytes()[:200])
-    options = "--detector", yolo_path, "--json", "--video", "--seed", 0, "--out", tmp_path / "out"
-    status, output, _ = run("watch", video, tmp_path / "cut.mp4", *options)
-    events = [json.loads(line) for line in output.splitlines()]
+    status, events = watch_files(video, tmp_path / "cut.mp4", "--video")
     started, ended, summary = (it for it in events if it["camera"] == "door")
-    assert (status, output) == (1, (tmp_path / "out" / "events.jsonl").read_text())
+    logged = [json.loads(line) for line in (tmp_path / "out" / "events.jsonl").read_text().splitlines()]
+    assert (status, events) == (1, logged)
     assert (started["event"], ended["event"], ended["reason"]) == ("incident_started", "incident_ended", "quiet")
-    assert 0.2 < started["video_time"] <= 0.6
-    assert (started["incident"], summary["checked"]) == (ended["incident"], 10)
-    assert geometry.iou(torch.tensor([started["box"]]), caught.victim.box[None]) > 0.5
-    assert Image.open(started["evidence"]).size == (width, height)
+    assert 1 <= started["video_time"] <= 3
+    assert (started["incident"], summary["checked"]) == (ended["incident"], 15)
+    patch_rows, patch_columns = np.nonzero((clean != attacked).any(2))
+    left, top, right, bottom = started["box"]
+    assert left < patch_columns.mean() < right and top < patch_rows.mean() < bottom
+    assert Image.open(started["evidence"]).size == clean.shape[1::-1]
     assert next(it["event"] for it in events if it["camera"] == "cut") == "camera_offline"
     with av.open(next((tmp_path / "out" / "video").glob("door*"))) as written:
-        assert [round(1000 * frame.time) for frame in written.decode()] == times
+        assert [frame.time for frame in written.decode()] == [index / 2 for index in range(15)]
 
 
-def test_a_file_that_a_signal_cuts_short_does_not_exit_as_clean(run, yolo_path, portrait, tmp_path, monkeypatch):
-    video = write_video(tmp_path / "door.mp4", [portrait[:96, :96]] * 9, range(0, 900, 100))
-    arguments = "watch", video, "--detector", yolo_path, "--out", tmp_path / "out"
-    assert run(*arguments)[0] == 0
+def test_todays_events_hold_every_key_that_release_0_1_0_wrote(watch_files, scenes, tmp_path):
+    stored = [json.loads(line) for line in STORED_EVENTS.read_text().splitlines()]
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "events.jsonl").write_bytes(STORED_EVENTS.read_bytes())
+    video = write_clip(tmp_path / "door.mp4", [scenes[1]] * 6)
+    (tmp_path / "cut.mp4").write_bytes(video.read_bytes()[:200])
+    today = {it["event"]: it for it in watch_files(video, tmp_path / "cut.mp4")[1]}
+    assert len({it["event"] for it in stored}) == 6
+    for old in stored:
+        new = today[old["event"]]
+        assert new["format"] == old["format"]
+        assert {key: type(new[key]) for key in old} == {key: type(value) for key, value in old.items()}
+    assert (tmp_path / "out" / "events.jsonl").read_bytes().startswith(STORED_EVENTS.read_bytes())
+
+
+def test_an_error_in_one_camera_ends_no_other(watch_files, scenes, tmp_path, monkeypatch):
+    odd = write_clip(tmp_path / "odd.mp4", [scenes[0][:96]] * 6)
+    good = write_clip(tmp_path / "good.mp4", [scenes[0]] * 6)
+    plot = Verdict.plot
+
+    def failing_on_one_size(verdict, *marks):
+        if len(verdict.image) == 96:
+            raise MemoryError
+        return plot(verdict, *marks)
+
+    monkeypatch.setattr(Verdict, "plot", failing_on_one_size)
+    status, events = watch_files(odd, good, "--video")
+    failure = next(it for it in events if it["camera"] == "odd")
+    assert (status, failure["event"], failure["reason"]) == (2, "check_failed", "MemoryError")
+    assert [(it["event"], it["checked"]) for it in events if it["camera"] == "good"] == [("source_ended", 6)]
+
+
+def test_video_keeps_to_its_limit_with_the_newest_frames_and_deletes_no_other_file(watch_files, scenes, tmp_path):
+    folder = tmp_path / "out" / "video"
+    folder.mkdir(parents=True)
+    others = [folder / "holiday.mkv", folder / "door-20260101T120000-ab12.mkv"]
+    for path in others:
+        path.write_bytes(b"x" * 500_000)
+    video = write_clip(tmp_path / "door.mp4", [noisy(scenes[0], 10, seed) for seed in range(30)])
+    watch_files(video, "--video", "--video-megabytes", 0.2)
+    parts = sorted(set(folder.iterdir()) - set(others))
+    assert 100_000 < sum(path.stat().st_size for path in parts) <= 200_000
+    assert all(path.exists() for path in others)
+    assert not parts[0].name.endswith("part0001.mkv")
+    with av.open(parts[-1]) as newest:
+        assert list(newest.decode())
+
+
+def test_a_file_that_a_signal_cuts_short_does_not_exit_as_clean(watch_files, scenes, tmp_path, monkeypatch):
+    video = write_clip(tmp_path / "door.mp4", [scenes[0]] * 9)
+    assert watch_files(video)[0] == 0
     check_all = Guard.check_all
     monkeypatch.setattr(Guard, "check_all", lambda *given: signal.raise_signal(signal.SIGTERM) or check_all(*given))
-    assert run(*arguments)[0] == 2
+    assert watch_files(video)[0] == 2
 
 
 def test_a_walking_attacker_is_one_incident_and_scattered_alarms_are_none():
-    walking = [[lead(4 * index, 3)] * (index % 7 != 6) for index in range(40)]
+    walking = [[candidate(4 * index, 3)] * (index % 7 != 6) for index in range(40)]
     assert changes(walking + [[]] * 40) == [(2, True), (69, False)]
-    assert changes([[lead(150 * (index % 4), 9)] for index in range(40)]) == []
-    assert changes([[lead(0, 9)], [], [], []] * 10) == []
-    assert changes([[lead(0, 3), lead(2, 2), lead(300, 3)]] * 5) == [(2, True), (2, True)]
+    assert changes([[candidate(150 * (index % 4), 9)] for index in range(40)]) == []
+    assert changes([[candidate(0, 9)], [], [], []] * 10) == []
+    assert changes([[candidate(0, 3), candidate(2, 2), candidate(300, 3)]] * 5) == [(2, True), (2, True)]
 
 
-def test_a_faint_lead_where_the_attacker_was_does_not_split_the_incident():
-    assert changes([[lead(25 * index, 3), lead(25 * index - 25, -2)] for index in range(12)], step=0.4) == [(2, True)]
+def test_a_faint_candidate_where_the_attacker_was_does_not_split_the_incident():
+    assert changes([[candidate(25 * index, 3), candidate(25 * index - 25, -2)] for index in range(12)], step=0.4) == [
+        (2, True)
+    ]
 
 
 def test_frames_that_queue_up_are_late_and_a_drifting_clock_is_not():
@@ -87,59 +144,65 @@ def test_frames_that_queue_up_are_late_and_a_drifting_clock_is_not():
 
 @pytest.mark.parametrize(("fps", "told"), [(5, 1), (0.6, 0)])
 def test_a_camera_that_is_checked_far_under_its_budget_is_behind(monkeypatch, fps, told):
-    post = Post("a", SimpleNamespace(is_live=True, error=None), Habits(), [0], None, fps)
+    camera = CameraState("a", SimpleNamespace(is_live=True, error=None), Baseline(), [0], None, fps)
     for check in range(15):
-        monkeypatch.setattr(post_module, "time", SimpleNamespace(monotonic=lambda at=1.8 * check: at, time=lambda: 0))
-        list(post.take_in(Shot(BLACK, 45 * check, 1.8 * check, None), Verdict("clean", image=BLACK)))
-    assert (post.counts["falling_behind"], post.status == "behind", post.counts["dropped"]) == (told, told, 44 * 14)
+        monkeypatch.setattr(camera_module, "time", SimpleNamespace(monotonic=lambda at=1.8 * check: at, time=lambda: 0))
+        list(
+            camera.take_in(Frame(BLACK, 45 * check, 1.8 * check, None), Verdict("clean", image=noisy(SCENE, 3, check)))
+        )
+    assert (camera.counts["falling_behind"], camera.status == "behind", camera.counts["dropped"]) == (
+        told,
+        told,
+        44 * 14,
+    )
 
 
 def test_a_camera_that_is_checked_seldom_still_gives_an_incident():
-    assert changes([[lead(0, 3)]] * 4 + [[]] * 3, step=5) == [(2, True), (6, False)]
+    assert changes([[candidate(0, 3)]] * 4 + [[]] * 3, step=5) == [(2, True), (6, False)]
 
 
 def test_a_coat_on_a_hook_is_learned_and_an_attack_beside_it_is_not():
     rng = np.random.default_rng(0)
-    footage = [Verdict("attacked", leads=(lead(0, rng.uniform(1, 2)),), image=BLACK) for _ in range(60)]
-    passer_by = replace(footage[0], leads=(lead(100, 3),))
-    habits = Habits().learning_from([*footage[:30], passer_by])
-    assert changes([it.leads for it in footage[30:]])
-    assert not changes([habits.discount(it.leads, BLACK.shape) for it in footage[30:]])
-    assert habits.discount([lead(100, 3)], BLACK.shape) == [lead(100, 3)]
-    assert habits.discount([lead(0, 7)], BLACK.shape)[0].odds > 4
+    footage = [Verdict("attacked", candidates=(candidate(0, rng.uniform(1, 2)),), image=BLACK) for _ in range(60)]
+    passer_by = replace(footage[0], candidates=(candidate(100, 3),))
+    baseline = Baseline().learning_from([*footage[:30], passer_by])
+    assert changes([it.candidates for it in footage[30:]])
+    assert not changes([baseline.discount(it.candidates, BLACK.shape) for it in footage[30:]])
+    assert baseline.discount([candidate(100, 3)], BLACK.shape) == [candidate(100, 3)]
+    assert baseline.discount([candidate(0, 7)], BLACK.shape)[0].odds > 4
 
 
 def test_an_ignore_zone_takes_what_is_centred_in_it():
-    habits = Habits(torch.tensor([[0, 0, 0.25, 1]]))
-    assert habits.discount([lead(30, 9), lead(40, 9)], BLACK.shape) == [lead(40, 9)]
+    baseline = Baseline(geometry.stack([[0, 0, 0.25, 1]]))
+    assert baseline.discount([candidate(30, 9), candidate(40, 9)], BLACK.shape) == [candidate(40, 9)]
 
 
 @pytest.mark.parametrize(("start", "suspects"), [(50, 1), (165, 0)])
 def test_someone_who_vanishes_is_a_suspect_unless_they_walked_out(start, suspects):
     tracker = Tracker()
     for index in range(6):
-        assert not len(tracker.vanished(geometry.stack([lead(start + 4 * index, 0).box]), index / 10, (100, 200)))
-    lost = tracker.vanished(torch.zeros(0, 4), 0.6, (100, 200))
+        assert not len(tracker.vanished(geometry.stack([candidate(start + 4 * index, 0).box]), index / 10, (100, 200)))
+    lost = tracker.vanished(geometry.stack([]), 0.6, (100, 200))
     assert lost[:, 0].tolist() == pytest.approx([start + 24] * suspects, abs=2)
-    assert not len([tracker.vanished(torch.zeros(0, 4), clock, (100, 200)) for clock in (1, 2, 3)][-1])
+    assert not len([tracker.vanished(geometry.stack([]), clock, (100, 200)) for clock in (1, 2, 3)][-1])
 
 
 def test_a_budget_picks_other_frames_each_time_and_no_budget_drops_none(tmp_path):
-    video = write_video(tmp_path / "a.mp4", [BLACK] * 200)
-    picks = [[shot.index for shot in FileReader(video, fps).take(999)] for fps in (2, 2, None)]
+    video = write_clip(tmp_path / "a.mp4", [BLACK] * 200, rate=10)
+    picks = [[frame.index for frame in FileReader(video, fps).take(999)] for fps in (2, 2, None)]
     assert picks[0] != picks[1]
     assert 20 < len(picks[0]) < 70
     assert picks[2] == list(range(200))
 
 
 def test_a_failed_check_is_told_once_and_is_not_clean(tmp_path):
-    post = Post("[red]a", FileReader(tmp_path / "a.mp4", None), Habits(), [0], None)
-    shot, failed = Shot(BLACK, 0, 0, 0), Verdict("unchecked", error="no memory")
-    assert [it.name for _ in range(3) for it in post.take_in(shot, failed)] == ["check_failed"]
+    camera = CameraState("[red]a", FileReader(tmp_path / "a.mp4", None), Baseline(), [0], None)
+    frame, failed = Frame(BLACK, 0, 0, 0), Verdict("unchecked", error="no memory")
+    assert [it.name for _ in range(3) for it in camera.take_in(frame, failed)] == ["check_failed"]
     with (console := Console()).capture() as table:
-        console.print(status_table([post]))
+        console.print(status_table([camera]))
     assert table.get().splitlines()[1].split()[:2] == ["[red]a", "unchecked"]
-    assert [it.name for it in post.take_in(shot, Verdict("clean", image=BLACK))] == ["check_recovered"]
+    assert [it.name for it in camera.take_in(frame, Verdict("clean", image=SCENE))] == ["check_recovered"]
 
 
 def test_evidence_keeps_to_its_limit_and_a_cut_log_line_spoils_no_other(tmp_path):
@@ -156,7 +219,7 @@ def test_evidence_keeps_to_its_limit_and_a_cut_log_line_spoils_no_other(tmp_path
     assert [json.loads(it)["event"] for it in (tmp_path / "events.jsonl").read_text().splitlines()[1:]] == ["a"] * 6
 
 
-def test_a_config_sets_up_the_guard_as_scans_options_do(run, yolo_path, tmp_path, monkeypatch):
+def test_a_config_sets_up_the_guard_as_scans_options_do(run, tmp_path, monkeypatch):
     asked = {}
 
     def load(detector, guard, **settings):
@@ -164,10 +227,33 @@ def test_a_config_sets_up_the_guard_as_scans_options_do(run, yolo_path, tmp_path
         raise PatchcanaryError("far enough")
 
     monkeypatch.setattr(Guard, "load", load)
-    text = 'checks = ["repair"]\nprotect = "dog"\nfalse_alarms = 0.05\n[cameras.a]\nsource = 0\n'
+    monkeypatch.setattr(DetectorOptions, "load", lambda options: asked.update(detector=options))
+    text = "confidence = 0.6\nsize = 1280\nhalf = true\n"
+    text += 'checks = ["repair"]\nprotect = "dog"\nfalse_alarms = 0.05\n[cameras.a]\nsource = 0\n'
     (tmp_path / "c.toml").write_text(text)
-    run("watch", tmp_path / "c.toml", "--detector", yolo_path, "--protect", "cat")
-    assert asked == {"checks": ["repair"], "protect": ["cat"], "false_alarms": 0.05, "seed": None}
+    run("watch", tmp_path / "c.toml", "--size", 320, "--protect", "cat")
+    assert asked.pop("detector") == DetectorOptions(confidence=0.6, size=320, half=True)
+    assert asked == {"checks": ("repair",), "protect": ["cat"], "false_alarms": 0.05, "seed": None}
+
+
+def test_every_detector_option_is_a_key(run, tmp_path):
+    (tmp_path / "c.toml").write_text("sise = 1\n[cameras.a]\nsource = 0")
+    offered = run("watch", tmp_path / "c.toml")[2].partition("choose from ")[2].strip().split(", ")
+    assert {field.name for field in fields(DetectorOptions)} <= set(offered)
+
+
+@pytest.mark.parametrize("line", ['checks = "canry"', 'guard = "no.guard"', "false_alarms = 2", "confidence = 60"])
+def test_a_mistake_is_reported_before_any_model_library_is_imported(tmp_path, line):
+    (tmp_path / "c.toml").write_text(f"{line}\n[cameras.a]\nsource = 0")
+    program = """
+import atexit, sys
+import patchcanary.watch.loop
+from patchcanary.cli import main
+atexit.register(lambda: print(*{"torch", "onnxruntime", "openvino", "transformers", "ultralytics"} & set(sys.modules)))
+main()"""
+    done = subprocess.run([sys.executable, "-c", program, "watch", tmp_path / "c.toml"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout.strip(), done.stderr.count("\n")) == (2, "", 1)
+    assert "internal" not in done.stderr
 
 
 def test_a_config_is_read_as_windows_saves_it(tmp_path, monkeypatch):
@@ -196,6 +282,12 @@ def test_a_config_is_read_as_windows_saves_it(tmp_path, monkeypatch):
         ('webhook = "hunter2"\n[cameras.door]\nsource = "0"', "key 'webhook' must be https://"),
         ("[cameras.door]\nsource = rtsp://u:hunter2@h", "line 2"),
         ('[cameras.door]\nsource = "0"\nclean = "http://u:hunter2@h/a.mp4"', "key 'clean' must be a path"),
+        ('[cameras.door]\nsource = "0"\nclean = "no.mp4"', "key 'clean' names .*no.mp4"),
+        ('out = "c.toml/x"\n[cameras.door]\nsource = "0"', "key 'out' must be a folder"),
+        ('[cameras.door]\nsource = "rtsps://u:hunter2@h"\npin = "AB:CD"', "key 'pin' must be the certificate's"),
+        ('[cameras.door]\nsource = "rtsps://u:hunter2@h"\nca_file = "no.pem"', "key 'ca_file' cannot be read"),
+        ('[cameras.door]\nsource = "rtsps://u:hunter2@h"\nca_file = "c.toml"', "holds no certificate"),
+        (f'[cameras.door]\nsource = "rtsp://u:hunter2@h"\npin = "{"a" * 64}"', "'door' has a .* must be rtsps"),
         ("", "key 'cameras'"),
     ],
 )

@@ -2,57 +2,30 @@
 
 import base64
 import json
+import os
 import signal
-import subprocess
-import sys
 import threading
 import urllib.error
 import urllib.request
-from contextlib import ExitStack, closing, contextmanager
 
 import psutil
 import pytest
 from PIL import Image
 from servers import PASSWORD, Broker, Receiver, Rtsp, free_port, wait_for
+from watching import watch_process, watching, write_clip
 
-from patchcanary import Guard
+from patchcanary import Guard, PatchcanaryError
 from patchcanary.watch.config import WatchConfig
 from patchcanary.watch.events import Event
 from patchcanary.watch.loop import Watch
 from patchcanary.watch.sinks.delivery import Delivery
-from patchcanary.watch.sinks.mqtt import Mqtt
 from patchcanary.watch.sinks.webhook import Webhook
 
 
 @pytest.fixture
-def keep():
-    with ExitStack() as stack:
-        yield lambda thing: stack.enter_context(closing(thing))
-
-
-@pytest.fixture
-def picture(tmp_path, portrait):
-    Image.fromarray(portrait).save(tmp_path / "still.png")
+def picture(tmp_path, scenes):
+    Image.fromarray(scenes[0]).save(tmp_path / "still.png")
     return tmp_path / "still.png"
-
-
-@contextmanager
-def watching(detector, folder, **settings):
-    events, guard = [], Guard.load(detector)
-    guard.examiner.detector.size = 160
-    with Watch(
-        guard, WatchConfig.model_validate({"out": folder, "fps": 2, "timeout": 2, **settings}), events.append
-    ) as it:
-        thread = threading.Thread(target=it.run)
-        thread.start()
-        try:
-            yield (
-                it,
-                lambda camera: [event.name for event in events if event.camera == camera and "camera" in event.name],
-            )
-        finally:
-            it.stop()
-            thread.join()
 
 
 def fetch(port, path):
@@ -63,12 +36,16 @@ def fetch(port, path):
         return error.code, error.read().decode()
 
 
-def test_a_stream_that_dies_and_returns_at_another_size_never_stops_the_other(yolo, tmp_path, picture, keep):
+def test_a_stream_that_dies_and_returns_at_another_size_never_stops_the_other(tiny, tmp_path, picture, keep):
     server, port = keep(Rtsp(tmp_path)), free_port()
     first, _ = (keep(server.publish(name, picture)) for name in "ab")
     cameras = {name: {"source": server.address(name)} for name in "ab"}
-    with watching(yolo, tmp_path / "out", cameras=cameras, metrics_port=port, video=True) as (watch, events_of):
-        a, b = watch.posts
+    with watching(tiny, tmp_path, cameras=cameras, metrics_port=port, video=True, timeout=3) as (watch, events):
+
+        def events_of(camera):
+            return [it["event"] for it in events.of(camera, "camera_online", "camera_offline")]
+
+        a, b = watch.cameras
         wait_for(lambda: fetch(port, "/health")[0] == 200)
         settled = events_of("b")
         first.close()
@@ -90,42 +67,98 @@ def test_a_stream_that_dies_and_returns_at_another_size_never_stops_the_other(yo
     assert len(list((tmp_path / "out" / "video").iterdir())) == 2
 
 
-def test_an_overloaded_camera_is_not_called_clean(yolo, tmp_path, picture, keep):
-    server, free = keep(Rtsp(tmp_path)), threading.Event()
-    keep(server.publish("a", picture))
-    with watching(yolo, tmp_path / "out", cameras={"a": {"source": server.address("a")}}, fps=10) as (watch, _):
-        [post], check_all = watch.posts, watch.guard.check_all
-        wait_for(lambda: post.status == "clean")
-        watch.guard.check_all = lambda *arguments: free.wait() and check_all(*arguments)
-        try:
-            wait_for(lambda: post.status == "behind")
-            assert not post.is_healthy
-        finally:
-            free.set()
-        wait_for(lambda: post.counts["falling_behind"])
+def test_a_frozen_stream_is_blind_and_a_still_room_is_not(tiny, tmp_path, picture, keep):
+    server, port = keep(Rtsp(tmp_path)), free_port()
+    keep(server.publish("room", picture))
+    frozen = keep(server.publish("frozen", picture, noise=False))
+    cameras = {name: {"source": server.address(name), "frozen_seconds": 2} for name in ("room", "frozen")}
+    with watching(tiny, tmp_path, cameras=cameras, metrics_port=port) as (watch, events):
+        assert events.wait("frozen", "camera_blind")["reason"] == "frozen"
+        status, health = fetch(port, "/health")
+        assert (status, json.loads(health)["cameras"]["frozen"]) == (503, "blind")
+        assert 'patchcanary_camera_up{camera_name="frozen"} 0.0' in fetch(port, "/metrics")[1]
+        frozen.close()
+        keep(server.publish("frozen", picture))
+        events.wait("frozen", "view_restored")
+        assert watch.cameras[0].counts["clean"] and not events.of("room", "camera_blind")
 
 
-def test_no_password_shows_and_sigterm_ends_it_cleanly(yolo_path, tmp_path, picture, keep):
+def test_a_detector_that_hangs_is_told_of_until_it_answers(tiny, tmp_path, picture, keep):
+    server, broker, free = keep(Rtsp(tmp_path)), keep(Broker(tmp_path)), threading.Event()
+    feed, (messages, client) = keep(server.publish("a", picture)), broker.subscribe()
+    settings = {"cameras": {"a": {"source": server.address("a")}}, "mqtt": f"mqtt://127.0.0.1:{broker.port}"}
+
+    def availability():
+        return [text for topic, text in messages if topic.endswith("available")][-1:]
+
+    with watching(tiny, tmp_path, **settings, check_timeout=3) as (watch, events):
+        [camera] = watch.cameras
+        wait_for(lambda: camera.status == "clean" and availability() == ["online"])
+        with tiny.network.register_forward_pre_hook(lambda *_: free.wait() and None):
+            try:
+                events.wait("a", "falling_behind")
+                assert "has not answered" in events.wait("a", "check_failed")["reason"]
+                assert (camera.status, camera.is_healthy) == ("unchecked", False)
+                wait_for(lambda: availability() == ["offline"])
+                feed.close()
+                wait_for(lambda: events.of("a")[-1]["event"] == "camera_offline")
+            finally:
+                free.set()
+        feed.start()
+        events.wait("a", "check_recovered")
+        wait_for(lambda: availability() == ["online"])
+    client.disconnect()
+
+
+def test_a_detector_that_never_answers_ends_the_run(tiny, scenes, tmp_path):
+    cameras, free = {"a": {"source": str(write_clip(tmp_path / "a.mp4", [scenes[0]]))}}, threading.Event()
+    config = WatchConfig.model_validate({"cameras": cameras, "out": tmp_path, "check_timeout": 0.05})
+    with (
+        Watch(Guard.load(tiny), config) as watch,
+        tiny.network.register_forward_pre_hook(lambda *_: free.wait() and None),
+    ):
+        with pytest.raises(PatchcanaryError, match="has hung"):
+            watch.run()
+        free.set()
+        wait_for(lambda: not watch.is_checking)
+
+
+def test_sigterm_ends_a_run_whose_detector_hangs_in_native_code(tiny_folder, scenes, tmp_path):
+    write_clip(tmp_path / "a.mp4", [scenes[0]] * 2)
+    (tmp_path / "c.toml").write_text('check_timeout = 1\n[cameras.a]\nsource = "a.mp4"')
+    with watch_process(tiny_folder, tmp_path, tmp_path / "c.toml", hang="native") as (process, events):
+        wait_for(lambda: events().of("a", "check_failed"), 120)
+        process.send_signal(signal.SIGTERM)
+        errors = process.communicate(timeout=60)[1]
+    assert (process.returncode, events()[-1]["event"], "error" in errors) == (2, "watch_stopped", False)
+
+
+def test_a_detector_that_stops_all_of_python_ends_the_process_with_a_traceback(tiny_folder, scenes, tmp_path):
+    video = write_clip(tmp_path / "a.mp4", [scenes[0]])
+    with watch_process(tiny_folder, tmp_path, video, hang="interpreter") as (process, _):
+        assert "in _hang" in process.communicate(timeout=120)[1]
+    assert process.returncode
+
+
+def test_no_password_shows_and_a_hang_up_ends_the_incidents(tiny_folder, scenes, tmp_path, keep):
     server, port, wrong = keep(Rtsp(tmp_path)), free_port(), "wr0ng-pw"
-    keep(server.publish("a", picture))
-    sinks = (
-        "--webhook",
-        f"http://u:{wrong}@127.0.0.1:{free_port()}/",
-        "--mqtt",
-        f"mqtt://u:{wrong}@127.0.0.1:{free_port()}",
-    )
-    command = [sys.executable, "-m", "patchcanary", "watch", server.address("a"), server.address("a", wrong), *sinks]
-    command += ["--detector", yolo_path, "--json", "--fps", "1", "--metrics-port", str(port), "--out", tmp_path / "out"]
-    log, debugging = tmp_path / "out" / "events.jsonl", psutil.Process().environ() | {"PATCHCANARY_DEBUG": "1"}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=debugging) as process:
-        try:
-            wait_for(lambda: log.exists() and "camera_online" in log.read_text() and "401" in log.read_text(), 120)
-            pages = fetch(port, "/metrics")[1] + fetch(port, "/health")[1]
-        finally:
-            process.send_signal(signal.SIGTERM)
+    Image.fromarray(scenes[1]).save(tmp_path / "attacked.png")
+    keep(server.publish("a", tmp_path / "attacked.png", width=scenes[1].shape[1]))
+    arguments = [server.address("a"), server.address("a", wrong), "--fps", 3, "--metrics-port", port]
+    arguments += ["--webhook", f"http://u:{wrong}@127.0.0.1:{free_port()}/"]
+    arguments += ["--mqtt", f"mqtt://u:{wrong}@127.0.0.1:{free_port()}"]
+    options = {"env": os.environ | {"PATCHCANARY_DEBUG": "1"}}
+    # The tests themselves may run under nohup.
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    with watch_process(tiny_folder, tmp_path, *arguments, **options) as (process, events):
+        wait_for(lambda: events().of("camera1", "incident_started") and events().of("camera2", "camera_offline"), 120)
+        pages = fetch(port, "/metrics")[1] + fetch(port, "/health")[1]
+        process.send_signal(signal.SIGHUP)
+        wait_for(lambda: events()[-1]["event"] == "watch_stopped")
+        process.send_signal(signal.SIGHUP)
         output, errors = process.communicate(timeout=60)
-    assert (process.returncode, output) == (0, log.read_text())
-    assert json.loads(output.splitlines()[-1])["event"] == "watch_stopped"
+    assert (process.returncode, [json.loads(line) for line in output.splitlines()]) == (0, events())
+    assert events().of("camera1", "incident_ended")[-1]["reason"] == "watch_stopped"
     assert "did not reach the webhook" in errors
     assert not any(secret in output + errors + pages for secret in (PASSWORD, wrong))
 
@@ -155,22 +188,3 @@ def test_an_event_that_is_refused_does_not_hold_up_the_next(keep):
     receiver.status = 200
     delivery.add(Event("b"))
     assert wait_for(lambda: receiver.events)[0]["event"] == "b"
-
-
-def test_events_wait_for_a_broker_that_was_stopped(tmp_path, keep):
-    broker, subscribed = keep(Broker(tmp_path)), threading.Event()
-    mqtt = Mqtt(f"mqtt://127.0.0.1:{broker.port}", "guard")
-    delivery = keep(Delivery("mqtt", lambda event: (delivery.failures and subscribed.wait(), mqtt(event))))
-    wait_for(mqtt._client.is_connected)
-    broker.close()
-    wait_for(lambda: not mqtt._client.is_connected())
-    delivery.add(event := Event("incident_started", "door"))
-    wait_for(lambda: delivery.failures)
-    broker.start()
-    messages, client = broker.subscribe()
-    subscribed.set()
-    wait_for(lambda: ("guard/events", event.line()) in messages)
-    assert ("guard/available", "online") in messages
-    mqtt.close()
-    wait_for(lambda: messages[-1] == ("guard/available", "offline"))
-    client.disconnect()
