@@ -4,28 +4,30 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import read_text
+from patchcanary.ops.boxes import Floats
 
 _AS_IN_COCO = {"Car": "car", "Van": "car", "Truck": "truck", "Pedestrian": "person", "Cyclist": "bicycle"}
 CLASSES = tuple(dict.fromkeys(_AS_IN_COCO.values()))
-_FRAME = torch.tensor([1242.0, 375.0] * 2)
+_FRAME = np.array([1242, 375] * 2, np.float32)
 
 
 @dataclass(frozen=True)
 class Track:
+    """One object through one video. `boxes` is (T, 4) x1, y1, x2, y2, in shares of the frame."""
+
     video: str
     label: str
-    boxes: Tensor
-    """(T, 4), in shares of the frame."""
+    boxes: Floats
 
 
 def read_tracks(folder: Path) -> list[Track]:
+    """The tracks in a folder of NNNN.txt files, with their classes named as in COCO."""
     found: dict[tuple[str, int, str], dict[int, list[float]]] = defaultdict(dict)
-    for path in sorted(folder.glob("*.txt")):
+    for path in sorted(folder.glob("*.[tT][xX][tT]")):
         for number, line in enumerate(read_text(path).splitlines(), 1):
             if not (fields := line.split()):
                 continue
@@ -38,6 +40,6 @@ def read_tracks(folder: Path) -> list[Track]:
     if not found:
         raise PatchcanaryError(f"{folder} has no KITTI tracking labels: give a folder of NNNN.txt files")
     return [
-        Track(video, label, torch.tensor([boxes[frame] for frame in sorted(boxes)]) / _FRAME)
+        Track(video, label, np.array([boxes[frame] for frame in sorted(boxes)], np.float32) / _FRAME)
         for (video, _, label), boxes in found.items()
     ]

@@ -1,78 +1,116 @@
 """Labelled boxes in COCO JSON, YOLO text and VOC XML. Classes go by name, since the formats number them differently."""
 
 import json
+import logging
 import math
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path, PureWindowsPath
 from xml.etree import ElementTree
 
-import torch
-import yaml
-from torch import Tensor
+import numpy as np
 
 from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.core.files import read_text
+from patchcanary.media.data_sets import YoloDataSet, find_data_set
 from patchcanary.ops import boxes as geometry
+from patchcanary.ops.boxes import Floats
 
 _SPELLINGS = {
     **{"aeroplane": "airplane", "motorbike": "motorcycle", "sofa": "couch", "tvmonitor": "tv"},
     **{"diningtable": "dining table", "pottedplant": "potted plant"},
 }
 
+log = logging.getLogger(__name__)
+
 
 def plain_name(name: str) -> str:
+    """A class name in lower case and in COCO's spelling.
+
+    >>> plain_name(" Motorbike")
+    'motorcycle'
+    """
     name = name.strip().casefold()
     return _SPELLINGS.get(name, name)
 
 
 @dataclass(frozen=True)
 class Label:
+    """One labelled object. `box` is (4,) x1, y1, x2, y2, in shares of the upright picture."""
+
     name: str
-    box: Tensor
-    """In shares of the upright picture."""
+    box: Floats
     is_crowd: bool = False
     """Neither a hit nor a miss: COCO's crowds, and VOC's difficult objects."""
 
 
 class LabelReader:
-    """`source` is a COCO file or a folder of YOLO or VOC files. Without it, they are sought in the usual places."""
+    """`source` is a COCO file or a folder of YOLO or VOC files. Without it, they are sought in the usual places.
+
+    `class_names` stand in for those of a YOLO data set that names none.
+    """
 
     def __init__(self, source: Path | None, class_names: Sequence[str]) -> None:
         self._source, self._class_names = source, class_names
         self._coco = _read_coco(source) if source and not source.is_dir() else None
+        self._files_in = cache(_files_in)
+        self._data_set_of = cache(self._find_data_set)
 
     def of(self, photo: Path, shape: tuple[int, int]) -> list[Label] | None:
         """None when nobody labelled this photo, whose upright height and width are `shape`."""
         if self._coco is not None:
-            if photo.name not in self._coco:
+            if _composed(photo.name) not in self._coco:
                 return None
-            size, objects = self._coco[photo.name]
+            size, objects = self._coco[_composed(photo.name)]
             frame = _frame(size, shape, f"{self._source}, image {photo.name}")
-            return [Label(name, torch.tensor(box) / frame, is_crowd) for name, box, is_crowd in objects]
+            return [Label(name, np.array(box, np.float32) / frame, is_crowd) for name, box, is_crowd in objects]
         for folder in [self._source] if self._source else _usual_folders(photo):
-            if (path := folder / f"{photo.stem}.xml").is_file():
+            files, stem = self._files_in(folder), _composed(photo.stem)
+            if path := files.get((stem, ".xml")):
                 return list(_read_voc(path, shape))
-            if (path := folder / f"{photo.stem}.txt").is_file():
-                return list(_read_yolo(path, _yolo_names(folder) or self._class_names))
+            if path := files.get((stem, ".txt")):
+                return list(_read_yolo(path, self._data_set_of(folder)))
         return None
+
+    def _find_data_set(self, folder: Path) -> YoloDataSet:
+        if found := find_data_set(folder):
+            return found
+        log.warning("No data.yaml or list of names is near %s, so its classes are taken to be the detector's", folder)
+        return YoloDataSet(tuple(self._class_names))
+
+
+def _composed(name: str) -> str:
+    """macOS stores an accent apart from its letter."""
+    return unicodedata.normalize("NFC", name)
+
+
+def _files_in(folder: Path) -> dict[tuple[str, str], Path]:
+    """By stem and lower-case suffix."""
+    return {(_composed(it.stem), it.suffix.lower()): it for it in sorted(folder.glob("*.*"))}
 
 
 def _usual_folders(photo: Path) -> list[Path]:
-    parts = photo.absolute().parent.parts
-    twins = [Path(*parts[:at], "labels", *parts[at + 1 :]) for at, part in enumerate(parts) if part == "images"]
-    return [*twins[-1:], photo.absolute().parent.parent / "Annotations", photo.parent]
+    folder = photo.absolute().parent
+    twins = [
+        Path(*folder.parts[:at], name, *folder.parts[at + 1 :])
+        for at, part in reversed(list(enumerate(folder.parts)))
+        if part.lower() in ("images", "jpegimages")
+        for name in ("labels", "Labels")
+    ]
+    return [*twins[:2], folder.parent / "Annotations", folder.parent / "annotations", folder]
 
 
-def _frame(size: tuple[float, float], shape: tuple[int, int], where: str) -> Tensor:
+def _frame(size: tuple[float, float], shape: tuple[int, int], where: str) -> Floats:
     width, height = size if min(size) > 0 else shape[::-1]
     if abs(math.log(width * shape[0] / (height * shape[1]))) > 0.05:
         raise PatchcanaryError(
             f"{where} is labelled as {width:g} x {height:g}, but the upright picture is {shape[1]} x {shape[0]}: "
             "label the picture as it is shown, after its EXIF rotation"
         )
-    return torch.tensor([width, height] * 2)
+    return np.array([width, height] * 2, np.float32)
 
 
 def _text(value: object, what: str) -> str:
@@ -99,7 +137,7 @@ def _read_coco(path: Path) -> dict[str, tuple[tuple[float, float], list[tuple[st
         if unknown := objects.keys() - {str(it["id"]) for it in data["images"]}:
             raise ValueError(f"no image has the id {min(unknown)}")
         images = {
-            PureWindowsPath(_text(it["file_name"], "a file_name")).name: (
+            _composed(PureWindowsPath(_text(it["file_name"], "a file_name")).name): (
                 (_number(it.get("width") or 0), _number(it.get("height") or 0)),
                 objects[str(it["id"])],
             )
@@ -124,42 +162,39 @@ def _read_voc(path: Path, shape: tuple[int, int]) -> Iterator[Label]:
         for it in root.findall("object"):
             corners = [_number(it.findtext(f"bndbox/{key}", f"no {key}")) for key in ("xmin", "ymin", "xmax", "ymax")]
             name = plain_name(_text(it.findtext("name"), "an object's name"))
-            box = (torch.tensor(corners) - torch.tensor([1, 1, 0, 0])).clamp(min=0)
+            box = np.subtract(corners, [1, 1, 0, 0], dtype=np.float32).clip(min=0)
             yield Label(name, box / frame, it.findtext("difficult", "").strip().lower() in ("1", "true"))
     except (ElementTree.ParseError, ValueError, LookupError) as error:
         raise PatchcanaryError(f"{path} is not a VOC label file: {first_line(error)}") from None
 
 
-def _read_yolo(path: Path, names: Sequence[str]) -> Iterator[Label]:
+def _read_yolo(path: Path, data_set: YoloDataSet) -> Iterator[Label]:
     for number, line in enumerate(read_text(path).splitlines(), 1):
         if not line.strip():
             continue
         try:
             index, *values = map(_number, line.split())
-            if index != int(index) or not 0 <= index < len(names):
+            if index != int(index) or not 0 <= index < len(data_set.names):
                 raise ValueError(f"there is no class {index:g}")
-            if len(values) < 4 or (len(values) > 5 and len(values) % 2) or not all(-0.1 < it < 1.1 for it in values):
-                raise ValueError("it must be a class, then centre and size as shares of the picture")
+            box = _yolo_box(np.array(values, np.float32), data_set.keypoint_values)
         except ValueError as error:
             raise PatchcanaryError(f"{path}, line {number}: {first_line(error)}") from None
-        if len(values) > 5:  # An outline.
-            points = torch.tensor(values).view(-1, 2)
-            box = torch.cat([points.amin(0), points.amax(0)])
-        else:
-            box = geometry.around(torch.tensor(values[:2]), torch.tensor(values[2:4]))
-        yield Label(plain_name(names[int(index)]), box)
+        yield Label(plain_name(data_set.names[int(index)]), box)
 
 
-def _yolo_names(folder: Path) -> list[str]:
-    for parent in (folder.absolute(), *folder.absolute().parents[:2]):
-        for path in (parent / "data.yaml", parent / "dataset.yaml"):
-            if path.is_file():
-                try:
-                    # As text, or a class called "no" would turn into False.
-                    names = yaml.load(read_text(path), yaml.BaseLoader)["names"]
-                    return names if isinstance(names, list) else [names[str(index)] for index in range(len(names))]
-                except (yaml.YAMLError, KeyError, TypeError) as error:
-                    raise PatchcanaryError(f"{path} has no list of names from 0 on ({first_line(error)})") from None
-        if (parent / "classes.txt").is_file():
-            return read_text(parent / "classes.txt").strip().splitlines()
-    return []
+def _yolo_box(values: Floats, keypoint_values: int) -> Floats:
+    """From the numbers after the class: a box, a box and a score, a box and keypoints, or an outline."""
+    extra = values[4:]
+    if keypoint_values and len(extra) not in (0, 1, keypoint_values, keypoint_values + 1):
+        raise ValueError(f"by the data set's kpt_shape, {keypoint_values} numbers must follow the box")
+    has_visibility_flags = len(extra) > 0 and len(extra) % 3 == 0 and np.isin(extra[2::3], (0, 1, 2)).all()
+    # An outline that runs along the picture's edge can have a 0 or a 1 in those places, but never a 2.
+    is_pose = keypoint_values or (has_visibility_flags and (2 in extra[2::3] or len(values) % 2))
+    is_outline = len(extra) > 1 and not is_pose
+    shares = values if is_outline else values[:4]
+    if len(shares) < 4 or len(shares) % 2 or not ((shares > -0.1) & (shares < 1.1)).all():
+        raise ValueError("it must be a class, then centre and size as shares of the picture")
+    if is_outline:
+        points = values.reshape(-1, 2)
+        return np.concatenate([points.min(0), points.max(0)])
+    return geometry.around(values[:2], values[2:4])

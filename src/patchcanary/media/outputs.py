@@ -1,6 +1,7 @@
 """Names for the pictures that a command writes."""
 
-from itertools import count
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from patchcanary.core.errors import PatchcanaryError
@@ -12,7 +13,7 @@ _MAX_STEM_BYTES = 180
 
 
 class OutputFolder:
-    """Never overwrites a file, be it an input or an earlier result."""
+    """A folder in which no file is overwritten, be it an input, an earlier result or another process's."""
 
     def __init__(self, path: Path) -> None:
         try:
@@ -20,16 +21,47 @@ class OutputFolder:
         except OSError as error:
             raise PatchcanaryError(f"cannot make the folder {path} ({error.strerror}): name another") from error
         self.path = path
+        # Remembered, so that thousands of files called snapshot.jpg do not each try every number.
+        self._taken: Counter[tuple[str, ...]] = Counter()
 
     def save(self, frame: Frame, pictures: dict[str, Pixels]) -> list[Path]:
         """Write `pictures`, each under the frame's name plus its key, such as ".repaired.png"."""
         stem = frame.source.path.stem.encode(errors="replace")[:_MAX_STEM_BYTES].decode(errors="ignore")
         if frame.source.is_video or frame.index:
             stem += f"-{frame.index:06d}"
-        for attempt in count(1):
-            paths = [self.path / f"{stem}{f'-{attempt}' if attempt > 1 else ''}{ending}" for ending in pictures]
-            if not any(path.exists() or path.is_symlink() for path in paths):
-                break
-        for path, pixels in zip(paths, pictures.values(), strict=True):
-            write_image(path, pixels)
+        paths = self.reserve(stem, list(pictures))
+        try:
+            for path, pixels in zip(paths, pictures.values(), strict=True):
+                write_image(path, pixels)
+        except BaseException:
+            _remove(paths)
+            raise
         return paths
+
+    def reserve(self, stem: str, endings: Sequence[str]) -> list[Path]:
+        """New empty files named `stem` plus each ending, with a number after the stem if one of those is taken."""
+        key = (stem, *endings)
+        while True:
+            number = f"-{self._taken[key] + 1}" if self._taken[key] else ""
+            paths = [self.path / f"{stem}{number}{ending}" for ending in endings]
+            if _create_all(paths):
+                return paths
+            self._taken[key] += 1
+
+
+def _create_all(paths: Sequence[Path]) -> bool:
+    """Create every file, or none. Only one of two processes can create a file, while both could find it absent."""
+    for count, path in enumerate(paths):
+        try:
+            path.touch(exist_ok=False)
+        except OSError as error:
+            _remove(paths[:count])
+            if isinstance(error, FileExistsError):
+                return False
+            raise
+    return True
+
+
+def _remove(paths: Sequence[Path]) -> None:
+    for path in paths:
+        path.unlink(missing_ok=True)

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import TypeVar
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.media.sources import Source, find_sources, read_frames
-from patchcanary.ops.pixels import Pixels
+from patchcanary.ops.pixels import Pixels, shape_of
 
 MAX_PHOTOS = 1000
 ASIDE_SHARE = 0.46
@@ -23,6 +24,8 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Photo:
+    """A photo or a video's frame. `pixels` may be scaled; `source_shape` is the height and width before that."""
+
     source: Source
     index: int
     pixels: Pixels
@@ -30,6 +33,7 @@ class Photo:
 
     @property
     def name(self) -> str:
+        """The file's path, and the frame's number if it is a video."""
         return f"{self.source.path}#{self.index}" if self.source.is_video else str(self.source.path)
 
 
@@ -44,7 +48,7 @@ def load_photos(
     kept: list[Photo] = []
     seen: set[bytes] = set()
     stride = 1
-    for photo in _photos(spread(sources, limit)):
+    for photo in (it for source in spread(sources, limit) for it in _photos(source)):
         digest = hashlib.sha256(photo.pixels.tobytes()).digest()
         if digest not in seen and len(seen) % stride == 0:
             kept.append(replace(photo, pixels=resize(photo.pixels)))
@@ -57,16 +61,17 @@ def load_photos(
 def split_photos(photos: Sequence[Photo]) -> tuple[list[Photo], list[Photo]]:
     """Photos to train on and photos to keep aside. It goes by file name, and keeps neighbouring frames together."""
 
-    def lot(photo: Photo) -> tuple[bytes, int]:
+    def shuffle_key(photo: Photo) -> tuple[bytes, int]:
         stretch = f"{photo.source.path.name}#{photo.index // _FRAMES_IN_A_STRETCH}"
         return hashlib.sha256(stretch.encode(errors="replace")).digest(), photo.index
 
-    shuffled = sorted(photos, key=lot)
+    shuffled = sorted(photos, key=shuffle_key)
     aside = round(ASIDE_SHARE * len(photos))
     return shuffled[aside:], shuffled[:aside]
 
 
 def digest_of(photos: Sequence[Photo]) -> str:
+    """A SHA-256 of the pixels, which tells whether two runs had the same photos."""
     digest = hashlib.sha256()
     for photo in photos:
         digest.update(photo.pixels.tobytes())
@@ -78,13 +83,19 @@ def spread(items: Sequence[Item], limit: int) -> list[Item]:
     return list(items) if len(items) <= limit else [items[index * len(items) // limit] for index in range(limit)]
 
 
-def _photos(sources: Iterable[Source]) -> Iterator[Photo]:
-    for source in sources:
-        next_time = -1.0
-        for frame in read_frames(source):
-            is_due = frame.index % _FRAMES_BETWEEN_UNTIMED == 0 if frame.time is None else frame.time >= next_time
-            if frame.pixels is None:
-                log.warning("Skipping %s: %s", source.path, frame.error)
-            elif is_due:
-                next_time = (frame.time or 0) + _SECONDS_BETWEEN_FRAMES
-                yield Photo(source, frame.index, frame.pixels, (frame.pixels.shape[0], frame.pixels.shape[1]))
+def _photos(source: Source) -> Iterator[Photo]:
+    """A photo, or about two frames of each second of a video."""
+    last_time, errors = math.inf, []
+    for frame in read_frames(source):
+        if frame.pixels is None:
+            errors.append(frame.error)
+            continue
+        if frame.time is None:
+            is_due = frame.index % _FRAMES_BETWEEN_UNTIMED == 0
+        else:  # Times run back where a recorder was restarted.
+            is_due = not last_time <= frame.time < last_time + _SECONDS_BETWEEN_FRAMES
+        if is_due:
+            last_time = frame.time or 0.0
+            yield Photo(source, frame.index, frame.pixels, shape_of(frame.pixels))
+    if errors:
+        log.warning("Skipping %s%s: %s", "parts of " if source.is_video else "", source.path, errors[0])

@@ -4,22 +4,24 @@ import glob
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from patchcanary.core.errors import BadImageError
-from patchcanary.media.images import read_pages
+from patchcanary.media.images import RAW_SUFFIXES, is_image, read_pages
+from patchcanary.media.jpeg import holds_motion_jpeg
 from patchcanary.ops.pixels import Pixels
 
-# The last row cannot be read, but is listed so that such a file is reported and not passed over.
+# A file's content says what it is. These suffixes only make sure that one which cannot be read is reported.
 IMAGE_SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"),
     *(".avif", ".jp2", ".ppm", ".pgm", ".pnm", ".pbm", ".apng", ".j2k", ".jpx", ".dib"),
-    *(".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2", ".exr", ".tga"),
+    *(".heic", ".heif", ".hif", ".jxl", ".exr", ".tga", *RAW_SUFFIXES),
 }
 VIDEO_SUFFIXES = {
     *(".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".wmv", ".asf"),
     *(".flv", ".3gp", ".ogv", ".mjpeg", ".mjpg", ".dav", ".mxf", ".vob", ".3g2", ".f4v", ".m2v", ".qt"),
-    *(".h264", ".264", ".h265", ".265", ".hevc", ".y4m"),
+    *(".h264", ".264", ".h265", ".265", ".hevc", ".y4m", ".avc"),
 }
 
 
@@ -30,14 +32,26 @@ class Source:
     path: Path
     error: str | None = None
 
+    @cached_property
+    def content(self) -> str | None:
+        """What the file holds, whatever its name: "image", "video" or None."""
+        if self.error or not os.path.isfile(self.path):  # noqa: PTH113 (Path's raises in a folder that is closed to us)
+            return None
+        if is_image(self.path):
+            return "video" if holds_motion_jpeg(self.path) else "image"
+        from patchcanary.media.video import probe  # Loads FFmpeg, which photos do without.
+
+        return probe(self.path)
+
     @property
     def is_video(self) -> bool:
-        return self.path.suffix.lower() in VIDEO_SUFFIXES
+        """Whether it holds a video, or is named as one and holds nothing that is known."""
+        return self.content == "video" or (self.content is None and self.path.suffix.lower() in VIDEO_SUFFIXES)
 
 
 @dataclass(frozen=True)
 class Frame:
-    """Either `pixels` or an `error`."""
+    """Either (H, W, 3) RGB `pixels` or an `error`. `time` is a video's own timestamp, in seconds."""
 
     source: Source
     index: int
@@ -60,24 +74,31 @@ def find_sources(names: Iterable[str | os.PathLike[str]]) -> list[Source]:
 
 
 def read_frames(source: Source) -> Iterator[Frame]:
-    """A file that cannot be read, or not to its end, gives a last frame with the error."""
+    """Every frame. A file that cannot be read, or not to its end, gives a last frame with the error."""
     if source.error:
         yield Frame(source, 0, error=source.error)
         return
-    timed: Iterator[tuple[Pixels | None, float | None]]
-    if source.is_video:
-        from patchcanary.media.video import read_video  # Loads FFmpeg, which photos do without.
-
-        timed = read_video(source.path)
-    else:
-        timed = ((page, None) for page in read_pages(source.path))
-    index = 0
+    count = 0
     try:
-        for pixels, time in timed:
-            yield Frame(source, index, pixels, time, "the frame is damaged" if pixels is None else None)
-            index += 1
+        for frame in _video_frames(source) if source.is_video else _pages(source):
+            count += 1
+            yield frame
     except BadImageError as error:
-        yield Frame(source, index, error=str(error))
+        yield Frame(source, count, error=str(error))
+
+
+def _pages(source: Source) -> Iterator[Frame]:
+    return (Frame(source, index, pixels) for index, pixels in enumerate(read_pages(source.path)))
+
+
+def _video_frames(source: Source) -> Iterator[Frame]:
+    from patchcanary.media.video import decode_video
+
+    for index, frame in enumerate(decode_video(source.path)):
+        try:
+            yield Frame(source, index, frame.pixels(), frame.time)
+        except BadImageError as error:
+            yield Frame(source, index, None, frame.time, str(error))
 
 
 def _expand(name: str) -> Iterator[Source]:
@@ -110,6 +131,12 @@ def _walk(folder: str) -> Iterator[Source]:
 
 
 def _media(paths: Iterable[Path]) -> Iterator[Source]:
-    # macOS keeps metadata beside each picture, in a file with the same suffix.
-    known = IMAGE_SUFFIXES | VIDEO_SUFFIXES
-    return (Source(path) for path in paths if path.suffix.lower() in known and not path.name.startswith("._"))
+    """Leaves out only the files that are known to hold no pictures."""
+    for path in paths:
+        # macOS keeps metadata beside each picture, in a file with the same suffix.
+        is_named_as_media = path.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES and not path.name.startswith("._")
+        source = Source(path)
+        if is_named_as_media or source.content:
+            yield source
+        elif path.is_file() and not os.access(path, os.R_OK):
+            yield Source(path, "the file cannot be opened: check its permissions")

@@ -1,68 +1,119 @@
-"""Frames of a video file, upright and with their real times."""
+"""Frames of a video file, with their real times."""
 
-from collections.abc import Iterator
+import statistics
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice, pairwise
 from pathlib import Path
 
 import av
-import numpy as np
 from av.container import InputContainer
+from av.format import Flags
 from av.stream import Disposition
 
 from patchcanary.core.errors import BadImageError, first_line
+from patchcanary.media.conversion import upright as upright
+from patchcanary.media.decoding import Decoder, VideoFrame
 from patchcanary.media.images import check_size
+from patchcanary.media.jpeg import JPEG_START
 from patchcanary.ops.pixels import Pixels
 
 _SLACK_SECONDS = 0.5
+_PACKETS_TO_JUDGE_THE_RATE = 100
+# FFmpeg can draw text files as video, and guesses these formats from a suffix or a few bytes.
+_TEXT_ART = {"tty", "bin", "adf", "idf", "xbin"}
+# Photos in the container of MP4, whose tiles and thumbnails FFmpeg shows as tracks.
+_STILLS = {"heic", "heix", "mif1", "avif", "crx "}
 
 
 def read_video(path: Path) -> Iterator[tuple[Pixels | None, float | None]]:
-    """Each frame, or None for a damaged one, and its time. A cut file raises after the frames that could be read."""
+    """Each frame as (H, W, 3) RGB, or None for a damaged one, and its time in seconds. Raises as `decode_video`."""
+    for frame in decode_video(path):
+        yield None if frame.damage else frame.pixels(), frame.time
+
+
+def decode_video(path: Path) -> Iterator[VideoFrame]:
+    """Each frame, unconverted. A file that cannot be read to its end raises `BadImageError` after its last frame."""
     try:
         if path.stat().st_size == 0:
             raise BadImageError("the file is empty")
-        # A playlist that is named like a video must not make us fetch anything.
-        with av.open(f"file:{path}", options={"protocol_whitelist": "file"}, metadata_errors="replace") as container:
+        with _open(path) as container:
             yield from _decode(container)
     except BadImageError:
         raise
     except Exception as error:  # PyAV raises many types on odd files.
-        raise BadImageError(
-            f"the video cannot be read: {getattr(error, 'strerror', '') or first_line(error)}"
-        ) from error
+        cause = getattr(error, "strerror", "") or first_line(error)
+        raise BadImageError(f"the video cannot be read: {cause}") from error
 
 
-def upright(frame: av.VideoFrame) -> Pixels:
-    return np.ascontiguousarray(np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90)), dtype=np.uint8)
+def probe(path: Path) -> str | None:
+    """What FFmpeg finds in the file: "video", "image" or None."""
+    try:
+        with _open(path) as container:
+            name = container.format.name
+            if name in _TEXT_ART or not any(it.codec_context and it.width for it in _tracks(container)):
+                return None
+            is_still = name == "image2" or name.endswith("_pipe") or container.metadata.get("major_brand") in _STILLS
+            return "image" if is_still else "video"
+    except (av.FFmpegError, OSError):
+        return None
 
 
-def _decode(container: InputContainer) -> Iterator[tuple[Pixels | None, float | None]]:
-    tracks = [it for it in container.streams.video if not it.disposition & Disposition.attached_pic]
-    if not tracks:
+def _open(path: Path) -> InputContainer:
+    with path.open("rb") as file:
+        # Under the name of a photo, FFmpeg would read only the first of a run of JPEGs.
+        container_format = "mjpeg" if file.read(len(JPEG_START)) == JPEG_START else None
+    # A playlist that is named like a video must not make us fetch anything.
+    options = {"protocol_whitelist": "file"}
+    return av.open(f"file:{path}", "r", container_format, options, metadata_errors="replace")
+
+
+def _tracks(container: InputContainer) -> list[av.VideoStream]:
+    return [it for it in container.streams.video if not it.disposition & Disposition.attached_pic]
+
+
+def _decode(container: InputContainer) -> Iterator[VideoFrame]:
+    if not (tracks := _tracks(container)):
         raise BadImageError("the file has no video stream")
     stream = tracks[0]
+    packets = container.demux()
+    opening = list(islice(packets, _PACKETS_TO_JUDGE_THE_RATE))
+    decoder = Decoder(stream, _steady_step([it.dts for it in opening if it.stream is stream and it.dts is not None]))
     check_size(stream.height, stream.width)
-    packets, frames, reached, damaged = 0, 0, 0.0, 0
-    for packet in container.demux():
+    packet_count, frame_count, reached = 0, 0, 0.0
+    for packet in chain(opening, packets):
         if packet.pts is not None and packet.time_base:
             reached = max(reached, float((packet.pts + (packet.duration or 0)) * packet.time_base))
-        if packet.stream is not stream:
-            continue
-        packets += packet.size > 0
-        try:
-            decoded = stream.decode(packet)
-        except av.InvalidDataError:
-            damaged += 1
-            continue
-        for frame in decoded:
-            frames += 1
-            # A decoder smears over damage and goes on, and the smear may be where the attacker stood.
-            yield None if frame.is_corrupt else upright(frame), frame.time
-    if damaged or not frames:
-        raise BadImageError(f"the video is damaged: {frames} frames could be read and {damaged} could not")
+        if packet.stream is stream:
+            packet_count += packet.size > 0
+            frames = decoder.decode(packet)
+            frame_count += len(frames)
+            yield from frames
+    if not frame_count:
+        raise BadImageError("the video is damaged: no frame could be read")
     if len(tracks) > 1:
         raise BadImageError(f"only the first of {len(tracks)} video tracks was read: save each as a file of its own")
+    _check_length(container, stream, packet_count, reached)
+
+
+def _steady_step(ticks: Sequence[int]) -> float | None:
+    """The ticks from one frame to the next, if nearly all frames keep to it."""
+    steps = [later - earlier for earlier, later in pairwise(ticks)]
+    if len(steps) < 6:
+        return None
+    usual = statistics.median(steps)
+    rounding = 1 if usual > 10 else 0
+    steady = sum(abs(step - usual) <= rounding for step in steps)
+    return usual if steady >= 0.85 * len(steps) else None
+
+
+def _check_length(container: InputContainer, stream: av.VideoStream, packet_count: int, reached: float) -> None:
+    """Raise if the packets ended, at `reached` seconds, before the end that the file's header promises."""
+    # These formats state no length. FFmpeg guesses one from the bit rate, or from timestamps that may wrap or restart.
+    if container.format.flags & (Flags.ts_discont.value | Flags.no_timestamps.value):
+        return
     if stream.frames and stream.average_rate:
-        promised, slack = _promised_end(stream) if packets < stream.frames else 0.0, 1.5 / float(stream.average_rate)
+        promised = _promised_end(stream) if packet_count < stream.frames else 0.0
+        slack = 1.5 / float(stream.average_rate)
     else:
         promised, slack = (container.duration or 0) / av.time_base, _SLACK_SECONDS
     if reached < promised - slack:

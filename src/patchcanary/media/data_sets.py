@@ -1,0 +1,68 @@
+"""What a YOLO data set says of itself: its class names, and how many keypoints follow each box."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from patchcanary.core.errors import PatchcanaryError, first_line
+from patchcanary.core.files import read_text
+
+_USUAL_YAML = ("data.yaml", "dataset.yaml", "data.yml", "dataset.yml")
+# As LabelImg, Label Studio, Darknet, CVAT and Roboflow export them.
+_LISTS = ("classes.txt", "labels.txt", "names.txt", "*.names", "*.labels")
+_NAMES_KEY = re.compile(rb"""(^|[{,\xbf])\s*["']?names["']?\s*:""", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class YoloDataSet:
+    """`keypoint_values` is the count of numbers after each box in a pose data set, and otherwise 0."""
+
+    names: tuple[str, ...]
+    keypoint_values: int = 0
+
+
+def find_data_set(labels: Path) -> YoloDataSet | None:
+    """From the nearest YAML file or list of names, in the folder `labels` or the two above it."""
+    for folder in (labels.resolve(), *labels.resolve().parents[:2]):
+        files = sorted(it for it in folder.glob("*.*") if it.is_file() and not it.name.startswith("."))
+        usual = [it for it in files if it.name.lower() in _USUAL_YAML]
+        yaml_files = usual or [it for it in files if it.suffix.lower() in (".yaml", ".yml") and _has_names(it)]
+        lists = [it for it in files if any(Path(it.name.lower()).match(pattern) for pattern in _LISTS)]
+        found = {_read_yaml(it): it for it in yaml_files} or {_read_list(it): it for it in lists}
+        if len(found) > 1:
+            first, second, *_ = found.values()
+            raise PatchcanaryError(f"{first} and {second.name} name other classes: keep the one that the labels follow")
+        if found:
+            return next(iter(found))
+    return None
+
+
+def _has_names(path: Path) -> bool:
+    # Without its zero bytes, so that a UTF-16 file is found too, and then refused with the reason.
+    return _NAMES_KEY.search(path.read_bytes().replace(b"\0", b"").lstrip(b"\xfe\xff")) is not None
+
+
+def _read_yaml(path: Path) -> YoloDataSet:
+    try:
+        # As text, or a class called "no" would turn into False.
+        content = yaml.load(read_text(path), yaml.BaseLoader)
+        names = content["names"]
+        names = names if isinstance(names, list) else [names[str(index)] for index in range(len(names))]
+        if not all(isinstance(name, str) and name for name in names):
+            raise ValueError("one is empty or is not text")
+        return YoloDataSet(tuple(names), math.prod(map(int, content.get("kpt_shape", ["0"]))))
+    except (yaml.YAMLError, KeyError, TypeError, ValueError) as error:
+        raise PatchcanaryError(f"{path} has no list of names from 0 on ({first_line(error)})") from None
+
+
+def _read_list(path: Path) -> YoloDataSet:
+    """One name on each line, or on each its number from 0 on and then its name."""
+    lines = [line.strip() for line in read_text(path).strip().splitlines()]
+    numbered = [re.fullmatch(rf"{index}[\s:]+(.+)", line) for index, line in enumerate(lines)]
+    names = [match[1] for match in numbered if match] if all(numbered) else lines
+    if not names or not all(names):
+        raise PatchcanaryError(f"{path} has an empty line, which makes the classes' numbers unclear: take it out")
+    return YoloDataSet(tuple(names))

@@ -1,0 +1,176 @@
+"""From video packets to frames that say whether they are whole. For files and live streams alike.
+
+A decoder covers up damage and goes on, and every frame that is predicted from a damaged one inherits the smear, which
+may be where the attacker stood. So damage lasts until the next key frame.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+from fractions import Fraction
+
+import av
+from av.codec.context import Flags
+
+from patchcanary.core.errors import BadImageError
+from patchcanary.media.conversion import upright
+from patchcanary.media.h264 import FrameCounter
+from patchcanary.ops.pixels import Pixels
+
+DAMAGED = "the frame is damaged"
+_AFTER_DAMAGE = "the frame is damaged: it builds on one that is damaged or missing"
+_AFTER_GAP = "the frame may be damaged: it builds on frames that the timestamps show to be missing"
+_MOST_PACKETS_HELD_BACK = 34
+"""A decoder holds a frame back for at most 16 others, which may come as two fields each."""
+
+
+@dataclass(frozen=True)
+class VideoFrame:
+    """One frame, not yet converted. `time` is its own timestamp in seconds, and `damage` says why it is not whole."""
+
+    time: float | None
+    damage: str | None = None
+    decoded: av.VideoFrame | None = None
+    sample_aspect: Fraction | None = None
+
+    def pixels(self) -> Pixels:
+        """(H, W, 3) RGB, as a player shows it. Raises `BadImageError` if it is damaged or cannot be converted."""
+        if self.damage or self.decoded is None:
+            raise BadImageError(self.damage or DAMAGED)
+        return upright(self.decoded, self.sample_aspect)
+
+
+@dataclass
+class _Packet:
+    """What is known of a packet that went into the decoder."""
+
+    number: int
+    time: float | None
+    is_key: bool
+    is_shown: bool
+    """False for the packets that an edit list cuts off."""
+    sample_aspect: Fraction | None = None
+    damage: str | None = None
+    has_frame: bool = False
+    is_settled: bool = False
+    """All packets before it are accounted for, so `damage` is final."""
+
+    def is_before(self, other: "_Packet") -> bool:
+        return self.time is not None and other.time is not None and self.time < other.time
+
+
+class Decoder:
+    """Decodes one video stream. Make it before the first packet is decoded.
+
+    H.264 and HEVC show a lost frame in their own numbering. With other codecs only the timestamps can: give
+    `frame_step`, the ticks from one packet to the next, if the stream is known to keep a steady rate.
+    """
+
+    def __init__(self, stream: av.VideoStream, frame_step: float | None = None) -> None:
+        context = stream.codec_context
+        if context is None:
+            raise BadImageError("the video's codec cannot be decoded: save it as H.264")
+        # Otherwise frames that lack a reference are dropped without a word.
+        context.flags |= Flags.output_corrupt
+        if context.name == "h264":
+            context.thread_count = 1  # With more, it does not look for missing parts of a frame.
+        else:
+            context.options = {"err_detect": "crccheck+explode"}
+        self._stream = stream
+        self._counter = FrameCounter(context.extradata) if context.name == "h264" else None
+        self._frame_step = None if context.name in ("h264", "hevc") else frame_step
+        # The container's aspect ratio overrides the codec's, which may change along the stream.
+        is_overridden = stream.sample_aspect_ratio != context.sample_aspect_ratio
+        self._container_aspect = stream.sample_aspect_ratio if is_overridden else None
+
+        self._recent: deque[_Packet] = deque(maxlen=2 * _MOST_PACKETS_HELD_BACK)
+        self._unsettled: deque[_Packet] = deque()
+        self._output: list[tuple[_Packet, av.VideoFrame | None]] = []
+        self._last_tick: int | None = None
+        self._last_key: _Packet | None = None
+        self._damage: str | None = _AFTER_DAMAGE  # Nothing is whole before the first key frame.
+        self._damage_before_key: str | None = None
+
+    def decode(self, packet: av.Packet) -> list[VideoFrame]:
+        """The frames that are ready, in the order shown. The empty packet that ends `demux` gives the rest.
+
+        Bad data does not raise: a packet that cannot be decoded gives a frame with `damage`.
+        """
+        is_end = packet.size == 0 and packet.pts is None and packet.dts is None
+        if packet.size:
+            self._note(packet)
+        if self._recent and (packet.size or is_end):
+            self._send(packet)
+        while self._unsettled and (is_end or self._is_accounted_for(self._unsettled[0])):
+            self._settle(self._unsettled.popleft())
+        ready = []
+        while self._output and self._output[0][0].is_settled:
+            source, frame = self._output.pop(0)
+            ready.append(VideoFrame(source.time, source.damage, frame, source.sample_aspect))
+        return ready
+
+    def _note(self, packet: av.Packet) -> None:
+        number = self._recent[-1].number + 1 if self._recent else 0
+        time = None if packet.pts is None else float(packet.pts * packet.time_base)
+        noted = _Packet(number, time, packet.is_keyframe, is_shown=not packet.is_discard)
+        loss = self._loss_before(packet)
+        if loss and noted.is_key:
+            self._damage = self._damage or loss  # Only the frames that are shown before the key frame can suffer.
+        elif loss:
+            noted.damage = loss
+        if packet.is_corrupt:
+            noted.damage = DAMAGED
+        self._recent.append(noted)
+        self._unsettled.append(noted)
+
+    def _loss_before(self, packet: av.Packet) -> str | None:
+        if self._counter and self._counter.follows_a_loss(bytes(packet), is_key=packet.is_keyframe):
+            return _AFTER_DAMAGE
+        previous, self._last_tick = self._last_tick, packet.dts
+        if self._frame_step and previous is not None and packet.dts is not None:
+            return _AFTER_GAP if packet.dts - previous > 1.5 * self._frame_step else None
+        return None
+
+    def _send(self, packet: av.Packet) -> None:
+        newest = self._recent[-1]
+        # Frames come out in another order, with the timestamp of their packet. Real ones may be missing or repeat,
+        # so the packet's number stands in.
+        timestamp = packet.pts
+        packet.pts = newest.number if packet.size else None
+        try:
+            frames = self._stream.decode(packet)
+        except av.FFmpegError:
+            newest.damage, frames = DAMAGED, []
+        finally:
+            packet.pts = timestamp
+        newest.sample_aspect = self._container_aspect or self._stream.codec_context.sample_aspect_ratio
+        for frame in frames:
+            source = next((it for it in reversed(self._recent) if it.number == frame.pts), newest)
+            source.has_frame = True
+            source.is_key |= frame.key_frame
+            if frame.is_corrupt:
+                source.damage = DAMAGED
+            self._output.append((source, frame))
+
+    def _is_accounted_for(self, packet: _Packet) -> bool:
+        """Whether its frame has come out, or never will."""
+        if packet.has_frame or not packet.is_shown or len(self._unsettled) > _MOST_PACKETS_HELD_BACK:
+            return True
+        return any(packet.is_before(source) and packet.number < source.number for source, _ in self._output)
+
+    def _settle(self, packet: _Packet) -> None:
+        """Pass damage on, in the order of decoding."""
+        if packet.is_key:
+            self._last_key, self._damage_before_key, self._damage = packet, self._damage, None
+        # Frames that follow a key frame but are shown before it build on the frames before it too.
+        is_leading = self._last_key is not None and packet.is_before(self._last_key)
+        if is_leading and self._damage_before_key:
+            packet.damage = self._damage_before_key
+        elif packet.damage:
+            self._damage = _AFTER_GAP if packet.damage == _AFTER_GAP else _AFTER_DAMAGE
+        else:
+            packet.damage = self._damage
+        packet.is_settled = True
+        # A whole packet may have no frame of its own, such as a second field. A damaged one must be reported.
+        if packet.damage and packet.is_shown and not packet.has_frame:
+            later = (at for at, (it, _) in enumerate(self._output) if packet.is_before(it) or not it.is_settled)
+            self._output.insert(next(later, len(self._output)), (packet, None))
