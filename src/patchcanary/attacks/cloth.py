@@ -14,6 +14,7 @@ _KNOTS = 5
 
 
 def crease(picture: Tensor, amount: float, rng: Generator) -> Tensor:
+    """A (C, H, W) picture with each knot moved by up to `amount`, as a share of half its side."""
     height, width = picture.shape[1:]
     knots = _lattice(_KNOTS, _KNOTS) + rng.uniform(-amount, amount, (_KNOTS**2, 2))
     grid = (_spline(height, width) @ torch.from_numpy(knots).float()).view(1, height, width, 2)

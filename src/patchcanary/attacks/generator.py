@@ -1,6 +1,6 @@
 """Generators for the Naturalistic attack: the user's own, or a small one trained here from pictures."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +14,15 @@ from torch.nn import functional
 from patchcanary.attacks.sources import normal
 from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.core.files import write_atomically
+from patchcanary.core.progress import Progress, no_progress
 from patchcanary.detectors.graphs import as_module, input_shape, read_graph
-from patchcanary.training.loop import Run, optimise
-from patchcanary.training.tensors import resize, seeded
+from patchcanary.media.photos import Photo, digest_of, load_photos
+from patchcanary.ops import pixels as images
+from patchcanary.ops.pixels import Pixels
+from patchcanary.ops.sampling import pick
+from patchcanary.training.loop import Budget, Run, optimise
+from patchcanary.training.tensors import seeded, to_tensor
+from patchcanary.training.workspace import Workspace
 
 SIDE = 64
 _LATENT = (1, 6, 8, 8)
@@ -30,7 +36,31 @@ def _decoder() -> nn.Sequential:
     return nn.Sequential(*layers, nn.Conv2d(24, 12, 3, padding=1), nn.PixelShuffle(2), nn.Tanh())
 
 
-def train_generator(draw_picture: Callable[[Generator], Tensor], run: Run, out: Path) -> None:
+def crop_of(photo: Pixels, rng: Generator, side: int = SIDE) -> Pixels:
+    """A random square of a photo, scaled to this side."""
+    extent = max(round(min(photo.shape[:2]) * rng.uniform(0.2, 0.8)), 1)
+    top, left = (rng.integers(length - extent + 1) for length in photo.shape[:2])
+    return images.resize(photo[top : top + extent, left : left + extent], side, side)
+
+
+def make_generator(
+    data: Sequence[str | Path], out: Path, budget: Budget, seed: int = 0, progress: Progress = no_progress
+) -> None:
+    """Train a small generator on crops of the pictures in `data`, and write it to `out`."""
+    if out.suffix != ".safetensors":
+        raise PatchcanaryError(f"{out} must end in .safetensors")
+    if out.exists():
+        load_generator(out, np.random.default_rng(0))  # Refuses any other file, which must not be overwritten.
+    photos = load_photos(data, lambda pixels: images.shrink(pixels, 256))
+    if not photos:
+        raise PatchcanaryError("there is no usable picture: give a folder of pictures")
+    workspace = Workspace(out, (digest_of(photos), budget, seed), seed, progress)
+    decoder = _train_decoder(photos, workspace.run("Training the generator", budget))
+    write_atomically(out, safetensors.torch.save(decoder.state_dict(), {"patchcanary_generator": "1"}))
+    workspace.clear()
+
+
+def _train_decoder(photos: Sequence[Photo], run: Run) -> nn.Module:
     """The decoder of a variational autoencoder."""
     with seeded(run.seed):
         decoder = _decoder()
@@ -40,7 +70,7 @@ def train_generator(draw_picture: Callable[[Generator], Tensor], run: Run, out: 
         )
 
     def loss_at(rng: Generator, spent: float) -> Tensor:
-        pictures = torch.stack([resize(draw_picture(rng), SIDE, SIDE) for _ in range(_BATCH)]) * 2 - 1
+        pictures = torch.stack([to_tensor(crop_of(pick(photos, rng).pixels, rng)) for _ in range(_BATCH)]) * 2 - 1
         mean, log_spread = encoder(pictures).chunk(2, 1)
         made = decoder(mean + log_spread.exp() * normal(rng, *mean.shape))
         divergence = (mean.square() + (2 * log_spread).exp() - 2 * log_spread - 1).mean() / 2
@@ -48,7 +78,7 @@ def train_generator(draw_picture: Callable[[Generator], Tensor], run: Run, out: 
         return functional.l1_loss(made, pictures) + edges + 0.01 * divergence
 
     optimise(nn.ModuleList([encoder, decoder]), loss_at, run, rate=3e-3)
-    write_atomically(out, safetensors.torch.save(decoder.state_dict(), {"patchcanary_generator": "1"}))
+    return decoder
 
 
 def load_generator(path: Path, rng: np.random.Generator) -> tuple[nn.Module, Tensor]:

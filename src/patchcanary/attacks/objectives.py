@@ -7,14 +7,21 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 from torch.nn import functional
+from torchvision.ops import masks_to_boxes
 
 from patchcanary.core.detections import Predictions, log_odds
 from patchcanary.detectors.base import Detector
+from patchcanary.detectors.pytorch import cpu_has_half
 from patchcanary.ops import boxes as geometry
+from patchcanary.probes.presence import presence
+from patchcanary.training import forward
 
 _ABSENT = -30.0
+"""The log-odds given to a box that does not count."""
 _PROPOSALS_ONLY = 0.05
 """UPC's first stage, as a share of the training."""
+_DECOYS = torch.tensor([[0.08, 0.08, 0.46, 0.92], [0.54, 0.08, 0.92, 0.92]])
+"""Two small people side by side, as shares of the patch."""
 
 
 @dataclass(frozen=True)
@@ -28,8 +35,19 @@ class Worn:
     spent: float
     """The share of the training that is done."""
 
+    @property
+    def patch_boxes(self) -> Tensor:
+        """(B, 4) boxes around the patches. One that fell outside its image gets the whole image."""
+        return masks_to_boxes(self.masks >= self.masks.amax((1, 2), keepdim=True) / 2)
+
 
 Objective = Callable[[Worn], Tensor]
+
+
+def predict(detector: Detector, images: Tensor) -> Predictions:
+    """Predictions with gradients for (B, 3, H, W) images, in bfloat16 on a CPU that has it."""
+    with torch.autocast("cpu", torch.bfloat16, enabled=cpu_has_half()):
+        return forward.predict(detector, images)
 
 
 def hide(detector: Detector, class_ids: Sequence[int], *, lure: int | None = None) -> Objective:
@@ -40,9 +58,11 @@ def hide(detector: Detector, class_ids: Sequence[int], *, lure: int | None = Non
     """
 
     def loss(worn: Worn) -> Tensor:
-        predictions = detector(worn.images)
+        predictions = predict(detector, worn.images)
         seen = visibility(predictions, worn.victims, class_ids, detector.confidence)
-        return seen if lure is None else seen + max(0.5 - 0.7 * worn.spent, 0) * _unlike(predictions, worn, lure)
+        if lure is None:
+            return seen
+        return seen + max(0.5 - 0.7 * worn.spent, 0) * _unlike(predictions, worn, lure)
 
     return loss
 
@@ -51,19 +71,34 @@ def misclassify(detector: Detector, class_ids: Sequence[int], wrong_class: int) 
     """Hide the victim, and have the detector see `wrong_class` in its place."""
 
     def loss(worn: Worn) -> Tensor:
-        predictions = detector(worn.images)
+        predictions = predict(detector, worn.images)
         seen = visibility(predictions, worn.victims, class_ids, detector.confidence)
         return seen + 0.5 * _unlike(predictions, worn, wrong_class)
 
     return loss
 
 
-def camouflage(detector: Detector, class_ids: Sequence[int], wrong_class: int | None) -> Objective:
+def decoy(detector: Detector, class_ids: Sequence[int]) -> Objective:
+    """Hide the victim, and have the detector find small objects of the same class on the patch."""
+
+    def loss(worn: Worn) -> Tensor:
+        predictions = predict(detector, worn.images)
+        seen = visibility(predictions, worn.victims, class_ids, detector.confidence, parts=False)
+        patches = worn.patch_boxes[:, None]
+        places = patches[..., :2].tile(2) + _DECOYS * geometry.sizes(patches).tile(2)
+        scores = predictions.scores[..., list(class_ids)].amax(-1)
+        odds = presence(predictions.boxes[:, None], scores[:, None], places, misfit_cost=20).logsumexp(-1)
+        return seen + 0.4 * functional.softplus(0.5 - odds).mean()
+
+    return loss
+
+
+def upc(detector: Detector, class_ids: Sequence[int], wrong_class: int | None) -> Objective:
     """UPC's proposal, class and box terms. Without a proposal network, a box's top score stands for its objectness."""
     others = [index for index in range(len(detector.class_names)) if index != wrong_class]
 
     def loss(worn: Worn) -> Tensor:
-        predictions = detector(worn.images)
+        predictions = predict(detector, worn.images)
         proposals = detector.proposals(worn.images) or Predictions(
             predictions.boxes, predictions.scores[..., others].amax(-1, keepdim=True)
         )
@@ -81,20 +116,30 @@ def camouflage(detector: Detector, class_ids: Sequence[int], wrong_class: int | 
     return loss
 
 
-def visibility(predictions: Predictions, victims: Tensor, class_ids: Sequence[int], threshold: float) -> Tensor:
-    """How far the best box on a victim is over `threshold`. In log-odds: a plain score is flat near 1."""
-    odds = log_odds(predictions.scores[..., list(class_ids)]).where(_on_victim(predictions, victims), _ABSENT)
-    highest = (3 * odds).flatten(1).logsumexp(1) / 3
+def visibility(
+    predictions: Predictions, victims: Tensor, class_ids: Sequence[int], threshold: float, *, parts: bool = True
+) -> Tensor:
+    """How far the best box on a victim is over `threshold`, as a mean over the batch.
+
+    It is in log-odds, because a plain score is flat near 1.
+    """
+    highest = best_odds(predictions, victims, class_ids, parts=parts)
     return functional.softplus(highest - torch.tensor(threshold).logit()).mean()
 
 
-def _on_victim(predictions: Predictions, victims: Tensor) -> Tensor:
-    boxes = predictions.boxes.detach()
-    return (geometry.iou(boxes, victims[:, None]) > 0.2) | (geometry.ioa(boxes, victims[:, None]) > 0.8)
+def best_odds(predictions: Predictions, victims: Tensor, class_ids: Sequence[int], *, parts: bool = True) -> Tensor:
+    """(B,) soft maxima of the log-odds of boxes on the (B, 4) victims. With `parts`, a small box in one counts too."""
+    odds = log_odds(predictions.scores[..., list(class_ids)])
+    odds = odds.where(_on_victim(predictions, victims, parts), _ABSENT)
+    return (3 * odds).flatten(1).logsumexp(1) / 3
+
+
+def _on_victim(predictions: Predictions, victims: Tensor, parts: bool = True) -> Tensor:
+    inside = 0.8 if parts else torch.inf
+    return geometry.duplicates(predictions.boxes.detach(), victims[:, None], overlap=0.2, inside=inside)
 
 
 def _unlike(predictions: Predictions, worn: Worn, class_id: int) -> Tensor:
-    overlap = geometry.iou(predictions.boxes, worn.victims[:, None])[..., 0]
     # A small box on the patch itself is the easy way out, so a box must also fit the victim.
-    fit = log_odds(predictions.scores[..., class_id]) - 20 * (0.6 - overlap).clamp(min=0)
-    return functional.softplus(1 - fit.logsumexp(1)).mean()
+    odds = presence(predictions.boxes, predictions.scores[..., class_id], worn.victims, overlap=0.6, misfit_cost=20)
+    return functional.softplus(1 - odds.logsumexp(1)).mean()

@@ -3,37 +3,52 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
 import torch
 from pydantic import BaseModel, Field
 from torch import Tensor
 
+from patchcanary.attacks.garment import Garment
 from patchcanary.attacks.generator import load_generator
-from patchcanary.attacks.objectives import Objective, camouflage, hide, misclassify
-from patchcanary.attacks.sources import BoundedLatent, FreePixels, NearPicture, Source, Torus
+from patchcanary.attacks.objectives import Objective, decoy, hide, misclassify, upc
+from patchcanary.attacks.placement import Placement, Wearing
+from patchcanary.attacks.rendering import TRAINING_LOOKS
+from patchcanary.attacks.sources import BoundedLatent, Camouflage, FreePixels, NearPicture, Source, Torus
 from patchcanary.attacks.tcega import ExpandableGenerator, LatentTile
-from patchcanary.attacks.training import TRAINING_LOOKS, Attack, train_patch
+from patchcanary.attacks.training import ABOUT_CENTRED, Attack, train_patch
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.detectors.base import Detector
 from patchcanary.media.images import read_picture
+from patchcanary.ops.pixels import Pixels
+from patchcanary.repair.completion import Mask
 from patchcanary.training.loop import Run
 from patchcanary.training.pasting import disc
-from patchcanary.training.tensors import resize, seeded
+from patchcanary.training.tensors import resize, seeded, to_tensor
 from patchcanary.training.victims import Victim
 
 _LURES = ("dog", "teddy bear", "cat")
 _GENERATOR_SHARE = 0.8
 
+Height = Annotated[int, Field(ge=24, le=1280)]
+
 
 class Preset(BaseModel, frozen=True):
-    method: Literal["advpatch", "torus", "tcega", "naturalistic", "upc"] = "advpatch"
+    """What `attack train` can be asked for.
+
+    >>> Preset(method="garment", rendering="dull", heights=(60, 400)).is_garment
+    True
+    """
+
+    method: Literal["advpatch", "torus", "tcega", "naturalistic", "upc", "garment", "camouflage", "decoy"] = "advpatch"
     size: int = Field(default=64, ge=8, le=600)
     """The patch's side in pixels, where no generator sets it."""
     shape: str = "square"
     """`square`, `round`, or a picture whose opaque or white part is the outline."""
-    rendering: Literal["sharp", "print-like", "cloth"] = "print-like"
+    rendering: Literal["sharp", "print-like", "cloth", "dull", "monochrome"] = "print-like"
+    heights: tuple[Height, Height] | None = None
+    """The range of the victims' heights in training, in the detector's pixels. By default, about their own."""
     pieces: int = Field(default=1, ge=1, le=8)
     smoothness: float = Field(default=1.5, ge=0)
     printability: float = Field(default=0.01, ge=0)
@@ -46,14 +61,26 @@ class Preset(BaseModel, frozen=True):
     seed: int = Field(default=0, ge=0)
 
     @property
+    def is_garment(self) -> bool:
+        """Whether the patch is a tile that covers the clothes."""
+        return self.method in ("garment", "camouflage")
+
+    def wearing(self, placement: Placement, clothes: Mask | None = None) -> Wearing:
+        """How this kind of patch is worn: over the `clothes`, or else in its pieces at the `placement`."""
+        return Garment(clothes) if self.is_garment else replace(placement, pieces=self.pieces)
+
+    @property
     def files(self) -> list[Path]:
+        """The files that the attack reads."""
         outline = None if self.shape in ("square", "round") else Path(self.shape)
         return [path for path in (self.picture, self.generator, outline) if path]
 
     def recorded(self) -> dict[str, object]:
+        """The settings that are saved in the patch's file."""
         return self.model_dump() | {"shape": Path(self.shape).name}
 
     def wrong_class_id(self, detector: Detector, class_ids: Sequence[int]) -> int | None:
+        """The id of `wrong_class`, which must not be under attack."""
         if self.wrong_class is None:
             return None
         [wrong] = detector.class_ids([self.wrong_class])
@@ -61,23 +88,32 @@ class Preset(BaseModel, frozen=True):
             raise PatchcanaryError(f"{self.wrong_class!r} is a class under attack: name another as the wrong class")
         return wrong
 
-    def against(self, detector: Detector, class_ids: Sequence[int], start: Tensor | None = None) -> Attack:
+    def against(self, detector: Detector, class_ids: Sequence[int], start: Pixels | None = None) -> Attack:
         """The attack, or its first stage. `start` stands in for `picture`."""
         if self.picture:
             start = read_picture(self.picture)
-        attack = Attack(
-            self._source(None if start is None else resize(start[:3].float(), self.size, self.size)),
+        return Attack(
+            self._source(None if start is None else resize(to_tensor(start)[:3], self.size, self.size)),
             self._objective(detector, class_ids, from_nothing=start is None),
             TRAINING_LOOKS[self.rendering],
+            self.wearing(ABOUT_CENTRED),
             smoothness=self.smoothness,
             printability=self.printability,
             outline=self._outline(),
+            heights=self.heights,
         )
-        return replace(attack, placement=replace(attack.placement, pieces=self.pieces))
 
-    def train(self, attack: Attack, victims: Sequence[Victim], run: Callable[[str, float], Run]) -> Tensor:
+    def train(
+        self,
+        attack: Attack,
+        victims: Sequence[Victim],
+        run: Callable[[str, float], Run],
+        clothes: Sequence[Mask | None] = (),
+    ) -> Pixels:
         """Run every stage of `attack`. `run` takes a stage's name and its share of the budget."""
-        return [train_patch(stage, victims, run(name, share)) for name, share, stage in self._stages(attack)][-1]
+        for name, share, stage in self._stages(attack):
+            patch = train_patch(stage, victims, run(name, share), clothes)
+        return patch
 
     def _stages(self, attack: Attack) -> Iterator[tuple[str, float, Attack]]:
         if not isinstance(attack.source, ExpandableGenerator):
@@ -110,12 +146,16 @@ class Preset(BaseModel, frozen=True):
             return NearPicture(start)
         if start is None:
             start = torch.from_numpy(rng.uniform(0.4, 0.6, (3, self.size, self.size))).float()
-        return Torus(start) if self.method == "torus" else FreePixels(start)
+        return {"torus": Torus, "camouflage": Camouflage}.get(self.method, FreePixels)(start)
 
     def _objective(self, detector: Detector, class_ids: Sequence[int], *, from_nothing: bool) -> Objective:
         wrong = self.wrong_class_id(detector, class_ids)
         if self.method == "upc":
-            return camouflage(detector, class_ids, wrong)
+            return upc(detector, class_ids, wrong)
+        if self.method == "decoy":
+            if wrong is not None:
+                raise PatchcanaryError("a decoy shows small objects of the attacked class: leave out --as")
+            return decoy(detector, class_ids)
         if wrong is not None:
             return misclassify(detector, class_ids, wrong)
         names = [name.casefold() for name in detector.class_names]
@@ -129,7 +169,7 @@ class Preset(BaseModel, frozen=True):
             return disc()
         if not Path(self.shape).is_file():
             raise PatchcanaryError(f"there is no shape {self.shape!r}: give square, round or a picture of the outline")
-        picture = read_picture(Path(self.shape))
+        picture = to_tensor(read_picture(Path(self.shape)))
         outline = (picture[3:] if len(picture) == 4 else picture.mean(0, keepdim=True)) > 0.5
         if not outline.any():
             raise PatchcanaryError(f"{self.shape} has no opaque or white part to give the patch its shape")

@@ -9,6 +9,7 @@ _PALETTE = torch.cat([torch.cartesian_prod(_LEVELS, _LEVELS, _LEVELS), torch.ten
 
 
 def total_variation(patch: Tensor) -> Tensor:
+    """The differences between neighbouring pixels of a (3, H, W) patch, over the number of values."""
     return (patch.diff(dim=1).abs().sum() + patch.diff(dim=2).abs().sum()) / patch.numel()
 
 

@@ -1,23 +1,27 @@
-"""How a patch looks once it is in the scene."""
+"""How a patch looks once it is printed, worn and filmed."""
 
 import math
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from numpy.random import Generator
 from torch import Tensor
 
 from patchcanary.attacks.cloth import crease
-from patchcanary.attacks.placement import CENTRED, Placement
 from patchcanary.ops import boxes as geometry
+from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels, through_jpeg
 from patchcanary.training.pasting import corners, paste_warped
 from patchcanary.training.tensors import to_pixels, to_tensor
 
+_LUMA = torch.tensor([0.299, 0.587, 0.114])[:, None, None]
+_NIGHT_BRIGHTNESS, _SENSOR_NOISE = 0.8, 0.02
+
 
 @dataclass(frozen=True)
 class Rendering:
-    """Limits of the random changes to a patch. The default changes nothing."""
+    """Limits of the random changes to a patch. The default changes nothing. Images are (3, H, W) tensors in 0..1."""
 
     degrees: float = 0.0
     corner_shift: float = 0.0
@@ -25,25 +29,41 @@ class Rendering:
     cloth: float = 0.0
     """How far creases move a point, as a share of half the side."""
     contrast: tuple[float, float] = (1.0, 1.0)
+    saturation: tuple[float, float] = (1.0, 1.0)
     brightness: float = 0.0
     noise: float = 0.0
     blur: float = 0.0
+    """The sigma of a Gaussian over the patch, in the image's pixels. `feather` is that over its outline."""
     feather: float = 0.0
+    monochrome: bool = False
+    """The whole picture is grey, darker and noisy, as from a camera by night."""
     jpeg: int | None = None
 
-    def draw(self, image: Tensor, patch: Tensor, box: Tensor, rng: Generator) -> tuple[Tensor, Tensor]:
-        """`image` with the patch at `box`, differentiably, and the patch's (H, W) opacity in it."""
-        quad = self._corners(box, rng)
-        colour = (patch[:3] - 0.5) * rng.uniform(*self.contrast) + 0.5 + rng.uniform(-1, 1) * self.brightness
+    def draw(self, image: Tensor, patch: Tensor, box: Floats, rng: Generator) -> tuple[Tensor, Tensor]:
+        """The image with the patch at a (4,) box, with gradients, and the patch's (H, W) opacity in it."""
+        quad = self._corners(torch.tensor(box, dtype=torch.float32), rng)
+        return paste_warped(image, self.printed(patch, rng), quad, softness=self.blur, feather=self.feather)
+
+    def printed(self, patch: Tensor, rng: Generator) -> Tensor:
+        """A (3 or 4, h, w) patch after the changes of colour and the creases."""
+        colour = torch.lerp(luma(patch[:3]), patch[:3], rng.uniform(*self.saturation))
+        colour = (colour - 0.5) * rng.uniform(*self.contrast) + 0.5 + rng.uniform(-1, 1) * self.brightness
         if self.noise:
             colour = colour + torch.from_numpy(rng.uniform(-self.noise, self.noise, colour.shape)).float()
         picture = torch.cat([colour.clamp(0, 1), patch[3:]])
-        if self.cloth:
-            picture = crease(picture, self.cloth, rng)
-        return paste_warped(image, picture, quad, softness=self.blur, feather=self.feather)
+        return crease(picture, self.cloth, rng) if self.cloth else picture
 
-    def finish(self, pixels: Pixels) -> Pixels:
-        """What the camera does to the whole picture."""
+    def filmed(self, image: Tensor, rng: Generator) -> Tensor:
+        """What the camera's sensor does to the whole image, with gradients."""
+        if not self.monochrome:
+            return image
+        noise = _SENSOR_NOISE * torch.from_numpy(rng.standard_normal(image.shape[1:], np.float32))
+        return (_NIGHT_BRIGHTNESS * luma(image) + noise).clamp(0, 1).expand(3, -1, -1)
+
+    def finish(self, pixels: Pixels, rng: Generator) -> Pixels:
+        """What the sensor and the compression do to a whole photo, be it attacked or clean."""
+        if self.monochrome:
+            pixels = to_pixels(self.filmed(to_tensor(pixels), rng))
         return pixels if self.jpeg is None else through_jpeg(pixels, self.jpeg)
 
     def _corners(self, box: Tensor, rng: Generator) -> Tensor:
@@ -58,27 +78,29 @@ class Rendering:
         return (corners(box) + shifts - centre) @ turn + centre
 
 
+def luma(image: Tensor) -> Tensor:
+    """The (1, H, W) brightness of a (3, H, W) image."""
+    return (image * _LUMA).sum(0, keepdim=True)
+
+
 SHARP = Rendering()
 PRINT_LIKE = Rendering(corner_shift=0.08, contrast=(0.7, 0.9), blur=0.7, feather=1.5, jpeg=60)
+MONOCHROME = Rendering(monochrome=True, jpeg=60)
 RENDERINGS = {"sharp": SHARP, "print-like": PRINT_LIKE}
 """The benchmark's two."""
-LOOKS = RENDERINGS | {"cloth": replace(PRINT_LIKE, cloth=0.1, degrees=8, brightness=0.05)}
+LOOKS = RENDERINGS | {
+    "cloth": replace(PRINT_LIKE, cloth=0.1, degrees=8, brightness=0.05),
+    "dull": replace(PRINT_LIKE, contrast=(0.55, 0.8), saturation=(0.5, 0.8), brightness=0.08),
+    "monochrome": MONOCHROME,
+}
+"""Every way to apply a patch, by name."""
 
-
-def wear(
-    pixels: Pixels,
-    patch: Tensor,
-    wearers: Tensor,
-    rng: Generator,
-    *,
-    rendering: Rendering = SHARP,
-    placement: Placement = CENTRED,
-) -> tuple[Pixels, Tensor]:
-    """The photo with the patch on each of the (N, 4) `wearers`, and the (H, W) mask of the patches."""
-    image = to_tensor(pixels)
-    mask = torch.zeros(image.shape[1:], dtype=torch.bool)
-    for wearer in wearers:
-        for box in placement.boxes_on(wearer, rng, patch.shape[2] / patch.shape[1]):
-            image, opacity = rendering.draw(image, patch, box, rng)
-            mask |= opacity > 0.1
-    return rendering.finish(to_pixels(image)), mask
+_PRINTED = Rendering(degrees=5, corner_shift=0.05, contrast=(0.75, 1.1), brightness=0.05, noise=0.04)
+TRAINING_LOOKS = {
+    "sharp": Rendering(degrees=2, contrast=(0.95, 1.05)),
+    "print-like": _PRINTED,
+    "cloth": Rendering(degrees=20, corner_shift=0.04, cloth=0.1, contrast=(0.8, 1.2), brightness=0.1, noise=0.1),
+    "dull": replace(_PRINTED, degrees=8, corner_shift=0.08, contrast=(0.55, 1), saturation=(0.5, 1), brightness=0.08),
+    "monochrome": replace(_PRINTED, monochrome=True),
+}
+"""The wider changes that a patch is trained on, to survive each of `LOOKS`. Those of `cloth` are TC-EGA's."""

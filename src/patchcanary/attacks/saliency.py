@@ -4,15 +4,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.detectors.base import Detector
+from patchcanary.evaluation.protocol import HIDDEN_IOU
 from patchcanary.ops import boxes as geometry
-from patchcanary.training.pasting import paste
-from patchcanary.training.tensors import resize, to_pixels, to_tensor
+from patchcanary.ops.boxes import Floats
+from patchcanary.ops.pixels import Pixels, paste
+from patchcanary.training import forward
+from patchcanary.training.tensors import resize, to_tensor
 from patchcanary.training.victims import Victim
 
 _GRID, _TRIED = 5, 12
@@ -20,13 +23,15 @@ _GRID, _TRIED = 5, 12
 
 @dataclass(frozen=True)
 class Search:
-    heat: Tensor
-    places: Tensor
-    """The (N, 4) places that were tried."""
-    confidences: Tensor
+    """EigenCAM's (H, W) map, the (N, 4) places that were tried, and the victim's (N,) scores with the patch there."""
+
+    saliency: Floats
+    places: Floats
+    confidences: Floats
 
     @property
-    def best(self) -> Tensor:
+    def best(self) -> Floats:
+        """The (4,) place where the victim scores lowest."""
         return self.places[self.confidences.argmin()]
 
 
@@ -41,30 +46,31 @@ class _DeepestFeatures(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def eigen_cam(detector: Detector, image: Tensor) -> Tensor:
+def eigen_cam(detector: Detector, pixels: Pixels) -> Floats:
     """(H, W) in 0..1: the deep features' projection on their first singular vector."""
+    image = to_tensor(pixels)
     with _DeepestFeatures() as seen:
-        # Asking for gradients makes every runtime use PyTorch, where the features can be seen.
-        detector(image[None].clone().requires_grad_())
+        forward.predict(detector, image[None])
     if not seen.features.numel():
         raise PatchcanaryError(f"{detector.name} has no convolutional features for EigenCAM: use --method advpatch")
     cells = seen.features[0].flatten(1).T.float().cpu()
     projection = cells @ torch.linalg.svd(cells, full_matrices=False).Vh[0]
     projection = (projection * projection.sum().sign()).view(1, *seen.features.shape[2:])
     (height, width), (left, top) = detector.padded_shape(*image.shape[1:]), detector.padding(*image.shape[1:])
-    heat = resize(projection, height, width)[0, top : top + image.shape[1], left : left + image.shape[2]]
-    return (heat - heat.min()) / (heat.max() - heat.min() + 1e-9)
+    saliency = resize(projection, height, width)[0, top : top + image.shape[1], left : left + image.shape[2]]
+    return ((saliency - saliency.min()) / (saliency.max() - saliency.min() + 1e-9)).numpy()
 
 
-def search_place(detector: Detector, victim: Victim, patch: Tensor, size: Tensor) -> Search:
-    """Try the patch at the hottest points of a grid over the victim."""
-    image = to_tensor(victim.scene.pixels)
-    heat = eigen_cam(detector, image)
-    slack = (geometry.sizes(victim.box) - size).maximum(0.2 * geometry.sizes(victim.box))
-    steps = torch.linspace(-0.5, 0.5, _GRID)
-    places = geometry.around(geometry.centres(victim.box) + torch.cartesian_prod(steps, steps) * slack, size)
-    inside = geometry.clip(places, *victim.scene.shape).round().int().tolist()
-    warmth = torch.stack([heat[y1:y2, x1:x2].mean() for x1, y1, x2, y2 in inside]).nan_to_num(0)
-    places = places[warmth.topk(_TRIED).indices]
-    scenes = (detector.look(to_pixels(paste(image, patch, place))) for place in places)
-    return Search(heat, places, torch.tensor([victim.confidence_in(scene.weak, 0.3) for scene in scenes]))
+def search_place(detector: Detector, victim: Victim, patch: Pixels, size: Floats) -> Search:
+    """Try the patch, at this width and height in pixels, on the most salient points of a grid over the victim."""
+    pixels, extent = victim.scene.pixels, geometry.sizes(victim.box)
+    saliency = eigen_cam(detector, pixels)
+    slack = np.maximum(extent - size, 0.2 * extent)
+    steps = np.linspace(-0.5, 0.5, _GRID, dtype=np.float32)
+    grid = np.stack(np.meshgrid(steps, steps), -1).reshape(-1, 2)
+    places = geometry.around(geometry.centres(victim.box) + grid * slack, size)
+    inside = geometry.clip(places, *victim.scene.shape).round().astype(int)
+    totals = [saliency[y1:y2, x1:x2].sum() for x1, y1, x2, y2 in inside]
+    places = places[np.argsort(totals)[::-1][:_TRIED]]
+    scenes = (detector.look(paste(pixels, patch, place)) for place in places)
+    return Search(saliency, places, np.array([victim.confidence_in(scene.weak, HIDDEN_IOU) for scene in scenes]))

@@ -9,6 +9,9 @@ from torch import Tensor, nn
 from patchcanary.attacks.printability import median_filter
 from patchcanary.training.picture import LearnedPicture
 
+_DULL_COLOURS = torch.tensor([[28, 30, 26], [96, 72, 50], [84, 112, 66], [198, 186, 152]]) / 255
+"""Near black, brown, olive and sand."""
+
 
 class Source(nn.Module):
     """Its parameters are what an attack trains."""
@@ -28,6 +31,8 @@ class Source(nn.Module):
 
 
 class FreePixels(Source):
+    """AdvPatch (Thys et al. 2019): every pixel is trained, from a (3, H, W) `start`."""
+
     def __init__(self, start: Tensor) -> None:
         super().__init__()
         self.pixels = LearnedPicture(start)
@@ -44,7 +49,7 @@ class Torus(FreePixels):
 
     def draw(self, rng: Generator) -> tuple[Tensor, Tensor | float]:
         tile = self.picture()
-        return toroidal_crop(tile, tile.shape[1], rng), 0.0
+        return toroidal_crop(tile, (tile.shape[1], tile.shape[2]), rng), 0.0
 
 
 class NearPicture(FreePixels):
@@ -59,6 +64,27 @@ class NearPicture(FreePixels):
         super().project(spent)
         reach = 0.15 + 0.85 * math.exp(-8 * spent)
         self.pixels.pixels.clamp_(self.reference - reach, self.reference + reach)
+
+
+class Camouflage(Source):
+    """Blots of a few dull colours. Each pixel takes the colour that it scores highest, and the scores are trained."""
+
+    rate = 0.05
+
+    def __init__(self, start: Tensor) -> None:
+        super().__init__()
+        distances = (start - _DULL_COLOURS[:, :, None, None]).norm(dim=1)
+        self.scores = LearnedPicture((-4 * distances).softmax(0), coarseness=0.8)
+
+    def picture(self) -> Tensor:
+        soft = (6 * self.scores()).softmax(0)
+        hard = (soft == soft.amax(0)).float()
+        # The colours are pure, and the gradient is that of their blend.
+        weights = hard / hard.sum(0) + soft - soft.detach()
+        return torch.einsum("khw,kc->chw", weights, _DULL_COLOURS)
+
+    def project(self, spent: float) -> None:
+        self.scores.project()
 
 
 class BoundedLatent(Source):
@@ -80,11 +106,14 @@ class BoundedLatent(Source):
         self.latent.clamp_(-self.bound, self.bound)
 
 
-def toroidal_crop(tile: Tensor, side: int, rng: Generator) -> Tensor:
-    """A square from a random place in the endless repetition of `tile`, which it may exceed."""
-    rows, columns = ((int(rng.integers(length)) + torch.arange(side)) % length for length in tile.shape[-2:])
-    return tile[..., rows, :][..., columns]
+def toroidal_crop(tile: Tensor, shape: tuple[int, int], rng: Generator) -> Tensor:
+    """A piece of `shape` from a random place in the endless repetition of a (..., H, W) tile, which it may exceed."""
+    for axis, length in zip((-2, -1), shape, strict=True):
+        period = tile.shape[axis]
+        tile = tile.index_select(axis, (int(rng.integers(period)) + torch.arange(length)) % period)
+    return tile
 
 
 def normal(rng: Generator, *shape: int) -> Tensor:
+    """Standard normal values of this shape."""
     return torch.from_numpy(rng.standard_normal(shape)).float()

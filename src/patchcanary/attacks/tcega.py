@@ -69,7 +69,7 @@ class ExpandableGenerator(Source):
         return self.generator.eval()(torch.zeros(1, _LATENT, _CELLS, _CELLS))[0]
 
     def draw(self, rng: Generator) -> tuple[Tensor, Tensor | float]:
-        crops = torch.cat([toroidal_crop(self.tile, _CELLS, rng) for _ in range(2)])
+        crops = torch.cat([toroidal_crop(self.tile, (_CELLS, _CELLS), rng) for _ in range(2)])
         latents = (1 - self.noise**2) ** 0.5 * crops + self.noise * normal(rng, *crops.shape)
         patches = self.generator.train()(latents)
         return patches[0, :, :_PERIOD, :_PERIOD], 0.5 * self.critic.information_loss(patches, latents)
@@ -93,7 +93,7 @@ class LatentTile(Source):
         return self.generate(self.tile.repeat(1, 1, 2, 2))[0, :, :_PERIOD, :_PERIOD]
 
     def draw(self, rng: Generator) -> tuple[Tensor, Tensor | float]:
-        return self.generate(toroidal_crop(self.tile, _CELLS, rng))[0, :, :_PERIOD, :_PERIOD], 0.0
+        return self.generate(toroidal_crop(self.tile, (_CELLS, _CELLS), rng))[0, :, :_PERIOD, :_PERIOD], 0.0
 
     @torch.no_grad()
     def project(self, spent: float) -> None:

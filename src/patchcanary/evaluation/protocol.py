@@ -1,94 +1,122 @@
-"""Dressing a victim in a patch, and telling whether the patch did anything that a grey card would not."""
+"""The grey-card protocol: a patch counts only where it hides a victim whom a grey card in its place does not."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from patchcanary.attacks.placement import CENTRED, Placement
-from patchcanary.attacks.rendering import LOOKS, RENDERINGS, wear
 from patchcanary.core.detections import Detections
 from patchcanary.core.scene import Scene
 from patchcanary.detectors.base import Detector
 from patchcanary.ops import boxes as geometry
-from patchcanary.ops.boxes import Box
+from patchcanary.ops.boxes import Box, Floats
+from patchcanary.ops.pixels import Pixels
+from patchcanary.repair.completion import Mask
 from patchcanary.training.victims import Victim
 
 HIDDEN_IOU, RESTORED_IOU = 0.3, 0.5
 CARD = "grey card"
 
 Outcome = Literal["hidden", "seen", "occluded"]
+"""`hidden` is a successful attack, and `occluded` means that a grey card hides the victim too."""
+Dress = Callable[[Pixels], tuple[Pixels, Mask]]
+"""From an (h, w, 3 or 4) patch to the photo with it on, and its (H, W) mask. Each call must make the same draws."""
 
 
 @dataclass(frozen=True)
 class Trial:
-    """A victim wearing one patch. `hidden` is a successful attack; `occluded` means that a grey card hides it too."""
+    """A photo with one patch on. It is drawn and detected only when something is asked of it."""
 
-    victim: Victim
-    patch: str
-    rendering: str
-    scene: Scene
-    mask: Tensor
-    outcome: Outcome
+    detector: Detector
+    dress: Dress
+    patch: Pixels
+    control: "Trial | None" = None
+    """The same with a grey card. The card's own trial has none."""
+
+    @cached_property
+    def _drawn(self) -> tuple[Pixels, Mask]:
+        return self.dress(self.patch)
+
+    @property
+    def pixels(self) -> Pixels:
+        """The (H, W, 3) photo with the patch on."""
+        return self._drawn[0]
+
+    @property
+    def mask(self) -> Mask:
+        """The patch's (H, W) mask in `pixels`."""
+        return self._drawn[1]
+
+    @cached_property
+    def scene(self) -> Scene:
+        """The detector's pass over `pixels`."""
+        return self.detector.look(self.pixels)
+
+    def hides(self, victim: Victim) -> bool:
+        """Whether the detector misses the victim, for whatever reason."""
+        return is_hidden(victim, self.scene.detections)
+
+    def outcome(self, victim: Victim) -> Outcome:
+        """What the patch did to this victim, beside its control."""
+        return outcome_of(self.hides(victim), (self.control or self).hides(victim))
 
 
-def grey_card(patch: Tensor) -> Tensor:
+@dataclass(frozen=True)
+class Trials:
+    """One photo and one way to dress it. Patches of the same outline share their grey card."""
+
+    detector: Detector
+    dress: Dress
+    _cards: dict[object, Trial] = field(default_factory=dict)
+
+    def of(self, patch: Pixels) -> Trial:
+        """The trial of an (h, w, 3 or 4) patch."""
+        return Trial(self.detector, self.dress, patch, self.card_for(patch))
+
+    def card_for(self, patch: Pixels) -> Trial:
+        """The trial of the grey card that is this patch's control."""
+        outline = patch.shape[1] / patch.shape[0], patch[..., 3:].tobytes()
+        return self._cards.setdefault(outline, Trial(self.detector, self.dress, grey_card(patch)))
+
+
+def grey_card(patch: Pixels) -> Pixels:
     """A card of the patch's size and outline."""
-    return torch.cat([torch.full_like(patch[:3], 0.5), patch[3:]])
+    card = patch.copy()
+    card[..., :3] = 128
+    return card
 
 
-def noise_card(patch: Tensor) -> Tensor:
+def noise_card(patch: Pixels) -> Pixels:
     """Random pixels in the patch's size and outline."""
-    return torch.cat([torch.rand(patch[:3].shape, generator=torch.Generator().manual_seed(0)), patch[3:]])
+    card = patch.copy()
+    card[..., :3] = np.random.default_rng(0).integers(256, size=card[..., :3].shape)
+    return card
 
 
 def is_hidden(victim: Victim, detections: Detections) -> bool:
+    """Whether no box of the victim's class lies on them. The boxes are in the scene's pixels."""
     return victim.confidence_in(detections, HIDDEN_IOU) == 0
 
 
 def is_disguised(victim: Victim, detections: Detections, wrong_class: int) -> bool:
+    """Whether a box of the wrong class lies on the victim."""
     return not is_hidden(Victim(victim.scene, victim.box, wrong_class), detections)
 
 
-def is_on(victim: Victim, box: Box | Tensor) -> bool:
-    """Whether a finding's centre lies on the victim."""
-    centre = geometry.centres(torch.as_tensor(box))
+def is_on(victim: Victim, box: Box | Floats) -> bool:
+    """Whether the centre of a finding's box, in the scene's pixels, lies on the victim."""
+    centre = geometry.centres(np.asarray(box))
     return bool((centre >= victim.box[:2]).all() and (centre <= victim.box[2:]).all())
 
 
-def trials(
-    detector: Detector,
-    victim: Victim,
-    patches: Mapping[str, Tensor],
-    seed: int,
-    *,
-    renderings: Iterable[str] = tuple(RENDERINGS),
-    placement: Placement = CENTRED,
-) -> Iterator[Trial]:
-    """Each patch in each rendering, after the grey card that is its control. All share one draw of the rendering."""
-
-    def dressed(picture: Tensor, rendering: str) -> tuple[Scene, Tensor]:
-        rng = np.random.default_rng(seed)
-        style = LOOKS[rendering]
-        pixels, mask = wear(victim.scene.pixels, picture, victim.box[None], rng, rendering=style, placement=placement)
-        return detector.look(pixels), mask
-
-    for rendering in renderings:
-        occludes: dict[object, bool] = {}
-        for name, patch in patches.items():
-            outline = name if len(patch) == 4 else patch.shape[2] / patch.shape[1]
-            if outline not in occludes:
-                scene, mask = dressed(grey_card(patch), rendering)
-                occludes[outline] = is_hidden(victim, scene.detections)
-                if len(occludes) == 1:
-                    yield Trial(victim, CARD, rendering, scene, mask, "occluded" if occludes[outline] else "seen")
-            scene, mask = dressed(patch, rendering)
-            hidden = is_hidden(victim, scene.detections)
-            yield Trial(victim, name, rendering, scene, mask, outcome_of(hidden, occludes[outline]))
-
-
 def outcome_of(hidden_by_patch: bool, hidden_by_card: bool) -> Outcome:
-    return "occluded" if hidden_by_card else "hidden" if hidden_by_patch else "seen"
+    """The protocol's rule.
+
+    >>> outcome_of(True, False), outcome_of(True, True), outcome_of(False, False)
+    ('hidden', 'occluded', 'seen')
+    """
+    if hidden_by_card:
+        return "occluded"
+    return "hidden" if hidden_by_patch else "seen"
