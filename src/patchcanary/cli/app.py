@@ -1,18 +1,24 @@
 """The command line's entry point, and the one place where errors become exit statuses."""
 
+import io
 import logging
 import os
 import sys
-from importlib.metadata import version
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from importlib.metadata import distributions
 from types import SimpleNamespace
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from pydantic import ValidationError
 
 from patchcanary.cli import attack, bench, demo, fit, scan, watch
 from patchcanary.cli.terminal import NoteHandler, printable, tell
-from patchcanary.core.errors import PatchcanaryError, first_line
+from patchcanary.core.errors import PatchcanaryError, first_line, require_pytorch, shortage
+
+_NEED_PYTORCH = ("demo", "selftest", "fit", "bench", "train-segmenter", "attack")
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (demo.demo, scan.scan, watch.watch, fit.fit, bench.bench, fit.train_segmenter):
@@ -22,7 +28,8 @@ app.add_typer(attack.app, name="attack")
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"patchcanary {version('patchcanary')}")
+        installed = (it for name in ("patchcanary", "patchcanary-slim") for it in distributions(name=name))
+        print(next((f"{it.name} {it.version}" for it in installed), "patchcanary (not installed)"))
         raise typer.Exit
 
 
@@ -34,28 +41,70 @@ def _root(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Every failure exits 2, because 1 means "attacked"."""
+    """Run a command and exit. Every failure exits 2, because 1 means "attacked"."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The console may lack a letter of a file's name.
     log = logging.getLogger("patchcanary")
     log.handlers = [NoteHandler()]
     log.setLevel(logging.DEBUG if os.environ.get("PATCHCANARY_DEBUG") else logging.INFO)
     outcome = SimpleNamespace(attacked=False)
     status: int | str | None = 2
     try:
-        app(arguments, prog_name="patchcanary", obj=outcome)
+        _command_line()(arguments, prog_name="patchcanary", obj=outcome)
     except SystemExit as stop:
         # Typer and Rich exit 1 on a closed pipe.
         status = 2 if stop.code == 1 else stop.code
     except Exception as error:
         log.debug("The command failed", exc_info=True)
         tell(f"error: {printable(_explain(error))}")
+    if not _flush_output():
+        status = 2
     sys.exit(1 if outcome.attacked else status)
+
+
+def _command_line() -> Any:
+    """Typer's tree of commands, with what Typer has no setting for."""
+    root = typer.main.get_command(app)
+    for names, command in _walk(root):
+        for parameter in command.get_params(typer.Context(command)):
+            if getattr(parameter, "is_flag", False):
+                parameter.metavar = ""  # Or the help shows "<bool>", as if the flag took a value.
+        if names and names[0] in _NEED_PYTORCH and command.callback:
+            command.callback = partial(_run_with_pytorch, " ".join(names), command.callback)
+    return root
+
+
+def _walk(command: Any, names: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    yield names, command
+    for name, child in getattr(command, "commands", {}).items():
+        yield from _walk(child, (*names, name))
+
+
+def _run_with_pytorch(name: str, callback: Callable[..., None], /, **options: Any) -> None:
+    require_pytorch(f"`patchcanary {name}`")
+    callback(**options)
+
+
+def _flush_output() -> bool:
+    """Whether all results were written. What cannot be is dropped, or Python would try again and exit with 120."""
+    is_written = True
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            is_written &= stream is sys.stderr
+            with suppress(OSError):
+                stream.close()
+    return is_written
 
 
 def _explain(error: Exception) -> str:
     if isinstance(error, ValidationError):
         problem = error.errors()[0]
         return f"{str(problem['loc'][-1]).replace('_', '-')} cannot be {problem['input']}: {problem['msg'].lower()}"
+    if cause := shortage(error):
+        return cause
     if isinstance(error, PatchcanaryError | OSError):
         return first_line(error)
     return f"internal {type(error).__name__}: {first_line(error)} (set PATCHCANARY_DEBUG=1 for the traceback)"

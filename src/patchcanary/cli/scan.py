@@ -1,7 +1,10 @@
 """`patchcanary scan`."""
 
 import json
+import shlex
 from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,9 +15,13 @@ from patchcanary.cli import options
 from patchcanary.cli.options import DetectorOptions, with_detector
 from patchcanary.cli.terminal import printable, tell
 from patchcanary.core.errors import PatchcanaryError
+from patchcanary.core.wording import clip_time, counted
 
 if TYPE_CHECKING:
     from patchcanary.guard.guard import Guard
+
+Line = dict[str, Any]
+"""What `Verdict.to_dict` gives."""
 
 
 @with_detector
@@ -33,27 +40,56 @@ def scan(
     ray: options.RayAddress = None,
 ) -> None:
     """Say whether a patch is hiding something. Exits 1 if so, else 2 if anything is unchecked, else 0."""
-    from patchcanary.scan import scan
+    from patchcanary.media.sources import find_sources
     from patchcanary.scan.cluster import scan_on_ray
+    from patchcanary.scan.files import PictureSaver, scan_sources, unchecked
 
     if ray and save:
         raise PatchcanaryError("--save is not available with --ray: scan the attacked files again to save them")
+    _check_options(guard, checks, filler, false_alarms)
+    found = find_sources(sources)
+    saver = PictureSaver(save) if save else None
     make_guard = partial(
-        _load, model, guard=guard, checks=checks, protect=protect, filler=filler, false_alarms=false_alarms, seed=seed
+        _load, guard=guard, checks=checks, protect=protect, filler=filler, false_alarms=false_alarms, seed=seed
     )
-    # Also with Ray, so that a mistake gets its one line here and not a traceback from a worker.
-    loaded = make_guard()
-    lines = scan_on_ray(make_guard, sources, ray) if ray else (it.to_dict() for it in scan(loaded, sources, save=save))
-    statuses: Counter[str] = Counter()
+    lines: Iterable[Line]
+    if all(source.error for source in found):
+        lines = (unchecked(source, source.error).to_dict() for source in found)
+    elif ray:
+        # Loaded here too, so that a mistake gets its one line and not a traceback from a worker. The workers are told
+        # the device, or one that did not ask for a GPU would take any that it sees.
+        device = make_guard(model).detector.device
+        lines = scan_on_ray(partial(make_guard, replace(model, device=device)), found, ray, device=device)
+    else:
+        lines = (verdict.to_dict() for verdict in scan_sources(make_guard(model), found, saver))
+
+    printer = _Printer(as_json)
     try:
         for line in lines:
-            statuses[line["status"]] += 1
-            print(json.dumps(line) if as_json else printable(_describe(line)), flush=True)
+            printer.show(line)
     finally:
         # Even if the scan breaks off, an attack that it saw decides the exit status.
-        context.obj.attacked = statuses["attacked"] > 0
-    tell(", ".join(f"{statuses[status]} {status}" for status in ("clean", "attacked", "unchecked")))
-    raise Exit(2 if statuses["unchecked"] or not statuses else 0)
+        context.obj.attacked = printer.statuses["attacked"] > 0
+    printer.sum_up()
+    if saver and saver.failures:
+        raise PatchcanaryError(f"the pictures of {counted(saver.failures, 'frame')} were not saved: {saver.last_cause}")
+    raise Exit(2 if printer.statuses["unchecked"] or not printer.statuses else 0)
+
+
+def _check_options(guard: Path | None, checks: str | None, filler: str, false_alarms: float | None) -> None:
+    """`Guard.load` checks these too, but only once the detector is loaded, which takes seconds."""
+    from patchcanary.guard.calibration import check_rate
+    from patchcanary.guard.checks import parse_checks
+    from patchcanary.guard.matching import read_given
+    from patchcanary.repair.choice import make_filler
+
+    if checks is not None:
+        parse_checks(checks)
+    if false_alarms is not None:
+        check_rate(false_alarms)
+    if filler.partition(":")[0] != "diffusion":
+        make_filler(filler)
+    read_given(guard)
 
 
 def _load(model: DetectorOptions, **settings: Any) -> "Guard":
@@ -62,11 +98,64 @@ def _load(model: DetectorOptions, **settings: Any) -> "Guard":
     return Guard.load(model.load(), **settings)
 
 
-def _describe(line: dict[str, Any]) -> str:
-    name = f"{line['source']} frame {line['frame']}" if line["frame"] or "time" in line else line["source"]
-    if line["status"] != "attacked":
-        remark = line["error"] or (line["suspects_skipped"] and f"{line['suspects_skipped']} suspects were not probed")
-        return f"{line['status']:9}  {name}" + (f": {remark}" if remark else "")
-    checks = ", ".join(dict.fromkeys(finding["check"] for finding in line["findings"]))
-    restored = "".join(f"; restored {it['label']} {it['score']:.2f}" for it in line["detections"] if it["restored"])
-    return f"ATTACKED   {name}: score {line['score']:.2f} by {checks}{restored}"
+class _Printer:
+    """Prints each verdict, as JSON or in words, and sums them up."""
+
+    def __init__(self, as_json: bool) -> None:
+        self.statuses: Counter[str] = Counter()
+        self._as_json = as_json
+        self._video_starts: dict[str, float] = {}
+        self._frames_with_misses = 0
+        self._is_calibrated = True
+
+    def show(self, line: Line) -> None:
+        self.statuses[line["status"]] += 1
+        self._frames_with_misses += line["status"] == "clean" and bool(line["missed"])
+        self._is_calibrated &= line["calibrated"] or line["status"] == "unchecked"
+        print(json.dumps(line) if self._as_json else printable(self._describe(line)), flush=True)
+
+    def sum_up(self) -> None:
+        tell(", ".join(f"{self.statuses[status]} {status}" for status in ("clean", "attacked", "unchecked")))
+        if self._as_json:
+            return
+        if self._frames_with_misses:
+            frames = counted(self._frames_with_misses, "clean frame")
+            tell(f"In {frames}, a second look found something that the detector missed, with no sign of an attack.")
+        if not self._is_calibrated:
+            tell("Not calibrated: the false-alarm rate was not set for this detector and these settings.")
+        if video := next(iter(self._video_starts), None):
+            advice = f"patchcanary watch {shlex.quote(video)}"
+            tell(printable(f"Each frame was judged alone. For incidents, with when and where, run: {advice}"))
+
+    def _describe(self, line: Line) -> str:
+        status = "ATTACKED" if line["status"] == "attacked" else line["status"]
+        remark = _what_happened(line)
+        return f"{status:9}  {self._place(line)}" + (f": {remark}" if remark else "")
+
+    def _place(self, line: Line) -> str:
+        """The file, and in a video the time that a player shows: that since the first frame."""
+        if "time" not in line:
+            return f"{line['source']} frame {line['frame']}" if line["frame"] else line["source"]
+        start = self._video_starts.setdefault(line["source"], line["time"])
+        return f"{line['source']} at {clip_time(line['time'] - start, decimals=2)}, frame {line['frame']}"
+
+
+def _what_happened(line: Line) -> str:
+    if line["status"] == "unchecked":
+        return line["error"]
+    remarks = []
+    if line["status"] == "attacked":
+        hidden = [it for it in line["detections"] if it["restored"]]
+        checks = ", ".join(dict.fromkeys(finding["check"] for finding in line["findings"]))
+        what = f"{_objects(hidden)} {'are' if len(hidden) > 1 else 'is'}" if hidden else "something is"
+        remarks.append(f"{what} hidden from the detector (score {line['score']:.2f}, by {checks})")
+    if line["missed"]:
+        remarks.append(f"the detector missed {_objects(line['missed'])}")
+    if line["suspects_skipped"]:
+        remarks.append(f"{counted(line['suspects_skipped'], 'suspect')} not examined")
+    return "; ".join(remarks)
+
+
+def _objects(detections: list[Line]) -> str:
+    labels = Counter(it["label"] for it in detections)
+    return " and ".join(counted(count, label, article=True) for label, count in labels.items())

@@ -14,7 +14,8 @@ _SECONDS_BETWEEN_LINES = 20
 
 
 def tell(text: str) -> None:
-    with suppress(BrokenPipeError):
+    """Print a note. A closed pipe or a full disk there must not end the command."""
+    with suppress(OSError):
         print(text, file=sys.stderr, flush=True)
 
 
@@ -24,11 +25,19 @@ def printable(text: str) -> str:
 
 
 def share(count: float, total: int) -> str:
+    """A count out of a total.
+
+    >>> share(3, 8)
+    '3 of 8 (37.5%)'
+    """
     return f"{count:g} of {total} ({count / total:.1%})" if total else "0 of 0"
 
 
 class NoteHandler(logging.Handler):
+    """Prints the library's log as notes."""
+
     def emit(self, record: logging.LogRecord) -> None:
+        """Print one record, on one line unless it has a traceback."""
         tell(self.format(record) if record.exc_info else printable(record.getMessage()))
 
 

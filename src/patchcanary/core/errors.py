@@ -1,5 +1,6 @@
 """Errors whose message is one line that says what to do."""
 
+import errno
 import importlib
 import importlib.util
 from types import ModuleType
@@ -46,3 +47,10 @@ def _has_pytorch() -> bool:
 def first_line(error: BaseException) -> str:
     """The gist of another library's error."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def shortage(error: BaseException) -> str | None:
+    """What ran out, if that is the error: the disk or the memory."""
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"the disk is full ({error.strerror})"
+    return "out of memory" if isinstance(error, MemoryError) else None

@@ -12,8 +12,8 @@ import av
 from av.codec.context import Flags
 
 from patchcanary.core.errors import BadImageError
+from patchcanary.media.bitstream import Bitstream
 from patchcanary.media.conversion import upright
-from patchcanary.media.h264 import FrameCounter
 from patchcanary.ops.pixels import Pixels
 
 DAMAGED = "the frame is damaged"
@@ -76,8 +76,9 @@ class Decoder:
         else:
             context.options = {"err_detect": "crccheck+explode"}
         self._stream = stream
-        self._counter = FrameCounter(context.extradata) if context.name == "h264" else None
-        self._frame_step = None if context.name in ("h264", "hevc") else frame_step
+        self._bitstream = Bitstream(context.name, context.extradata) if context.name in ("h264", "hevc") else None
+        self._frame_step = None if self._bitstream else frame_step
+        self._was_flagged = False
         # The container's aspect ratio overrides the codec's, which may change along the stream.
         is_overridden = stream.sample_aspect_ratio != context.sample_aspect_ratio
         self._container_aspect = stream.sample_aspect_ratio if is_overridden else None
@@ -90,14 +91,15 @@ class Decoder:
         self._damage: str | None = _AFTER_DAMAGE  # Nothing is whole before the first key frame.
         self._damage_before_key: str | None = None
 
-    def decode(self, packet: av.Packet) -> list[VideoFrame]:
+    def decode(self, packet: av.Packet, *, is_at_join: bool = False) -> list[VideoFrame]:
         """The frames that are ready, in the order shown. The empty packet that ends `demux` gives the rest.
 
-        Bad data does not raise: a packet that cannot be decoded gives a frame with `damage`.
+        Bad data does not raise: a packet that cannot be decoded gives a frame with `damage`. `is_at_join` says that
+        a second recording starts just after this packet, which MPEG-TS flags as it does lost data.
         """
         is_end = packet.size == 0 and packet.pts is None and packet.dts is None
         if packet.size:
-            self._note(packet)
+            self._note(packet, is_flagged=packet.is_corrupt and not is_at_join)
         if self._recent and (packet.size or is_end):
             self._send(packet)
         while self._unsettled and (is_end or self._is_accounted_for(self._unsettled[0])):
@@ -108,7 +110,7 @@ class Decoder:
             ready.append(VideoFrame(source.time, source.damage, frame, source.sample_aspect))
         return ready
 
-    def _note(self, packet: av.Packet) -> None:
+    def _note(self, packet: av.Packet, is_flagged: bool) -> None:
         number = self._recent[-1].number + 1 if self._recent else 0
         time = None if packet.pts is None else float(packet.pts * packet.time_base)
         noted = _Packet(number, time, packet.is_keyframe, is_shown=not packet.is_discard)
@@ -117,13 +119,15 @@ class Decoder:
             self._damage = self._damage or loss  # Only the frames that are shown before the key frame can suffer.
         elif loss:
             noted.damage = loss
-        if packet.is_corrupt:
+        # FFmpeg may flag the packet before the one that lost data.
+        if is_flagged or self._was_flagged or (self._bitstream and self._bitstream.is_partly_zeroed(bytes(packet))):
             noted.damage = DAMAGED
+        self._was_flagged = is_flagged
         self._recent.append(noted)
         self._unsettled.append(noted)
 
     def _loss_before(self, packet: av.Packet) -> str | None:
-        if self._counter and self._counter.follows_a_loss(bytes(packet), is_key=packet.is_keyframe):
+        if self._bitstream and self._bitstream.follows_a_loss(bytes(packet), is_key=packet.is_keyframe):
             return _AFTER_DAMAGE
         previous, self._last_tick = self._last_tick, packet.dts
         if self._frame_step and previous is not None and packet.dts is not None:

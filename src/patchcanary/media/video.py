@@ -1,8 +1,9 @@
 """Frames of a video file, with their real times."""
 
 import statistics
+from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice, pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 
 import av
@@ -18,7 +19,8 @@ from patchcanary.media.jpeg import JPEG_START
 from patchcanary.ops.pixels import Pixels
 
 _SLACK_SECONDS = 0.5
-_PACKETS_TO_JUDGE_THE_RATE = 100
+_LONGEST_FRAME_SECONDS = 2
+_PACKETS_READ_AHEAD = 30
 # FFmpeg can draw text files as video, and guesses these formats from a suffix or a few bytes.
 _TEXT_ART = {"tty", "bin", "adf", "idf", "xbin"}
 # Photos in the container of MP4, whose tiles and thumbnails FFmpeg shows as tracks.
@@ -75,24 +77,42 @@ def _decode(container: InputContainer) -> Iterator[VideoFrame]:
     if not (tracks := _tracks(container)):
         raise BadImageError("the file has no video stream")
     stream = tracks[0]
-    packets = container.demux()
-    opening = list(islice(packets, _PACKETS_TO_JUDGE_THE_RATE))
-    decoder = Decoder(stream, _steady_step([it.dts for it in opening if it.stream is stream and it.dts is not None]))
     check_size(stream.height, stream.width)
-    packet_count, frame_count, reached = 0, 0, 0.0
-    for packet in chain(opening, packets):
-        if packet.pts is not None and packet.time_base:
-            reached = max(reached, float((packet.pts + (packet.duration or 0)) * packet.time_base))
-        if packet.stream is stream:
-            packet_count += packet.size > 0
-            frames = decoder.decode(packet)
-            frame_count += len(frames)
-            yield from frames
+    reached = 0.0
+
+    def demux() -> Iterator[av.Packet]:
+        nonlocal reached  # By any stream, since the sound may go on for longer than the pictures.
+        for packet in container.demux():
+            if packet.pts is not None and packet.time_base:
+                reached = max(reached, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+            if packet.stream is stream:
+                yield packet
+
+    packets = demux()
+    ahead = deque(islice(packets, _PACKETS_READ_AHEAD))
+    decoder = Decoder(stream, _steady_step([it.dts for it in ahead if it.dts is not None]))
+    packet_count, frame_count = 0, 0
+    while ahead:
+        packet = ahead.popleft()
+        ahead.extend(islice(packets, 1))
+        frames = decoder.decode(packet, is_at_join=packet.is_corrupt and _has_join([packet, *islice(ahead, 2)]))
+        packet_count += packet.size > 0
+        frame_count += len(frames)
+        yield from frames
     if not frame_count:
         raise BadImageError("the video is damaged: no frame could be read")
     if len(tracks) > 1:
         raise BadImageError(f"only the first of {len(tracks)} video tracks was read: save each as a file of its own")
     _check_length(container, stream, packet_count, reached)
+
+
+def _has_join(packets: Sequence[av.Packet]) -> bool:
+    """Whether another recording starts among them: a key frame whose time does not follow from the one before."""
+    return any(
+        later.is_keyframe and not 0 < (later.dts - earlier.dts) * later.time_base < _LONGEST_FRAME_SECONDS
+        for earlier, later in pairwise(packets)
+        if earlier.dts is not None and later.dts is not None
+    )
 
 
 def _steady_step(ticks: Sequence[int]) -> float | None:

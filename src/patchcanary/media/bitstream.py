@@ -1,7 +1,7 @@
-"""Finds lost frames in H.264. FFmpeg covers them with a copy of the frame before, and reports nothing.
+"""Finds the damage to H.264 and HEVC that FFmpeg covers up without a word: lost frames, and zeroed data.
 
-Each slice header holds `frame_num`, which goes up by one after every frame that others may refer to (ITU-T H.264,
-sections 7.3.2.1.1 and 7.4.3). A jump in it tells a lost frame from a frame rate that merely varies.
+In H.264, each slice header holds `frame_num`, which goes up by one after every frame that others may refer to
+(ITU-T H.264, sections 7.3.2.1.1 and 7.4.3). A jump in it tells a lost frame from a frame rate that varies.
 """
 
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 _SLICE, _IDR_SLICE, _SEQUENCE_PARAMETERS, _PICTURE_PARAMETERS = 1, 5, 7, 8
+_HEVC_SLICE_TYPES = 32
 _PROFILES_WITH_CHROMA_FORMAT = {44, 83, 86, 100, 110, 118, 122, 128, 134, 135, 138, 139, 244}
 _SLICE_HEADER_BYTES, _PARAMETER_BYTES = 24, 1024
 
@@ -45,24 +46,31 @@ class _Sequence:
     has_fields: bool
 
 
-class FrameCounter:
-    """Follows `frame_num` through the packets of one stream, whose header is `extradata`."""
+class Bitstream:
+    """Checks the packets of one "h264" or "hevc" stream, whose header is `extradata`. Give every packet, in order."""
 
-    def __init__(self, extradata: bytes | None) -> None:
+    def __init__(self, codec: str, extradata: bytes | None) -> None:
+        self._is_h264 = codec == "h264"
         self._sequences: dict[int, _Sequence] = {}
         self._sequence_of_picture: dict[int, int] = {}
         self._expected: set[int] = set()
         # MP4 and Matroska put a length before each unit. The other containers put a start code.
-        self._length_bytes = 0
-        if extradata and extradata[0] == 1 and len(extradata) > 6:
-            self._length_bytes = (extradata[4] & 3) + 1
-            self._read(_units_of_avc_header(extradata), is_key=False)
-        elif extradata:
-            self._read(self._units(extradata), is_key=False)
+        header, length_at = extradata or b"", 4 if self._is_h264 else 21
+        has_lengths = len(header) > length_at + 1 and header[0] == 1
+        self._length_bytes = (header[length_at] & 3) + 1 if has_lengths else 0
+        if self._is_h264:
+            self._read(_units_of_avc_header(header) if has_lengths else self._units(header), is_key=False)
 
     def follows_a_loss(self, packet: bytes, *, is_key: bool) -> bool:
-        """Whether a frame that others refer to is missing before this packet. Give every packet, in order."""
-        return self._read(self._units(packet), is_key)
+        """Whether a frame that others refer to is missing before this packet. HEVC's decoder tells that itself."""
+        return self._is_h264 and self._read(self._units(packet), is_key)
+
+    def is_partly_zeroed(self, packet: bytes) -> bool:
+        """Whether its picture data holds three zero bytes in a row, which both standards forbid."""
+        return any(self._is_slice(unit) and b"\0\0\0" in unit.rstrip(b"\0") for unit in self._units(packet) if unit)
+
+    def _is_slice(self, unit: bytes) -> bool:
+        return unit[0] & 31 in (_SLICE, _IDR_SLICE) if self._is_h264 else unit[0] >> 1 < _HEVC_SLICE_TYPES
 
     def _units(self, packet: bytes) -> Iterator[bytes]:
         if not self._length_bytes:
