@@ -9,6 +9,9 @@ from types import SimpleNamespace
 import av
 import numpy as np
 import pytest
+from patchcanary.watch.baseline import Baseline
+from patchcanary.watch.incidents import Places
+from patchcanary.watch.tracks import Tracker
 from PIL import Image
 from rich.console import Console
 from watching import noisy, write_clip
@@ -17,16 +20,13 @@ from patchcanary import Guard, PatchcanaryError, Verdict
 from patchcanary.cli.options import DetectorOptions
 from patchcanary.cli.watch import status_table
 from patchcanary.core.verdict import Candidate
+from patchcanary.monitor.events import Event
 from patchcanary.ops import boxes as geometry
 from patchcanary.watch import camera as camera_module
 from patchcanary.watch.archive import Archive
-from patchcanary.watch.baseline import Baseline
 from patchcanary.watch.camera import CameraState
 from patchcanary.watch.config import read_config
-from patchcanary.watch.events import Event
-from patchcanary.watch.incidents import Places
 from patchcanary.watch.readers import FileReader, Frame, Lag
-from patchcanary.watch.tracks import Tracker
 
 BLACK = np.zeros((100, 200, 3), np.uint8)
 SCENE = np.random.default_rng(0).integers(256, size=(5, 10, 3), dtype=np.uint8).repeat(20, 0).repeat(20, 1)

@@ -15,8 +15,8 @@ from servers import PASSWORD, Broker, Receiver, Rtsp, free_port, wait_for
 from watching import watch_process, watching, write_clip
 
 from patchcanary import Guard, PatchcanaryError
+from patchcanary.monitor.events import Event
 from patchcanary.watch.config import WatchConfig
-from patchcanary.watch.events import Event
 from patchcanary.watch.loop import Watch
 from patchcanary.watch.sinks.delivery import Delivery
 from patchcanary.watch.sinks.webhook import Webhook

@@ -7,7 +7,7 @@ import pytest
 from servers import Broker, Certificate, Relay, free_port, wait_for
 
 from patchcanary import PatchcanaryError
-from patchcanary.watch.events import Event
+from patchcanary.monitor.events import Event
 from patchcanary.watch.sinks.delivery import Delivery
 from patchcanary.watch.sinks.mqtt import Mqtt
 

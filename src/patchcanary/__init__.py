@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from patchcanary.detectors import load_detector
     from patchcanary.detectors.base import Detector
     from patchcanary.guard.guard import Guard
+    from patchcanary.monitor.events import Event
+    from patchcanary.monitor.monitor import Monitor, Update
     from patchcanary.repair.fillers import Filler
 
 __all__ = [
@@ -18,13 +20,16 @@ __all__ = [
     "Detection",
     "Detections",
     "Detector",
+    "Event",
     "Filler",
     "Finding",
     "Guard",
+    "Monitor",
     "PatchcanaryError",
     "Predictions",
     "Scene",
     "UncheckedError",
+    "Update",
     "Verdict",
     "load_detector",
 ]
@@ -37,6 +42,8 @@ _HOMES = {
     "detectors": ("load_detector",),
     "detectors.base": ("Detector",),
     "guard.guard": ("Guard",),
+    "monitor.events": ("Event",),
+    "monitor.monitor": ("Monitor", "Update"),
     "repair.fillers": ("Filler",),
 }
 

@@ -31,9 +31,9 @@ from patchcanary.cli.terminal import printable, show_progress
 
 if TYPE_CHECKING:
     from patchcanary.guard.guard import Guard
+    from patchcanary.monitor.events import Event
     from patchcanary.watch.camera import CameraState
     from patchcanary.watch.config import WatchConfig
-    from patchcanary.watch.events import Event
     from patchcanary.watch.loop import Watch
 
 _COLOURS = {"clean": "green", "attacked": "bold red", "ended": "dim"}

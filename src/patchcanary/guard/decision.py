@@ -78,12 +78,18 @@ def _with_restored(frame: Frame, alarms: Sequence[Evidence]) -> Detections:
     return detections
 
 
+def is_found_again(evidence: Evidence, confidence: float) -> bool:
+    """Whether two looks agree on an object, surely enough to give it back with no alarm."""
+    least = max(evidence.frame.settings.looks.missed_score, confidence)
+    return sum(value > least for value in evidence.values(LOOK, REPAIR, CONTROL)) >= 2
+
+
 def _missed(frame: Frame, unexplained: Sequence[Evidence], reported: Detections, confidence: float) -> Detections:
-    """Objects that two looks agree on, and that the verdict does not hold already."""
-    overlaps, least = frame.settings.overlaps, max(frame.settings.looks.missed_score, confidence)
+    """Objects that were found again, and that the verdict does not hold already."""
+    overlaps = frame.settings.overlaps
     missed = Detections.none(reported.class_names)
     for evidence in unexplained:
-        if sum(value > least for value in evidence.values(LOOK, REPAIR, CONTROL)) < 2:
+        if not is_found_again(evidence, confidence):
             continue
         sighting, known = evidence.sighting(), (reported + missed).only(frame.protected).boxes
         if not geometry.duplicates(sighting.boxes, known, overlap=overlaps.same, inside=overlaps.part).any():

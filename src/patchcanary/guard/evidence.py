@@ -24,6 +24,8 @@ class Evidence:
 
     frame: Frame
     suspect: Suspect
+    index: int = 0
+    """Its place among the frame's suspects."""
     first: list[Outcome] = field(default_factory=list)
     further: list[Outcome] = field(default_factory=list)
     crop_probability: float = 0.0
@@ -89,7 +91,7 @@ class Evidence:
         frame, settings = self.frame, self.frame.settings
         repairs, controls = self.values(REPAIR), self.values(CONTROL)
         changed = [it.value for it in self.further if it.kind == LOOK]
-        in_frame = 0.0
+        in_frame = self.crop_probability
         if frame.patch_map is not None:
             everything = Window(geometry.whole(*frame.scene.shape), *frame.scene.shape)
             in_frame = mean_probability(frame.patch_map, self.suspect.patch.grown(settings.masks.core), everything)

@@ -51,10 +51,12 @@ class Examiner:
             for scene, rng, patch_map in zip(scenes, rngs, maps, strict=True)
         ]
 
-    def find_suspects(self, frames: Sequence[Frame], given: Sequence[Sequence[Suspect]] = ()) -> list[list[Suspect]]:
+    def find_suspects(
+        self, frames: Sequence[Frame], given: Sequence[Sequence[Suspect]] = (), *, low_resolution: bool = True
+    ) -> list[list[Suspect]]:
         """Each frame's suspects, with those `given` for it. Raises if one has more than the limit."""
         with self.stopwatch.stage("low resolution"):
-            glimpsed = self._low_resolution_pass(frames)
+            glimpsed = self._low_resolution_pass(frames) if low_resolution else [Detections.none()] * len(frames)
         with self.stopwatch.stage("suspects"):
             found = [find_suspects(*each) for each in zip(frames, glimpsed, given or [()] * len(frames), strict=True)]
         if (most := max(map(len, found), default=0)) > (limit := self.settings.suspects.limit):
@@ -65,7 +67,10 @@ class Examiner:
         self, frames: Sequence[Frame], suspects: Sequence[Sequence[Suspect]], checks: Collection[str]
     ) -> list[list[Evidence]]:
         """The first round, for every suspect. Those that turn out to be one object give one `Evidence`."""
-        evidence = [[Evidence(frame, it) for it in own] for frame, own in zip(frames, suspects, strict=True)]
+        evidence = [
+            [Evidence(frame, suspect, index) for index, suspect in enumerate(own)]
+            for frame, own in zip(frames, suspects, strict=True)
+        ]
         everyone = [it for own in evidence for it in own]
         for it, outcomes in zip(everyone, self._run(everyone, lambda it: self._first_round(it, checks)), strict=True):
             it.first = outcomes

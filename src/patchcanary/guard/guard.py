@@ -10,10 +10,9 @@ from typing import Any, overload
 
 import numpy as np
 from numpy.random import Generator
-from PIL import Image
 
 from patchcanary.core.defence import Defence
-from patchcanary.core.errors import BadImageError, PatchcanaryError, first_line
+from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.core.scene import Scene
 from patchcanary.core.verdict import Verdict
 from patchcanary.detectors import DEFAULT_DETECTOR, load_detector
@@ -22,10 +21,11 @@ from patchcanary.guard.calibration import Calibration, check_rate
 from patchcanary.guard.checks import REPAIR, parse_checks
 from patchcanary.guard.decision import Weighed, decide, weigh
 from patchcanary.guard.examiner import Examiner
+from patchcanary.guard.inputs import as_boxes, read_input
 from patchcanary.guard.matching import choose_guard, fit_advice, read_given
 from patchcanary.guard.settings import GuardSettings
 from patchcanary.guard.suspects import Frame, Suspect
-from patchcanary.media.images import ImageLike, as_pixels
+from patchcanary.media.images import ImageLike
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels
@@ -139,7 +139,7 @@ class Guard(Defence):
         `suspects` are extra (N, 4) boxes to check, in the image's pixels, such as where a track was lost.
         """
         if not isinstance(image, list | tuple) and getattr(image, "ndim", 0) != 4:
-            return self._read_and_check([image], bgr, _as_boxes(suspects))[0]
+            return self._read_and_check([image], bgr, as_boxes(suspects))[0]
         if suspects is not None:
             raise PatchcanaryError("suspects belong to one image: pass the images one by one")
         batches = (image[start : start + BATCH] for start in range(0, len(image), BATCH))
@@ -207,7 +207,7 @@ class Guard(Defence):
         return [Suspect.at(box, self.settings.suspects) for box in inside if geometry.areas(box) > 0]
 
     def _read_and_check(self, images: Iterable[Any], bgr: bool, suspects: Floats | None) -> list[Verdict]:
-        read = [_read(image, bgr) for image in images]
+        read = [read_input(image, bgr) for image in images]
         frames = [pixels for pixels, _, _ in read if pixels is not None]
         checked = iter(self.check_all(frames, (), [suspects] * len(frames)))
         return [
@@ -216,27 +216,3 @@ class Guard(Defence):
             else replace(next(checked), source=source)
             for pixels, source, error in read
         ]
-
-
-def _read(image: Any, bgr: bool) -> tuple[Pixels | None, str | None, str | None]:
-    """The pixels, the file's name, and why there are no pixels."""
-    source = os.fspath(image) if isinstance(image, str | os.PathLike) else None
-    is_decoded_here = source is not None or isinstance(image, Image.Image)
-    try:
-        pixels = as_pixels(image, bgr=bgr)
-    except BadImageError as error:
-        if not is_decoded_here:
-            raise
-        return None, source, str(error)
-    # An array is copied, because a camera loop reuses its buffer before anyone draws the verdict.
-    return pixels if is_decoded_here else pixels.copy(), source, None
-
-
-def _as_boxes(suspects: Any) -> Floats | None:
-    if suspects is None:
-        return None
-    # `tolist` also brings a tensor back from its GPU.
-    boxes = np.array(suspects.tolist() if hasattr(suspects, "tolist") else suspects, np.float32)
-    if boxes.size % 4 or not np.isfinite(boxes).all():
-        raise PatchcanaryError("suspects must be boxes of four numbers each: x1, y1, x2, y2")
-    return boxes.reshape(-1, 4)

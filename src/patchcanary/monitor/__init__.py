@@ -1,1 +1,1 @@
-"""What one camera's frames show over time."""
+"""A guard for cameras: motion, tracks, a budget of experiments, and incidents."""

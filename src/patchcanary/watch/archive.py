@@ -9,8 +9,8 @@ import cv2
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import write_atomically
+from patchcanary.monitor.events import Event
 from patchcanary.ops.pixels import Pixels
-from patchcanary.watch.events import Event
 from patchcanary.watch.quota import Quota
 
 _EVIDENCE = re.compile(r"incident-[0-9a-f]{12}\.jpg")

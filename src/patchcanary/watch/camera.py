@@ -1,23 +1,19 @@
-"""One camera's state, and the events that a change in it gives."""
+"""One camera of `watch`: whether its frames come and are checked in time, around what the monitor knows of it."""
 
-import math
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-import numpy as np
-
 from patchcanary.core.verdict import ALARM_COLOUR, Verdict
-from patchcanary.monitor.blindness import FROZEN_SECONDS, Blindness, BlindReason
-from patchcanary.ops.boxes import Floats, as_box
+from patchcanary.monitor.camera import Camera
+from patchcanary.monitor.events import Event
+from patchcanary.monitor.monitor import Update
+from patchcanary.monitor.tracks import Track
+from patchcanary.ops.boxes import as_box
 from patchcanary.ops.drawing import Mark
 from patchcanary.ops.pixels import Pixels
-from patchcanary.watch.baseline import Baseline
-from patchcanary.watch.events import Event
-from patchcanary.watch.incidents import Place, Places
 from patchcanary.watch.readers import Frame, Reader
-from patchcanary.watch.tracks import Tracker
 
 _BEHIND_AFTER = 2.0
 _CAUGHT_UP_AFTER = 5.0
@@ -25,36 +21,28 @@ _SLOWEST_GAP, _CHECKS_TO_JUDGE_BY = 0.5, 10
 
 
 class CameraState:
-    """Turns one camera's verdicts, and its reader's state, into events.
+    """Turns a reader's state, and the monitor's updates on its frames, into events.
 
-    `protected` holds class ids, and `keep_evidence` saves an incident's picture and gives its path.
+    `keep_evidence` saves an incident's picture and gives its path.
     """
 
     def __init__(
-        self,
-        name: str,
-        reader: Reader,
-        baseline: Baseline,
-        protected: Sequence[int],
-        keep_evidence: Callable[[str, Pixels], str | None],
-        fps: float | None = None,
-        frozen_seconds: float = FROZEN_SECONDS,
+        self, view: Camera, reader: Reader, keep_evidence: Callable[[str, Pixels], str | None], fps: float | None = None
     ) -> None:
-        self.name, self.reader, self.baseline = name, reader, baseline
+        self.name, self.view, self.reader = view.name, view, reader
         self.counts: Counter[str] = Counter()
         """Frames by status, and events by name."""
         self.last_frame_time = 0.0
-        self._protected, self._keep_evidence = protected, keep_evidence
-        self._tracker, self._places = Tracker(), Places()
-        self._vanished = self._places.boxes
-        self._blindness = Blindness(frozen_seconds=frozen_seconds if reader.is_live else None)
-        self._blind_reason: BlindReason | None = None
+        self.is_learning = False
+        """Whether its clean footage is still being read. Until then its own frames wait."""
+        self.is_being_checked = False
+        """Whether the monitor has a frame of it on another thread, so that `view` must be left alone."""
+        self._keep_evidence = keep_evidence
         self._budget_gap = 1 / fps if fps else 0.0
         self._longest_gap = _BEHIND_AFTER + 2 * self._budget_gap
         self._indices: deque[int] = deque(maxlen=20)
         self._checked_at: deque[float] = deque(maxlen=20)
         self._frame: Frame | None = None
-        self._shape: tuple[int, int] | None = None
         self._offline = self._failing = self._ended = self._has_seen = False
         self._frames_before_break = 0
         self._late_at: float | None = None
@@ -69,10 +57,10 @@ class CameraState:
         if self._failing:
             return "unchecked"
         if not self._checked_at:
-            return "connecting"
-        if self._blind_reason:
+            return "learning" if self.is_learning else "connecting"
+        if self.view.blind:
             return "blind"
-        if self._places.incidents:
+        if self.incidents:
             return "attacked"
         return "behind" if self._is_behind else "clean"
 
@@ -88,9 +76,9 @@ class CameraState:
         return self._ended and not self.reader.error and not faults
 
     @property
-    def incidents(self) -> list[Place]:
-        """Those that are open."""
-        return self._places.incidents
+    def incidents(self) -> list[Track]:
+        """The tracks that have an open one."""
+        return self.view.incidents
 
     @property
     def rate(self) -> float:
@@ -98,32 +86,25 @@ class CameraState:
         times = list(self._checked_at)
         return (len(times) - 1) / (time.monotonic() - times[0]) if len(times) > 1 else 0.0
 
-    def suspects_for(self, frame: Frame) -> Floats | None:
-        """(N, 4) boxes in the frame's pixels where earlier frames gave evidence, or lost an object."""
-        if frame.pixels is None or frame.pixels.shape[:2] != self._shape:
-            return None
-        return np.concatenate([self._places.boxes, self._vanished])
-
-    def take_in(self, frame: Frame, verdict: Verdict) -> Iterator[Event]:
-        """The events that a frame and its verdict give."""
-        if frame.index < self._frames_before_break:
-            return  # The camera went offline during the check, and this frame must not bring it back.
-        yield from self._note_arrival(frame)
-        if verdict.status == "unchecked" or verdict.image is None:
+    def take_in(self, frame: Frame, update: Update) -> Iterator[Event]:
+        """The events that a frame and the monitor's update on it give."""
+        verdict, view = update.verdict, self.view
+        # A camera that went offline during the check must not be brought back by this frame.
+        if frame.index >= self._frames_before_break:
+            yield from self._note_arrival(frame)
+        if verdict.status == "unchecked" and not (view.blind and frame.pixels is not None):
             self.counts["unchecked"] += 1
             yield from self.fail(verdict.error)
-            return
-        if self._failing:
-            self._failing = False
-            yield self._event("check_recovered")
-        blindness = self._blindness
-        yield from self._set_blind(blindness.update(verdict.image, frame.clock, shows_object=verdict.attacked))
-        self._has_seen |= not blindness.blank
-        self.counts["blind" if blindness.reason else verdict.status] += 1
-        # A frame that shows nothing, or nothing new, must not end an incident as if the attack were over.
-        is_stale = blindness.repeated and not verdict.attacked
-        if not (blindness.reason or blindness.blank or is_stale):
-            yield from self._add_evidence(verdict, verdict.image.shape[:2], frame.clock)
+        else:
+            self.counts["blind" if view.blind else verdict.status] += 1
+            self._has_seen |= not view.blindness.blank
+            if self._failing:
+                self._failing = False
+                yield self._event("check_recovered")
+        for event in self._counted(update.events):
+            if event.name == "incident_started" and verdict.image is not None:
+                event.details["evidence"] = self._keep_evidence(event.details["incident"], self.annotated(verdict))
+            yield event
 
     def fail(self, reason: str | None) -> Iterator[Event]:
         """Its frames cannot be checked, until one is again."""
@@ -136,10 +117,11 @@ class CameraState:
         if (error := self.reader.error) and not self._offline:
             self._offline, self._late_at, self._frames_before_break = True, None, self.reader.received
             yield self._event("camera_offline", reason=error)
+        if self._offline and self.incidents and not self.is_being_checked:
             yield from self.end_incidents("camera_offline")
         if self.reader.finished and not self._ended:
             if not self._has_seen:  # A blank file is blind however short it is.
-                yield from self._set_blind(self._blindness.blank)
+                yield from self._counted(self.view.set_blind(self.view.blindness.blank))
             self._ended = True
             yield from self.end_incidents("source_ended")
             checked = self.counts["clean"] + self.counts["attacked"]
@@ -149,13 +131,11 @@ class CameraState:
 
     def end_incidents(self, reason: str) -> Iterator[Event]:
         """Close every open incident, and forget the tracks."""
-        self._forget_tracks()
-        for place in self._places.clear():
-            yield self._event("incident_ended", place, reason=reason)
+        yield from self._counted(self.view.end_incidents(reason))
 
     def annotated(self, verdict: Verdict) -> Pixels:
         """The verdict's (H, W, 3) RGB frame, with its detections and the open incidents drawn on it."""
-        marks = [Mark(as_box(place.box), "incident", ALARM_COLOUR) for place in self._places.incidents]
+        marks = [Mark(as_box(self.view.box_of(track)), "incident", ALARM_COLOUR) for track in self.incidents]
         return replace(verdict, findings=()).plot(*marks)
 
     def _note_arrival(self, frame: Frame) -> Iterator[Event]:
@@ -166,7 +146,7 @@ class CameraState:
             yield self._event("camera_online")
         # A frame that took long to check is as stale as one that never came.
         took_long = self.reader.is_live and now - frame.clock > _BEHIND_AFTER
-        if took_long or self._is_late(now) or self._is_slow(now, frame):
+        if took_long or self.view.is_behind or self._is_late(now) or self._is_slow(now, frame):
             yield from self._fall_behind(now)
         elif self._late_at is not None and now - self._late_at > _CAUGHT_UP_AFTER:
             self._late_at = None
@@ -176,31 +156,6 @@ class CameraState:
         previous_index = self._frame.index if self._frame else -1
         self.counts["dropped"] += frame.index - previous_index - 1
         self._frame, self.last_frame_time = frame, time.time()
-
-    def _set_blind(self, reason: BlindReason | None) -> Iterator[Event]:
-        was_blind, self._blind_reason = self._blind_reason, reason
-        if reason and not was_blind:
-            yield self._event("camera_blind", reason=reason)
-            yield from self.end_incidents("camera_blind")
-        elif was_blind and not reason:
-            yield self._event("view_restored")
-
-    def _add_evidence(self, verdict: Verdict, shape: tuple[int, int], clock: float) -> Iterator[Event]:
-        if self._shape not in (None, shape):
-            self._forget_tracks()
-            self._places.rescale(np.divide(shape, self._shape)[::-1])
-        self._shape = shape
-        seen = verdict.detections.where(~verdict.detections.restored).only(self._protected)
-        self._vanished = self._tracker.vanished(seen.boxes, clock, shape)
-        for started, place in self._places.update(self.baseline.discount(verdict.candidates, shape), clock):
-            if started and place.incident:
-                evidence = self._keep_evidence(place.incident, self.annotated(verdict))
-                yield self._event("incident_started", place, evidence=evidence)
-            else:
-                yield self._event("incident_ended", place, reason="quiet")
-
-    def _forget_tracks(self) -> None:
-        self._tracker, self._vanished = Tracker(), self._vanished[:0]
 
     @property
     def _is_behind(self) -> bool:
@@ -223,18 +178,10 @@ class CameraState:
             yield self._event("falling_behind", limit_seconds=round(self._longest_gap, 2))
         self._late_at = now
 
-    def _event(self, name: str, place: Place | None = None, **details: object) -> Event:
+    def _counted(self, events: list[Event]) -> list[Event]:
+        self.counts.update(event.name for event in events)
+        return events
+
+    def _event(self, name: str, **details: object) -> Event:
         self.counts[name] += 1
-        if place and self._frame:
-            video_time = self._frame.video_time
-            details = {
-                "incident": place.incident,
-                "frame": self._frame.index,
-                "video_time": None if video_time is None else round(video_time, 3),
-                "seconds": round(max(place.seen_at - place.started_at, 0), 3),
-                "box": [round(value, 1) for value in place.box.tolist()],
-                "checks": list(place.checks),
-                "score": round(1 / (1 + math.exp(-place.peak)), 4),
-                **details,
-            }
         return Event(name, self.name, details)

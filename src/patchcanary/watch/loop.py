@@ -1,6 +1,5 @@
 """Frames from all cameras through the guard, in shared batches."""
 
-import itertools
 import logging
 import random
 import threading
@@ -10,20 +9,22 @@ from concurrent import futures
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.core.progress import Progress, no_progress
 from patchcanary.core.verdict import Verdict
 from patchcanary.guard.guard import BATCH, Guard
-from patchcanary.media.photos import load_photos
 from patchcanary.media.streams import is_live
 from patchcanary.media.tls import tls_context
+from patchcanary.monitor.blindness import Blindness
+from patchcanary.monitor.events import Event
+from patchcanary.monitor.monitor import CameraFrame, Monitor, Update
 from patchcanary.ops import boxes as geometry
 from patchcanary.watch.archive import Archive
-from patchcanary.watch.baseline import Baseline
 from patchcanary.watch.camera import CameraState
 from patchcanary.watch.config import Camera, WatchConfig
-from patchcanary.watch.events import Event
+from patchcanary.watch.learning import CleanFootage
 from patchcanary.watch.readers import FileReader, Frame, LiveReader, Reader
 from patchcanary.watch.sinks.delivery import Delivery
 from patchcanary.watch.sinks.metrics import Metrics
@@ -32,12 +33,12 @@ from patchcanary.watch.sinks.recording import Recording, VideoFolder
 from patchcanary.watch.sinks.webhook import Webhook
 from patchcanary.watch.worker import Worker
 
-_CLEAN_FRAMES = 200
 _IDLE_SECONDS, _POLL_SECONDS = 0.05, 0.25
 _STOP_PATIENCE_SECONDS = 2.0
 _GIVE_UP_AFTER_TIMEOUTS = 12
 
 Batch = Sequence[tuple[CameraState, Frame]]
+Result = TypeVar("Result")
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +54,9 @@ class Watch:
         progress: Progress = no_progress,
     ) -> None:
         self.guard, self.config, self._on_event, self._progress = guard, config, on_event, progress
+        self.monitor = Monitor(guard)
         self.cameras: list[CameraState] = []
+        self._footage: dict[CameraState, CleanFootage] = {}
         self._stopped_at: float | None = None
         self._frame_came = threading.Event()
         self._deliveries: list[Delivery] = []
@@ -70,9 +73,8 @@ class Watch:
             if config.metrics_port:
                 metrics = Metrics(config.metrics_host, config.metrics_port, self.cameras, self._deliveries)
                 self._metrics = stack.enter_context(closing(metrics))
-            baselines = {name: self._baseline(name, camera) for name, camera in config.cameras.items()}
             self._open_sinks(stack)
-            self._open_cameras(stack, baselines)
+            self._open_cameras(stack)
             self._stack = stack.pop_all()
         return self
 
@@ -102,13 +104,14 @@ class Watch:
         while not self.stopped and not all(camera.reader.finished for camera in self.cameras):
             self._frame_came.clear()
             batch = self._next_batch()
-            if (verdicts := self._check(batch)) is None:
+            if (updates := self._check(batch)) is None:
                 return
-            for (camera, frame), verdict in zip(batch, verdicts, strict=True):
-                self._tell_of(camera, self._take_in(camera, frame, verdict))
+            for (camera, frame), update in zip(batch, updates, strict=True):
+                self._tell_of(camera, self._take_in(camera, frame, update))
+            has_learned = self._learn_a_frame()
             for camera in self.cameras:
                 self._tell_of(camera, camera.poll())
-            if not batch:
+            if not batch and not has_learned:
                 self._frame_came.wait(_IDLE_SECONDS)
 
     def _open_sinks(self, stack: ExitStack) -> None:
@@ -121,7 +124,7 @@ class Watch:
             if send:
                 self._deliveries.append(stack.enter_context(closing(Delivery(name, send))))
 
-    def _open_cameras(self, stack: ExitStack, baselines: dict[str, Baseline]) -> None:
+    def _open_cameras(self, stack: ExitStack) -> None:
         config = self.config
         videos = (
             VideoFolder(config.out / "video", config.video_megabytes, len(config.cameras)) if config.video else None
@@ -129,8 +132,12 @@ class Watch:
         for name, camera in config.cameras.items():
             fps = camera.fps or config.fps
             reader = stack.enter_context(closing(self._reader(camera, fps)))
-            protected, keep = self.guard.protected, self._archive.keep
-            self.cameras.append(CameraState(name, reader, baselines[name], protected, keep, fps, camera.frozen_seconds))
+            view = self.monitor.camera(name)
+            view.baseline.ignored = geometry.stack(camera.ignore)
+            view.blindness = Blindness(frozen_seconds=camera.frozen_seconds if reader.is_live else None)
+            self.cameras.append(state := CameraState(view, reader, self._archive.keep, fps))
+            if camera.clean:
+                self._footage[state], state.is_learning = CleanFootage(camera.clean, name, self.monitor), True
             if videos:
                 self._recordings[name] = stack.enter_context(closing(Recording(videos, name, may_drop=reader.is_live)))
 
@@ -142,33 +149,49 @@ class Watch:
 
     def _next_batch(self) -> Batch:
         """Those that have waited longest go first, so that no camera can starve another."""
-        running = [camera for camera in self.cameras if not camera.reader.finished]
-        frames_each = max(BATCH // len(running), 1)
+        running = [camera for camera in self.cameras if not camera.reader.finished and not camera.is_learning]
         batch: list[tuple[CameraState, Frame]] = []
         for camera in sorted(running, key=lambda camera: camera.last_frame_time + random.uniform(0, 0.05)):
             if len(batch) < BATCH:
-                batch += [(camera, frame) for frame in camera.reader.take(frames_each)]
+                batch += [(camera, frame) for frame in camera.reader.take(1)]
         return batch
 
-    def _check(self, batch: Batch) -> list[Verdict] | None:
-        """One verdict for each frame, or None if `stop` came and the detector did not answer."""
-        pictures = [frame.pixels for _, frame in batch if frame.pixels is not None]
-        verdicts: list[Verdict] | None = []
-        if pictures:
-            numbers = [frame.index for _, frame in batch if frame.pixels is not None]
-            suspects = [camera.suspects_for(frame) for camera, frame in batch if frame.pixels is not None]
-            started = time.perf_counter()
-            verdicts = self._wait_for(partial(self.guard.check_all, pictures, numbers, suspects))
-            if self._metrics:
-                self._metrics.observe("batch", time.perf_counter() - started)
-        if verdicts is None:
+    def _check(self, batch: Batch) -> list[Update] | None:
+        """One update for each frame, or None if `stop` came and the detector did not answer."""
+        frames = [
+            CameraFrame(frame.pixels, camera.name, frame.video_time, frame.index, frame.clock)
+            for camera, frame in batch
+            if frame.pixels is not None
+        ]
+        for camera, _ in batch:
+            camera.is_being_checked = True
+        started = time.perf_counter()
+        if (updates := self._wait_for(partial(self.monitor.update_all, frames)) if frames else []) is None:
             return None
-        checked = iter(verdicts)
+        if self._metrics and frames:
+            self._metrics.observe("batch", time.perf_counter() - started)
+        for camera, _ in batch:
+            camera.is_being_checked = False
+        checked = iter(updates)
         return [
-            Verdict("unchecked", error=frame.error) if frame.pixels is None else next(checked) for _, frame in batch
+            Update(Verdict("unchecked", error=frame.error)) if frame.pixels is None else next(checked)
+            for _, frame in batch
         ]
 
-    def _wait_for(self, check: Callable[[], list[Verdict]]) -> list[Verdict] | None:
+    def _learn_a_frame(self) -> bool:
+        """Take in one frame of clean footage between two batches, so that the other cameras stay watched."""
+        camera = next((it for it, footage in self._footage.items() if footage.is_ready), None)
+        if camera is None:
+            return False
+        footage = self._footage[camera]
+        self._wait_for(footage.learn_next)
+        self._progress(f"Learning what is normal for {camera.name}", footage.share_done)
+        if footage.share_done == 1:
+            camera.is_learning = False
+            del self._footage[camera]
+        return True
+
+    def _wait_for(self, check: Callable[[], Result]) -> Result | None:
         """Run a check on the worker, and meanwhile keep telling the truth about the cameras."""
         answer, started, timeout = self._worker.submit(check), time.monotonic(), self.config.longest_check
         while not futures.wait([answer], _POLL_SECONDS).done:
@@ -189,10 +212,10 @@ class Watch:
             self._mqtt.set_available(True)
         return answer.result()
 
-    def _take_in(self, camera: CameraState, frame: Frame, verdict: Verdict) -> Iterator[Event]:
-        yield from camera.take_in(frame, verdict)
-        if camera.name in self._recordings and verdict.image is not None:
-            self._recordings[camera.name].add(camera.annotated(verdict), frame.clock)
+    def _take_in(self, camera: CameraState, frame: Frame, update: Update) -> Iterator[Event]:
+        yield from camera.take_in(frame, update)
+        if camera.name in self._recordings and update.verdict.image is not None:
+            self._recordings[camera.name].add(camera.annotated(update.verdict), frame.clock)
         if self._metrics and camera.reader.is_live:
             self._metrics.observe("frame_to_verdict", time.monotonic() - frame.clock)
 
@@ -210,22 +233,3 @@ class Watch:
             self._archive.record(event)
             for delivery in self._deliveries:
                 delivery.add(event)
-
-    def _baseline(self, name: str, camera: Camera) -> Baseline:
-        baseline = Baseline(geometry.stack(camera.ignore))
-        if camera.clean is None or self.stopped:
-            return baseline
-        try:
-            photos = load_photos([camera.clean], self.guard.detector.resize, _CLEAN_FRAMES)
-        except PatchcanaryError as error:
-            raise PatchcanaryError(f"camera {name!r}, key 'clean': {error}") from error
-
-        def verdicts() -> Iterator[Verdict]:
-            for number, photo in enumerate(itertools.takewhile(lambda _: not self.stopped, photos), 1):
-                self._progress(f"Learning what is normal for {name}", number / len(photos))
-                yield from self._wait_for(partial(self.guard.check_all, [photo.pixels], [photo.index])) or ()
-
-        baseline = baseline.learning_from(verdicts())
-        if not baseline.frames and not self.stopped:
-            raise PatchcanaryError(f"camera {name!r}, key 'clean' has no frame that could be checked")
-        return baseline

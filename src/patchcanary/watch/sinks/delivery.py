@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.watch.events import Event
+from patchcanary.monitor.events import Event
 
 _MOST_WAITING = 10_000
 _FIRST_WAIT, _LONGEST_WAIT, _PATIENCE = 0.25, 15.0, 3.0

@@ -12,7 +12,7 @@ from urllib.parse import unquote, urlsplit
 
 from patchcanary.core.errors import PatchcanaryError, import_extra
 from patchcanary.media.tls import explain_connection_error, tls_context
-from patchcanary.watch.events import Event
+from patchcanary.monitor.events import Event
 
 _TIMEOUT, _KEEPALIVE = 5, 15
 _FIRST_WAIT, _LONGEST_WAIT = 0.5, 8.0

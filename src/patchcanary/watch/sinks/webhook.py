@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.watch.events import Event
+from patchcanary.monitor.events import Event
 from patchcanary.watch.sinks.delivery import Refused
 
 _TIMEOUT = 10

@@ -1,4 +1,4 @@
-"""What `watch` tells."""
+"""What a monitor, and `watch`, tell."""
 
 import json
 import uuid
@@ -19,8 +19,16 @@ class Event:
     time: datetime = field(default_factory=lambda: datetime.now(UTC))
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
+    def to_dict(self) -> dict[str, Any]:
+        """The object that `watch --json` prints."""
+        head = {"format": EVENTS_FORMAT, "event": self.name, "id": self.id, "time": as_text(self.time)}
+        return head | {"camera": self.camera} | self.details
+
     def line(self) -> str:
         """The event as one line of JSON."""
-        time = self.time.isoformat(timespec="milliseconds")
-        head = {"format": EVENTS_FORMAT, "event": self.name, "id": self.id, "time": time, "camera": self.camera}
-        return json.dumps(head | self.details)
+        return json.dumps(self.to_dict())
+
+
+def as_text(time: datetime) -> str:
+    """A time as events give it: ISO 8601, to the millisecond."""
+    return time.isoformat(timespec="milliseconds")

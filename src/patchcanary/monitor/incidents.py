@@ -1,0 +1,103 @@
+"""How a track's evidence adds up over time, until it is an incident and until that is over."""
+
+import uuid
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Literal
+
+from patchcanary.monitor.observation import Observation
+from patchcanary.monitor.settings import MonitorSettings
+
+Cause = Literal["patch", "missed"]
+"""Which question gave the evidence: the checks found a patch, or a clear object stayed missed."""
+
+LEAST_ALARM = 0.01
+"""The log-odds that an incident has at least, so that its score is above a half whatever its cause."""
+_SUSPICIOUS = 0.5
+
+
+@dataclass(frozen=True)
+class Moment:
+    """One frame of a camera: its number, the source's own `time`, a `clock` that never runs back, and the date."""
+
+    frame: int
+    time: float | None
+    clock: float
+    taken: datetime
+
+
+@dataclass
+class Case:
+    """The accumulated evidence that one track is hiding."""
+
+    evidence: float = 0.0
+    is_rising: bool = False
+    """Whether the last examination added to it."""
+    is_hidden: bool = False
+    """Whether the last examination found it, with no detection since."""
+    incident: str | None = None
+    """The id of its open incident."""
+    began: Moment | None = None
+    """The first frame of the hiding."""
+    hidden: Moment | None = None
+    """The latest frame in which it was known to be hidden."""
+    latest: Observation | None = None
+    """The latest in which it was sighted."""
+    label: str | None = None
+    """Its class, once a look has seen it."""
+    peak: float = LEAST_ALARM
+    checks: dict[str, None] = field(default_factory=dict)
+    _gains: dict[Cause, float] = field(default_factory=lambda: {"patch": 0.0, "missed": 0.0})
+    _examined_at: float | None = None
+
+    @property
+    def is_suspicious(self) -> bool:
+        """Whether it is followed and examined even where no search finds it."""
+        return bool(self.incident) or self.evidence >= _SUSPICIOUS
+
+    @property
+    def cause(self) -> Cause:
+        """The one that gave most of the evidence."""
+        return max(self._gains, key=lambda cause: self._gains[cause])
+
+    def fade(self, seconds: float, settings: MonitorSettings) -> None:
+        """Let time pass."""
+        self.evidence *= 0.5 ** (seconds / settings.half_life)
+
+    def note(self, now: Moment, *, is_detected: bool) -> None:
+        """Keep the start of the present stretch of being undetected, which is the start of a later incident."""
+        if not is_detected:
+            self.began = self.began or now
+            return
+        self.is_hidden, self._examined_at = False, None
+        if not self.is_suspicious:
+            self.began = None
+
+    def add(self, seen: Observation, now: Moment, settings: MonitorSettings) -> bool:
+        """Take in one examination. Returns whether that starts an incident."""
+        lowest, highest = settings.gain
+        patch = min(max((seen.odds - settings.neutral_odds) / settings.odds_per_unit, lowest), highest)
+        # A miss counts by how long it has lasted, and so not at all when it is first seen.
+        waited = 0.0 if self._examined_at is None else min(now.clock - self._examined_at, settings.missed_seconds / 2)
+        missed = settings.incident_at * waited / settings.missed_seconds if seen.is_clear else lowest
+        cause: Cause = "patch" if patch >= min(missed, 1) else "missed"
+        gain = max(patch, missed)
+        self._gains[cause] += max(gain, 0)
+        self.evidence = min(max(self.evidence + gain, 0), settings.incident_at + highest)
+        self.is_rising, self._examined_at = gain > 0 or seen.is_clear, now.clock
+        self.is_hidden = (seen.is_sighted or gain > 0) and not seen.is_suppressed
+        if self.is_hidden:
+            self.hidden, self.latest, self.peak = now, seen, max(self.peak, seen.odds)
+            self.label = seen.sighting[0].label if len(seen.sighting) else self.label
+            self.checks |= dict.fromkeys(seen.checks)
+        elif not self.is_suspicious:
+            self.began = now
+        self.began = self.began or now
+        if self.incident or self.evidence < settings.incident_at:
+            return False
+        self.incident = uuid.uuid4().hex[:12]
+        return True
+
+    def is_over(self, clock: float, settings: MonitorSettings) -> bool:
+        """Whether it has an incident that has been quiet for long enough."""
+        return bool(self.incident and self.hidden and clock - self.hidden.clock >= settings.quiet_seconds)

@@ -1,0 +1,81 @@
+"""What one examination of a suspect says, given what its camera knows."""
+
+import math
+from dataclasses import dataclass, field
+
+from patchcanary.core.detections import Detections
+from patchcanary.guard.checks import REPAIR, WOODPECKER
+from patchcanary.guard.decision import is_found_again
+from patchcanary.guard.evidence import Evidence
+from patchcanary.guard.experiments import CONTROL, HEAD, LOOK
+from patchcanary.guard.scoring import Rule
+from patchcanary.monitor.baseline import Baseline
+from patchcanary.monitor.motion import Motion
+from patchcanary.monitor.settings import MonitorSettings
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.boxes import Floats
+
+
+@dataclass(frozen=True)
+class Observation:
+    """Boxes are in the scene's pixels."""
+
+    odds: float
+    """The log-odds of a patch, over the guard's threshold."""
+    is_clear: bool = False
+    """Whether it is an object that this camera's detector should not miss."""
+    is_sighted: bool = False
+    is_given_back: bool = False
+    """Whether the looks are sure enough to report it with no alarm."""
+    is_suppressed: bool = False
+    """Whether it would have counted, but for being known as harmless."""
+    checks: tuple[str, ...] = ()
+    sighting: Detections = field(default_factory=Detections.none)
+
+
+def observe(
+    evidence: Evidence, rule: Rule, baseline: Baseline, motion: Motion, settings: MonitorSettings, confidence: float
+) -> Observation:
+    """Weigh the evidence as the guard does, and then forgive what is scenery or known to be harmless."""
+    odds = rule.odds(evidence)
+    odds = -math.inf if odds is None else odds
+    is_clear = _is_clear(evidence, baseline, settings)
+    counts = is_clear or odds > settings.neutral_odds
+    harmless = baseline.discount(evidence.frame.scene.pixels, evidence.box) if counts else None
+    if harmless is not None:
+        odds, is_clear = odds - harmless, False
+    elif counts and _is_behind_scenery(evidence, motion, settings):
+        odds, is_clear = odds - settings.scenery_discount, False
+    return Observation(
+        odds=odds,
+        is_clear=is_clear,
+        is_sighted=max(evidence.values(LOOK, HEAD, REPAIR, CONTROL, WOODPECKER)) >= settings.sighted,
+        is_given_back=is_found_again(evidence, confidence),
+        is_suppressed=harmless is not None and odds <= settings.neutral_odds,
+        checks=rule.signs(evidence),
+        sighting=evidence.sighting(),
+    )
+
+
+def _is_clear(evidence: Evidence, baseline: Baseline, settings: MonitorSettings) -> bool:
+    """Large, upright, in the open, and plain to two second looks. Detectors honestly miss the rest."""
+    if sum(value >= settings.clear_score for value in evidence.values(LOOK, REPAIR, CONTROL)) < 2:
+        return False
+    features, (width, height) = evidence.features(), geometry.sizes(evidence.box)
+    is_upright = evidence.sighting()[0].label.casefold() != "person" or height >= settings.clear_tallness * width
+    is_large = height >= baseline.clear_height() * evidence.frame.scene.shape[0]
+    return bool(
+        is_upright and is_large and features["crowded"] <= settings.clear_crowding and not features["at_border"]
+    )
+
+
+def _is_behind_scenery(evidence: Evidence, motion: Motion, settings: MonitorSettings) -> bool:
+    """A patch moves with its wearer, while a sign stays where it is as someone passes behind it."""
+    shape, patch = evidence.frame.scene.shape, evidence.suspect.patch.grown(evidence.frame.settings.masks.core).box
+    on_patch = motion.share_moving(patch, shape)
+    return on_patch < settings.fixed_patch <= _share_moving_around(evidence.box, patch, on_patch, motion, shape)
+
+
+def _share_moving_around(box: Floats, patch: Floats, on_patch: float, motion: Motion, shape: tuple[int, int]) -> float:
+    under_patch = float(geometry.ioa(box[None], patch[None])[0, 0])
+    return (motion.share_moving(box, shape) - on_patch * under_patch) / max(1 - under_patch, 0.1)

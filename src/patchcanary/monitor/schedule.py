@@ -1,0 +1,50 @@
+"""The budget of experiments: which suspects are examined now, and when each is due again."""
+
+import math
+from collections.abc import Sequence
+
+from numpy.random import Generator
+
+from patchcanary.monitor.settings import MonitorSettings
+from patchcanary.monitor.tracks import Track
+
+
+def choose(tracks: Sequence[Track], clock: float, gap: float, settings: MonitorSettings) -> tuple[list[Track], int]:
+    """The tracks to examine now, and how many more are due. `gap` is the time from one search to the next.
+
+    The suspicious go first, then those that would be late by the next search, and then the longest waiting.
+    """
+    due: list[tuple[float, Track]] = []
+    for track in tracks:
+        if not track.suspect:
+            # Its wait starts anew when it is a suspect again, though a cleared one keeps its later time.
+            track.due_at = track.due_at if track.due_at is not None and track.due_at > clock else None
+            continue
+        if track.due_at is None:
+            # Where the next search is far off, or the suspect came with a mask that it will lack, it cannot wait.
+            is_urgent = gap > 2 * settings.settle_seconds or track.suspect.has_mask
+            track.due_at = clock if is_urgent or track.case.is_suspicious else clock + settings.settle_seconds
+        if track.due_at <= clock:
+            due.append((clock - track.due_at, track))
+    due.sort(key=lambda each: (not each[1].case.is_suspicious, -each[0]))
+    suspicious = sum(track.case.is_suspicious for _, track in due)
+    # The others are spread evenly over the searches that are left before the longest wait is too long.
+    longest = max((waited for waited, _ in due[suspicious:]), default=0.0)
+    searches_left = max((settings.turn_seconds - settings.settle_seconds - longest) // gap, 1)
+    wanted = suspicious + max(settings.usual_suspects, math.ceil((len(due) - suspicious) / searches_left))
+    count = min(wanted, math.ceil(settings.most_suspects_a_second * gap))
+    return [track for _, track in due[:count]], max(len(due) - count, 0)
+
+
+def is_behind(tracks: Sequence[Track], clock: float, settings: MonitorSettings) -> bool:
+    """Whether some suspect has waited too long for its turn."""
+    return any(it.suspect and it.due_at is not None and clock - it.due_at > settings.turn_seconds for it in tracks)
+
+
+def reschedule(track: Track, clock: float, settings: MonitorSettings, rng: Generator) -> None:
+    """Set when a track is due again, unless its evidence rises. That is at random, so that nobody can time it."""
+    if track.case.incident:
+        track.due_at = clock + rng.uniform(0.5, 1.5) * settings.incident_retry
+    else:
+        track.due_at = clock + rng.uniform(*settings.retry) * 2 ** min(track.cleared, settings.most_doublings)
+        track.cleared += 1

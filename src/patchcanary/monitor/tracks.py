@@ -1,0 +1,135 @@
+"""Following objects from frame to frame, whether the detector reports them or they are only suspects."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+from patchcanary.guard.suspects import Frame, Suspect
+from patchcanary.monitor.incidents import Case
+from patchcanary.monitor.settings import MonitorSettings
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.boxes import Floats
+
+_SMOOTHING = 0.5
+"""The weight of the latest step in a track's velocity."""
+_SURE_AFTER = 2
+"""Detections, before losing an object makes it a suspect."""
+
+
+@dataclass(eq=False)
+class Track:
+    """One object. `box` is (4,) in the scene's pixels, where it was `found_at`, and `velocity` in pixels a second."""
+
+    box: Floats
+    found_at: float
+    velocity: Floats = field(default_factory=lambda: np.zeros(2, np.float32))
+    detections: int = 0
+    is_detected: bool = False
+    suspect: Suspect | None = None
+    """What the latest search found on it. None while it is detected."""
+    due_at: float | None = None
+    """When it should next be examined. None until it is a suspect."""
+    cleared: int = 0
+    """How many examinations in a row found nothing."""
+    case: Case = field(default_factory=Case)
+
+    def expected(self, clock: float, longest: float) -> Floats:
+        """Its box at this time, if it walked on for at most `longest` seconds."""
+        step = self.velocity * min(clock - self.found_at, longest)
+        return self.box + step[[0, 1, 0, 1]]
+
+    def move_to(self, box: Floats, clock: float) -> None:
+        """It has been found here."""
+        if (seconds := clock - self.found_at) > 0:
+            speed = (geometry.centres(box) - geometry.centres(self.box)) / seconds
+            self.velocity = self.velocity + _SMOOTHING * (speed - self.velocity)
+        self.box, self.found_at = box, clock
+
+
+class Tracker:
+    """One camera's tracks."""
+
+    def __init__(self, settings: MonitorSettings) -> None:
+        self.tracks: list[Track] = []
+        self._settings = settings
+
+    def update(self, frame: Frame, suspects: Sequence[Suspect], clock: float) -> None:
+        """Give each of the frame's detections and suspects to a track, and make suspects of the lost tracks."""
+        suspect_boxes = geometry.stack(it.box for it in suspects)
+        # A mask says where the patch is, and little about its wearer's outline.
+        order = [-index - len(suspects) * it.has_mask for index, it in enumerate(suspects)]
+        groups = geometry.cluster(suspect_boxes, order, overlap=self._settings.same_object)
+        merged = [_as_one([suspects[index] for index in group]) for group in groups]
+        boxes = np.concatenate([frame.seen, geometry.stack(it.box for it in merged)])
+        unmatched, continued = set(self.tracks), self._match(boxes, clock)
+        for index, box in enumerate(boxes):
+            track = continued.get(index)
+            if track is None:
+                self.tracks.append(track := Track(box, clock))
+            unmatched.discard(track)
+            track.move_to(box, clock)
+            track.is_detected = index < len(frame.seen)
+            track.detections += track.is_detected
+            track.suspect = None if track.is_detected else merged[index - len(frame.seen)]
+        for track in unmatched:
+            track.is_detected, track.suspect = False, self._where_lost(track, frame, clock)
+        self.tracks = [it for it in self.tracks if it not in unmatched or self._is_worth_keeping(it, clock)]
+
+    def merge_into(self, track: Track, clock: float) -> None:
+        """Drop the other undetected tracks on the object that a look has just outlined. The weightier case goes on."""
+        for other in list(self.tracks):
+            if other is track or other.is_detected or (other.case.incident and track.case.incident):
+                continue
+            box = other.expected(clock, self._settings.lost_seconds)
+            if geometry.duplicates(box[None], track.box[None], overlap=self._settings.same_object, inside=0.8).any():
+                track.case = max(track.case, other.case, key=lambda it: (bool(it.incident), it.evidence))
+                other.suspect, other.case = None, Case()
+                self.tracks.remove(other)
+
+    def rescale(self, factors: Floats) -> None:
+        """The scene's width and height have changed by these."""
+        for track in self.tracks:
+            track.box, track.velocity = track.box * factors[[0, 1, 0, 1]], track.velocity * factors
+
+    def _match(self, boxes: Floats, clock: float) -> dict[int, Track]:
+        """For each box that continues a track, that track."""
+        if not self.tracks or not len(boxes):
+            return {}
+        settings = self._settings
+        expected = np.array([it.expected(clock, settings.lost_seconds) for it in self.tracks])
+        seconds = np.array([min(clock - it.found_at, settings.lost_seconds) for it in self.tracks])[:, None]
+        extent = np.sqrt(geometry.areas(expected)).clip(min=1)[:, None]
+        distance = np.linalg.norm(geometry.centres(expected)[:, None] - geometry.centres(boxes), axis=-1) / extent
+        growth = np.abs(np.log2(np.sqrt(geometry.areas(boxes)).clip(min=1) / extent))
+        reach = settings.reach[0] + settings.reach[1] * seconds
+        allowed = (distance < reach) & (growth < settings.growth)
+        # Without the head start, a track that is long lost would win a box by its wider reach.
+        head_start = 1 / (1 + seconds) + np.array([it.case.is_suspicious for it in self.tracks])[:, None] / 2
+        closeness = allowed * (head_start + np.exp(-distance - growth))
+        rows, columns = linear_sum_assignment(closeness, maximize=True)
+        return {column: self.tracks[row] for row, column in zip(rows, columns, strict=True) if allowed[row, column]}
+
+    def _where_lost(self, track: Track, frame: Frame, clock: float) -> Suspect | None:
+        """An object that was there a moment ago, unless it has walked out of the picture or behind a detected one."""
+        is_recent = clock - track.found_at <= self._settings.lost_seconds
+        if not (track.case.is_suspicious or (track.detections >= _SURE_AFTER and is_recent)):
+            return None
+        box = track.expected(clock, self._settings.lost_seconds)
+        visible = geometry.clip(box, *frame.scene.shape)
+        if geometry.areas(visible) <= geometry.areas(box) / 2 or frame.is_detected(visible[None])[0]:
+            return None
+        return Suspect.at(visible, frame.settings.suspects)
+
+    def _is_worth_keeping(self, track: Track, clock: float) -> bool:
+        # A cleared track is kept for longer, or a mask that only some searches find would be new each time.
+        seconds = self._settings.quiet_seconds if track.cleared else self._settings.lost_seconds
+        return track.case.is_suspicious or clock - track.found_at <= seconds
+
+
+def _as_one(outlines: Sequence[Suspect]) -> Suspect:
+    """Several suspects on one object: the box of the first, with any silhouette and any mask among them."""
+    silhouette = next((it.silhouette for it in outlines if it.silhouette), None)
+    patch = next((it.patch for it in outlines if it.has_mask), outlines[0].patch)
+    return replace(outlines[0], patch=patch, silhouette=silhouette)
