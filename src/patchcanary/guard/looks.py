@@ -85,7 +85,7 @@ def head_window(box: Floats, settings: LookSettings, rng: Generator) -> Window:
     shown = rng.uniform(*settings.head) * height
     extent = max(np.ceil(settings.head_margin[0] * width), np.ceil(settings.head_margin[1] * shown), 1)
     left, bottom = round(geometry.centres(box)[0] - extent / 2), round(box[1] + shown)
-    region = np.float32([left, bottom - extent, left + extent, bottom])
+    region = np.array([left, bottom - extent, left + extent, bottom], np.float32)
     return Window(region, settings.head_window, settings.head_window, mirrored=rng.random() < 0.5)
 
 
@@ -95,12 +95,12 @@ def _changed_area(suspect: Suspect, change: Change, window: Window, settings: Lo
         return np.ones(window.shape, bool)
     x1, y1, x2, y2 = suspect.box
     shoulders, ankles = (y1 + share * (y2 - y1) for share in settings.body)
-    body = Region.filling(np.float32([x1, shoulders, x2, ankles]))
+    body = Region.filling(np.array([x1, shoulders, x2, ankles], np.float32))
     if change != "paint":
         return body.seen_in(window)
     if suspect.silhouette is None:
         return Region(body.box, _ROUND).seen_in(window) | suspect.patch.seen_in(window)
-    below_head = Region.filling(np.float32([x1, shoulders, x2, y2]))
+    below_head = Region.filling(np.array([x1, shoulders, x2, y2], np.float32))
     return suspect.silhouette.seen_in(window) & below_head.seen_in(window)
 
 

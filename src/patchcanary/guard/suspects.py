@@ -30,14 +30,14 @@ class Suspect:
     @classmethod
     def at(cls, box: Floats, settings: SuspectSettings, silhouette: Region | None = None) -> "Suspect":
         """The object in this (4,) box, with a patch guessed in its middle."""
-        centre = geometry.centres(box) - geometry.sizes(box) * np.float32([0, settings.patch_raise])
+        centre = geometry.centres(box) - geometry.sizes(box) * np.array([0, settings.patch_raise], np.float32)
         side = max(float(np.sqrt(settings.patch_area * geometry.areas(box))), 1.0)
         return cls(box, Region.filling(geometry.around(centre, side)), silhouette)
 
     @classmethod
     def wearing(cls, mask: Region, shape: Shape, settings: SuspectSettings) -> "Suspect":
         """A wearer guessed around the segmenter's mask, in a frame of `shape`."""
-        size = np.sqrt(geometry.areas(mask.box)) * np.float32(settings.wearer_size)
+        size = np.sqrt(geometry.areas(mask.box)) * np.array(settings.wearer_size, np.float32)
         return cls(geometry.clip(geometry.around(geometry.centres(mask.box), size), *shape), mask)
 
     @property

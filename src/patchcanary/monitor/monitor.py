@@ -173,7 +173,8 @@ class Monitor:
 
     def _follow_suspects(self, cameras: Sequence[Camera]) -> dict[Camera, Frame]:
         """Search the frames that are due for it, and move their cameras' tracks on."""
-        examiner, frames = self.guard.examiner, {}
+        examiner = self.guard.examiner
+        frames: dict[Camera, Frame] = {}
         for is_thorough in (True, False):
             group = [camera for camera in cameras if camera.is_thorough == is_thorough]
             scenes, rngs = [it.scene for it in group if it.scene], [it.rng for it in group]

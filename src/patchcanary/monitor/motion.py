@@ -62,7 +62,7 @@ class Motion:
             outline = np.zeros((height, width), np.uint8)
             cv2.drawContours(outline, [contour], 0, 1, cv2.FILLED, offset=(-left, -top))
             if outline.mean() >= self._settings.blob_fill:
-                found.append(Region(np.float32([left, top, left + width, top + height]) * scale, outline > 0))
+                found.append(Region(np.array([left, top, left + width, top + height], np.float32) * scale, outline > 0))
         return found
 
     def share_moving(self, box: Floats, shape: Shape) -> float:
@@ -73,4 +73,4 @@ class Motion:
 
     def _scale(self, shape: Shape) -> Floats:
         down, across = np.divide(shape, self._foreground.shape)
-        return np.float32([across, down, across, down])
+        return np.array([across, down, across, down], np.float32)
