@@ -2,48 +2,31 @@ import json
 import signal
 import subprocess
 import sys
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 from types import SimpleNamespace
 
 import av
 import numpy as np
 import pytest
-from patchcanary.watch.baseline import Baseline
-from patchcanary.watch.incidents import Places
-from patchcanary.watch.tracks import Tracker
 from PIL import Image
 from rich.console import Console
 from watching import noisy, write_clip
 
-from patchcanary import Guard, PatchcanaryError, Verdict
+from patchcanary import Guard, Monitor, PatchcanaryError, Update, Verdict
 from patchcanary.cli.options import DetectorOptions
 from patchcanary.cli.watch import status_table
-from patchcanary.core.verdict import Candidate
 from patchcanary.monitor.events import Event
-from patchcanary.ops import boxes as geometry
+from patchcanary.monitor.settings import MonitorSettings
 from patchcanary.watch import camera as camera_module
+from patchcanary.watch import loop
 from patchcanary.watch.archive import Archive
 from patchcanary.watch.camera import CameraState
 from patchcanary.watch.config import read_config
 from patchcanary.watch.readers import FileReader, Frame, Lag
 
 BLACK = np.zeros((100, 200, 3), np.uint8)
-SCENE = np.random.default_rng(0).integers(256, size=(5, 10, 3), dtype=np.uint8).repeat(20, 0).repeat(20, 1)
 STORED_EVENTS = Path(__file__).parent / "stored" / "events-1.jsonl"
-
-
-def candidate(x, odds):
-    return Candidate((x, 10, x + 30, 90), odds, ("repair",))
-
-
-def changes(frames, step=0.1):
-    places = Places()
-    return [
-        (index, started)
-        for index, candidates in enumerate(frames)
-        for started, _ in places.update(candidates, index * step)
-    ]
 
 
 def test_an_attack_in_a_video_is_one_incident_with_its_evidence(watch_files, scenes, tmp_path):
@@ -55,7 +38,7 @@ def test_an_attack_in_a_video_is_one_incident_with_its_evidence(watch_files, sce
     logged = [json.loads(line) for line in (tmp_path / "out" / "events.jsonl").read_text().splitlines()]
     assert (status, events) == (1, logged)
     assert (started["event"], ended["event"], ended["reason"]) == ("incident_started", "incident_ended", "quiet")
-    assert 1 <= started["video_time"] <= 3
+    assert (started["video_time"], ended["video_time"], ended["seconds"]) == (1, 3, 2)
     assert (started["incident"], summary["checked"]) == (ended["incident"], 15)
     patch_rows, patch_columns = np.nonzero((clean != attacked).any(2))
     left, top, right, bottom = started["box"]
@@ -64,6 +47,19 @@ def test_an_attack_in_a_video_is_one_incident_with_its_evidence(watch_files, sce
     assert next(it["event"] for it in events if it["camera"] == "cut") == "camera_offline"
     with av.open(next((tmp_path / "out" / "video").glob("door*"))) as written:
         assert [frame.time for frame in written.decode()] == [index / 2 for index in range(15)]
+
+
+def test_clean_footage_is_learned_while_another_camera_is_watched(watch_files, scenes, tmp_path, monkeypatch):
+    # A real attack stands in for a false alarm here, and that is more than the default cap forgives.
+    monkeypatch.setattr(loop, "Monitor", lambda guard: Monitor(guard, MonitorSettings(most_discount=30)))
+    poster = [noisy(scenes[1], 2, draw) for draw in range(8)]
+    for name in ("hall", "door", "monday"):
+        write_clip(tmp_path / f"{name}.mp4", poster * (3 if name == "monday" else 1), rate=2)
+    text = '[cameras.hall]\nsource = "hall.mp4"\nclean = "monday.mp4"\n[cameras.door]\nsource = "door.mp4"\n'
+    (tmp_path / "c.toml").write_text(text)
+    events = [(it["camera"], it["event"]) for it in watch_files(tmp_path / "c.toml")[1]]
+    assert events.index(("door", "incident_started")) < events.index(("hall", "source_ended"))
+    assert ("hall", "incident_started") not in events
 
 
 def test_todays_events_hold_every_key_that_release_0_1_0_wrote(watch_files, scenes, tmp_path):
@@ -117,23 +113,9 @@ def test_video_keeps_to_its_limit_with_the_newest_frames_and_deletes_no_other_fi
 def test_a_file_that_a_signal_cuts_short_does_not_exit_as_clean(watch_files, scenes, tmp_path, monkeypatch):
     video = write_clip(tmp_path / "door.mp4", [scenes[0]] * 9)
     assert watch_files(video)[0] == 0
-    check_all = Guard.check_all
-    monkeypatch.setattr(Guard, "check_all", lambda *given: signal.raise_signal(signal.SIGTERM) or check_all(*given))
+    update = Monitor.update_all
+    monkeypatch.setattr(Monitor, "update_all", lambda *given: signal.raise_signal(signal.SIGTERM) or update(*given))
     assert watch_files(video)[0] == 2
-
-
-def test_a_walking_attacker_is_one_incident_and_scattered_alarms_are_none():
-    walking = [[candidate(4 * index, 3)] * (index % 7 != 6) for index in range(40)]
-    assert changes(walking + [[]] * 40) == [(2, True), (69, False)]
-    assert changes([[candidate(150 * (index % 4), 9)] for index in range(40)]) == []
-    assert changes([[candidate(0, 9)], [], [], []] * 10) == []
-    assert changes([[candidate(0, 3), candidate(2, 2), candidate(300, 3)]] * 5) == [(2, True), (2, True)]
-
-
-def test_a_faint_candidate_where_the_attacker_was_does_not_split_the_incident():
-    assert changes([[candidate(25 * index, 3), candidate(25 * index - 25, -2)] for index in range(12)], step=0.4) == [
-        (2, True)
-    ]
 
 
 def test_frames_that_queue_up_are_late_and_a_drifting_clock_is_not():
@@ -143,48 +125,16 @@ def test_frames_that_queue_up_are_late_and_a_drifting_clock_is_not():
 
 
 @pytest.mark.parametrize(("fps", "told"), [(5, 1), (0.6, 0)])
-def test_a_camera_that_is_checked_far_under_its_budget_is_behind(monkeypatch, fps, told):
-    camera = CameraState("a", SimpleNamespace(is_live=True, error=None), Baseline(), [0], None, fps)
+def test_a_camera_that_is_checked_far_under_its_budget_is_behind(tiny, monkeypatch, fps, told):
+    camera = CameraState(Monitor(Guard.load(tiny)).camera(), SimpleNamespace(is_live=True, error=None), None, fps)
     for check in range(15):
         monkeypatch.setattr(camera_module, "time", SimpleNamespace(monotonic=lambda at=1.8 * check: at, time=lambda: 0))
-        list(
-            camera.take_in(Frame(BLACK, 45 * check, 1.8 * check, None), Verdict("clean", image=noisy(SCENE, 3, check)))
-        )
+        list(camera.take_in(Frame(BLACK, 45 * check, 1.8 * check, None), Update(Verdict("clean"))))
     assert (camera.counts["falling_behind"], camera.status == "behind", camera.counts["dropped"]) == (
         told,
         told,
         44 * 14,
     )
-
-
-def test_a_camera_that_is_checked_seldom_still_gives_an_incident():
-    assert changes([[candidate(0, 3)]] * 4 + [[]] * 3, step=5) == [(2, True), (6, False)]
-
-
-def test_a_coat_on_a_hook_is_learned_and_an_attack_beside_it_is_not():
-    rng = np.random.default_rng(0)
-    footage = [Verdict("attacked", candidates=(candidate(0, rng.uniform(1, 2)),), image=BLACK) for _ in range(60)]
-    passer_by = replace(footage[0], candidates=(candidate(100, 3),))
-    baseline = Baseline().learning_from([*footage[:30], passer_by])
-    assert changes([it.candidates for it in footage[30:]])
-    assert not changes([baseline.discount(it.candidates, BLACK.shape) for it in footage[30:]])
-    assert baseline.discount([candidate(100, 3)], BLACK.shape) == [candidate(100, 3)]
-    assert baseline.discount([candidate(0, 7)], BLACK.shape)[0].odds > 4
-
-
-def test_an_ignore_zone_takes_what_is_centred_in_it():
-    baseline = Baseline(geometry.stack([[0, 0, 0.25, 1]]))
-    assert baseline.discount([candidate(30, 9), candidate(40, 9)], BLACK.shape) == [candidate(40, 9)]
-
-
-@pytest.mark.parametrize(("start", "suspects"), [(50, 1), (165, 0)])
-def test_someone_who_vanishes_is_a_suspect_unless_they_walked_out(start, suspects):
-    tracker = Tracker()
-    for index in range(6):
-        assert not len(tracker.vanished(geometry.stack([candidate(start + 4 * index, 0).box]), index / 10, (100, 200)))
-    lost = tracker.vanished(geometry.stack([]), 0.6, (100, 200))
-    assert lost[:, 0].tolist() == pytest.approx([start + 24] * suspects, abs=2)
-    assert not len([tracker.vanished(geometry.stack([]), clock, (100, 200)) for clock in (1, 2, 3)][-1])
 
 
 def test_a_budget_picks_other_frames_each_time_and_no_budget_drops_none(tmp_path):
@@ -195,14 +145,14 @@ def test_a_budget_picks_other_frames_each_time_and_no_budget_drops_none(tmp_path
     assert picks[2] == list(range(200))
 
 
-def test_a_failed_check_is_told_once_and_is_not_clean(tmp_path):
-    camera = CameraState("[red]a", FileReader(tmp_path / "a.mp4", None), Baseline(), [0], None)
-    frame, failed = Frame(BLACK, 0, 0, 0), Verdict("unchecked", error="no memory")
+def test_a_failed_check_is_told_once_and_is_not_clean(tiny, tmp_path):
+    camera = CameraState(Monitor(Guard.load(tiny)).camera("[red]a"), FileReader(tmp_path / "a.mp4", None), None)
+    frame, failed = Frame(BLACK, 0, 0, 0), Update(Verdict("unchecked", error="no memory"))
     assert [it.name for _ in range(3) for it in camera.take_in(frame, failed)] == ["check_failed"]
     with (console := Console()).capture() as table:
         console.print(status_table([camera]))
     assert table.get().splitlines()[1].split()[:2] == ["[red]a", "unchecked"]
-    assert [it.name for it in camera.take_in(frame, Verdict("clean", image=SCENE))] == ["check_recovered"]
+    assert [it.name for it in camera.take_in(frame, Update(Verdict("clean")))] == ["check_recovered"]
 
 
 def test_evidence_keeps_to_its_limit_and_a_cut_log_line_spoils_no_other(tmp_path):

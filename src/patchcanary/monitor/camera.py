@@ -50,7 +50,7 @@ class Camera:
         """Of the latest frame. A thorough search also runs the segmenter and the low-resolution pass."""
         self._stamp: float | None = None
         self._checked: Pixels | None = None
-        self._searched_at = self._search_gap = 0.0
+        self._searched_at = self._search_gap = self._changed_at = 0.0
         self._next_search = self._next_thorough = self._next_full_check = -math.inf
 
     @property
@@ -93,7 +93,7 @@ class Camera:
         self._search_gap = max(clock - self._searched_at, settings.search_gap[0])
         self._searched_at, self._next_search = clock, clock + rng.uniform(*settings.search_gap)
         if not self.is_unchanged:
-            self._checked = thumbnail
+            self._checked, self._changed_at = thumbnail, clock
             self.motion.update(thumbnail, clock)
         if self.is_thorough:
             self._next_thorough = clock + rng.uniform(0, 2 * settings.segmenter_seconds)
@@ -129,16 +129,15 @@ class Camera:
     def hold(self) -> None:
         """The picture has not changed, so everything is where it was, and whoever was hidden still is."""
         for track in self.tracker.tracks:
-            if track.is_detected or track.suspect:
+            if track.found_at >= self._changed_at:
                 track.move_to(track.box, self.now.clock)
-            if track.suspect and track.case.incident and track.case.is_hidden:
-                track.case.hidden = self.now
+            if track.suspect and track.is_decided(self._changed_at):
+                track.due_at = max(track.due_at or 0.0, self.now.clock)
+                track.case.hidden = self.now if track.case.is_hidden else track.case.hidden
 
     def due(self) -> list[Track]:
         """The tracks whose turn it is. In an unchanged picture, only those that are still undecided."""
-        tracks = self.tracker.tracks
-        if self.is_unchanged:
-            tracks = [it for it in tracks if not it.cleared and not it.case.incident]
+        tracks = [it for it in self.tracker.tracks if not (self.is_unchanged and it.is_decided(self._changed_at))]
         chosen, self.waiting = schedule.choose(tracks, self.now.clock, self._search_gap, self.settings)
         for track in chosen:
             schedule.reschedule(track, self.now.clock, self.settings, self.rng)

@@ -43,6 +43,7 @@ def is_behind(tracks: Sequence[Track], clock: float, settings: MonitorSettings) 
 
 def reschedule(track: Track, clock: float, settings: MonitorSettings, rng: Generator) -> None:
     """Set when a track is due again, unless its evidence rises. That is at random, so that nobody can time it."""
+    track.examined_at = clock
     if track.case.incident:
         track.due_at = clock + rng.uniform(0.5, 1.5) * settings.incident_retry
     else:

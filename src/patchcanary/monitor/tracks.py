@@ -31,9 +31,14 @@ class Track:
     """What the latest search found on it. None while it is detected."""
     due_at: float | None = None
     """When it should next be examined. None until it is a suspect."""
+    examined_at: float = -np.inf
     cleared: int = 0
     """How many examinations in a row found nothing."""
     case: Case = field(default_factory=Case)
+
+    def is_decided(self, since: float) -> bool:
+        """Whether it was examined since this time, and is cleared or an incident."""
+        return self.examined_at >= since and bool(self.cleared or self.case.incident)
 
     def expected(self, clock: float, longest: float) -> Floats:
         """Its box at this time, if it walked on for at most `longest` seconds."""

@@ -1,0 +1,225 @@
+"""`Monitor` on drawn clips, with the tiny detector and a patch that really hides from it."""
+
+import json
+
+import cv2
+import numpy as np
+import pytest
+import tiny as drawn
+from watching import noisy
+
+from patchcanary import Guard, Monitor, PatchcanaryError
+from patchcanary.monitor.monitor import CameraFrame
+from patchcanary.monitor.settings import MonitorSettings
+from patchcanary.ops import boxes as geometry
+
+ROOM = drawn.background(np.random.default_rng(5))
+
+
+@pytest.fixture(scope="module")
+def guard(tiny):
+    return Guard.load(tiny, seed=0)
+
+
+@pytest.fixture(scope="module")
+def walker(tiny, tiny_patch):
+    """Draws one person, whom the patch hides all across the room: (pixels, box)."""
+
+    def draw(seed, left, patch, room):
+        pixels = room.copy()
+        box = np.float32(drawn.draw_person(pixels, int(left), 40, 120, np.random.default_rng(seed)))
+        return (pixels if patch is None else drawn.wear(pixels, box, patch)), box
+
+    def times_seen(seed, patch):
+        return sum(len(tiny.detect(draw(seed, left, patch, ROOM)[0]).only([0])) > 0 for left in range(10, 200, 10))
+
+    seed = min(range(12), key=lambda seed: times_seen(seed, tiny_patch) - times_seen(seed, None))
+    return lambda left, patch=tiny_patch, room=ROOM: draw(seed, left, patch, room)
+
+
+@pytest.fixture
+def passes(guard, monkeypatch):
+    """How many whole frames the detector has been given, as a list's length."""
+    seen, look = [], type(guard.detector).look_at_all
+    monkeypatch.setattr(
+        type(guard.detector), "look_at_all", lambda self, frames: seen.extend(frames) or look(self, frames)
+    )
+    return seen
+
+
+def play(monitor, frames, rate=6, start=0.0, camera="camera"):
+    return [
+        monitor.update(noisy(pixels, 1, index), camera=camera, time=start + index / rate)
+        for index, pixels in enumerate(frames)
+    ]
+
+
+def events_of(updates, name=None):
+    return [event.to_dict() for it in updates for event in it.events if name in (None, event.name)]
+
+
+def test_a_hidden_walker_is_one_incident_that_is_timed_by_the_hiding_and_they_are_given_back(guard, walker):
+    walk = [walker(10 + 10 * step) for step in range(18)]
+    updates = play(Monitor(guard), [ROOM] * 6 + [it[0] for it in walk] + [ROOM] * 30)
+    started, ended = events_of(updates)
+    assert (started["event"], started["label"], ended["reason"]) == ("incident_started", "person", "quiet")
+    assert started["frame"] - 6 <= 6
+    assert (started["video_time"], ended["video_time"]) == pytest.approx((1, 23 / 6), abs=0.6)
+    assert geometry.iou(geometry.stack([started["box"]]), walk[started["frame"] - 6][1][None]) > 0.4
+    assert json.loads(updates[started["frame"]].events[0].line()) == started
+    during = list(zip(updates[6:24], walk, strict=True))[started["frame"] - 6 :]
+    people = [(it.verdict.detections.only([0]).boxes, box) for it, (_, box) in during]
+    assert np.mean([len(found) == 1 and geometry.iou(found, box[None]).max() > 0.4 for found, box in people]) >= 0.75
+    assert not updates[-1].verdict.attacked
+
+
+@pytest.mark.parametrize("card", [None, np.full((8, 8, 3), 128, np.uint8)])
+def test_a_walker_with_no_patch_or_a_grey_card_raises_nothing(guard, walker, card):
+    assert not events_of(play(Monitor(guard), [ROOM] * 3 + [walker(10 + 10 * step, card)[0] for step in range(18)]))
+
+
+def test_two_wearers_are_two_incidents_and_closing_ends_them(guard, walker):
+    monitor = Monitor(guard)
+    frames = [walker(150 - 2 * step, room=walker(20 + 2 * step)[0])[0] for step in range(12)]
+    started = events_of(play(monitor, [ROOM] * 2 + frames))
+    assert sorted(it["box"][0] > 100 for it in started) == [False, True]
+    ended = [it.to_dict() for it in monitor.close()]
+    assert {(it["incident"], it["reason"]) for it in ended} == {(it["incident"], "watch_stopped") for it in started}
+    assert monitor.close() == []
+
+
+@pytest.mark.parametrize("rate", [1, 2, 0.2])
+def test_a_patch_that_is_shown_one_second_in_three_or_checked_seldom_is_an_incident(guard, walker, rate):
+    shown, plain = walker(90)[0], walker(90, None)[0]
+    frames = [shown if (index / rate) % 3 < 1 or rate < 1 else plain for index in range(12)]
+    assert len(events_of(play(Monitor(guard), frames, rate), "incident_started")) == 1
+
+
+def test_one_frame_alone_is_no_incident(guard, walker):
+    assert not events_of(play(Monitor(guard), [ROOM] * 6 + [walker(90)[0]] + [ROOM] * 12))
+
+
+def test_a_still_room_costs_a_pass_about_every_two_seconds(guard, passes):
+    updates = play(Monitor(guard), [ROOM] * 100, rate=10)
+    assert {it.verdict.status for it in updates} == {"clean"}
+    assert 4 <= len(passes) <= 7
+
+
+def test_someone_who_creeps_in_and_stands_is_caught_and_kept(guard, walker):
+    arrived = walker(90)[0]
+    fading = [cv2.addWeighted(arrived, share, ROOM, 1 - share, 0) for share in np.linspace(0, 1, 60)]
+    updates = play(Monitor(guard), fading + [arrived] * 180)
+    assert [it["event"] for it in events_of(updates)] == ["incident_started"]
+    assert all(it.verdict.attacked for it in updates[-150:])
+
+
+def _panned(pixels, index):
+    return np.roll(pixels, 3 * index, 1)
+
+
+def _shaken(pixels, index):
+    return np.roll(pixels, np.random.default_rng(index).integers(-3, 4, 2), (0, 1))
+
+
+def _in_rain(pixels, index):
+    pixels = pixels.copy()
+    for x, y in np.random.default_rng(index).integers(0, 256, (40, 2)).tolist():
+        cv2.line(pixels, (x, y), (x + 2, y + 12), (200, 200, 200))
+    return pixels
+
+
+def _lights_flicker(pixels, index):
+    return (pixels * (1, 0.75)[index // 4 % 2]).astype(np.uint8)
+
+
+def _infrared(pixels, index):
+    return pixels if index < 8 else cv2.cvtColor(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
+
+
+@pytest.mark.parametrize("upset", [_panned, _shaken, _in_rain, _lights_flicker, _infrared])
+def test_an_upset_camera_raises_nothing(guard, upset):
+    assert not events_of(play(Monitor(guard), [upset(ROOM, index) for index in range(24)]))
+
+
+@pytest.mark.parametrize("upset", [_panned, _shaken, _lights_flicker])
+def test_an_upset_camera_still_catches_a_wearer(guard, walker, upset):
+    frames = [upset(walker(60)[0], index) for index in range(24)]
+    assert len(events_of(play(Monitor(guard), frames), "incident_started")) == 1
+
+
+def test_a_clear_person_who_stays_missed_is_an_incident_though_no_check_finds_a_patch(tiny, walker):
+    guard = Guard.load(tiny, seed=0)
+    guard.rule = type(guard.rule)(guard.rule.checks, guard.rule.scoring, threshold=99)
+    updates = play(Monitor(guard), [ROOM] * 3 + [walker(10 + 10 * step)[0] for step in range(18)])
+    [started] = events_of(updates, "incident_started")
+    assert (started["cause"], started["seconds"] >= 0.8, started["score"] > 0.5) == ("missed", True, True)
+
+
+def test_a_harmless_thing_is_learned_by_its_look_and_another_wearer_at_its_place_is_caught(guard, walker, tiny_patch):
+    poster = walker(90)[0]
+    monitor = Monitor(guard, MonitorSettings(most_discount=30))
+    for draw in range(6):
+        monitor.learn(noisy(poster, 2, draw))
+    assert not events_of(play(monitor, [poster] * 24))
+    assert monitor.camera().counts["suppressed"] > 0
+    stranger = walker(84, room=255 - ROOM)[0]
+    assert events_of(play(monitor, [stranger] * 24, start=4), "incident_started")
+
+
+def test_what_is_learned_is_capped(guard, walker):
+    monitor = Monitor(guard)
+    pixels, box = walker(90)
+    monitor.camera().baseline.learn(pixels, box, 50)
+    assert monitor.camera().baseline.discount(pixels, box) == monitor.settings.most_discount
+
+
+def test_an_ignore_zone_takes_what_is_centred_in_it(guard, walker):
+    monitor = Monitor(guard)
+    for name, zone in (("left", [0, 0, 0.5, 1]), ("right", [0.5, 0, 1, 1])):
+        monitor.camera(name).baseline.ignored = geometry.stack([zone])
+    caught = {name: len(events_of(play(monitor, [walker(30)[0]] * 12, camera=name))) for name in ("left", "right")}
+    assert caught == {"left": 0, "right": 1}
+
+
+def test_cameras_in_one_batch_keep_apart_and_a_failure_spoils_only_its_own_frame(guard, walker):
+    monitor = Monitor(guard)
+    pictures = {"door": walker(90)[0], "hall": ROOM[:96], "broken": np.zeros((0, 0, 3), np.uint8)}
+    batches = [
+        monitor.update_all([CameraFrame(pixels, name, index / 6) for name, pixels in pictures.items()])
+        for index in range(12)
+    ]
+    assert [it.verdict.status for it in batches[-1]] == ["attacked", "clean", "unchecked"]
+    assert [it["camera"] for batch in batches for it in events_of(batch)] == ["door"]
+
+
+def test_a_camera_may_change_its_size_and_its_time_may_run_back(guard, walker):
+    monitor, pixels = Monitor(guard), walker(90)[0]
+    first = play(monitor, [pixels] * 12, start=100)
+    second = play(monitor, [cv2.resize(pixels, None, fx=2, fy=2)] * 12)
+    assert (len(events_of(first)), events_of(second)) == (1, [])
+    [ended] = monitor.close()
+    assert ended.details["box"] == pytest.approx(2 * walker(90)[1], abs=40)
+    assert ended.details["seconds"] == pytest.approx(3.8, abs=0.4)
+
+
+def test_a_covered_camera_is_unchecked_and_its_incident_does_not_end_as_quiet(guard, walker):
+    updates = play(Monitor(guard), [walker(90)[0]] * 12 + [np.zeros_like(ROOM)] * 36)
+    told = [(it["event"], it.get("reason")) for it in events_of(updates)]
+    assert told == [("incident_started", None), ("camera_blind", "black"), ("incident_ended", "camera_blind")]
+    assert updates[-1].verdict.status == "unchecked"
+
+
+def test_too_small_a_budget_makes_the_camera_behind(guard, walker):
+    room = np.hstack([walker(20 + step)[0][:, :90] for step in range(3)])
+    monitor = Monitor(guard, MonitorSettings(most_suspects_a_second=0.1, incident_at=99))
+    updates = play(monitor, [np.roll(room, index % 2 * 4, 0) for index in range(12)], rate=2)
+    assert any(it.verdict.suspects_skipped for it in updates)
+    assert monitor.camera().is_behind
+
+
+def test_bad_input_is_refused_or_unchecked(guard, tmp_path):
+    monitor = Monitor(guard)
+    assert monitor.update(tmp_path / "none.png").verdict.status == "unchecked"
+    with pytest.raises(PatchcanaryError, match="seconds"):
+        monitor.update(ROOM, time=float("nan"))
+    assert monitor.update(ROOM[..., ::-1], bgr=True).verdict.frame == 1
