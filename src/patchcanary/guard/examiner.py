@@ -107,18 +107,18 @@ class Examiner:
         ]
 
     def _first_round(self, evidence: Evidence, checks: Collection[str]) -> list[Experiment]:
-        """The body flattened, the head alone, the patch filled, and a woodpecker."""
+        """The body flattened, the head alone, the patch filled, and one probe of each kind."""
         frame, suspect = evidence.frame, evidence.suspect
         window = look_window(suspect.box, frame.scene.shape, self.settings.looks, frame.rng)
         return [
             experiments.look(frame, suspect, "paint" if suspect.silhouette else pick(FLATTENING, frame.rng)),
             experiments.head(frame, suspect),
             experiments.repair(frame, suspect, window, Inpainting(), self.detector.confidence),
-            *self._woodpeckers(evidence, checks),
+            *self._probes(evidence, checks, canaries=1),
         ]
 
     def _second_round(self, evidence: Evidence, checks: Collection[str]) -> list[Experiment]:
-        frame, suspect, rng, bank = evidence.frame, evidence.suspect, evidence.frame.rng, self.bank
+        frame, suspect, rng = evidence.frame, evidence.suspect, evidence.frame.rng
         changes = rng.permutation(ANY_CHANGE)[: self.settings.looks.further].tolist()
         chosen = [experiments.look(frame, suspect, change) for change in changes]
         if REPAIR in checks:
@@ -129,18 +129,18 @@ class Examiner:
             filler = self.filler if suspect.has_mask else Inpainting()
             chosen.append(experiments.control(frame, suspect, window))
             chosen.append(experiments.repair(frame, suspect, window, filler, self.detector.confidence))
-        chosen += self._woodpeckers(evidence, checks)
+        return chosen + self._probes(evidence, checks, canaries=self.settings.causes.canaries)
+
+    def _probes(self, evidence: Evidence, checks: Collection[str], canaries: int) -> list[Experiment]:
+        frame, suspect, bank, chosen = evidence.frame, evidence.suspect, self.bank, []
+        if bank and WOODPECKER in checks:
+            picture = bank.draw_woodpecker(frame.rng)
+            chosen.append(experiments.woodpecker(frame, suspect, picture, bank.woodpecker_framing))
         if bank and CANARY in checks:
             in_frame = {it.label for it in frame.scene.detections}
-            for canary in bank.draw_canaries(self.settings.causes.canaries, rng, avoid=in_frame):
+            for canary in bank.draw_canaries(canaries, frame.rng, avoid=in_frame):
                 chosen.append(experiments.canary(frame, suspect, canary, bank.canary_framing))
         return chosen
-
-    def _woodpeckers(self, evidence: Evidence, checks: Collection[str]) -> list[Experiment]:
-        if not self.bank or WOODPECKER not in checks:
-            return []
-        picture = self.bank.draw_woodpecker(evidence.frame.rng)
-        return [experiments.woodpecker(evidence.frame, evidence.suspect, picture, self.bank.woodpecker_framing)]
 
     def _run(
         self, evidence: Sequence[Evidence], experiments_on: Callable[[Evidence], list[Experiment]]

@@ -40,4 +40,4 @@ def _scoring(checks: str, scale: dict[str, Any]) -> dict[str, Any]:
     screen = (
         {"weights": weights, "bias": scale["bias"] - scale["doubt"]} if REPAIR in checks else {"weights": {}, "bias": 1}
     )
-    return {"screen": screen, "branches": {"all": {"weights": weights, "bias": scale["bias"]}}}
+    return {"screens": {"all": screen}, "branches": {"all": {"weights": weights, "bias": scale["bias"]}}}

@@ -28,14 +28,14 @@ class Linear(BaseModel, frozen=True):
 class Scoring(BaseModel, frozen=True):
     """How one set of checks weighs evidence."""
 
-    screen: Linear
-    """After the first round, only a suspect that this puts above 0 gets the second."""
+    screens: dict[str, Linear] = Field(min_length=1)
+    """One for each branch. After the first round, only a suspect that one of them puts above 0 gets the second."""
     branches: dict[str, Linear] = Field(min_length=1)
     """The highest counts. Each reads other features, so an attacker who silences one check still faces the rest."""
 
     def passes(self, evidence: Evidence) -> bool:
         """Whether the first round leaves enough doubt for a second."""
-        return self.screen(evidence.screened) > 0
+        return any(screen(evidence.screened) > 0 for screen in self.screens.values())
 
     def odds(self, evidence: Evidence) -> float:
         """The log-odds of an attack, before the threshold."""

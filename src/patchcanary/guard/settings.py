@@ -90,6 +90,7 @@ class CauseSettings(_Section, frozen=True):
     """The checks: why was it missed?"""
 
     canaries: int = Field(default=3, ge=1, le=16)
+    """In the second round. The first has one."""
     canary_loss: tuple[float, float] = (-3.0, 8.0)
     """A canary's lost log-odds count within this range: from healthy to dead."""
     canary_lost: float = -1.0
