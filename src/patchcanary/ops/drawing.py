@@ -1,5 +1,6 @@
 """Labelled boxes on a picture."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ class Mark(NamedTuple):
 
 
 def draw_marks(pixels: Pixels, marks: Iterable[Mark]) -> Pixels:
-    """A copy of the image with the marks on it. A label that would cover another moves down."""
+    """A copy of the image with the marks on it. No label covers another, and the last marks get the best places."""
     image = Image.fromarray(pixels)
     pen = ImageDraw.Draw(image)
     line = max(round(max(image.size) / 320), 1)
@@ -28,12 +29,27 @@ def draw_marks(pixels: Pixels, marks: Iterable[Mark]) -> Pixels:
     marks = list(marks)
     for mark in marks:
         pen.rectangle(mark.box, outline=mark.colour, width=line)
-    for box, text, colour in marks:
-        width, height = pen.textlength(text, font) + 2 * line, 7 * line + 6
-        left, top = max(min(box[0], image.width - width), 0), max(box[1] - height, 0)
-        while any(left < x2 and x1 < left + width and top < y2 and y1 < top + height for x1, y1, x2, y2 in labels):
-            top += height / 2
-        labels.append((left, top, left + width, top + height))
-        pen.rectangle(labels[-1], fill=colour)
-        pen.text((left + line, top), text, fill="white", font=font)
+    for box, text, colour in reversed(marks):
+        size = math.ceil(pen.textlength(text, font)) + 2 * line, 7 * line + 6
+        if label := _free_place(box, size, image.size, labels):
+            labels.append(label)
+            pen.rectangle((*label[:2], label[2] - 1, label[3] - 1), fill=colour)
+            pen.text((label[0] + line, label[1]), text, fill="white", font=font)
     return np.array(image)
+
+
+def _free_place(box: Box, size: tuple[int, int], image_size: tuple[int, int], taken: list[Box]) -> Box | None:
+    """The place in the image nearest to just above `box` that overlaps none of `taken`. None if the image is full."""
+    room = np.maximum(np.subtract(image_size, size), 0)
+    wanted = np.clip(np.round([box[0], box[1] - size[1]]), 0, room)
+    others = np.array(taken).reshape(-1, 4)
+    # Besides the wanted place, try each side of each label that is already there.
+    lefts, tops = np.column_stack([others[:, 0] - size[0], others[:, 2]]), others[:, [1, 3]] - [size[1], 0]
+    beside = np.column_stack([lefts.ravel(), np.full(lefts.size, wanted[1])])
+    above_or_below = np.column_stack([np.full(tops.size, wanted[0]), tops.ravel()])
+    corners = np.clip(np.vstack([wanted, above_or_below, beside]), 0, room)
+    overlaps = ((corners[:, None] < others[:, 2:]) & (others[:, :2] < corners[:, None] + size)).all(2).any(1)
+    if overlaps.all():
+        return None
+    left, top = min(corners[~overlaps].tolist(), key=lambda corner: math.dist(corner, wanted))
+    return left, top, left + size[0], top + size[1]
