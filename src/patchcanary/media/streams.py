@@ -1,13 +1,11 @@
 """Live pictures from streams, snapshot addresses and webcams. An address may hold a password, so none is repeated."""
 
 import ssl
-import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from http.client import HTTPResponse
-from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -15,9 +13,9 @@ import av
 from av.container import InputContainer
 
 from patchcanary.core.errors import BadImageError
+from patchcanary.media.decoding import Decoder, VideoFrame
 from patchcanary.media.images import check_size, read_image
 from patchcanary.media.tls import Tunnel, explain_connection_error, tls_context
-from patchcanary.media.video import upright
 from patchcanary.media.web import Download, WebCamera, content_kind, read_snapshot
 from patchcanary.media.webcams import WEBCAM, open_webcam
 from patchcanary.ops.pixels import Pixels
@@ -34,21 +32,6 @@ _WEBCAM_POLL_SECONDS = 0.005
 
 
 @dataclass(frozen=True)
-class VideoFrame:
-    """One frame, not yet converted. `time` is its own timestamp in seconds, and `damage` says why it is not whole."""
-
-    time: float | None
-    damage: str | None
-    decoded: av.VideoFrame
-
-    def pixels(self) -> Pixels:
-        """(H, W, 3) RGB. Raises `BadImageError` if it is damaged."""
-        if self.damage:
-            raise BadImageError(self.damage)
-        return upright(self.decoded)
-
-
-@dataclass(frozen=True)
 class Snapshot:
     """One picture file from a snapshot address, with the members of a `VideoFrame`."""
 
@@ -58,10 +41,7 @@ class Snapshot:
 
     def pixels(self) -> Pixels:
         """(H, W, 3) RGB. Raises `BadImageError` if the file is damaged."""
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "snapshot")
-            path.write_bytes(self.content)
-            return read_image(path)
+        return read_image(self.content)
 
 
 LiveFrame = VideoFrame | Snapshot
@@ -151,14 +131,11 @@ def _decode(container: InputContainer, timeout: float) -> Iterator[VideoFrame | 
         if not container.streams.video:
             raise BadImageError("the stream has no video")
         stream = container.streams.video[0]
+        decoder = Decoder(stream)
         for packet in _packets(container, timeout):
-            frames = []
-            if packet.stream.index == stream.index:
-                with suppress(av.InvalidDataError):
-                    for decoded in stream.decode(packet):
-                        check_size(decoded.height, decoded.width)
-                        damage = "the frame is damaged" if decoded.is_corrupt else None
-                        frames.append(VideoFrame(decoded.time, damage, decoded))
+            frames = decoder.decode(packet) if packet.stream.index == stream.index else []
+            for decoded in (frame.decoded for frame in frames if frame.decoded):
+                check_size(decoded.height, decoded.width)
             yield from frames or [None]
 
 

@@ -13,7 +13,7 @@ from typing import Protocol
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.media.streams import SNAPSHOTS_A_SECOND, LiveFrame, read_stream
-from patchcanary.media.video import read_video
+from patchcanary.media.video import decode_video
 from patchcanary.ops.pixels import Pixels
 
 _FIRST_WAIT, _LONGEST_WAIT = 0.5, 10.0
@@ -86,14 +86,15 @@ class FileReader:
     def _read(self, path: Path, fps: float | None) -> Iterator[Frame]:
         clock, due, previous = 0.0, 0.0, None
         try:
-            for index, (pixels, stamp) in enumerate(read_video(path)):
+            for index, frame in enumerate(decode_video(path)):
+                stamp = frame.time
                 step = 0.0 if stamp is None or previous is None else stamp - previous
                 if index:
                     clock += step if step > 0 else 1 / _FRAMES_A_SECOND_IF_UNTIMED
                 self.received, previous = index + 1, stamp
-                if clock >= due or pixels is None:
+                if clock >= due or frame.damage:
                     due = max(due + random_gap(fps), clock)
-                    yield Frame(pixels, index, clock, stamp, "the frame is damaged" if pixels is None else None)
+                    yield _converted(frame, index, clock)
         except Exception as error:
             self.error = _cause(error)
         self.finished = True
