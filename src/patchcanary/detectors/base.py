@@ -3,12 +3,14 @@
 import copy
 import difflib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 
 from patchcanary.core.detections import Detections, Predictions
 from patchcanary.core.errors import PatchcanaryError
@@ -39,9 +41,14 @@ class Detector(ABC):
     runtime = "torch"
     half = False
     nms_iou: float | None = 0.7
+    """The overlap above which the weaker of two boxes of one class is dropped. None for a model with no NMS."""
+    multi_label = False
+    """Whether one box may be a detection of several classes."""
     max_detections = 300
-    stated = frozenset({"size", "confidence"})
-    """The settings that the user chose, which a guard file never overrides. An adapter's own defaults are not."""
+    quantised = False
+    """Whether it computes in 8-bit integers, which swamps the faint answers that a guard knows its detector by."""
+    defaults: Mapping[str, float] = MappingProxyType({})
+    """The size and confidence that nobody chose. A guard file replaces these, and never a value of the user's."""
 
     def __init__(
         self,
@@ -82,15 +89,21 @@ class Detector(ABC):
             raise PatchcanaryError(f"{self.name} takes only a size of {self.size}: export it again at {size}")
         other = copy.copy(self)
         other.size, other.confidence = size or self.size, confidence or self.confidence
-        other.stated = self.stated | {name for name, value in (("size", size), ("confidence", confidence)) if value}
+        given = {"size": size, "confidence": confidence}
+        other.defaults = {name: value for name, value in self.defaults.items() if given[name] is None}
         return other
 
     def with_defaults(self, *, size: int, confidence: float) -> "Detector":
         """The same model at these settings, except where the user or a fixed input has decided otherwise."""
-        keeps_size = "size" in self.stated or self.fixed_shape
-        return self.with_settings(
-            size=None if keeps_size else size, confidence=None if "confidence" in self.stated else confidence
-        )
+        other = copy.copy(self)
+        offered = {"size": self.size if self.fixed_shape else size, "confidence": confidence}
+        # An attribute that no longer has its default was assigned by the user.
+        other.defaults = {name: offered[name] for name, value in self.defaults.items() if getattr(self, name) == value}
+        vars(other).update(other.defaults)
+        return other
+
+    def _note_defaults(self) -> None:
+        self.defaults = {"size": self.size, "confidence": self.confidence}
 
     def resized_shape(self, height: int, width: int) -> Shape:
         """A frame's longer side becomes `size`, or less if that would not fit a fixed shape."""
@@ -113,9 +126,13 @@ class Detector(ABC):
 
     def select(self, predictions: Predictions) -> Detections:
         """One image's detections, best first. It gets the kind of arrays that the model gives, on the CPU."""
-        predictions = predictions.to_numpy().above(self.confidence)
-        scores, class_ids = predictions.scores.max(-1), predictions.scores.argmax(-1)
-        found = Detections.of(predictions.boxes, scores, class_ids, self.class_names)
+        predictions = predictions.to_numpy()
+        rows, class_ids = _cells_above(predictions.scores, self.confidence)
+        if not self.multi_label:
+            is_best = class_ids == predictions.scores[rows].argmax(-1)
+            rows, class_ids = rows[is_best], class_ids[is_best]
+        scores = predictions.scores[rows, class_ids]
+        found = Detections.of(predictions.boxes[rows], scores, class_ids, self.class_names)
         if self.nms_iou is None or len(found) < 2:
             order = np.argsort(-scores, kind="stable")
         else:
@@ -161,7 +178,8 @@ class Detector(ABC):
         if height > full[0] or width > full[1]:
             shape = self.resized_shape(height, width)
             small = self._infer_padded(np.stack([resize(image, *shape) for image in images]))
-            return Predictions(small.boxes * (height / shape[0]), small.scores)
+            gains = np.float32([width / shape[1], height / shape[0]] * 2)
+            return Predictions(np.asarray(small.boxes) * gains, np.asarray(small.scores))
         left, top = self.padding(height, width)
         if (height, width) != full:
             images = np.stack([pad(image, full, left, top, self.pad_value) for image in images])
@@ -176,7 +194,7 @@ class Detector(ABC):
         predictions = predictions.above(WEAK_FLOOR)
         found = self.select(predictions)
         predictions = predictions.to_numpy()
-        rows, class_ids = np.nonzero(predictions.scores > WEAK_FLOOR)
+        rows, class_ids = _cells_above(predictions.scores, WEAK_FLOOR)
         weak = Detections.of(predictions.boxes[rows], predictions.scores[rows, class_ids], class_ids, self.class_names)
         found, weak = (part.with_boxes(geometry.clip(part.boxes, *shape_of(resized))) for part in (found, weak))
         return Scene(resized, found, weak, frame)
@@ -204,3 +222,8 @@ class Detector(ABC):
             examples = ", ".join(self.class_names[:5])
             raise PatchcanaryError(f"{self.name} has no class 'person': pass --protect with one such as {examples}")
         return self.class_ids(names or ["person"])
+
+
+def _cells_above(scores: geometry.Floats, floor: float) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """The rows and columns of the (N, classes) scores above `floor`. Several times quicker than `np.nonzero`."""
+    return np.divmod(np.flatnonzero(scores > floor), scores.shape[1])

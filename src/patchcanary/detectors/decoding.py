@@ -8,6 +8,7 @@ import numpy as np
 from array_api_compat import array_namespace
 
 from patchcanary.core.detections import Predictions
+from patchcanary.core.errors import PatchcanaryError
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Array, Floats
 from patchcanary.ops.pixels import Shape
@@ -41,8 +42,8 @@ class Output:
 
 
 def columns(output: Output) -> Predictions:
-    """(B, 4 + classes, N): centre, size and scores."""
-    found = output.first
+    """(B, 4 + classes, N): centre, size and scores. YOLOv9 may give its auxiliary branch too, before the main one."""
+    found = [it for it in output.tensors if it.shape == output.first.shape][-1]
     centres, half_sizes = found[:, :2], found[:, 2:4] / 2
     # Worked out along the long axis, which is several times quicker in NumPy than by rows.
     corners = array_namespace(found).concat([centres - half_sizes, centres + half_sizes], axis=1)
@@ -96,7 +97,7 @@ def labels_boxes_scores(output: Output) -> Predictions:
 def region(output: Output) -> Predictions:
     """YOLOv2's (B, anchors x (5 + classes), H, W) logits. Its anchors are in cells."""
     sizes = output.constant(output.anchors).reshape(-1, 2)
-    level = _anchors_last(output.first, len(sizes))
+    level = by_anchor(output.first, len(sizes))
     boxes = _on_grid(_sigmoid(level[..., :2]), 32 * sizes * _exp(level[..., 2:4]), output)
     xp = array_namespace(level)
     shares = xp.exp(level[..., 5:] - xp.max(level[..., 5:], axis=-1, keepdims=True))
@@ -105,14 +106,13 @@ def region(output: Output) -> Predictions:
 
 
 def levels(output: Output, *, reach: Sequence[float], squared_sizes: bool = False) -> Predictions:
-    """One output for each stride: (B, 3 x (5 + classes), H, W), or (B, H, W, 3, 5 + classes). Anchors are in pixels.
+    """One output for each stride, in a layout that `by_anchor` takes. Anchors are in pixels.
 
     `reach` is how many cells a centre can span at each level, from the finest. Sizes are an exponential of the
     output, or from YOLOv5 on a square of its sigmoid.
     """
     xp = array_namespace(output.first)
-    by_anchor = [it if it.ndim == 5 else _anchors_last(it, 3) for it in output.tensors]
-    finest_first = sorted(by_anchor, key=lambda level: -level.shape[1])
+    finest_first = sorted(map(by_anchor, output.tensors), key=lambda level: -level.shape[1])
     anchors = output.constant(output.anchors).reshape(len(finest_first), 3, 2)
     boxes, scores = [], []
     for level, sizes, span in zip(finest_first, anchors, reach, strict=False):
@@ -145,14 +145,18 @@ def _on_grid(offsets: Array, sizes: Array, output: Output) -> Array:
     return geometry.around(centres, sizes).reshape(count, -1, 4)
 
 
-def _anchors_last(level: Array, anchors: int) -> Array:
-    """From (B, anchors x values, H, W) to (B, H, W, anchors, values)."""
-    split = level.reshape(len(level), anchors, -1, *level.shape[2:])
-    return array_namespace(level).permute_dims(split, (0, 3, 4, 1, 2))
+def by_anchor(level: Array, anchors: int = 3) -> Array:
+    """(B, H, W, anchors, values), from that, from (B, anchors, H, W, values) or from (B, anchors x values, H, W)."""
+    xp = array_namespace(level)
+    if level.ndim == 4:
+        return xp.permute_dims(level.reshape(len(level), anchors, -1, *level.shape[2:]), (0, 3, 4, 1, 2))
+    return level if level.shape[3] == anchors else xp.permute_dims(level, (0, 2, 3, 1, 4))
 
 
 def _spread(scores: Array, class_ids: Array, output: Output) -> Array:
     """(B, N, classes), with each row's score under its class and zero elsewhere."""
+    if class_ids.max() >= output.classes:
+        raise PatchcanaryError(f"the model gives class {class_ids.max():.0f}, which has no name: fix --names")
     return (class_ids[..., None] == output.constant(np.arange(output.classes, dtype=np.float32))) * scores[..., None]
 
 

@@ -45,6 +45,11 @@ def input_type(graph: Graph) -> np.dtype[Any]:
     return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(inputs_of(graph)[0].type.tensor_type.elem_type))
 
 
+def is_quantised(graph: Graph) -> bool:
+    """Whether the graph rounds values to 8-bit integers."""
+    return any(node.op_type.endswith(("QuantizeLinear", "DequantizeLinear")) for node in graph.graph.node)
+
+
 def fix_input(graph: Graph, entry: Any, values: Any) -> None:
     """Make one of the graph's inputs a constant."""
     dtype = onnx.helper.tensor_dtype_to_np_dtype(entry.type.tensor_type.elem_type)

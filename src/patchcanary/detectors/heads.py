@@ -16,7 +16,7 @@ from patchcanary.detectors.decoding import Output
 _V2_ANCHORS = (0.57273, 0.677385, 1.87446, 2.06253, 3.33843, 5.47434, 7.88282, 3.52778, 9.77052, 9.16828)
 _V3_ANCHORS = (10, 13, 16, 30, 33, 23, 30, 61, 62, 45, 59, 119, 116, 90, 156, 198, 373, 326)
 _V4_ANCHORS = (12, 16, 19, 36, 40, 28, 36, 75, 76, 55, 72, 146, 142, 110, 192, 243, 459, 401)
-_STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32))
+_STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32), (16,))
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,8 @@ class Head:
     """The family's usual one."""
     placing: Literal["centre", "corner", "stretch"] = "centre"
     """How a frame is fitted to the input: padded around, padded to the right and below, or not padded."""
+    confidence: float = 0.25
+    multi_label: bool = False
 
 
 def _along(output: Output, *, axis: int, per_cell: int, extra: int) -> int | None:
@@ -55,7 +57,7 @@ def _anchor_free(output: Output, *, kind: str) -> int | None:
     # Centres that are decoded in the graph move across the picture with their cells. Offsets from a cell do not.
     with np.errstate(invalid="ignore"):
         decoded = np.corrcoef(found[:finest, 0], decoding.cells_of_all_levels(output.shape)[:finest, 0])[0, 1] > 0.7
-    seen = "no objectness" if (found[:, 4] == 1).all() else "decoded" if decoded else "offsets"
+    seen = "no objectness" if found[:, 4].min() > 0.99 else "decoded" if decoded else "offsets"
     return classes if seen == kind else None
 
 
@@ -67,13 +69,15 @@ def _pair(output: Output, *, boxes: tuple[int, ...], logits: bool = False) -> in
     return scores.shape[2] if scores.shape[1] == output.first.shape[1] and (scores.min() < -1) == logits else None
 
 
-def _levels(output: Output, *, ndim: int) -> int | None:
-    if len(output.tensors) not in (2, 3) or any(it.ndim != ndim for it in output.tensors):
+def _levels(output: Output, *, anchor_axis: int | None = None, count: tuple[int, ...] = (2, 3)) -> int | None:
+    """The classes, if each output is a level: with three anchors on this axis of five, or else among its channels."""
+    found = output.tensors
+    if len(found) not in count or any(it.ndim != (5 if anchor_axis else 4) for it in found):
         return None
-    if ndim == 5:
-        return output.first.shape[4] - 5 if all(it.shape[3] == 3 for it in output.tensors) else None
-    channels = output.first.shape[1]
-    fits = channels % 3 == 0 and channels > 15 and all(it.shape[1] == channels for it in output.tensors)
+    if anchor_axis:
+        return found[0].shape[4] - 5 if all(it.shape[anchor_axis] == 3 for it in found) else None
+    channels = found[0].shape[1]
+    fits = channels % 3 == 0 and channels > 15 and all(it.shape[1] == channels for it in found)
     return channels // 3 - 5 if fits else None
 
 
@@ -96,6 +100,7 @@ _YOLOX = Convention(bgr=True, pixels=BYTES)
 _V8_NAMES = ("yolov8", "yolov9", "yolo11")
 _v3_levels = partial(decoding.levels, reach=(1, 1, 1))
 _v4_levels = partial(decoding.levels, reach=(1.2, 1.1, 1.05))
+_v4_tiny_levels = partial(decoding.levels, reach=(1.05, 1.05))
 _v7_levels = partial(decoding.levels, reach=(2, 2, 2), squared_sizes=True)
 
 NMS_FREE = Head(("nms-free", "yolov10", "yolo26"), _best_rows, decoding.best_rows, None)
@@ -113,11 +118,16 @@ HEADS = (
         placing="corner",
     ),
     Head(("yolov2",), _region, decoding.region, anchors=_V2_ANCHORS, placing="stretch"),
-    Head(("yolov3",), partial(_levels, ndim=4), _v3_levels, anchors=_V3_ANCHORS, placing="stretch"),
-    Head(("yolov4",), partial(_levels, ndim=4), _v4_levels, anchors=_V4_ANCHORS, placing="stretch"),
-    Head(("yolov4",), partial(_levels, ndim=5), _v4_levels, anchors=_V4_ANCHORS),
+    Head(("yolov3",), _levels, _v3_levels, anchors=_V3_ANCHORS, placing="stretch"),
+    Head(("yolov4",), partial(_levels, count=(3,)), _v4_levels, anchors=_V4_ANCHORS, placing="stretch"),
+    Head(("yolov4",), partial(_levels, count=(2,)), _v4_tiny_levels, anchors=_V4_ANCHORS, placing="stretch"),
+    Head(("yolov4",), partial(_levels, anchor_axis=3), _v4_levels, anchors=_V4_ANCHORS),
     Head(("yolov4",), partial(_pair, boxes=(1, 4)), decoding.corners_and_scores, placing="stretch"),
-    Head(("yolov7",), partial(_levels, ndim=4), _v7_levels, anchors=_V4_ANCHORS),
+    *(
+        Head(names, partial(_levels, anchor_axis=axis, count=(3,)), _v7_levels, anchors=anchors)
+        for names, anchors in ((("yolov7",), _V4_ANCHORS), (("yolov7-tiny", "yolov5"), _V3_ANCHORS))
+        for axis in (None, 1)
+    ),
     Head(("yolo-nas",), partial(_pair, boxes=(4,)), decoding.corners_and_scores, 0.7),
     Head(
         ("rf-detr",),
@@ -126,8 +136,17 @@ HEADS = (
         None,
         convention=Convention(pixels=IMAGENET),
         placing="stretch",
+        confidence=0.5,
+        multi_label=True,
     ),
-    Head(("d-fine",), _labels_boxes_scores, decoding.labels_boxes_scores, None, placing="stretch"),
+    Head(
+        ("d-fine", "rt-detr"),
+        _labels_boxes_scores,
+        decoding.labels_boxes_scores,
+        None,
+        placing="stretch",
+        confidence=0.4,
+    ),
     NMS_FREE,
 )
 HEAD_NAMES = tuple(dict.fromkeys(name for head in HEADS for name in head.names))

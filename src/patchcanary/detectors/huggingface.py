@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torchvision.transforms.v2 import functional as transforms
 
-from patchcanary.core.detections import Detections, Predictions
+from patchcanary.core.detections import Predictions
 from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.detectors.base import Detector
 from patchcanary.ops import boxes as geometry
@@ -22,7 +21,6 @@ _ONE_CLASS_A_BOX = ("detr", "yolos", "table-transformer")
 class HuggingFaceDetector(Detector):
     """A transformers model for object detection, with its processor's normalisation and size."""
 
-    stated = frozenset()
     stride = 1
     nms_iou = None
 
@@ -40,6 +38,8 @@ class HuggingFaceDetector(Detector):
             # RT-DETR stretches every frame to one shape, and a small window would have fewer cells than it has queries.
             self.fixed_shape = size["height"], size["width"]
             self.size = max(self.fixed_shape)
+        self.multi_label = config.model_type not in _ONE_CLASS_A_BOX
+        self._note_defaults()
 
     @classmethod
     def from_name(cls, name: str, device: str) -> "HuggingFaceDetector":
@@ -80,16 +80,6 @@ class HuggingFaceDetector(Detector):
         # A softmax has one more column, for "no object".
         scores = logits.softmax(-1)[..., :-1] if logits.shape[-1] > len(self.class_names) else logits.sigmoid()
         return Predictions(geometry.around(boxes[..., :2], boxes[..., 2:]), scores)
-
-    def select(self, predictions: Predictions) -> Detections:
-        """With sigmoid scores, one box may be of several classes."""
-        predictions = predictions.to_numpy().above(self.confidence)
-        chosen = predictions.scores > self.confidence
-        if self.network.config.model_type in _ONE_CLASS_A_BOX:
-            chosen &= predictions.scores == predictions.scores.max(-1, keepdims=True)
-        rows, class_ids = chosen.nonzero()
-        found = Detections.of(predictions.boxes[rows], predictions.scores[rows, class_ids], class_ids, self.class_names)
-        return found.where(np.argsort(-found.scores, kind="stable")[: self.max_detections])
 
 
 def _processor_of(network: Any) -> Any:

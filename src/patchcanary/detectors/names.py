@@ -2,6 +2,7 @@
 
 import os
 import re
+from bisect import bisect
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -18,6 +19,9 @@ _COCO = (
     "scissors,teddy bear,hair drier,toothbrush"
 )
 COCO = tuple(_COCO.split(","))
+_UNUSED_IDS = (0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
+COCO_BY_ID = tuple("" if it in _UNUSED_IDS else COCO[it - bisect(_UNUSED_IDS, it)] for it in range(91))
+"""By the data set's own ids, which have gaps."""
 
 Names = Sequence[str] | Mapping[int, str]
 """In the order of the classes, or by class id. A blank or a missing id is a class with no name."""

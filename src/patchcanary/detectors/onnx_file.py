@@ -12,12 +12,12 @@ from array_api_compat import array_namespace
 
 from patchcanary.core.detections import Predictions
 from patchcanary.core.errors import PatchcanaryError, first_line
-from patchcanary.detectors import decoding, graphs
+from patchcanary.detectors import decoding, graphs, proof
 from patchcanary.detectors.base import Detector
 from patchcanary.detectors.conventions import BYTES, Convention
 from patchcanary.detectors.decoding import Output
 from patchcanary.detectors.heads import NMS_FREE, recognise
-from patchcanary.detectors.names import COCO, Names, for_classes
+from patchcanary.detectors.names import COCO, COCO_BY_ID, Names, for_classes
 from patchcanary.detectors.runtimes import runner_for
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Array
@@ -33,8 +33,6 @@ _LARGEST_SHARE = 2
 
 class OnnxDetector(Detector):
     """An ONNX file whose head is recognised from its outputs."""
-
-    stated = frozenset()
 
     def __init__(
         self,
@@ -53,14 +51,17 @@ class OnnxDetector(Detector):
         notes = {entry.key: entry.value for entry in self.graph.metadata_props}
         _refuse_what_cannot_be_guarded(self.name, self.graph, notes)
         self._read_input(notes)
+        self.quantised = graphs.is_quantised(self.graph)
         self.run = runner_for(self.graph, runtime, device, half=half)
         self.convention = Convention(pixels=BYTES) if self.dtype == np.uint8 else Convention()
         shape = self.fixed_shape or (_TRIAL_SIDE, _TRIAL_SIDE)
         output = Output(self._outputs(np.full((1, *shape, 3), GREY, np.uint8)), shape, anchors=anchors)
         stated_head = head or ("nms-free" if notes.get("end2end") == "True" and NMS_FREE.classes(output) == 0 else None)
         self._read_output(output, stated_head, names or _noted(notes, "names", ()))
-        if convention is not None:
-            self.convention = self.convention.told(convention)
+        self.convention = proof.working_convention(self) if convention is None else self.convention.told(convention)
+        if self.dtype == np.uint8 and self.convention.pixels != BYTES:
+            raise PatchcanaryError(f"{self.name} takes uint8 pixels, which are 0..255: fix --convention")
+        self._note_defaults()
 
     def infer(self, images: Pixels) -> Predictions:
         return self._decode(self._outputs(images), images.shape[1:3])
@@ -158,13 +159,14 @@ class OnnxDetector(Detector):
     def _read_output(self, output: Output, stated_head: str | None, names: Names) -> None:
         self.head = recognise(self.name, output, stated=stated_head, classes=len(names or COCO))
         count = self.head.classes(output) or 0
-        if not names and count != len(COCO):
+        if not (names := names or {len(it): it for it in (COCO, COCO_BY_ID)}.get(count, ())):
             raise PatchcanaryError(f"{self.name} does not name its classes: pass --names FILE, with one on each line")
-        self.class_names = for_classes(names or COCO, count, self.name)
+        self.class_names = for_classes(names, count, self.name)
         if self.head.anchors and not output.anchors and (count != len(COCO) or len(output.tensors) == 2):
             raise PatchcanaryError(f"{self.name} does not hold its anchors: give them with --anchors W,H,W,H,...")
         self.anchors = output.anchors or self.head.anchors
         self.nms_iou, self.centred = self.head.nms_iou, self.head.placing != "corner"
+        self.confidence, self.multi_label = self.head.confidence, self.head.multi_label
         try:
             boxes = self._decode(output.tensors, output.shape).boxes
         except ValueError as error:
@@ -189,7 +191,8 @@ def _refuse_what_cannot_be_guarded(name: str, graph: graphs.Graph, notes: dict[s
     if any("NonMaxSuppression" in node.op_type or "NMS" in node.op_type for node in graph.graph.node):
         raise PatchcanaryError(
             f"{name} has NMS built in, which drops the weak boxes that the guard needs: "
-            "export it without, as in `yolo export model=MODEL.pt format=onnx dynamic=True`"
+            "export it without, as in `yolo export model=MODEL.pt format=onnx dynamic=True`, "
+            "or with `postprocessing=False` for YOLO-NAS"
         )
     if notes.get("task", "detect") != "detect" or "RTDETR" in notes.get("head", ""):
         raise PatchcanaryError(f"{name} is not a YOLO detection model: give one that is")

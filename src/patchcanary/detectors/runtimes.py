@@ -3,11 +3,11 @@
 import os
 import re
 import sys
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,7 +18,8 @@ Runner = Callable[[NDArray[Any]], Sequence[NDArray[Any]]]
 """From a batch, of the type that the graph takes, to all the graph's outputs."""
 
 _CUDA_PROVIDER = "CUDAExecutionProvider"
-_SPECIAL_SHAPES, _USUAL_FROM = 10, 12
+_OPENVINO_KERNELS = 1000
+"""How many prepared kernels OpenVINO keeps. Each new shape adds some, and its own limit takes gigabytes."""
 
 
 def runner_for(graph: Any, runtime: str, device: str, *, half: bool = False) -> Runner:
@@ -28,7 +29,7 @@ def runner_for(graph: Any, runtime: str, device: str, *, half: bool = False) -> 
 
         return pytorch.runner_for(graph, device, half)
     try:
-        return _in_onnxruntime(graph, device, half) if runtime == ONNXRUNTIME else _OpenVinoRunner(graph, half)
+        return _in_onnxruntime(graph, device, half) if runtime == ONNXRUNTIME else _in_openvino(graph, half)
     except PatchcanaryError:
         raise
     except Exception as error:
@@ -67,13 +68,12 @@ def has_half(device: str, runtime: str) -> bool:
 
 
 def thread_count() -> int:
-    """OMP_NUM_THREADS, or else the cores that this process may use, within its affinity and its container's quota."""
+    """OMP_NUM_THREADS, or the cores that an affinity or a container's quota leaves, or 0 for a runtime's own choice."""
     stated = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if stated.isdecimal() and int(stated):
         return int(stated)
-    import joblib
-
-    return joblib.cpu_count(only_physical_cores=True)
+    allowed = cv2.getNumberOfCPUs()
+    return allowed if allowed < (os.cpu_count() or 1) else 0
 
 
 @cache
@@ -131,34 +131,29 @@ def _openvino() -> Any:
     return import_extra("openvino", "openvino").Core()
 
 
-class _OpenVinoRunner:
-    """A graph of free shape is planned anew whenever the shape changes, so the usual shapes get their own."""
+def _in_openvino(graph: Any, half: bool) -> Runner:
+    from patchcanary.detectors.graphs import is_quantised
 
-    def __init__(self, graph: Any, half: bool) -> None:
-        self._settings = {
-            # Left alone, it would choose bfloat16 on a CPU that has it.
-            "INFERENCE_PRECISION_HINT": "bf16" if half else "f32",
-            "INFERENCE_NUM_THREADS": thread_count(),
-            "ENABLE_CPU_PINNING": False,
-            "PERFORMANCE_HINT": "LATENCY",
-        }
-        self._model = _openvino().read_model(graph.SerializeToString())
-        self._general = self._compile(self._model)
-        self._special: dict[tuple[int, ...], Any] = {}
-        self._seen = Counter[tuple[int, ...]]()
+    settings = {
+        # Left alone, it would choose bfloat16 on a CPU that has it.
+        "INFERENCE_PRECISION_HINT": "bf16" if half else "f32",
+        "INFERENCE_NUM_THREADS": thread_count(),
+        "ENABLE_CPU_PINNING": False,
+        "PERFORMANCE_HINT": "LATENCY",
+        "CPU_RUNTIME_CACHE_CAPACITY": _OPENVINO_KERNELS,
+    }
+    if is_quantised(graph):
+        # With its own integer kernels, OpenVINO finds nothing in the int8 files that Ultralytics writes.
+        settings["LP_TRANSFORMS_MODE"] = False
+    model = _openvino().read_model(graph.SerializeToString())
+    request = _openvino().compile_model(model, "CPU", settings).create_infer_request()
 
-    def __call__(self, batch: NDArray[Any]) -> Sequence[NDArray[Any]]:
-        shape = (1, *batch.shape[1:])
-        if self._model.is_dynamic() and shape not in self._special and len(self._special) < _SPECIAL_SHAPES:
-            self._seen[shape] += len(batch)
-            if self._seen[shape] >= _USUAL_FROM:
-                fixed = self._model.clone()
-                fixed.reshape(list(shape))
-                self._special[shape] = self._compile(fixed)
-        if shape not in self._special:
-            return self._general.infer([batch], share_inputs=True).to_tuple()
-        each = [self._special[shape].infer([image[None]], share_inputs=True).to_tuple() for image in batch]
+    def run(batch: NDArray[Any]) -> Sequence[NDArray[Any]]:
+        return request.infer([batch], share_inputs=True).to_tuple()
+
+    def run_one_by_one(batch: NDArray[Any]) -> Sequence[NDArray[Any]]:
+        each = [run(image[None]) for image in batch]
         return each[0] if len(each) == 1 else [np.concatenate(part) for part in zip(*each, strict=True)]
 
-    def _compile(self, model: Any) -> Any:
-        return _openvino().compile_model(model, "CPU", self._settings).create_infer_request()
+    # Every length of batch would be another shape, with kernels and memory of its own.
+    return run_one_by_one if model.input(0).partial_shape[0].is_dynamic else run

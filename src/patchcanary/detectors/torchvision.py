@@ -28,7 +28,6 @@ _OWN_BOXES = 3
 class FasterRcnnDetector(Detector):
     """A Faster R-CNN, run stage by stage so that every proposal keeps every score."""
 
-    stated = frozenset()
     stride = 1
     exportable = False
 
@@ -38,6 +37,7 @@ class FasterRcnnDetector(Detector):
         super().__init__(name, names, size=size, confidence=0.5, device=device)
         self.nms_iou, self.max_detections = heads.nms_thresh, heads.detections_per_img
         self.network = network.float().eval().requires_grad_(False).to(device)
+        self._note_defaults()
 
     @classmethod
     def from_name(cls, name: str, device: str) -> "FasterRcnnDetector":

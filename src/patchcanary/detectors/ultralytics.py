@@ -25,8 +25,6 @@ _QUIET = {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "false", "YOLO_VERBOSE": "fal
 class UltralyticsDetector(Detector):
     """A YOLO detection model, at the size that it was trained at."""
 
-    stated = frozenset()
-
     def __init__(self, name: str, network: Any, settings: dict[str, Any], device: str) -> None:
         if type(getattr(network, "model", [None])[-1]).__name__ not in ("Detect", "v10Detect"):
             raise PatchcanaryError(f"{name} is not a YOLO detection model: give one that is")
@@ -42,6 +40,7 @@ class UltralyticsDetector(Detector):
         self.network.model[-1].dynamic = True
         # The NMS-free head would keep only its best rows, and it gives corners.
         self.network.model[-1].postprocess = _all_rows
+        self._note_defaults()
 
     @classmethod
     def from_file(cls, path: Path, device: str) -> "UltralyticsDetector":
@@ -50,11 +49,13 @@ class UltralyticsDetector(Detector):
 
     @classmethod
     def from_model(cls, model: Any, device: str) -> Detector:
-        """From a copy of a loaded model. A `conf` or an `imgsz` that was set on it counts as the user's choice."""
+        """From a copy of a loaded model. The `conf`, `imgsz`, `iou` and `max_det` in its `overrides` are kept."""
         network = model.model if hasattr(model, "predictor") else model
         name = Path(getattr(network, "pt_path", None) or "YOLO").name
         overrides = getattr(model, "overrides", {})
         detector = cls(name, copy.deepcopy(network), overrides, device)
+        detector.nms_iou = detector.nms_iou and overrides.get("iou", detector.nms_iou)
+        detector.max_detections = overrides.get("max_det", detector.max_detections)
         # Loading a checkpoint copies its training size among the overrides.
         trained = (getattr(model, "ckpt", None) or {}).get("train_args") or {}
         resized = overrides.get("imgsz") not in (None, trained.get("imgsz", 640))

@@ -1,4 +1,4 @@
-"""Recognising a detector by its answers, so that an export or a quantised copy passes and another model does not."""
+"""Recognising a detector by its answers, so that an export or a rounded copy passes and another model does not."""
 
 from dataclasses import dataclass
 
@@ -13,9 +13,13 @@ from patchcanary.ops.pixels import GREY, Pixels, paste
 from patchcanary.probes.bank import Bank
 from patchcanary.probes.presence import presence
 
-_TOLERANCE, _TOLERANCE_AT_ANOTHER_SIZE = 0.45, 0.8
-"""The largest mean change of an answer, in log-odds."""
-_SCENES, _STORED_SIDE, _SHOWN_SIDE = 2, 48, 192
+_MOST_SHIFT = 1.4
+"""How far all answers may move together, in log-odds. Rounding the weights moves them by up to half of this."""
+_MOST_SCATTER, _MOST_SCATTER_AT_ANOTHER_SIZE = 0.7, 0.85
+"""The largest mean change of an answer beyond that. Other models of the same classes lie at 1 or more."""
+_ANSWERS, _FEWEST_SCENES, _MOST_SCENES = 32, 2, 8
+"""A detector with few classes is shown more scenes, to gather about this many answers."""
+_STORED_SIDE, _SHOWN_SIDE = 48, 192
 _FAINTEST = 1e-7
 
 
@@ -40,15 +44,17 @@ class Fingerprint:
                 rng.standard_normal((cells, cells, 3)), (_STORED_SIDE,) * 2, interpolation=cv2.INTER_CUBIC
             )
 
-        fields = np.stack([sum(map(noise, (3, 6, 12, 24))) for _ in range(_SCENES)])
+        count = np.clip(_ANSWERS // len(detector.class_names), _FEWEST_SCENES, _MOST_SCENES)
+        fields = np.stack([sum(map(noise, (3, 6, 12, 24))) for _ in range(count)])
         scenes = (255 / (1 + np.exp(-fields))).astype(np.uint8)
         return cls(scenes, _answers(detector, scenes, side), side)
 
     def matches(self, detector: Detector) -> bool:
         """Whether this detector answers much the same."""
         alike = detector.fixed_shape in (None, (self.side, self.side))
-        distance = float(np.abs(_answers(detector, self.scenes, self.side) - self.answers).mean())
-        return distance <= (_TOLERANCE if alike else _TOLERANCE_AT_ANOTHER_SIZE)
+        changes = _answers(detector, self.scenes, self.side) - self.answers
+        shift, scatter = abs(changes.mean()), np.abs(changes - changes.mean()).mean()
+        return bool(shift <= _MOST_SHIFT and scatter <= (_MOST_SCATTER if alike else _MOST_SCATTER_AT_ANOTHER_SIZE))
 
 
 def identity(detector: Detector) -> tuple[object, ...]:

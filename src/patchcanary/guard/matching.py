@@ -47,7 +47,10 @@ def mismatch(stored: GuardFile, detector: Detector) -> str | None:
     """Why this guard is not for this detector, if it is not."""
     if stored.header.detector.class_names != detector.class_names:
         return "has other classes"
-    if not stored.fingerprint.matches(detector):
+    # 8-bit arithmetic changes faint answers as much as another model would. The canaries still tell them apart,
+    # since they were trained for one model.
+    known_by_canaries = detector.quantised and stored.bank.canaries
+    if not known_by_canaries and not stored.fingerprint.matches(detector):
         return "gives other answers"
     if missed := unseen_canaries(detector.with_settings(confidence=stored.header.detector.confidence / 2), stored.bank):
         return f"does not see the {missed[0]} canary"
