@@ -3,85 +3,87 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from numpy.random import Generator
 from pydantic import BaseModel, Field
 from torch import Tensor
 from torch.nn import functional
 
-from patchcanary.attacks.shipped import shipped_patches
+
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.progress import Progress, no_progress
-from patchcanary.core.scene import Scene
 from patchcanary.detectors.base import Detector
-from patchcanary.fitting.album import Album
-from patchcanary.fitting.darkroom import Dice, photographed
-from patchcanary.fitting.sparring import Sparring
-from patchcanary.fitting.studio import Studio
-from patchcanary.fitting.textures import Textures
-from patchcanary.media.photos import digest_of, load_photos, look_at, split_photos
-from patchcanary.repair.encoder import load_pretrained
-from patchcanary.repair.segmenter import CELL, Segmenter, SegmenterShape
+from patchcanary.fitting.adversarial import AdversarialPatches
+from patchcanary.fitting.batches import SegmenterBatches
+from patchcanary.fitting.dressing import clothed_in
+from patchcanary.fitting.textures import Textures, training_patches
+from patchcanary.media.photos import digest_of, load_photos, split_photos
+from patchcanary.repair.segmenter import CELL, SegmenterWeights
 from patchcanary.training.loop import Budget, Run, optimise
+from patchcanary.training.segmenter import SegmenterNetwork
 from patchcanary.training.tensors import seeded
+from patchcanary.training.victims import look_at
 from patchcanary.training.workspace import Workspace
 
-_SELF_ATTACK_STEP, _SPARRING_WEIGHT = 0.02, 0.06
+_SELF_ATTACK_STEP, _ADVERSARIAL_PATCH_WEIGHT, _OVERLAP_WEIGHT, _BORDER_WEIGHT = 0.02, 0.04, 0.15, 1.5
+_MOST_PHOTOS = 2000
 
 
-class Regimen(BaseModel, frozen=True):
-    batch: int = Field(default=10, ge=4, le=1024)
-    window: int = Field(default=192, ge=32, le=1024, multiple_of=32)
-    """The side of a training image."""
-    sparring: int = Field(default=0, ge=0, le=256)
-    """How many reusable patches train against it. Each adds two images to a batch."""
+class SegmenterTraining(BaseModel, frozen=True):
+    """How the segmenter is trained."""
+
+    rate: float = Field(default=6e-4, gt=0)
+    batch: int = Field(default=14, ge=4, le=1024)
+    window: int = Field(default=160, ge=32, le=1024, multiple_of=32)
+    """The side of a training image, in pixels."""
+    adversarial_patches: int = Field(default=3, ge=0, le=256)
+    """How many reusable patches train against it. Each adds an image to a batch."""
     adversarial_share: float = Field(default=0.04, ge=0, le=1)
     """SAC's self-adversarial training: in this share of batches, each patch first takes steps to be missed."""
     adversarial_steps: int = Field(default=2, ge=1)
+    freeze_statistics: bool = False
+    """Keep batch norm's statistics, which a short training on small batches would upset."""
 
 
-def train_segmenter(
-    segmenter: Segmenter,
-    scenes: Sequence[Scene],
-    textures: Textures,
-    run: Run,
-    *,
-    rate: float,
-    regimen: Regimen = Regimen(),  # noqa: B008
-    tuning: bool = False,
-) -> None:
-    """In `tuning`, batch norm keeps its statistics: small batches would upset those of a long training."""
-    device = segmenter.head.weight.device
-    studio = Studio(Album(scenes, segmenter.shape.size, device), textures, regimen.window, regimen.batch, device)
-    sparring = Sparring(studio, regimen.sparring) if regimen.sparring else None
+def train_segmenter(network: SegmenterNetwork, batches: SegmenterBatches, run: Run, settings: SegmenterTraining) -> None:
+    """Train the network in place, and leave it in evaluation mode."""
+    device, count = network.head.weight.device, settings.adversarial_patches
+    adversaries = AdversarialPatches(batches.textures, count, np.random.default_rng(run.seed)) if count else None
 
     def loss_at(rng: Generator, spent: float) -> Tensor:
-        dice = Dice(rng, device)
-        images, masks = studio.shoot(dice, rng)
-        if rng.random() < regimen.adversarial_share:
-            images = evade(segmenter, images, masks, regimen.adversarial_steps)
-        if sparring:
-            images, masks = map(torch.cat, zip((images, masks), sparring.shoot(dice, rng), strict=True))
-        # Straight through, since compression has no gradient to teach the sparring patches.
-        images = images + (photographed(images.detach(), dice) - images.detach())
-        with torch.autocast("cuda", torch.bfloat16, enabled=images.is_cuda):
-            logits, plain = segmenter.train(not tuning)(images).float(), regimen.batch
-        loss = mask_loss(logits[:plain], masks[:plain])
-        return loss + _SPARRING_WEIGHT * miss_loss(logits[plain:], masks[plain:]) if sparring else loss
+        images, masks = map(torch.stack, zip(*(batches.draw(rng) for _ in range(settings.batch)), strict=True))
+        if rng.random() < settings.adversarial_share:
+            images = evade(network, images, masks, settings.adversarial_steps)
+        if adversaries:
+            adversaries.restart_some(rng)
+            worn, worn_masks = map(torch.stack, zip(*(batches.draw(rng, it) for it in adversaries()), strict=True))
+            images, masks = torch.cat([images, worn]), torch.cat([masks, worn_masks])
+        with torch.autocast(device.type, torch.bfloat16):
+            logits = network.train(not settings.freeze_statistics)(images)
+        loss = mask_loss(logits[: settings.batch], masks[: settings.batch])
+        if adversaries:
+            loss = loss + _ADVERSARIAL_PATCH_WEIGHT * miss_loss(logits[settings.batch :], masks[settings.batch :])
+        return loss
 
     def after_step(spent: float) -> None:
-        if sparring:
-            sparring.learn()
+        if adversaries:
+            adversaries.step()
 
-    optimise(segmenter, loss_at, run, rate=rate, after_step=after_step, beside=sparring or studio)
-    segmenter.eval()
+    optimise(network, loss_at, run, rate=settings.rate, after_step=after_step, beside=adversaries)
+    network.eval()
 
 
 def mask_loss(logits: Tensor, masks: Tensor) -> Tensor:
-    """Cross-entropy, and an overlap term in which a small patch counts as much as a large one."""
-    wanted, heat = functional.avg_pool2d(masks, CELL), logits.sigmoid()
-    overlap = (2 * (heat * wanted).sum((1, 2)) + 8) / ((heat + wanted).sum((1, 2)) + 8)
-    return functional.binary_cross_entropy_with_logits(logits, wanted) + 0.15 * (1 - overlap).mean()
+    """For (B, H / CELL, W / CELL) logits and (B, H, W) masks: cross-entropy, and Dice loss for the small patches' sake.
+
+    Cells just outside a patch count more, so that masks stay on it and two neighbours do not merge.
+    """
+    wanted, probabilities = functional.avg_pool2d(masks, CELL), logits.sigmoid()
+    nearby = functional.avg_pool2d(wanted, 7, stride=1, padding=3)
+    weights = 1 + _BORDER_WEIGHT * 2 * nearby * (1 - wanted)
+    overlap = (2 * (probabilities * wanted).sum((1, 2)) + 8) / ((probabilities + wanted).sum((1, 2)) + 8)
+    return functional.binary_cross_entropy_with_logits(logits, wanted, weights) + _OVERLAP_WEIGHT * (1 - overlap).mean()
 
 
 def miss_loss(logits: Tensor, masks: Tensor) -> Tensor:
@@ -90,12 +92,12 @@ def miss_loss(logits: Tensor, masks: Tensor) -> Tensor:
     return ((functional.softplus(-logits) * inside).sum((1, 2)) / inside.sum((1, 2)).clamp(min=1)).mean()
 
 
-def evade(segmenter: Segmenter, images: Tensor, masks: Tensor, steps: int) -> Tensor:
+def evade(network: SegmenterNetwork, images: Tensor, masks: Tensor, steps: int) -> Tensor:
     """Change the masked pixels so that the segmenter misses them."""
-    segmenter.eval()
+    network.eval()
     for _ in range(steps):
         images = images.detach().requires_grad_()
-        [gradient] = torch.autograd.grad(miss_loss(segmenter(images), masks), images)
+        [gradient] = torch.autograd.grad(miss_loss(network(images), masks), images)
         images = (images + _SELF_ATTACK_STEP * gradient.sign() * (masks[:, None] > 0.5)).clamp(0, 1)
     return images.detach()
 
@@ -105,10 +107,11 @@ def make_segmenter(
     detector: Detector,
     out: Path,
     *,
-    shape: SegmenterShape,
-    regimen: Regimen,
     budget: Budget,
+    settings: SegmenterTraining,
+    size: int = 384,
     start: Path | None = None,
+    clothes: Path | None = None,
     seed: int = 0,
     progress: Progress = no_progress,
 ) -> None:
@@ -116,20 +119,17 @@ def make_segmenter(
     if out.suffix != ".safetensors":
         raise PatchcanaryError(f"{out} must end in .safetensors")
     if out.exists():
-        Segmenter.load(out)  # Refuses any other file, which must not be overwritten.
+        SegmenterWeights.load(out)  # Refuses any other file, which must not be overwritten.
     with seeded(seed):
-        segmenter = (Segmenter.load(start) if start else Segmenter(shape)).to(detector.device)
-    if not start:
-        load_pretrained(segmenter.encoder)
-    photos, _ = split_photos(load_photos(data, detector.resize))
+        earlier = SegmenterWeights.load(start) if start else None
+        network = SegmenterNetwork.from_weights(earlier) if earlier else SegmenterNetwork(size, pretrained=True)
+    photos, _ = split_photos(load_photos(data, detector.resize, _MOST_PHOTOS))
     if not photos:
         raise PatchcanaryError("there is no usable photo: give a folder of ordinary photos")
-    workspace = Workspace(
-        out, (digest_of(photos), segmenter.shape, segmenter.tensors(), regimen, budget, seed), seed, progress
-    )
+    workspace = Workspace(out, (digest_of(photos), network.to_weights(), clothes, settings, budget, seed), seed, progress)
     scenes = look_at(photos, detector, progress)
-    textures = Textures(list(shipped_patches().values()))
-    run = workspace.run("Training the segmenter", budget)
-    train_segmenter(segmenter, scenes, textures, run, rate=8e-4 if start else 1.5e-3, regimen=regimen)
-    segmenter.save(out)
+    textures = Textures(list(training_patches().values()), scenes)
+    batches = SegmenterBatches(scenes, clothed_in(photos, scenes, clothes), textures, size=network.size, side=settings.window)
+    train_segmenter(network.to(detector.device), batches, workspace.run("Training the segmenter", budget), settings)
+    network.to_weights().save(out)
     workspace.clear()

@@ -1,118 +1,139 @@
-"""The patch segmenter, after Segment and Complete (Liu et al. 2022): a U-Net with one logit for each cell."""
+"""The patch segmenter in PyTorch, to train and to attack: a U-Net on MobileNetV4, with one logit for each cell."""
 
-import copy
-import json
 from pathlib import Path
-from typing import Any
 
-import safetensors
-import safetensors.torch
+import onnx
+import timm
 import torch
-from pydantic import BaseModel, Field
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.utils import fuse_conv_bn_eval
+from torchvision.ops import Conv2dNormActivation
 
 from patchcanary.core.errors import PatchcanaryError, first_line
-from patchcanary.core.files import ASSETS, write_atomically
-from patchcanary.ops.pixels import Pixels, shrink
-from patchcanary.repair.encoder import CHANNELS, layer, make_encoder
+from patchcanary.repair.segmenter import CELL, PAD_VALUE, SEGMENTER_GRAPH, STRIDE, SegmenterWeights
 
-SHIPPED_SEGMENTER = ASSETS / "segmenter.safetensors"
-CELL = 4
-"""The side of one output cell, in the pixels of the scaled frame."""
-_COARSEST, _DECODER = 32, (64, 32, 16)
+ENCODER = "mobilenetv4_conv_small.e2400_r224_in1k"
+_ENCODER_CHANNELS = (32, 64, 96, 128)
+"""Of the levels, whose strides are 4, 8, 16 and 32."""
+_DECODER_CHANNELS = (64, 32, 16)
 
 
-class SegmenterShape(BaseModel, frozen=True):
-    size: int = Field(default=384, ge=64, le=2048)
-    """Frames are scaled to this longer side."""
+class SegmenterNetwork(nn.Module):
+    """The network that `repair.segmenter.Segmenter` runs as an ONNX graph.
+
+    With `pretrained`, the encoder starts from ImageNet's weights, which are downloaded.
+
+    >>> network = SegmenterNetwork.from_weights(SegmenterWeights.load())
+    >>> tuple(network(torch.rand(1, 3, 50, 70)).shape)
+    (1, 13, 18)
+    """
+
+    def __init__(self, size: int = 384, *, pretrained: bool = False) -> None:
+        super().__init__()
+        self.size = size
+        self.encoder = _encoder(pretrained)
+        coarse_channels = (_ENCODER_CHANNELS[-1], *_DECODER_CHANNELS)
+        self.decoder = nn.ModuleList(map(_Merge, coarse_channels, reversed(_ENCODER_CHANNELS[:-1]), _DECODER_CHANNELS))
+        self.head = nn.Conv2d(_DECODER_CHANNELS[-1], 1, 1)
+        # The head follows a ReLU, so it needs weights of both signs to be sure either way.
+        signs = (-1.0) ** torch.arange(_DECODER_CHANNELS[-1])
+        self.head.load_state_dict({"weight": 0.4 * signs.view(1, -1, 1, 1), "bias": torch.tensor([-1.5])})
+        self.to(memory_format=torch.channels_last)
+
+    @classmethod
+    def from_weights(cls, weights: SegmenterWeights) -> "SegmenterNetwork":
+        """The network with these weights, in evaluation mode."""
+        network = cls(weights.size)
+        for name, tensor in network._stored_tensors().items():
+            if name not in weights.arrays or weights.arrays[name].shape != tensor.shape:
+                raise PatchcanaryError(f"the segmenter has no weights for {name}: train it again")
+            tensor.copy_(torch.tensor(weights.arrays[name]))
+        return network.eval()
+
+    def to_weights(self) -> SegmenterWeights:
+        """A copy of its weights as they are stored, with the convolutions in float16."""
+        tensors = {name: it.half() if it.ndim == 4 else it for name, it in self._stored_tensors().items()}
+        return SegmenterWeights({name: it.cpu().numpy().copy() for name, it in tensors.items()}, self.size)
+
+    def forward(self, images: Tensor) -> Tensor:
+        """(B, 3, H, W) images in 0..1, of any size, to (B, H / CELL, W / CELL) float32 logits, rounded up."""
+        height, width = images.shape[2:]
+        margins = 0, -width % STRIDE, 0, -height % STRIDE
+        padded = functional.pad(images.to(self.head.weight.device), margins, value=PAD_VALUE / 255)
+        logits = self.logits(padded.contiguous(memory_format=torch.channels_last))
+        return logits[:, : -(-height // CELL), : -(-width // CELL)].float().to(images.device)
+
+    def logits(self, images: Tensor) -> Tensor:
+        """`forward`, for images whose sides are multiples of `STRIDE`."""
+        features, skips = images * 4.4 - 2, []
+        for level in self.encoder:
+            features = level(features)
+            skips.append(features)
+        for merge, skip in zip(self.decoder, reversed(skips[:-1]), strict=True):
+            features = merge(features, skip)
+        return self.head(features)[:, 0]
+
+    def _stored_tensors(self) -> dict[str, Tensor]:
+        """Its tensors by their stored names. The graph lists those in forward order, whatever timm calls its layers."""
+        names = [entry.name for entry in onnx.load(SEGMENTER_GRAPH).graph.input[1:]]
+        tensors = [it for it in self.state_dict().values() if it.is_floating_point()]
+        return dict(zip(names, tensors, strict=True))
 
 
 def exposure(logits: Tensor, masks: Tensor) -> Tensor:
-    """For each image, how plainly the segmenter sees the patch whose opacity is in `masks`: what an attacker lowers."""
+    """(B,): how plainly the segmenter sees the patches whose (B, H, W) opacity is `masks`. An attacker lowers it."""
     near = functional.adaptive_max_pool2d(masks, logits.shape[1:]) > 0.1
     return (functional.softplus(logits + 2) * near).sum((1, 2)) / near.sum((1, 2)).clamp(min=1)
 
 
+def export_graph(path: Path) -> None:
+    """Write the graph that ships as `SEGMENTER_GRAPH`: uint8 (B, H, W, 3) images and the weights in, probability out."""
+    network = SegmenterNetwork().eval()
+    torch.onnx.export(
+        _OnPixels(network).eval(),
+        (torch.zeros(1, STRIDE, STRIDE, 3, dtype=torch.uint8),),
+        path,
+        input_names=["images", *network._stored_tensors()],
+        output_names=["probability"],
+        dynamic_axes={
+            "images": {0: "batch", 1: "height", 2: "width"},
+            "probability": {0: "batch", 1: "rows", 2: "columns"},
+        },
+        export_params=False,
+        do_constant_folding=False,
+        opset_version=17,
+        dynamo=False,
+    )
+
+
+class _OnPixels(nn.Module):
+    def __init__(self, network: SegmenterNetwork) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.network.logits(pixels.permute(0, 3, 1, 2).float() / 255).sigmoid()
+
+
 class _Merge(nn.Module):
-    """A level of the decoder. Adding the skip is cheaper than stacking it."""
+    """A level of the decoder. Adding the skip connection is cheaper than concatenating it."""
 
     def __init__(self, coarse: int, fine: int, outputs: int) -> None:
         super().__init__()
-        self.coarse, self.fine = nn.Conv2d(coarse, outputs, 1, bias=False), nn.Conv2d(fine, outputs, 1)
-        self.layer = layer(outputs, outputs, 3)
+        self.coarse = nn.Conv2d(coarse, outputs, 1, bias=False)
+        self.fine = nn.Conv2d(fine, outputs, 1)
+        self.layer = Conv2dNormActivation(outputs, outputs)
 
     def forward(self, coarse: Tensor, fine: Tensor) -> Tensor:
-        return self.layer((functional.interpolate(self.coarse(coarse), scale_factor=2) + self.fine(fine)).relu_())
+        enlarged = functional.interpolate(self.coarse(coarse), scale_factor=2)
+        return self.layer((enlarged + self.fine(fine)).relu_())
 
 
-class Segmenter(nn.Module):
-    def __init__(self, shape: SegmenterShape) -> None:
-        super().__init__()
-        self.shape, self.encoder = shape, make_encoder()
-        self.decoder = nn.ModuleList(map(_Merge, (CHANNELS[-1], *_DECODER), reversed(CHANNELS[:-1]), _DECODER))
-        self.head = nn.Conv2d(_DECODER[-1], 1, 1)
-        # Weights of both signs: after a ReLU, a head that has only one can never be sure of a patch.
-        with torch.no_grad():
-            self.head.weight.copy_(0.4 * (-1.0) ** torch.arange(_DECODER[-1]).view(1, -1, 1, 1))
-            nn.init.constant_(self.head.bias, -1.5)  # type: ignore[arg-type]
-        self.to(memory_format=torch.channels_last)
-
-    def forward(self, images: Tensor) -> Tensor:
-        """(B, 3, H, W) images of any size to (B, H / CELL, W / CELL) logits, rounded up."""
-        return self.cropped(self.logits(self.padded(images)), images)
-
-    def padded(self, images: Tensor) -> Tensor:
-        margins = 0, -images.shape[3] % _COARSEST, 0, -images.shape[2] % _COARSEST
-        return functional.pad(images.to(self.head.weight.device), margins, value=0.5)
-
-    def cropped(self, logits: Tensor, images: Tensor) -> Tensor:
-        height, width = (-(-length // CELL) for length in images.shape[2:])
-        return logits[:, 0, :height, :width].to(images.device)
-
-    def logits(self, padded: Tensor) -> Tensor:
-        features, skips = padded.contiguous(memory_format=torch.channels_last) * 4.4 - 2, []
-        for level in self.encoder:
-            skips.append(features := level(features))
-        for merge, skip in zip(self.decoder, reversed(skips[:-1]), strict=True):
-            features = merge(features, skip)
-        return self.head(features)
-
-    def fused(self) -> "Segmenter":
-        """A faster copy, for inference only, with batch norm folded into the convolutions."""
-        other = copy.deepcopy(self).eval()
-        modules: list[Any] = list(other.modules())
-        for each in (it for it in modules if isinstance(it, nn.Sequential) and isinstance(it[0], nn.Conv2d)):
-            each[0] = fuse_conv_bn_eval(*each[:2])
-            del each[1]
-        other.to(memory_format=torch.channels_last)
-        return other
-
-    def shrink(self, pixels: Pixels) -> Pixels:
-        return shrink(pixels, self.shape.size)
-
-    def tensors(self) -> dict[str, Tensor]:
-        weights = {name: value.detach().cpu().contiguous() for name, value in self.state_dict().items()}
-        return {name: value.half() if value.ndim == 4 else value for name, value in weights.items()}
-
-    @classmethod
-    def from_tensors(cls, shape: SegmenterShape, tensors: dict[str, Tensor]) -> "Segmenter":
-        segmenter = cls(shape)
-        segmenter.load_state_dict(tensors)
-        return segmenter.eval()
-
-    def save(self, path: Path) -> None:
-        metadata = {"patchcanary_segmenter": self.shape.model_dump_json()}
-        write_atomically(path, safetensors.torch.save(self.tensors(), metadata))
-
-    @classmethod
-    def load(cls, path: Path = SHIPPED_SEGMENTER) -> "Segmenter":
-        try:
-            with safetensors.safe_open(path, "pt") as file:
-                shape = SegmenterShape(**json.loads(file.metadata()["patchcanary_segmenter"]))
-            return cls.from_tensors(shape, safetensors.torch.load_file(path))
-        except (OSError, KeyError, TypeError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
-            raise PatchcanaryError(
-                f"{path} is not a segmenter: make one with `patchcanary train-segmenter` ({first_line(error)})"
-            ) from error
+def _encoder(pretrained: bool) -> nn.ModuleList:
+    """MobileNetV4-Conv-S (Qin et al. 2024), up to the third block of its coarsest level."""
+    try:
+        model = timm.create_model(ENCODER, pretrained=pretrained)
+    except (OSError, RuntimeError) as error:
+        raise PatchcanaryError(f"cannot download timm/{ENCODER}: give --start ({first_line(error)})") from error
+    first, second, third, fourth = model.blocks[:4]
+    return nn.ModuleList([nn.Sequential(model.conv_stem, model.bn1, first), second, third, fourth[:3]])
