@@ -17,7 +17,12 @@ from patchcanary.ops.windows import Window
 from patchcanary.training.augmentation import log_uniform, photograph, recolour
 from patchcanary.training.tensors import resize, to_tensor
 
-_GARMENT_SHARE, _CLEAN_SHARE, _PAIR_SHARE, _STRAY_SHARE, _ENLARGED_SHARE = 0.27, 0.27, 0.2, 0.25, 0.22
+# Shares of the images.
+_GARMENT_SHARE, _CLEAN_SHARE, _ENLARGED_SHARE = 0.27, 0.27, 0.22
+_PAIR_SHARE = 0.2
+"""With two patches side by side."""
+_STRAY_SHARE = 0.25
+"""With a patch or a card that nobody wears."""
 _SMALLEST_OBJECT = 0.045
 """Its root area, as a share of the photo's longer side."""
 
@@ -33,7 +38,7 @@ class SegmenterBatches:
     ) -> None:
         self.clothed, self.textures, self.size, self.side = clothed, textures, size, side
         # Photos with clothes masks are drawn for garments as well, so the others count three times here.
-        has_mask = {id(it.scene) for it in clothed}
+        has_mask = {id(it.scene) for it in clothed if it.clothes is not None}
         self.scenes = [scene for scene in scenes for _ in range(1 if id(scene) in has_mask else 3)]
         self._objects = [
             (scene, box)
@@ -57,7 +62,7 @@ class SegmenterBatches:
             image, mask = self._with_patches(image, mask, [stray], None, rng, harmless_share=0.55)
         if texture is not None or rng.random() > _CLEAN_SHARE:
             if clothed:
-                image, mask = self._with_garment(image, mask, clothed.clothes_in(window), wearer, texture, rng)
+                image, mask = self._with_garment(image, mask, clothed.clothes_in(window, rng), wearer, texture, rng)
             else:
                 image, mask = self._with_patches(image, mask, _patch_boxes(wearer, rng), texture, rng)
         image, mask = (resize(it, self.side, self.side) for it in (photograph(image, rng), mask[None]))

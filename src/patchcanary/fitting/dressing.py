@@ -16,10 +16,12 @@ from patchcanary.core.scene import Scene
 from patchcanary.media.photos import Photo
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
-from patchcanary.ops.pixels import Pixels, resize as resize_pixels
+from patchcanary.ops.pixels import Pixels
+from patchcanary.ops.pixels import resize as resize_pixels
 from patchcanary.ops.windows import Window
 from patchcanary.training.augmentation import as_printed, log_uniform, smooth_noise, warp
 from patchcanary.training.tensors import resize, to_tensor
+from patchcanary.training.victims import Victim
 
 _CLOTHES_LEVEL, _BODY_LEVEL = 200, 60
 """A mask is white on clothes, mid-grey on skin and hair, and black elsewhere."""
@@ -27,22 +29,26 @@ _CLOTHES_LEVEL, _BODY_LEVEL = 200, 60
 
 @dataclass(frozen=True)
 class Clothed:
-    """Someone whose clothes are outlined: their (4,) box, and an (H, W) mask of the scene that is 255 on the clothes."""
+    """Someone to put a garment on: their (4,) box and, if known, the scene's (H, W) mask, with 255 on their clothes."""
 
     scene: Scene
     box: Floats
-    clothes: Pixels
+    clothes: Pixels | None = None
 
-    def clothes_in(self, window: Window) -> Tensor:
+    def clothes_in(self, window: Window, rng: Generator) -> Tensor:
         """The (H, W) share of each of the window's pixels that is clothes."""
+        if self.clothes is None:
+            return _guessed_clothes(window.from_frame(self.box), window.width, rng)
         # A window is mid-grey beyond the frame, which must not count.
         return (2 * to_tensor(window.cut(self.clothes)[..., None])[0] - 1).clamp(0, 1)
 
 
-def clothed_in(photos: Sequence[Photo], scenes: Sequence[Scene], folder: Path | None) -> list[Clothed]:
-    """The person of each photo that has a mask in `folder`, as a PNG of the photo's name."""
+def clothed_in(
+    photos: Sequence[Photo], scenes: Sequence[Scene], folder: Path | None, victims: Sequence[Victim]
+) -> list[Clothed]:
+    """The person of each photo that has a mask in `folder`, as a PNG of the photo's name; or else the victims."""
     if folder is None:
-        return []
+        return [Clothed(it.scene, it.box) for it in victims]
     found = []
     for photo, scene in zip(photos, scenes, strict=True):
         path = folder / f"{photo.source.path.stem}.png"
@@ -57,7 +63,7 @@ def clothed_in(photos: Sequence[Photo], scenes: Sequence[Scene], folder: Path | 
     return found
 
 
-def guess_clothes(wearer: Floats, side: int, rng: Generator) -> Tensor:
+def _guessed_clothes(wearer: Floats, side: int, rng: Generator) -> Tensor:
     """A (side, side) mask of roughly a coat and trousers, for someone of whom only the (4,) box is known."""
     across = (torch.arange(side) - geometry.centres(wearer)[0]) / geometry.sizes(wearer)[0]
     down = (torch.arange(side)[:, None] - wearer[1]) / geometry.sizes(wearer)[1]

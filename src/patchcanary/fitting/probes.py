@@ -1,4 +1,4 @@
-"""Growing canaries (Eq. 1-3) and woodpeckers (Eq. 4-6). Every loss is bounded below, which Eq. 1 as written is not."""
+"""Training canaries (Eq. 1-3) and woodpeckers (Eq. 4-6). Every loss is bounded below, which Eq. 1 as written is not."""
 
 import math
 from collections import deque
@@ -14,138 +14,148 @@ from torch.nn import functional
 from patchcanary.core.detections import Predictions, log_odds
 from patchcanary.core.progress import no_progress
 from patchcanary.detectors.base import Detector
-from patchcanary.fitting.windows import Sample, TrainingWindows
+from patchcanary.fitting.windows import ProbeWindows, Sample
+from patchcanary.guard.settings import OverlapSettings
 from patchcanary.ops import boxes as geometry
+from patchcanary.ops.pixels import Pixels
 from patchcanary.probes.bank import Canary
 from patchcanary.probes.framing import Framing
 from patchcanary.probes.presence import presence
-from patchcanary.training.forward import predict_packed
+from patchcanary.training.forward import predict, predict_packed, stack
 from patchcanary.training.loop import Run, optimise
 from patchcanary.training.pasting import paste
 from patchcanary.training.picture import LearnedPicture
+from patchcanary.training.tensors import to_pixels, to_tensor
 
-CANARY_BENIGN_WEIGHT, WOODPECKER_BENIGN_WEIGHT = 2.0, 2.5
-# A faint canary lets the patch show through and act on it. An opaque one hides the very thing that should kill it.
-CANARY_OPACITY, WOODPECKER_OPACITY = 0.35, 0.8
+_CANARY_CLEAN_WEIGHT, _WOODPECKER_CLEAN_WEIGHT = 2.0, 2.5
 _EACH = 4
 """Clean windows in a step, and as many attacked ones. Every probe is shown on all of them."""
 _RATE, _COARSENESS, _SOFTNESS = 0.012, 0.2, 0.3
 _PACKED_SHARE = 0.35
-_SPROUTING_RATE, _SPROUTING_SHARE = 0.04, 0.4
+_WARM_UP_RATE, _WARM_UP_SHARE, _SEEN = 0.04, 0.4, -1
+"""A canary's warm-up ends once its log-odds pass `_SEEN`."""
 
 
 def train_canaries(
-    detector: Detector, starts: Sequence[Canary], windows: TrainingWindows, framing: Framing, run: Run
+    detector: Detector, starts: Sequence[Canary], windows: ProbeWindows, framing: Framing, run: Run
 ) -> list[Canary]:
-    """Each learns to be seen in clean windows and missed on a patch, at all five positions."""
-    class_ids = torch.tensor(detector.class_ids(start.label for start in starts))
-    sprouting = replace(
-        run, budget=run.budget.share(_SPROUTING_SHARE / max(len(starts), 1)), checkpoint=None, progress=no_progress
-    )
+    """Each learns to be seen in clean windows and missed on an attack, at every position of the framing."""
+    class_ids = torch.tensor([detector.class_id(start.label) for start in starts]).repeat_interleave(2 * _EACH)
+    warm_up = replace(run, budget=run.budget.share(_WARM_UP_SHARE / len(starts)), checkpoint=None, progress=no_progress)
     resumed = run.checkpoint is not None and run.checkpoint.exists()
-    pictures = [
-        LearnedPicture(start.picture if resumed else _sprout(detector, start, windows, framing, sprouting), _COARSENESS)
-        for start in starts
+    run.progress(run.stage, 0)
+    firsts = [
+        to_tensor(it.picture) if resumed else _warmed_up(detector, it, windows, framing, warm_up) for it in starts
     ]
+    pictures = [LearnedPicture(it, _COARSENESS) for it in firsts]
 
     def loss_at(rng: Generator, spent: float) -> Tensor:
         predictions, places = _show(detector, pictures, _clean_then_attacked(windows, framing, rng), rng)
-        odds = presence(predictions, places, class_ids.repeat_interleave(2 * _EACH), softness=_SOFTNESS)
-        clean, attacked = odds.view(len(pictures), 2, _EACH).unbind(1)
-        return (CANARY_BENIGN_WEIGHT * functional.softplus(1 - clean) + functional.softplus(attacked + 1)).mean()
+        clean, attacked = _canary_odds(predictions, places, class_ids).view(len(pictures), 2, _EACH).unbind(1)
+        return (_CANARY_CLEAN_WEIGHT * functional.softplus(1 - clean) + functional.softplus(attacked + 1)).mean()
 
-    grown = _grow(pictures, loss_at, run)
-    return [Canary(start.label, picture) for start, picture in zip(starts, grown, strict=True)]
-
-
-def _sprout(detector: Detector, start: Canary, windows: TrainingWindows, framing: Framing, run: Run) -> Tensor:
-    """Large, cheap steps until the canary is seen at all. Before that, attacked windows teach it nothing."""
-    picture, class_ids = LearnedPicture(start.picture), torch.tensor(detector.class_ids([start.label]) * 2)
-    recent = deque([-math.inf] * 3, maxlen=3)
-
-    def loss_at(rng: Generator, spent: float) -> Tensor:
-        predictions, places = _show(detector, [picture], [windows.clean(framing, rng) for _ in class_ids], rng)
-        odds = presence(predictions, places, class_ids, softness=_SOFTNESS)
-        recent.append(odds.max().item())
-        return -odds.mean()
-
-    with torch.no_grad():
-        loss_at(np.random.default_rng(run.seed), 0)
-    if recent[-1] > -1:  # An earlier round's.
-        return start.picture
-    optimise(
-        picture,
-        loss_at,
-        run,
-        rate=_SPROUTING_RATE,
-        after_step=lambda _: picture.project(),
-        until=lambda: min(recent) > -1,
-    )
-    return picture().detach()
-
-
-def _clean_then_attacked(windows: TrainingWindows, framing: Framing, rng: Generator) -> list[Sample]:
-    return [stage(framing, rng) for stage in (windows.clean, windows.attacked) for _ in range(_EACH)]
+    return [Canary(start.label, it) for start, it in zip(starts, _trained(pictures, loss_at, run), strict=True)]
 
 
 def train_woodpeckers(
-    detector: Detector, starts: Sequence[Tensor], windows: TrainingWindows, framing: Framing, run: Run
-) -> list[Tensor]:
-    """Each learns to bring the victim back, and to bring out nothing in clean windows."""
-    pictures = [LearnedPicture(start, _COARSENESS) for start in starts]
+    detector: Detector, starts: Sequence[Pixels], windows: ProbeWindows, framing: Framing, run: Run
+) -> list[Pixels]:
+    """Each (H, W, 4) picture learns to bring the victim back, and to bring out nothing in clean windows."""
+    pictures = [LearnedPicture(to_tensor(start), _COARSENESS) for start in starts]
 
     def loss_at(rng: Generator, spent: float) -> Tensor:
         samples = _clean_then_attacked(windows, framing, rng)
         predictions, _ = _show(detector, pictures, samples, rng)
+        scores = predictions.scores[..., list(windows.protected)].amax(-1)
         losses = [
-            _missing(predictions[index : index + 1], sample)
+            _victim_missed(predictions.boxes[index], scores[index], sample)
             if index % len(samples) >= _EACH
-            else WOODPECKER_BENIGN_WEIGHT * _invented(predictions[index], sample, windows.protected)
+            else _WOODPECKER_CLEAN_WEIGHT * _object_invented(predictions.boxes[index].detach(), scores[index], sample)
             for index, sample in enumerate(samples * len(pictures))
         ]
         return torch.stack(losses).mean()
 
-    return _grow(pictures, loss_at, run)
+    return _trained(pictures, loss_at, run)
 
 
-def _missing(predictions: Predictions, sample: Sample) -> Tensor:
-    odds = presence(predictions, sample.objects, torch.tensor([sample.class_id]), softness=_SOFTNESS)
-    return functional.softplus(1 - odds)[0]
+def _warmed_up(detector: Detector, start: Canary, windows: ProbeWindows, framing: Framing, run: Run) -> Tensor:
+    """Large, cheap steps until the canary is seen at all. Before that, attacked windows teach it nothing."""
+    picture, class_ids = LearnedPicture(to_tensor(start.picture)), torch.tensor([detector.class_id(start.label)] * 2)
+    recent = deque([-math.inf] * 3, maxlen=3)
+
+    def loss_at(rng: Generator, spent: float) -> Tensor:
+        predictions, places = _show(detector, [picture], [windows.clean(framing, rng) for _ in class_ids], rng)
+        odds = _canary_odds(predictions, places, class_ids)
+        recent.append(odds.max().item())
+        return -odds.mean()
+
+    with torch.no_grad():
+        for number in range(len(recent)):
+            loss_at(np.random.default_rng([run.seed, number]), 0)
+    if max(recent) < _SEEN:  # One from an earlier guard is seen already.
+        optimise(
+            picture,
+            loss_at,
+            run,
+            rate=_WARM_UP_RATE,
+            after_step=lambda _: picture.project(),
+            until=lambda: min(recent) > _SEEN,
+        )
+    return picture().detach()
 
 
-def _invented(predictions: Predictions, sample: Sample, protected: Sequence[int]) -> Tensor:
-    boxes = predictions.boxes.detach()
-    new = (geometry.ioa(sample.place[None], boxes)[0] >= 0.4) & ~geometry.explained(boxes, sample.objects)
-    odds = log_odds(predictions.scores[:, list(protected)]).where(new[:, None], -30.0)
-    return functional.softplus((odds / _SOFTNESS).flatten().logsumexp(0) * _SOFTNESS + 1)
+def _canary_odds(predictions: Predictions, places: Tensor, class_ids: Tensor) -> Tensor:
+    """(B,) log-odds of each image's class at its (B, 4) place."""
+    scores = predictions.scores[torch.arange(len(places)), :, class_ids]
+    return _soft_maximum(presence(predictions.boxes, scores, places))
+
+
+def _victim_missed(boxes: Tensor, scores: Tensor, sample: Sample) -> Tensor:
+    return functional.softplus(1 - _soft_maximum(presence(boxes, scores, sample.objects[0])))
+
+
+def _object_invented(boxes: Tensor, scores: Tensor, sample: Sample) -> Tensor:
+    overlaps = OverlapSettings()
+    is_real = geometry.duplicates(boxes, sample.objects, overlap=overlaps.same, inside=overlaps.part).any(1)
+    wears_probe = geometry.ioa(sample.place[None], boxes)[0] >= 0.4
+    return functional.softplus(_soft_maximum(log_odds(scores).where(wears_probe & ~is_real, -30.0)) + 1)
+
+
+def _soft_maximum(odds: Tensor) -> Tensor:
+    """Over the last axis. It spreads the gradient over the runners-up."""
+    return (odds / _SOFTNESS).logsumexp(-1) * _SOFTNESS
+
+
+def _clean_then_attacked(windows: ProbeWindows, framing: Framing, rng: Generator) -> list[Sample]:
+    return [draw(framing, rng) for draw in (windows.clean, windows.attacked) for _ in range(_EACH)]
 
 
 def _show(
     detector: Detector, pictures: Sequence[LearnedPicture], samples: Sequence[Sample], rng: Generator
 ) -> tuple[Predictions, Tensor]:
-    """Every sample with the first picture, then every sample with the next."""
-    images = [paste(sample.image, it, sample.place) for it in (picture() for picture in pictures) for sample in samples]
-    return _maybe_packed(detector, images, rng), torch.stack([sample.place for sample in samples]).repeat(
-        len(pictures), 1
-    )
+    """The predictions and the probes' places: for every sample with the first picture, then with the next."""
+    probes = [picture() for picture in pictures]
+    images = [paste(sample.image, probe, sample.place) for probe in probes for sample in samples]
+    places = torch.stack([sample.place for _ in probes for sample in samples])
+    return _maybe_packed(detector, images, rng), places
 
 
 def _maybe_packed(detector: Detector, images: Sequence[Tensor], rng: Generator) -> Predictions:
     """At times side by side, as an export of a fixed shape will show them, so that neighbours do not upset a probe."""
     if detector.fixed_shape or detector.stride == 1 or len(images) % _EACH or rng.random() > _PACKED_SHARE:
-        return detector(torch.stack(list(images)))
+        return predict(detector, torch.stack(list(images)))
     order, side = rng.permutation(len(images)), images[0].shape[1]
     canvas = len(images) // _EACH * side, _EACH * side
     found = predict_packed(detector, [images[index] for index in order], canvas)
-    return Predictions.stack([found[index] for index in order.argsort()])
+    return stack([found[index] for index in order.argsort()])
 
 
-def _grow(pictures: Sequence[LearnedPicture], loss_at: Callable[[Generator, float], Tensor], run: Run) -> list[Tensor]:
+def _trained(
+    pictures: Sequence[LearnedPicture], loss_at: Callable[[Generator, float], Tensor], run: Run
+) -> list[Pixels]:
     def project(spent: float) -> None:
         for picture in pictures:
             picture.project()
 
-    if pictures:
-        optimise(nn.ModuleList(pictures), loss_at, run, rate=_RATE, after_step=project)
-    # Rounded as the guard file stores them, so that calibration sees what will be deployed.
-    return [picture().detach().mul(255).round() / 255 for picture in pictures]
+    optimise(nn.ModuleList(pictures), loss_at, run, rate=_RATE, after_step=project)
+    return [to_pixels(picture()) for picture in pictures]

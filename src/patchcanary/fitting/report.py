@@ -4,17 +4,24 @@ from collections.abc import Sequence
 
 import numpy as np
 from pydantic import BaseModel
-from torch import Tensor
 
+from patchcanary.attacks.applying import trials
+from patchcanary.attacks.rendering import PRINT_LIKE, SHARP
 from patchcanary.core.progress import Progress
-from patchcanary.evaluation.protocol import CARD, RESTORED_IOU, is_on, trials
+from patchcanary.evaluation.protocol import RESTORED_IOU, is_on
 from patchcanary.guard.calibration import photos_needed, photos_to_give, upper_bound
 from patchcanary.guard.guard import Guard
+from patchcanary.ops.pixels import Pixels
 from patchcanary.training.victims import Victim
+
+ENOUGH_ATTACKS = 30
+"""With fewer that succeed, a guard that catches every one may still miss one in ten."""
 
 
 class FitReport(BaseModel):
-    training_photos: int
+    """Counts on the photos that were kept aside. Of the `attacks`, `hidden` succeeded; the next two count among those."""
+
+    training_photos: int = 0
     clean_photos: int
     clean_views: int
     false_alarms: int
@@ -27,36 +34,40 @@ class FitReport(BaseModel):
     notes: list[str] = []
 
 
-def measure(
-    guard: Guard, victims: Sequence[Victim], patch: Tensor, training_photos: int, seed: int, progress: Progress
-) -> FitReport:
-    calibration = guard.calibration
+def measure(guard: Guard, victims: Sequence[Victim], patch: Pixels, seed: int, progress: Progress) -> FitReport:
+    """Put the patch on each victim, by turns sharp and print-like, and count what the guard does."""
+    calibration, rng = guard.calibration, np.random.default_rng(seed)
     alarms = sum(score > guard.rule.threshold for score in calibration.clean[",".join(guard.checks)])
     report = FitReport(
-        training_photos=training_photos,
         clean_photos=calibration.photos,
         clean_views=calibration.photos * calibration.views,
         false_alarms=alarms,
         false_alarm_bound=upper_bound(alarms / calibration.views, calibration.photos),
+        attacks=len(victims),
     )
-    rng = np.random.default_rng(seed)
     for index, victim in enumerate(victims):
-        rendering = ("sharp", "print-like")[index % 2]
-        for trial in trials(guard.detector, victim, {"patch": patch}, index, renderings=[rendering]):
-            report.attacks += trial.patch != CARD
-            if trial.outcome == "hidden":
-                verdict = guard.judge(trial.scene, rng)
-                report.hidden += 1
-                report.caught += any(is_on(victim, finding.box) for finding in verdict.findings)
-                report.restored += victim.confidence_in(verdict.detections, RESTORED_IOU) > 0
+        trial = trials(guard.detector, [victim], index, rendering=(SHARP, PRINT_LIKE)[index % 2]).of(patch)
+        if trial.outcome(victim) == "hidden":
+            verdict = guard.judge(trial.scene, rng)
+            report.hidden += 1
+            report.caught += any(is_on(victim, finding.box) for finding in verdict.findings)
+            report.restored += victim.confidence_in(verdict.detections, RESTORED_IOU) > 0
         progress("Measuring", (index + 1) / len(victims))
-    if calibration.photos < (needed := photos_needed(calibration.false_alarms)):
-        report.notes.append(
-            f"{calibration.photos} clean photos are too few to support {calibration.false_alarms:.1%} false alarms, "
-            f"which takes {needed} kept aside. The threshold lies above every one of them; "
-            f"fit on {photos_to_give(calibration.false_alarms)} or more."
-        )
-    if not report.hidden:
-        advice = " Try more --minutes." if training_photos else ""
-        report.notes.append(f"The fit's own attack hid nothing, so recall is unmeasured.{advice}")
+    report.notes = _caveats(report, calibration.false_alarms)
     return report
+
+
+def _caveats(report: FitReport, rate: float) -> list[str]:
+    notes = []
+    if report.clean_photos < (needed := photos_needed(rate)):
+        notes.append(
+            f"{report.clean_photos} clean photos are too few to support {rate:.1%} false alarms, "
+            f"which takes {needed} kept aside. The threshold lies above every one of them; "
+            f"fit on {photos_to_give(rate)} or more."
+        )
+    if report.hidden < ENOUGH_ATTACKS:
+        notes.append(
+            f"{report.hidden} successful attacks are too few to tell how much this guard catches, which takes "
+            f"{ENOUGH_ATTACKS}. Give more photos, --trials or --minutes, or measure it with `patchcanary bench`."
+        )
+    return notes

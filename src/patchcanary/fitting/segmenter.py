@@ -10,7 +10,6 @@ from pydantic import BaseModel, Field
 from torch import Tensor
 from torch.nn import functional
 
-
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.progress import Progress, no_progress
 from patchcanary.detectors.base import Detector
@@ -22,11 +21,12 @@ from patchcanary.media.photos import digest_of, load_photos, split_photos
 from patchcanary.repair.segmenter import CELL, SegmenterWeights
 from patchcanary.training.loop import Budget, Run, optimise
 from patchcanary.training.segmenter import SegmenterNetwork
-from patchcanary.training.tensors import seeded
-from patchcanary.training.victims import look_at
-from patchcanary.training.workspace import Workspace
+from patchcanary.training.tensors import in_bfloat16, seeded
+from patchcanary.training.victims import look_at, victims_of
+from patchcanary.training.workspace import Workspace, claimed
 
-_SELF_ATTACK_STEP, _ADVERSARIAL_PATCH_WEIGHT, _OVERLAP_WEIGHT, _BORDER_WEIGHT = 0.02, 0.04, 0.15, 1.5
+_SELF_ATTACK_STEP = 0.02
+_ADVERSARIAL_PATCH_WEIGHT, _OVERLAP_WEIGHT, _BORDER_WEIGHT = 0.04, 0.15, 3
 _MOST_PHOTOS = 2000
 
 
@@ -46,7 +46,13 @@ class SegmenterTraining(BaseModel, frozen=True):
     """Keep batch norm's statistics, which a short training on small batches would upset."""
 
 
-def train_segmenter(network: SegmenterNetwork, batches: SegmenterBatches, run: Run, settings: SegmenterTraining) -> None:
+TUNING = SegmenterTraining(rate=1e-4, batch=8, freeze_statistics=True)
+"""How `fit` tunes a trained segmenter to a user's photos and detector."""
+
+
+def train_segmenter(
+    network: SegmenterNetwork, batches: SegmenterBatches, run: Run, settings: SegmenterTraining
+) -> None:
     """Train the network in place, and leave it in evaluation mode."""
     device, count = network.head.weight.device, settings.adversarial_patches
     adversaries = AdversarialPatches(batches.textures, count, np.random.default_rng(run.seed)) if count else None
@@ -59,7 +65,7 @@ def train_segmenter(network: SegmenterNetwork, batches: SegmenterBatches, run: R
             adversaries.restart_some(rng)
             worn, worn_masks = map(torch.stack, zip(*(batches.draw(rng, it) for it in adversaries()), strict=True))
             images, masks = torch.cat([images, worn]), torch.cat([masks, worn_masks])
-        with torch.autocast(device.type, torch.bfloat16):
+        with in_bfloat16(device, wanted=True):
             logits = network.train(not settings.freeze_statistics)(images)
         loss = mask_loss(logits[: settings.batch], masks[: settings.batch])
         if adversaries:
@@ -81,7 +87,7 @@ def mask_loss(logits: Tensor, masks: Tensor) -> Tensor:
     """
     wanted, probabilities = functional.avg_pool2d(masks, CELL), logits.sigmoid()
     nearby = functional.avg_pool2d(wanted, 7, stride=1, padding=3)
-    weights = 1 + _BORDER_WEIGHT * 2 * nearby * (1 - wanted)
+    weights = 1 + _BORDER_WEIGHT * nearby * (1 - wanted)
     overlap = (2 * (probabilities * wanted).sum((1, 2)) + 8) / ((probabilities + wanted).sum((1, 2)) + 8)
     return functional.binary_cross_entropy_with_logits(logits, wanted, weights) + _OVERLAP_WEIGHT * (1 - overlap).mean()
 
@@ -123,13 +129,16 @@ def make_segmenter(
     with seeded(seed):
         earlier = SegmenterWeights.load(start) if start else None
         network = SegmenterNetwork.from_weights(earlier) if earlier else SegmenterNetwork(size, pretrained=True)
-    photos, _ = split_photos(load_photos(data, detector.resize, _MOST_PHOTOS))
-    if not photos:
-        raise PatchcanaryError("there is no usable photo: give a folder of ordinary photos")
-    workspace = Workspace(out, (digest_of(photos), network.to_weights(), clothes, settings, budget, seed), seed, progress)
-    scenes = look_at(photos, detector, progress)
-    textures = Textures(list(training_patches().values()), scenes)
-    batches = SegmenterBatches(scenes, clothed_in(photos, scenes, clothes), textures, size=network.size, side=settings.window)
-    train_segmenter(network.to(detector.device), batches, workspace.run("Training the segmenter", budget), settings)
-    network.to_weights().save(out)
-    workspace.clear()
+    with claimed(out):
+        photos, _ = split_photos(load_photos(data, detector.resize, _MOST_PHOTOS))
+        if not photos:
+            raise PatchcanaryError("there is no usable photo: give a folder of ordinary photos")
+        scenes = look_at(photos, detector, progress)
+        clothed = clothed_in(photos, scenes, clothes, victims_of(scenes, range(len(detector.class_names))))
+        textures = Textures(list(training_patches().values()), scenes)
+        batches = SegmenterBatches(scenes, clothed, textures, size=network.size, side=settings.window)
+        job = digest_of(photos), network.to_weights(), clothes, settings, budget, seed
+        workspace = Workspace(out, job, seed, progress)
+        train_segmenter(network.to(detector.device), batches, workspace.run("Training the segmenter", budget), settings)
+        network.to_weights().save(out)
+        workspace.clear()

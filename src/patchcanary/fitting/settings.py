@@ -4,12 +4,22 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from patchcanary.guard.suspects import CandidateRule
+from patchcanary.core.errors import PatchcanaryError
+from patchcanary.core.scene import WEAK_FLOOR
+from patchcanary.guard.calibration import check_rate
+from patchcanary.guard.file import Header
 from patchcanary.media.photos import MAX_PHOTOS
 
 
 class FitSettings(BaseModel, frozen=True):
+    """The options of `patchcanary fit`.
+
+    >>> FitSettings(protect=["car"], minutes=5).false_alarms
+    0.02
+    """
+
     protect: tuple[str, ...] = ()
+    """The classes to protect. With none, `person`."""
     false_alarms: float = 0.02
     minutes: float = Field(default=16, ge=0, allow_inf_nan=False)
     """Of training. Reading the photos and calibrating come on top. 0 only calibrates the `start` guard anew."""
@@ -18,24 +28,54 @@ class FitSettings(BaseModel, frozen=True):
     canaries: int = Field(default=3, ge=0, le=16)
     woodpeckers: int = Field(default=2, ge=0, le=16)
     canary_pictures: tuple[tuple[str, Path], ...] = ()
-    """Classes, and the pictures that their canaries grow from."""
+    """Classes, and the pictures that their canaries start from."""
     probe_scale: float = Field(default=1.0, ge=0.6, le=3)
     """Enlarges the probes and their windows, for a detector that needs more pixels."""
-    candidates: CandidateRule = CandidateRule()
+    weak_threshold: float = Field(default=0.01, ge=WEAK_FLOOR, lt=1)
+    """The lowest score of a box that is a suspect."""
     segmenter: Path | None = None
+    """A file from `train-segmenter`, in place of the shipped segmenter or that of `start`."""
+    tune_segmenter: bool = True
+    clothes: Path | None = None
+    """A folder of clothes masks, for garments that fit their wearers."""
     start: Path | None = None
-    """An earlier guard, to attack and then to train on from."""
+    """An earlier guard, to attack and then to train on from. What is not given here is taken from it."""
     max_photos: int = Field(default=MAX_PHOTOS, ge=1)
     draws: int = Field(default=1, ge=1)
     """Checks of each clean view in calibration."""
     trials: int = Field(default=200, ge=1)
     """Attacks made to measure the result."""
     seed: int | None = Field(default=None, ge=0)
-    """None takes one from the system, so that nobody can grow the same probes."""
+    """None takes one from the system, so that nobody can train the same probes."""
 
     @property
     def trains(self) -> bool:
+        """Whether anything is trained before the calibration."""
         return bool(self.minutes or self.steps)
+
+    def check(self) -> None:
+        """Raise for a rate that cannot be set, and for an option that would be ignored."""
+        check_rate(self.false_alarms)
+        if not (self.trains or self.start):
+            raise PatchcanaryError("--minutes 0 sets the thresholds of an earlier guard anew: name it with --start")
+        if self.start and "probe_scale" in self.model_fields_set:
+            raise PatchcanaryError("the probes of --start keep their size: leave out --probe-scale, or --start")
+        if not self.trains and self.model_fields_set & {"canaries", "woodpeckers", "canary_pictures", "clothes"}:
+            raise PatchcanaryError(
+                "--minutes 0 trains nothing: leave out --canary, --canaries, --woodpeckers and --clothes"
+            )
+
+    def following(self, earlier: Header) -> "FitSettings":
+        """These settings, with an earlier guard's choices wherever none was given."""
+        inherited = {
+            "false_alarms": earlier.calibration.false_alarms,
+            "canaries": len(earlier.canaries),
+            "woodpeckers": earlier.woodpeckers,
+            "weak_threshold": earlier.settings.suspects.weak_score,
+        }
+        kept = {name: value for name, value in inherited.items() if name not in self.model_fields_set}
+        return self.model_copy(update=kept | {"protect": self.protect or earlier.protect})
 
 
 QUICK = {"minutes": 0.8, "canaries": 2, "woodpeckers": 1, "max_photos": 260, "trials": 30}
+"""The settings of `--quick`."""

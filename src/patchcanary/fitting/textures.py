@@ -15,6 +15,7 @@ from torch import Tensor
 from patchcanary.attacks.shipped import shipped_patches
 from patchcanary.core.scene import Scene
 from patchcanary.ops import boxes as geometry
+from patchcanary.ops.pixels import Pixels
 from patchcanary.ops.sampling import pick
 from patchcanary.ops.windows import Window
 from patchcanary.training.augmentation import log_uniform, recolour, smooth_noise, warp
@@ -28,17 +29,17 @@ _TRAINING_PATCHES = (
 )
 
 
-def training_patches() -> dict[str, Tensor]:
+def training_patches() -> dict[str, Pixels]:
     """The shipped patches that a defence may learn from. The scoring is fitted on the others, so they stay unseen."""
     shipped = shipped_patches()
     return {name: shipped[name] for name in _TRAINING_PATCHES}
 
 
 class Textures:
-    """Draws what an attacker might wear, from trained (3, H, W) `patches` and from the objects in the `scenes`."""
+    """Draws what an attacker might wear, from trained `patches` and from the objects in the `scenes`."""
 
-    def __init__(self, patches: Sequence[Tensor], scenes: Sequence[Scene]) -> None:
-        self.patches = [resize(patch[:3], SIDE, SIDE).contiguous() for patch in patches]
+    def __init__(self, patches: Sequence[Pixels], scenes: Sequence[Scene]) -> None:
+        self.patches = [resize(to_tensor(patch)[:3], SIDE, SIDE).contiguous() for patch in patches]
         self.objects = [
             (scene, box) for scene in scenes for box in scene.detections.boxes if geometry.sizes(box).min() > SIDE / 2
         ] or [(scene, geometry.whole(*scene.shape)) for scene in scenes]

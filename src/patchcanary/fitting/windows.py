@@ -1,90 +1,119 @@
-"""The windows that probes are trained on, staged as the guard will stage them."""
+"""The windows that probes are trained on, cut as the guard will cut them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from patchcanary.attacks.placement import Placement
+from patchcanary.core.detections import Detections
 from patchcanary.core.scene import Scene
-from patchcanary.fitting.textures import Textures, any_rendering, card, cut_out, recolour
-from patchcanary.guard.suspects import CandidateRule
+from patchcanary.fitting.dressing import Clothed, wear_garment, wear_patch
+from patchcanary.fitting.textures import Textures, harmless
+from patchcanary.guard.settings import GuardSettings
+from patchcanary.guard.suspects import Frame, find_suspects
 from patchcanary.ops import boxes as geometry
-from patchcanary.ops.pixels import through_jpeg
+from patchcanary.ops.boxes import Floats
 from patchcanary.ops.sampling import pick
+from patchcanary.ops.windows import Window
 from patchcanary.probes.framing import Framing
-from patchcanary.training.tensors import to_pixels, to_tensor
-from patchcanary.training.victims import victims_of
+from patchcanary.training.augmentation import log_uniform, photograph, recolour
+from patchcanary.training.tensors import resize, to_tensor
+from patchcanary.training.victims import Victim
 
-_WORN = Placement(area=(0.16, 0.34), offset=0.07)
+_GARMENT_SHARE, _CAMOUFLAGE_SHARE, _FAR_SHARE, _CARD_SHARE = 0.25, 0.2, 0.2, 0.05
+_SUSPECTS_IN_A_SCENE = 6
 
 
 @dataclass(frozen=True)
 class Sample:
-    """`place` is where the probe goes. `objects` are the protected objects that the detector should see."""
+    """A (3, H, W) image, the probe's (4,) `place` in it, and the (N, 4) protected `objects` that should be seen."""
 
     image: Tensor
     place: Tensor
     objects: Tensor
-    class_id: int = -1
 
 
-class TrainingWindows:
+class ProbeWindows:
+    """Draws attacked and clean samples. Both kinds are near and far, by day and by night, so that only the attack tells."""
+
     def __init__(
-        self, scenes: Sequence[Scene], protected: Sequence[int], rule: CandidateRule, textures: Textures
+        self,
+        scenes: Sequence[Scene],
+        protected: Sequence[int],
+        victims: Sequence[Victim],
+        clothed: Sequence[Clothed],
+        textures: Textures,
     ) -> None:
-        self.scenes, self.protected, self.textures = scenes, protected, textures
-        self.victims = victims_of(scenes, protected, per_scene=3)
-        self.suspects = [(scene, suspect.box) for scene in scenes for suspect in rule.find(scene, protected)[:6]]
+        self.scenes, self.protected, self.victims = scenes, protected, victims
+        self.clothed, self.textures = clothed, textures
+        frames = [Frame(scene, protected, GuardSettings(), np.random.default_rng(0)) for scene in scenes]
+        self.suspects = [
+            (frame.scene, suspect.box)
+            for frame in frames
+            for suspect in find_suspects(frame, Detections.none())[:_SUSPECTS_IN_A_SCENE]
+        ]
 
     def attacked(self, framing: Framing, rng: Generator) -> Sample:
-        """A victim with a patch. Its one object is the victim."""
-        victim = pick(self.victims, rng)
-        window, place = framing.stage(
-            _misjudged(victim.box, rng, 2 if rng.random() < 0.15 else 1), victim.scene.shape, rng
-        )
-        wearer = window.from_frame(victim.box)
-        rendering = any_rendering(rng, float(window.width / geometry.sizes(window.box)[0]))
-        patch = cut_out(self.textures.potent(rng), rng)
-        image, _ = rendering.draw(_varied(window.cut(victim.scene.pixels), rng), patch, _WORN.box_on(wearer, rng), rng)
-        visible = geometry.clip(wearer, window.height, window.width)
-        return Sample(_compressed(image, rng), place, visible[None], victim.class_id)
+        """Someone with a patch or in a garment, who is its one object."""
+        wearer = pick(self.clothed if rng.random() < _GARMENT_SHARE else self.victims, rng)
+        suspect = _misjudged(wearer.box, rng, 2 if rng.random() < 0.15 else 1)
+        window, place = framing.stage(suspect, wearer.scene.shape, rng)
+        image, box = _cut(wearer.scene, window, rng), window.from_frame(wearer.box)
+        if isinstance(wearer, Clothed):
+            cloth = self.textures.camouflage(rng) if rng.random() < _CAMOUFLAGE_SHARE else self.textures.potent(rng)
+            image, _ = wear_garment(image, cloth, wearer.clothes_in(window, rng), geometry.sizes(box)[1], rng)
+        else:
+            image, _ = wear_patch(image, self.textures.potent(rng), _patch_box(box, rng), rng)
+        return _photographed(image, place, box[None], rng)
 
     def clean(self, framing: Framing, rng: Generator) -> Sample:
-        """Mostly a real suspect in a clean photo; else some other spot, since a mask may point anywhere."""
-        if self.suspects and rng.random() < 0.7:
+        """Mostly a real suspect in a clean photo; else someone in their own clothes, or anywhere that a mask may point."""
+        kind = rng.random()
+        if self.suspects and kind < 0.6:
             scene, box = pick(self.suspects, rng)
+        elif kind < 0.85:
+            victim = pick(self.victims, rng)
+            scene, box = victim.scene, victim.box
         else:
             scene = pick(self.scenes, rng)
             box = _anywhere(scene, rng)
         window, place = framing.stage(_misjudged(box, rng, 0.5), scene.shape, rng)
-        image = _varied(window.cut(scene.pixels), rng)
-        if rng.random() < 0.05:
-            image, _ = any_rendering(rng, 1).draw(image, card(rng), _WORN.box_on(window.from_frame(box), rng), rng)
-        seen = window.from_frame(scene.detections.only(self.protected).boxes)
-        return Sample(_compressed(image, rng), place, geometry.clip(seen, window.height, window.width))
+        image = _cut(scene, window, rng)
+        if rng.random() < _CARD_SHARE:
+            image, _ = wear_patch(image, harmless(rng), _patch_box(window.from_frame(box), rng), rng)
+        return _photographed(image, place, window.from_frame(scene.detections.only(self.protected).boxes), rng)
 
 
-def _misjudged(box: Tensor, rng: Generator, amount: float) -> Tensor:
-    """Weak boxes outline a victim only roughly."""
-    move, stretch = torch.tensor(rng.normal(0, amount, (2, 2)), dtype=torch.float32)
+def _cut(scene: Scene, window: Window, rng: Generator) -> Tensor:
+    image = to_tensor(scene.cut(window)).contiguous()
+    return recolour(image, rng, saturation=(0.7, 1.5)) if rng.random() < 0.3 else image
+
+
+def _photographed(image: Tensor, place: Floats, objects: Floats, rng: Generator) -> Sample:
+    """Someone far away has few pixels, which the window enlarges."""
+    side = image.shape[1]
+    pixels = round(side / log_uniform(rng, 1.3, 2.8)) if rng.random() < _FAR_SHARE else side
+    image = resize(photograph(resize(image, pixels, pixels), rng), side, side)
+    return Sample(image, torch.tensor(place).float(), torch.tensor(geometry.clip(objects, side, side)).float())
+
+
+def _patch_box(wearer: Floats, rng: Generator) -> Floats:
+    centre = geometry.centres(wearer) + geometry.sizes(wearer) * rng.normal([0, -0.05], 0.06)
+    return geometry.around(centre, np.sqrt(geometry.areas(wearer) * rng.uniform(0.16, 0.34)))
+
+
+def _misjudged(box: Floats, rng: Generator, amount: float) -> Floats:
+    """A suspect outlines its object only roughly."""
+    move, stretch = rng.normal(0, amount, (2, 2))
     size = geometry.sizes(box)
-    return geometry.around(geometry.centres(box) + 0.06 * move * size, size * (0.16 * stretch).exp())
+    return geometry.around(geometry.centres(box) + 0.06 * move * size, size * np.exp(0.16 * stretch))
 
 
-def _anywhere(scene: Scene, rng: Generator) -> Tensor:
+def _anywhere(scene: Scene, rng: Generator) -> Floats:
     if len(scene.detections) and rng.random() < 0.6:
         return scene.detections.boxes[rng.integers(len(scene.detections))]
-    centre, size = torch.tensor(rng.uniform([[0.1], [0.1]], [[0.9], [0.6]], (2, 2)), dtype=torch.float32)
-    frame = torch.tensor(scene.shape[::-1])
-    return geometry.around(centre * frame, size * frame)
-
-
-def _varied(image: Tensor, rng: Generator) -> Tensor:
-    return recolour(image, rng, saturation=(0.7, 1.5)) if rng.random() < 0.4 else image
-
-
-def _compressed(image: Tensor, rng: Generator) -> Tensor:
-    return to_tensor(through_jpeg(to_pixels(image), int(rng.integers(55, 95)))) if rng.random() < 0.4 else image
+    frame = np.array(scene.shape[::-1])
+    return geometry.around(rng.uniform(0.1, 0.9, 2) * frame, rng.uniform(0.1, 0.6, 2) * frame)

@@ -11,6 +11,7 @@ from patchcanary.detectors.base import Detector
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.packing import pack
 from patchcanary.ops.pixels import GREY, Shape
+from patchcanary.training.tensors import in_bfloat16
 
 
 def predict(detector: Detector, images: Tensor) -> Predictions:
@@ -28,7 +29,8 @@ def predict(detector: Detector, images: Tensor) -> Predictions:
     left, top = detector.padding(height, width)
     margins = left, full_width - width - left, top, full_height - height - top
     inputs = functional.pad(images.to(detector.device), margins, value=detector.pad_value / 255)
-    found = detector.predict(inputs.contiguous(memory_format=torch.channels_last))
+    with in_bfloat16(detector.device, wanted=detector.half):
+        found = detector.predict(inputs.contiguous(memory_format=torch.channels_last))
     boxes, scores = (part.float().to(images.device) for part in (found.boxes, found.scores))
     return Predictions(geometry.moved(boxes, -left, -top), scores)
 

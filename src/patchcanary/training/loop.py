@@ -26,11 +26,13 @@ class Budget:
     steps: float = math.inf
 
     def spent(self, seconds: float, steps: int) -> float:
+        """The share of it that is used up, in 0..1."""
         if self.seconds <= 0 or self.steps <= 0:
             return 1.0
         return min(max(seconds / self.seconds, steps / self.steps), 1.0)
 
     def share(self, fraction: float) -> "Budget":
+        """This fraction of both limits."""
         return Budget(self.seconds * fraction, self.steps * fraction)
 
 

@@ -1,13 +1,14 @@
 """Images as (3, H, W) float tensors in 0..1, which carry gradients."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from patchcanary.detectors.pytorch import cpu_has_half
 from patchcanary.ops.pixels import GREY, Pixels
 from patchcanary.ops.windows import Window
 
@@ -35,6 +36,13 @@ def cut(window: Window, image: Tensor, beyond: float = GREY / 255) -> Tensor:
     part = resize(image[:, y1:y2, x1:x2], bottom - top, right - left)
     view = functional.pad(part, (left, window.width - right, top, window.height - bottom), value=beyond)
     return view.flip(2) if window.mirrored else view
+
+
+def in_bfloat16(device: torch.device | str, *, wanted: bool) -> AbstractContextManager[None]:
+    """Mixed precision, where the hardware makes it faster. Gradients would underflow in float16."""
+    kind = torch.device(device).type
+    is_fast = cpu_has_half() if kind == "cpu" else kind == "cuda" and torch.cuda.is_bf16_supported(False)
+    return torch.autocast(kind, torch.bfloat16) if wanted and is_fast else nullcontext()
 
 
 @contextmanager

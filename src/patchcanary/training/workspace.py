@@ -6,11 +6,13 @@ import logging
 import secrets
 import shutil
 import zlib
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import is_dataclass
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock, Timeout
 from torch import Tensor
 
 from patchcanary.core.errors import PatchcanaryError
@@ -33,6 +35,25 @@ def digest(value: object) -> str:
         return vars(part) if is_dataclass(part) else repr(part)
 
     return hashlib.sha256(json.dumps(value, default=plain).encode()).hexdigest()[:16]
+
+
+@contextmanager
+def claimed(out: Path) -> Iterator[None]:
+    """Keep other jobs from `out`, where they would spoil this one's checkpoints. A killed job's claim ends with it."""
+    path = out.parent / f".{out.name}.lock"
+    lock = FileLock(path, blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise PatchcanaryError(f"another run is making {out}: wait for it, or give --out another name") from None
+    except OSError as error:
+        raise PatchcanaryError(f"cannot write {out} ({error.strerror}): name another place") from error
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows deletes it on release.
+            path.unlink()
+        lock.release()
 
 
 class Workspace:
@@ -58,10 +79,12 @@ class Workspace:
         return int.from_bytes(path.read_bytes())
 
     def run(self, stage: str, budget: Budget) -> Run:
+        """A stage of the job, with a checkpoint and a seed of its own."""
         checkpoint = self.folder / f"{stage.lower().replace(' ', '-')}.pt"
         return Run(stage, budget, self.seed + zlib.crc32(stage.encode()), checkpoint, self.progress)
 
     def clear(self) -> None:
+        """Delete the checkpoints, once the output is written."""
         shutil.rmtree(self.folder)
         with suppress(OSError):  # Another job's checkpoints may be there.
             self.folder.parent.rmdir()

@@ -1,0 +1,158 @@
+"""The training stages of a fit: attacks on the detector, then the segmenter and the probes against those."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.random import Generator
+
+from patchcanary.attacks.adaptive import evading
+from patchcanary.attacks.presets import Preset
+from patchcanary.attacks.shipped import shipped_patches, starting_patch
+from patchcanary.attacks.training import train_patch
+from patchcanary.core.errors import PatchcanaryError
+from patchcanary.core.scene import Scene
+from patchcanary.detectors.base import Detector
+from patchcanary.fitting import starts
+from patchcanary.fitting.batches import SegmenterBatches
+from patchcanary.fitting.dressing import Clothed
+from patchcanary.fitting.probes import train_canaries, train_woodpeckers
+from patchcanary.fitting.segmenter import TUNING, train_segmenter
+from patchcanary.fitting.settings import FitSettings
+from patchcanary.fitting.textures import Textures, training_patches
+from patchcanary.fitting.windows import ProbeWindows
+from patchcanary.guard.file import GuardFile
+from patchcanary.guard.fingerprint import unseen_canaries
+from patchcanary.guard.guard import Guard
+from patchcanary.guard.matching import choose_guard
+from patchcanary.media.images import read_picture
+from patchcanary.ops.pixels import Pixels
+from patchcanary.probes.bank import Bank, Canary
+from patchcanary.repair.segmenter import SegmenterWeights
+from patchcanary.training.loop import Budget, Run
+from patchcanary.training.segmenter import SegmenterNetwork
+from patchcanary.training.victims import Victim
+from patchcanary.training.workspace import Workspace
+
+_SHARES = {"attacks": 0.09, "aware attack": 0.15, "segmenter": 0.2, "canaries": 0.34, "woodpeckers": 0.22}
+"""Of the training time. The share of a stage that is left out goes to the others."""
+_OWN_PATCHES, _TEST_PATCH = ("yolov8n-smooth", "yolov8n-fine"), "yolov8n-plain"
+"""The shipped patches that are retrained against the detector: to learn from, and to measure the guard with."""
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A guard's learned parts, a patch that this fit did not show to them, and what the user should be told."""
+
+    bank: Bank
+    segmenter: SegmenterWeights
+    test_patch: Pixels
+    notes: Sequence[str] = ()
+
+    @classmethod
+    def nothing(cls, bank: Bank, segmenter: SegmenterWeights) -> "Trained":
+        """The parts as they are."""
+        return cls(bank, segmenter, shipped_patches()[_TEST_PATCH])
+
+
+@dataclass
+class Trainer:
+    """Runs the stages. Each has its own checkpoint in the workspace, and draws from the workspace's seed."""
+
+    detector: Detector
+    protected: Sequence[int]
+    scenes: Sequence[Scene]
+    victims: Sequence[Victim]
+    clothed: Sequence[Clothed]
+    settings: FitSettings
+    workspace: Workspace
+    _notes: list[str] = field(default_factory=list)
+    _shares: dict[str, float] = field(default_factory=dict)
+
+    def train(self, earlier: GuardFile | None, segmenter: SegmenterWeights, canaries: Sequence[Canary]) -> Trained:
+        """From the `earlier` guard's probes or from nothing, with the user's own `canaries` besides."""
+        # An attacker can have the starter, so a new guard learns from an attack on that.
+        known = earlier or choose_guard(self.detector, None, [self.detector.class_names[it] for it in self.protected])
+        bank = self._first_bank(earlier, known, canaries, np.random.default_rng(self.workspace.seed))
+        needed = {"aware attack": known, "segmenter": self.settings.tune_segmenter}
+        needed |= {"canaries": bank.canaries, "woodpeckers": bank.woodpeckers}
+        self._shares = {stage: share for stage, share in _SHARES.items() if needed.get(stage, True)}
+
+        *own, test_patch = self._attacks()
+        if known:
+            own += [self._aware_attack(known)] * 2
+        shipped = [patch for name, patch in training_patches().items() if name != _TEST_PATCH]
+        textures = Textures([*own, *own, *shipped], self.scenes)
+        if self.settings.tune_segmenter:
+            segmenter = self._tuned(segmenter, textures)
+        return Trained(self._trained_bank(bank, textures), segmenter, test_patch, self._notes)
+
+    def _attacks(self) -> list[Pixels]:
+        """Shipped patches, retrained against this detector and these classes."""
+        names, patches = (*_OWN_PATCHES, _TEST_PATCH), []
+        for number, name in enumerate(names, 1):
+            start = shipped_patches()[name]
+            attack = Preset(size=len(start)).against(self.detector, self.protected, start)
+            run = self._run(f"Making attack {number} of {len(names)}", "attacks", 1 / len(names))
+            patches.append(train_patch(attack, self.victims, run))
+        return patches
+
+    def _aware_attack(self, known: GuardFile) -> Pixels:
+        guard = Guard(known.examiner_for(self.detector), known.header.calibration)
+        attack = Preset().against(self.detector, self.protected, starting_patch())
+        attack = replace(attack, objective=evading(guard), full_scale_from=0)
+        stage = "Attacking the earlier guard" if self.settings.start else "Attacking the starter guard"
+        return train_patch(attack, self.victims, self._run(stage, "aware attack"))
+
+    def _tuned(self, weights: SegmenterWeights, textures: Textures) -> SegmenterWeights:
+        network = SegmenterNetwork.from_weights(weights).to(self.detector.device)
+        batches = SegmenterBatches(self.scenes, self.clothed, textures, size=weights.size, side=TUNING.window)
+        train_segmenter(network, batches, self._run("Tuning the segmenter", "segmenter"), TUNING)
+        return network.to_weights()
+
+    def _first_bank(
+        self, earlier: GuardFile | None, known: GuardFile | None, given: Sequence[Canary], rng: Generator
+    ) -> Bank:
+        """The probes that training starts from."""
+        settings = self.settings
+        bank = starts.reframed(earlier.bank) if earlier else starts.empty_bank(settings.probe_scale, rng)
+        public = known.header.canaries if known else ()
+        labels = starts.canary_classes(self.detector, self.protected, self.scenes, public, rng)
+        if settings.canaries and not labels:
+            self._note("The detector has no spare class for a canary, so this guard has woodpeckers and repair.")
+        return starts.filled(bank, given, labels, settings.canaries, settings.woodpeckers, rng)
+
+    def _trained_bank(self, bank: Bank, textures: Textures) -> Bank:
+        detector, canaries, woodpeckers = self.detector, bank.canaries, bank.woodpeckers
+        windows = ProbeWindows(self.scenes, self.protected, self.victims, self.clothed, textures)
+        if canaries:
+            run = self._run("Training canaries", "canaries")
+            canaries = train_canaries(detector, canaries, windows, bank.canary_framing, run)
+        if woodpeckers:
+            run = self._run("Training woodpeckers", "woodpeckers")
+            woodpeckers = train_woodpeckers(detector, woodpeckers, windows, bank.woodpecker_framing, run)
+        if failed := unseen_canaries(detector, replace(bank, canaries=canaries)):
+            self._note(f"Left out, as the detector never saw it: {', '.join(failed)} canary. Try more --minutes.")
+        return replace(bank, canaries=[it for it in canaries if it.label not in failed], woodpeckers=woodpeckers)
+
+    def _run(self, title: str, stage: str, part: float = 1) -> Run:
+        steps = self.settings.steps
+        budget = Budget(steps=steps) if steps else Budget(seconds=60 * self.settings.minutes)
+        return self.workspace.run(title, budget.share(part * self._shares[stage] / sum(self._shares.values())))
+
+    def _note(self, text: str) -> None:
+        self._notes.append(text)
+        log.warning(text)
+
+
+def given_canaries(detector: Detector, protected: Sequence[int], settings: FitSettings) -> list[Canary]:
+    """The user's pictures, at their own size. Raises for a class that cannot be a canary's."""
+    canaries = []
+    for label, path in settings.canary_pictures:
+        if (class_id := detector.class_id(label)) in protected:
+            raise PatchcanaryError(f"{label!r} is protected, so it cannot be a canary: name another class")
+        canaries.append(Canary(detector.class_names[class_id], read_picture(path)))
+    return canaries
