@@ -11,6 +11,10 @@ from patchcanary.cli.terminal import printable, share, show_progress
 if TYPE_CHECKING:
     from patchcanary.fitting.report import FitReport
 
+Clothes = Annotated[
+    Path | None, Option(metavar="DIR", help="Masks that are white on a person's clothes, named as the photos, in PNG.")
+]
+
 
 @with_detector
 def fit(
@@ -18,22 +22,26 @@ def fit(
     data: Data,
     out: Annotated[Path, Option(metavar="FILE", help="The guard file to write.")],
     protect: Protect = None,
-    false_alarms: Annotated[float, Option(metavar="RATE", help="The share of clean frames that may alarm.")] = 0.02,
+    false_alarms: Annotated[
+        float | None, Option(metavar="RATE", help="The share of clean frames that may alarm. Default: 0.02.")
+    ] = None,
     quick: Annotated[bool, Option("--quick", help="A rough guard in under three minutes.")] = False,
     minutes: Annotated[
         float | None, Option(help="Minutes of training. Default: 16. With --start, 0 only calibrates.")
     ] = None,
     canaries: Annotated[int | None, Option(help="How many canary classes. Default: 3.")] = None,
     woodpeckers: Annotated[int | None, Option(help="How many woodpeckers. Default: 2.")] = None,
-    canary: Annotated[list[str] | None, Option(metavar="CLASS=PICTURE", help="Grow a canary from a picture.")] = None,
+    canary: Annotated[list[str] | None, Option(metavar="CLASS=PICTURE", help="Train a canary from a picture.")] = None,
     probe_scale: Annotated[float | None, Option(help="Enlarge the probes and their windows. Default: 1.")] = None,
-    weak_threshold: Annotated[float, Option(help="The lowest score of a box that is probed.")] = 0.01,
+    weak_threshold: Annotated[float | None, Option(help="The lowest score of a suspect. Default: 0.01.")] = None,
     max_photos: Annotated[int | None, Option(help="Use an even sample of this many. Default: 1000.")] = None,
     draws: Annotated[int | None, Option(help="Checks of each clean view in calibration. Default: 1.")] = None,
     trials: Annotated[int | None, Option(help="Attacks to measure the guard with. Default: 200.")] = None,
     segmenter: Annotated[Path | None, Option(metavar="FILE", help="Start from this `train-segmenter` file.")] = None,
+    keep_segmenter: Annotated[bool, Option("--keep-segmenter", help="Train only the probes.")] = False,
+    clothes: Clothes = None,
     start: Annotated[
-        Path | None, Option(metavar="FILE", help="Another round: attack this guard, and train on.")
+        Path | None, Option(metavar="FILE", help="Attack this guard and train on. Its choices are the defaults.")
     ] = None,
     seed: Annotated[int | None, Option(min=0, help="Default: a secret one.")] = None,
 ) -> None:
@@ -49,11 +57,13 @@ def fit(
         "woodpeckers": woodpeckers,
         "canary_pictures": [class_and_picture(text) for text in canary] if canary else None,
         "probe_scale": probe_scale,
-        "candidates": {"threshold": weak_threshold},
+        "weak_threshold": weak_threshold,
         "max_photos": max_photos,
         "draws": draws,
         "trials": trials,
         "segmenter": segmenter,
+        "tune_segmenter": not keep_segmenter,
+        "clothes": clothes,
         "start": start,
         "seed": seed,
     }
@@ -75,7 +85,7 @@ def _print_report(report: "FitReport") -> None:
     print(f"  own attack    hid {share(report.hidden, report.attacks)} victims")
     print(f"  caught        {share(report.caught, report.hidden)}")
     print(f"  restored      {share(report.restored, report.hidden)}")
-    print("That attack is kin to those that the guard trained on. Measure other patches with `patchcanary bench`.")
+    print("That attack resembles those that the guard trained on. Measure other patches with `patchcanary bench`.")
     for note in report.notes:
         print(printable(note))
 
@@ -86,25 +96,26 @@ def train_segmenter(
     data: Data,
     out: Annotated[Path, Option(metavar="FILE.safetensors", help="The file to write, for `fit --segmenter`.")],
     minutes: Minutes = 10,
-    size: Annotated[int, Option(help="The longer side of its input.")] = 384,
+    size: Annotated[int, Option(min=64, max=2048, help="Its input's longer side. --start keeps its own.")] = 384,
     start: Annotated[Path | None, Option(metavar="FILE", help="Train on from this segmenter.")] = None,
-    batch: Annotated[int, Option(help="Images in a step. A GPU takes 128.")] = 10,
-    window: Annotated[int, Option(help="Their side. A GPU takes 256.")] = 192,
-    sparring: Annotated[int, Option(help="Patches that train against it. A GPU takes 32.")] = 0,
+    clothes: Clothes = None,
+    batch: Annotated[int, Option(help="Images in a step.")] = 14,
+    window: Annotated[int, Option(help="Their side, in pixels.")] = 160,
+    adversarial_patches: Annotated[
+        int, Option("--adversarial-patches", "--sparring", help="Patches that train against it.")
+    ] = 3,
     adversarial_share: Annotated[float, Option(min=0, max=1, help="Batches that attack the segmenter.")] = 0.04,
     adversarial_steps: Annotated[int, Option(min=1, help="Steps of each such attack.")] = 2,
     seed: Seed = 0,
 ) -> None:
     """Train a patch segmenter. The detector only shows where objects are."""
-    from patchcanary.fitting.segmenter import Regimen, make_segmenter
-    from patchcanary.repair.segmenter import SegmenterShape
+    from patchcanary.fitting.segmenter import SegmenterTraining, make_segmenter
     from patchcanary.training.loop import Budget
 
-    shape = SegmenterShape(size=size)
-    regimen = Regimen(
+    settings = SegmenterTraining(
         batch=batch,
         window=window,
-        sparring=sparring,
+        adversarial_patches=adversarial_patches,
         adversarial_share=adversarial_share,
         adversarial_steps=adversarial_steps,
     )
@@ -114,8 +125,9 @@ def train_segmenter(
             data,
             detector,
             out,
-            shape=shape,
-            regimen=regimen,
+            size=size,
+            settings=settings,
+            clothes=clothes,
             budget=budget,
             start=start,
             seed=seed,

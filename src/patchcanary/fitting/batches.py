@@ -14,6 +14,7 @@ from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.sampling import pick
 from patchcanary.ops.windows import Window
+from patchcanary.repair.completion import Mask
 from patchcanary.training.augmentation import log_uniform, photograph, recolour
 from patchcanary.training.tensors import resize, to_tensor
 
@@ -30,7 +31,7 @@ _SMALLEST_OBJECT = 0.045
 class SegmenterBatches:
     """Draws (3, side, side) images, each with the (side, side) opacity of the attacks in it.
 
-    They span both views that the guard takes: a whole frame scaled to `size`, and a crop that is enlarged from few pixels.
+    They span both views that the guard takes: a whole frame scaled to `size`, and a crop enlarged from few pixels.
     """
 
     def __init__(
@@ -108,12 +109,12 @@ class SegmenterBatches:
         return image, mask
 
     def _with_garment(
-        self, image: Tensor, mask: Tensor, clothes: Tensor, wearer: Floats, texture: Tensor | None, rng: Generator
+        self, image: Tensor, mask: Tensor, clothes: Mask, wearer: Floats, texture: Tensor | None, rng: Generator
     ) -> tuple[Tensor, Tensor]:
         is_attack = texture is not None or rng.random() > 0.15
         if texture is None:
             texture = self.textures.for_garment(rng) if is_attack else harmless(rng)
-        image, opacity = wear_garment(image, texture, clothes, geometry.sizes(wearer)[1], rng)
+        image, opacity = wear_garment(image, texture, clothes, wearer, rng)
         return image, torch.lerp(mask, torch.tensor(float(is_attack)), opacity)
 
 

@@ -19,7 +19,7 @@ ENOUGH_ATTACKS = 30
 
 
 class FitReport(BaseModel):
-    """Counts on the photos that were kept aside. Of the `attacks`, `hidden` succeeded; the next two count among those."""
+    """Counts on the photos kept aside. Of the `attacks`, `hidden` succeeded; the next two count among those."""
 
     training_photos: int = 0
     clean_photos: int

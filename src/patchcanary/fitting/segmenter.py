@@ -134,7 +134,7 @@ def make_segmenter(
         if not photos:
             raise PatchcanaryError("there is no usable photo: give a folder of ordinary photos")
         scenes = look_at(photos, detector, progress)
-        clothed = clothed_in(photos, scenes, clothes, victims_of(scenes, range(len(detector.class_names))))
+        clothed = clothed_in(photos, scenes, clothes, victims_of(scenes, range(len(detector.class_names)), per_scene=3))
         textures = Textures(list(training_patches().values()), scenes)
         batches = SegmenterBatches(scenes, clothed, textures, size=network.size, side=settings.window)
         job = digest_of(photos), network.to_weights(), clothes, settings, budget, seed

@@ -8,6 +8,7 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
+from patchcanary.attacks.placement import Placement
 from patchcanary.core.detections import Detections
 from patchcanary.core.scene import Scene
 from patchcanary.fitting.dressing import Clothed, wear_garment, wear_patch
@@ -25,6 +26,7 @@ from patchcanary.training.victims import Victim
 
 _GARMENT_SHARE, _CAMOUFLAGE_SHARE, _FAR_SHARE, _CARD_SHARE = 0.25, 0.2, 0.2, 0.05
 _SUSPECTS_IN_A_SCENE = 6
+_WORN = Placement(area=(0.16, 0.34), offset=0.1)
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Sample:
 
 
 class ProbeWindows:
-    """Draws attacked and clean samples. Both kinds are near and far, by day and by night, so that only the attack tells."""
+    """Draws attacked and clean samples. Both are near and far, by day and by night, so that only the attack tells."""
 
     def __init__(
         self,
@@ -64,13 +66,13 @@ class ProbeWindows:
         image, box = _cut(wearer.scene, window, rng), window.from_frame(wearer.box)
         if isinstance(wearer, Clothed):
             cloth = self.textures.camouflage(rng) if rng.random() < _CAMOUFLAGE_SHARE else self.textures.potent(rng)
-            image, _ = wear_garment(image, cloth, wearer.clothes_in(window, rng), geometry.sizes(box)[1], rng)
+            image, _ = wear_garment(image, cloth, wearer.clothes_in(window, rng), box, rng)
         else:
-            image, _ = wear_patch(image, self.textures.potent(rng), _patch_box(box, rng), rng)
+            image, _ = wear_patch(image, self.textures.potent(rng), _WORN.box_on(box, rng), rng)
         return _photographed(image, place, box[None], rng)
 
     def clean(self, framing: Framing, rng: Generator) -> Sample:
-        """Mostly a real suspect in a clean photo; else someone in their own clothes, or anywhere that a mask may point."""
+        """Mostly a real suspect in a clean photo; else someone in their own clothes, or anywhere at all."""
         kind = rng.random()
         if self.suspects and kind < 0.6:
             scene, box = pick(self.suspects, rng)
@@ -83,7 +85,7 @@ class ProbeWindows:
         window, place = framing.stage(_misjudged(box, rng, 0.5), scene.shape, rng)
         image = _cut(scene, window, rng)
         if rng.random() < _CARD_SHARE:
-            image, _ = wear_patch(image, harmless(rng), _patch_box(window.from_frame(box), rng), rng)
+            image, _ = wear_patch(image, harmless(rng), _WORN.box_on(window.from_frame(box), rng), rng)
         return _photographed(image, place, window.from_frame(scene.detections.only(self.protected).boxes), rng)
 
 
@@ -98,11 +100,6 @@ def _photographed(image: Tensor, place: Floats, objects: Floats, rng: Generator)
     pixels = round(side / log_uniform(rng, 1.3, 2.8)) if rng.random() < _FAR_SHARE else side
     image = resize(photograph(resize(image, pixels, pixels), rng), side, side)
     return Sample(image, torch.tensor(place).float(), torch.tensor(geometry.clip(objects, side, side)).float())
-
-
-def _patch_box(wearer: Floats, rng: Generator) -> Floats:
-    centre = geometry.centres(wearer) + geometry.sizes(wearer) * rng.normal([0, -0.05], 0.06)
-    return geometry.around(centre, np.sqrt(geometry.areas(wearer) * rng.uniform(0.16, 0.34)))
 
 
 def _misjudged(box: Floats, rng: Generator, amount: float) -> Floats:

@@ -87,7 +87,7 @@ def exposure(logits: Tensor, masks: Tensor) -> Tensor:
 
 
 def export_graph(path: Path) -> None:
-    """Write the graph that ships as `SEGMENTER_GRAPH`: uint8 (B, H, W, 3) images and the weights in, probability out."""
+    """Write the graph of `SEGMENTER_GRAPH`: uint8 (B, H, W, 3) images and the weights in, probability out."""
     network = SegmenterNetwork().eval()
     torch.onnx.export(
         _OnPixels(network).eval(),
