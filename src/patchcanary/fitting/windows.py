@@ -24,7 +24,7 @@ from patchcanary.training.augmentation import log_uniform, photograph, recolour
 from patchcanary.training.tensors import resize, to_tensor
 from patchcanary.training.victims import Victim
 
-_GARMENT_SHARE, _CAMOUFLAGE_SHARE, _FAR_SHARE, _CARD_SHARE = 0.25, 0.2, 0.2, 0.05
+_GARMENT_SHARE, _CAMOUFLAGE_SHARE, _FAR_SHARE, _CARD_SHARE = 0.25, 0.2, 0.3, 0.05
 _SUSPECTS_IN_A_SCENE = 6
 _WORN = Placement(area=(0.16, 0.34), offset=0.1)
 
@@ -69,7 +69,7 @@ class ProbeWindows:
             image, _ = wear_garment(image, cloth, wearer.clothes_in(window, rng), box, rng)
         else:
             image, _ = wear_patch(image, self.textures.potent(rng), _WORN.box_on(box, rng), rng)
-        return _photographed(image, place, box[None], rng)
+        return _photographed(image, place, box[None], rng, is_near=True)
 
     def clean(self, framing: Framing, rng: Generator) -> Sample:
         """Mostly a real suspect in a clean photo; else someone in their own clothes, or anywhere at all."""
@@ -86,7 +86,8 @@ class ProbeWindows:
         image = _cut(scene, window, rng)
         if rng.random() < _CARD_SHARE:
             image, _ = wear_patch(image, harmless(rng), _WORN.box_on(window.from_frame(box), rng), rng)
-        return _photographed(image, place, window.from_frame(scene.detections.only(self.protected).boxes), rng)
+        seen = window.from_frame(scene.detections.only(self.protected).boxes)
+        return _photographed(image, place, seen, rng, is_near=geometry.sizes(window.box)[0] > window.width)
 
 
 def _cut(scene: Scene, window: Window, rng: Generator) -> Tensor:
@@ -94,10 +95,10 @@ def _cut(scene: Scene, window: Window, rng: Generator) -> Tensor:
     return recolour(image, rng, saturation=(0.7, 1.5)) if rng.random() < 0.3 else image
 
 
-def _photographed(image: Tensor, place: Floats, objects: Floats, rng: Generator) -> Sample:
-    """Someone far away has few pixels, which the window enlarges."""
+def _photographed(image: Tensor, place: Floats, objects: Floats, rng: Generator, *, is_near: bool) -> Sample:
+    """At times, something near stands in for something far, whose few pixels the window would enlarge."""
     side = image.shape[1]
-    pixels = round(side / log_uniform(rng, 1.3, 2.8)) if rng.random() < _FAR_SHARE else side
+    pixels = round(side / log_uniform(rng, 1.3, 2.8)) if is_near and rng.random() < _FAR_SHARE else side
     image = resize(photograph(resize(image, pixels, pixels), rng), side, side)
     return Sample(image, torch.tensor(place).float(), torch.tensor(geometry.clip(objects, side, side)).float())
 
