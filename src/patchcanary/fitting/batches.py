@@ -12,18 +12,22 @@ from patchcanary.fitting.dressing import Clothed, wear_garment, wear_patch
 from patchcanary.fitting.textures import Textures, harmless
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
+from patchcanary.ops.pixels import resize as resize_pixels
 from patchcanary.ops.sampling import pick
 from patchcanary.ops.windows import Window
 from patchcanary.repair.completion import Mask
+from patchcanary.repair.regions import Region
 from patchcanary.training.augmentation import log_uniform, photograph, recolour
 from patchcanary.training.tensors import resize, to_tensor
 
 # Shares of the images.
-_GARMENT_SHARE, _CLEAN_SHARE, _ENLARGED_SHARE = 0.27, 0.27, 0.22
+_GARMENT_SHARE, _CLEAN_SHARE, _ENLARGED_SHARE, _FAR_SHARE = 0.27, 0.27, 0.18, 0.18
 _PAIR_SHARE = 0.2
 """With two patches side by side."""
 _STRAY_SHARE = 0.25
 """With a patch or a card that nobody wears."""
+_FAR_PATCH_SIDES = 9, 24
+"""In pixels: someone who is a tenth or a fifth of the frame tall."""
 _SMALLEST_OBJECT = 0.045
 """Its root area, as a share of the photo's longer side."""
 
@@ -53,7 +57,7 @@ class SegmenterBatches:
         clothed = pick(self.clothed, rng) if self.clothed and rng.random() < _GARMENT_SHARE else None
         scene, box = (clothed.scene, clothed.box) if clothed else self._subject(rng)
         window = self._window(scene, box, rng)
-        image, wearer = to_tensor(window.cut(scene.pixels)).contiguous(), window.from_frame(box)
+        image, wearer = self._with_surroundings(scene, window, rng), window.from_frame(box)
         if rng.random() < 0.55:
             # A few hundred photos are soon learned by heart, unless they never look the same twice.
             image = recolour(image, rng, saturation=(0.4, 1.8))
@@ -81,7 +85,10 @@ class SegmenterBatches:
     def _window(self, scene: Scene, box: Floats, rng: Generator) -> Window:
         """A view of the box. One that stands for an enlarged crop has fewer than `side` pixels."""
         patch_side, side = np.sqrt(geometry.areas(box)) / 2, self.side
-        if rng.random() < _ENLARGED_SHARE:
+        kind = rng.random()
+        if kind < _FAR_SHARE:
+            zoom = min(log_uniform(rng, *_FAR_PATCH_SIDES) / patch_side, 1)
+        elif kind < _FAR_SHARE + _ENLARGED_SHARE:
             side = round(self.side / log_uniform(rng, 1.2, 4))
             zoom = min(side * rng.uniform(0.3, 0.55) / patch_side, 1.3)
         else:
@@ -89,6 +96,15 @@ class SegmenterBatches:
             zoom = np.clip(zoom, 11 / patch_side, 0.7 * side / patch_side)
         centre = geometry.centres(box) + rng.uniform(-0.25, 0.25, 2) * side / zoom
         return Window.around(centre, zoom, (side, side), scene.shape, mirrored=rng.random() < 0.5)
+
+    def _with_surroundings(self, scene: Scene, window: Window, rng: Generator) -> Tensor:
+        """The window's pixels. Another photo surrounds one that is shrunk a lot, or far patches would lie on grey."""
+        image = to_tensor(window.cut(scene.pixels)).contiguous()
+        if geometry.areas(window.box) < 1.5 * np.prod(scene.shape):
+            return image
+        other = to_tensor(resize_pixels(pick(self.scenes, rng).pixels, *window.shape))
+        in_photo = Region.filling(geometry.whole(*scene.shape)).seen_in(window)
+        return image.where(torch.from_numpy(in_photo), other)
 
     def _with_patches(
         self,
