@@ -1,130 +1,183 @@
 import copy
+import shutil
 
 import numpy as np
 import pytest
+import tiny as drawn
 import torch
 from PIL import Image
 
-from patchcanary import Detector, Guard, PatchcanaryError, Predictions
+from patchcanary import Guard, PatchcanaryError
 from patchcanary.fitting.fit import fit
 from patchcanary.fitting.settings import FitSettings
-from patchcanary.guard.checks import Checks
+from patchcanary.guard import experiments
 from patchcanary.guard.file import GuardFile
-from patchcanary.guard.matching import STARTERS
-from patchcanary.guard.suspects import Suspect
+from patchcanary.guard.scoring import shipped_scorings
+from patchcanary.guard.settings import GuardSettings
+from patchcanary.guard.suspects import Frame, Suspect
 from patchcanary.media.images import write_image
-from patchcanary.training.tensors import to_pixels
 from patchcanary.training.workspace import digest
 
-TINY = {"max_photos": 24, "draws": 1, "trials": 4, "seed": 0}
+SMALL = {"max_photos": 22, "trials": 3, "seed": 0}
+PROBES_ONLY = {"tune_segmenter": False, "canaries": 1, "woodpeckers": 1, **SMALL}
 
 
-class Renamed(Detector):
-    """A user's own model, with another class list."""
-
-    def __init__(self, inner, classes):
-        super().__init__("own", list(classes.values()), size=320)
-        self.inner, self.columns = inner, inner.class_ids(classes)
-
-    def predict(self, images):
-        predictions = self.inner.predict(images)
-        return Predictions(predictions.boxes, predictions.scores[..., self.columns])
+@pytest.fixture(scope="module")
+def data(tiny_folder):
+    return [tiny_folder / "photos"]
 
 
-@pytest.fixture
-def people(shared):
-    return [shared / "data" / "people"]
+@pytest.fixture(scope="module")
+def fitted(tiny, data, tmp_path_factory):
+    """A guard with nothing at its default, and its report."""
+    out = tmp_path_factory.mktemp("fitted") / "first.guard"
+    changes = {"protect": ("person", "ball"), "false_alarms": 0.25, "weak_threshold": 0.02, "steps": 260}
+    return out, fit(data, tiny.with_settings(size=224, confidence=0.4), out, FitSettings(**PROBES_ONLY | changes))
 
 
-def test_a_killed_fit_resumes_and_grows_a_canary_that_dies_beside_a_patch(yolo, people, hidden, victims, tmp_path):
-    weights, out = copy.deepcopy(yolo.network.state_dict()), tmp_path / "my.guard"
-    settings = FitSettings(steps=480, canaries=1, woodpeckers=0, **TINY)
-    stages = []
+def test_a_fitted_canary_lives_on_a_person_and_dies_on_a_patch(tiny, tiny_patch, fitted):
+    examiner = Guard.load(tiny, fitted[0]).examiner
+    [canary], framing = examiner.bank.canaries, examiner.bank.canary_framing
 
-    def progress(stage, done):
-        stages.append((stage, done))
-        if len(stages) == len(set(stages)) and stage == "Growing canaries":
+    def loss(pixels, box):
+        frame = Frame(tiny.look(pixels), [0], examiner.settings, np.random.default_rng(0))
+        shown = experiments.canary(frame, Suspect.at(box, examiner.settings.suspects), canary, framing)
+        return experiments.run(tiny, [shown])[0].value
+
+    photos = [drawn.photo(seed) for seed in range(100, 115)]
+    clean = np.median([loss(pixels, box) for pixels, box in photos])
+    attacked = np.median([loss(drawn.wear(pixels, box, tiny_patch), box) for pixels, box in photos])
+    assert clean < 0
+    assert attacked > clean + 1
+
+
+def test_a_test_with_few_attacks_is_said_to_mean_nothing(fitted):
+    report = fitted[1]
+    assert (report.training_photos, report.clean_photos, report.attacks) == (12, 10, 3)
+    assert any(f"{report.hidden} successful attacks are too few" in note for note in report.notes)
+
+
+def test_start_keeps_the_earlier_choices_and_no_minutes_keep_what_was_learned(run, tiny_onnx, data, fitted, tmp_path):
+    size = tiny_onnx.index("--size")
+    command = ["fit", *data, *tiny_onnx[:size], *tiny_onnx[size + 2 :], "--start", fitted[0], "--minutes", 0]
+    command += ["--max-photos", 20, "--trials", 1]
+
+    def choices(path):
+        header = GuardFile.read(path).header
+        rate, weak = header.calibration.false_alarms, header.settings.suspects.weak_score
+        return header.protect, header.detector.size, header.detector.confidence, rate, weak
+
+    status, output, _ = run(*command, "--out", tmp_path / "kept.guard")
+    assert (status, choices(tmp_path / "kept.guard")) == (0, (("person", "ball"), 224, 0.4, 0.25, 0.02))
+    assert "Trained nothing" in output
+    before, after = GuardFile.read(fitted[0]), GuardFile.read(tmp_path / "kept.guard")
+    assert digest((before.bank, before.segmenter)) == digest((after.bank, after.segmenter))
+
+    given = ["--protect", "person", "--size", 256, "--confidence", 0.3, "--false-alarms", 0.02]
+    _, output, _ = run(*command, *given, "--weak-threshold", 0.01, "--out", tmp_path / "given.guard")
+    assert choices(tmp_path / "given.guard") == (("person",), 256, 0.3, 0.02, 0.01)
+    assert "too few to support 2.0%" in output
+
+
+def test_another_round_in_place_trains_the_same_probes_on(tiny, data, fitted, tmp_path):
+    path = shutil.copy(fitted[0], tmp_path / "my.guard")
+    fit(data, tiny, path, FitSettings(steps=4, start=path, **SMALL))
+    before, after = GuardFile.read(fitted[0]), GuardFile.read(path)
+    old, new = ([it.bank.canaries[0].picture, *it.bank.woodpeckers] for it in (before, after))
+    assert all(0 < np.abs(one.astype(int) - other).mean() < 10 for one, other in zip(old, new, strict=True))
+    assert digest(before.segmenter) != digest(after.segmenter)
+
+
+def test_a_killed_fit_resumes_and_a_second_one_is_refused_while_it_runs(tiny, data, tmp_path):
+    weights, out = copy.deepcopy(tiny.network.state_dict()), tmp_path / "my.guard"
+    settings, stages = FitSettings(steps=6, **PROBES_ONLY), []
+
+    def interfere(stage, done):
+        if stage == "Training woodpeckers":
+            with pytest.raises(PatchcanaryError, match=r"another run is making .*my\.guard"):
+                fit(["no such photos"], tiny, out)
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        fit(people, yolo, out, settings, progress)
+        fit(data, tiny, out, settings, interfere)
     assert not out.exists()
-    killed_at = len(stages)
-    report = fit(people, yolo, out, settings, progress)
-    assert [done for stage, done in stages[killed_at:] if stage == "Tuning the segmenter"] == [1]
+    fit(data, tiny, out, settings, lambda *told: stages.append(told))
+    assert [done for stage, done in stages if stage == "Making attack 1 of 3"] == [1]
     assert [path.name for path in tmp_path.iterdir()] == ["my.guard"]
-    assert "too few to support 2.0%" in report.notes[0]
-    assert all(torch.equal(value, weights[name]) for name, value in yolo.network.state_dict().items())
-
-    examiner, rng = Guard.load(yolo, out).examiner, np.random.default_rng(0)
-
-    def death(scene, victim):
-        [canary], framing = examiner.bank.canaries, examiner.bank.canary_framing
-        experiment = Checks(yolo, [0], scene).canary(canary, framing, Suspect.at(victim.box, 1), rng)
-        return experiment.read(yolo(experiment.image[None])[0]).value
-
-    beside_a_patch, clean = [death(it.scene, it.victim) for it in hidden], [death(it.scene, it) for it in victims]
-    assert np.median(clean) < 0 < np.median(beside_a_patch)
+    assert all(torch.equal(value, weights[name]) for name, value in tiny.network.state_dict().items())
 
 
-def test_a_model_with_no_spare_class_is_told_so_and_gets_woodpeckers(yolo, people, tmp_path):
-    detector, out = Renamed(yolo, {"person": "worker", "car": "van"}), tmp_path / "my.guard"
-    with pytest.raises(PatchcanaryError, match=r"no class 'person'.*--protect.*worker"):
-        fit(people, detector, out)
-    report = fit(people, detector, out, FitSettings(protect=("worker", "van"), steps=8, woodpeckers=1, **TINY))
+def test_two_fits_with_no_seed_share_no_probe_or_framing(tiny, data, tmp_path):
+    settings = FitSettings(**PROBES_ONLY | {"steps": 1, "canaries": 0, "seed": None})
+    for name in "ab":
+        fit(data, tiny, tmp_path / f"{name}.guard", settings)
+    one, other = (GuardFile.read(tmp_path / f"{name}.guard").bank for name in "ab")
+    assert np.abs(one.woodpeckers[0].astype(int) - other.woodpeckers[0])[..., :3].mean() > 20
+    assert one.woodpecker_framing != other.woodpecker_framing
+
+
+def test_a_private_guard_attacks_the_starter_and_takes_other_canaries(tiny, data, fitted, tmp_path, monkeypatch):
+    (tmp_path / "starters").mkdir()
+    starter = tmp_path / "starters" / "tiny.guard"
+    fit(data, tiny, starter, FitSettings(start=fitted[0], minutes=0, protect=("person",), **SMALL))
+    monkeypatch.setattr("patchcanary.guard.matching.STARTERS", starter.parent)
+    stages = set()
+    report = fit(data, tiny, tmp_path / "my.guard", FitSettings(steps=4, **PROBES_ONLY), lambda it, _: stages.add(it))
+    assert "Attacking the starter guard" in stages
+    labels = GuardFile.read(tmp_path / "my.guard").header.canaries
+    assert labels == ("ball",) or any("never saw it: ball canary" in note for note in report.notes)
+
+
+def test_a_guard_of_format_1_starts_one_with_todays_settings_and_scoring(shared, yolo, tmp_path, request):
+    start, out = request.path.parent / "stored" / "guard-1.guard", tmp_path / "my.guard"
+    fit([shared / "data" / "people"], yolo.with_settings(size=256), out, FitSettings(minutes=0, start=start, **SMALL))
+    header = GuardFile.read(out).header
+    assert GuardFile.read(start).header.settings != header.settings == GuardSettings()
+    assert (header.format, header.calibration.scorings) == (2, shipped_scorings())
+
+
+def test_a_model_with_no_spare_class_is_told_so_and_gets_woodpeckers(tiny, data, tmp_path):
+    report = fit(data, tiny, tmp_path / "my.guard", FitSettings(protect=drawn.NAMES, steps=2, **PROBES_ONLY))
     assert any("no spare class" in note for note in report.notes)
-    guard = Guard.load(detector, out)
-    assert (guard.checks, guard.examiner.protected) == (("woodpecker", "repair"), [0, 1])
-    with pytest.raises(PatchcanaryError, match="has no canary"):
-        Guard.load(detector, out, checks="canary")
+    assert Guard.load(tiny, tmp_path / "my.guard").checks == ("woodpecker", "repair")
 
 
-def test_a_canary_grows_from_a_users_picture(yolo, yolo_guard, people, tmp_path):
-    given = yolo_guard.examiner.bank.canaries[1]
-    write_image(tmp_path / "start.png", to_pixels(given.picture[:3]))
-    pictures = ((given.label, tmp_path / "start.png"),)
-    settings = FitSettings(steps=2, canaries=1, woodpeckers=0, canary_pictures=pictures, **TINY)
-    fit(people, yolo.with_settings(size=320), tmp_path / "my.guard", settings)
-    [grown] = GuardFile.read(tmp_path / "my.guard").bank.canaries
-    assert grown.label == given.label
-    assert (grown.picture - given.picture)[:3].abs().mean() < 0.1
-    assert Guard.load(yolo, tmp_path / "my.guard").detector.size == 320
+def test_a_canary_starts_from_a_users_picture(tiny, data, tmp_path):
+    stripes = np.broadcast_to((np.arange(144) // 16 % 2 * 255).astype(np.uint8)[:, None], (144, 144, 3))
+    write_image(tmp_path / "zebra.png", stripes.copy())
+    settings = FitSettings(steps=2, canary_pictures=(("Zebra", tmp_path / "zebra.png"),), **PROBES_ONLY)
+    fit(data, tiny, tmp_path / "my.guard", settings)
+    [canary] = GuardFile.read(tmp_path / "my.guard").bank.canaries
+    assert canary.label == "zebra"
+    assert np.abs(canary.picture[..., :3].astype(int) - stripes[::2, ::2]).mean() < 20
 
 
-def test_another_round_keeps_the_probes_of_the_guard_that_it_attacks(yolo, people, tmp_path):
-    settings = FitSettings(steps=2, start=STARTERS / "yolov8n.guard", **TINY)
-    fit(people, yolo.with_settings(size=256), tmp_path / "my.guard", settings)
-    before, after = (GuardFile.read(path).bank for path in (settings.start, tmp_path / "my.guard"))
-    for old, new in zip(before.canaries, after.canaries, strict=True):
-        assert old.label == new.label
-        assert 0 < (old.picture - new.picture).abs().mean() < 0.05
+@pytest.mark.parametrize(
+    ("asked", "advice"),
+    [
+        ({"minutes": 0, "canaries": 2}, "leave out"),
+        ({"minutes": 0, "start": None}, "name it with --start"),
+        ({"probe_scale": 2}, "leave out"),
+        ({"false_alarms": 2}, "give 0.02"),
+        ({"canary_pictures": (("ball", "a.png"),)}, "is protected"),
+        ({"clothes": "nowhere", **SMALL}, "no clothes mask"),
+    ],
+)
+def test_an_option_that_cannot_be_followed_is_refused(tiny, data, fitted, tmp_path, asked, advice):
+    with pytest.raises(PatchcanaryError, match=advice):
+        fit(data, tiny, tmp_path / "my.guard", FitSettings(**{"start": fitted[0]} | asked))
+    assert not list(tmp_path.iterdir())
 
 
-def test_no_minutes_set_the_thresholds_anew_and_change_nothing_else(yolo, people, tmp_path):
-    settings = FitSettings(minutes=0, start=STARTERS / "yolov8n.guard", **TINY)
-    fit(people, yolo.with_settings(size=256), tmp_path / "my.guard", settings)
-    before, after = (GuardFile.read(path) for path in (settings.start, tmp_path / "my.guard"))
-    assert digest((before.bank, before.segmenter.tensors())) == digest((after.bank, after.segmenter.tensors()))
-    assert after.header.calibration.photos == 11
-    with pytest.raises(PatchcanaryError, match="--start"):
-        fit(people, yolo, tmp_path / "my.guard", FitSettings(minutes=0))
-
-
-@pytest.mark.parametrize("asked", [{"minutes": 0, "canaries": 2}, {"minutes": 0, "woodpeckers": 1}, {"probe_scale": 2}])
-def test_an_option_that_would_do_nothing_is_refused(yolo, people, tmp_path, asked):
-    with pytest.raises(PatchcanaryError, match="leave out"):
-        fit(people, yolo, tmp_path / "my.guard", FitSettings(start=STARTERS / "yolov8n.guard", **asked))
-
-
-def test_unusable_photos_are_an_early_error(detr, tmp_path):
-    small, out = detr.with_settings(size=64), tmp_path / "my.guard"
+def test_unusable_photos_are_an_early_error(tiny, tmp_path):
+    out = tmp_path / "my.guard"
     for shade in range(25):
         if shade == 3:
             with pytest.raises(PatchcanaryError, match="at least 20 different photos, and found 3"):
-                fit([tmp_path], small, out)
+                fit([tmp_path], tiny, out)
         Image.new("L", (64, 64), shade).save(tmp_path / f"{shade}.png")
     with pytest.raises(PatchcanaryError, match="clear views of a person"):
-        fit([tmp_path], small, out)
+        fit([tmp_path], tiny, out)
     with pytest.raises(PatchcanaryError, match="is not a guard file"):
-        fit([tmp_path], small, tmp_path / "0.png")
+        fit([tmp_path], tiny, tmp_path / "0.png")
     assert {path.suffix for path in tmp_path.iterdir()} == {".png"}

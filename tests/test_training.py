@@ -1,28 +1,34 @@
 import numpy as np
 import pytest
+import tiny as drawn
 import torch
-from torchvision.ops import masks_to_boxes
 
-from patchcanary import Detections, Scene
+from patchcanary.attacks.applying import wear
+from patchcanary.attacks.garment import Garment
+from patchcanary.attacks.placement import Places
 from patchcanary.attacks.printability import median_filter, non_printability, total_variation
+from patchcanary.attacks.rendering import MONOCHROME, PRINT_LIKE
 from patchcanary.attacks.shipped import shipped_patches
-from patchcanary.core import training
-from patchcanary.fitting import darkroom
-from patchcanary.fitting.album import Album
-from patchcanary.fitting.darkroom import Dice
-from patchcanary.fitting.segmenter import Regimen, evade, miss_loss, train_segmenter
-from patchcanary.fitting.sparring import Sparring
-from patchcanary.fitting.studio import Studio
-from patchcanary.fitting.textures import Textures
+from patchcanary.fitting.adversarial import AdversarialPatches
+from patchcanary.fitting.batches import SegmenterBatches
+from patchcanary.fitting.dressing import Clothed, wear_garment
+from patchcanary.fitting.segmenter import SegmenterTraining, evade, miss_loss, train_segmenter
+from patchcanary.fitting.textures import Textures, training_patches
+from patchcanary.media.images import write_image
 from patchcanary.ops import boxes as geometry
-from patchcanary.repair.segmenter import Segmenter, SegmenterShape, exposure
+from patchcanary.ops.pixels import resize
+from patchcanary.repair.regions import MaskSettings, find_regions
+from patchcanary.repair.segmenter import Segmenter, SegmenterWeights
+from patchcanary.training import loop
+from patchcanary.training.augmentation import photograph
 from patchcanary.training.loop import Budget, Run, optimise
 from patchcanary.training.picture import LearnedPicture
-from patchcanary.training.tensors import resize, to_tensor
+from patchcanary.training.segmenter import SegmenterNetwork, export_graph, exposure
+from patchcanary.training.tensors import seeded, to_pixels, to_tensor
 
 
 def test_a_killed_run_resumes_to_the_same_result(tmp_path, monkeypatch):
-    monkeypatch.setattr(training, "_SECONDS_BETWEEN_SAVES", -1)
+    monkeypatch.setattr(loop, "_SECONDS_BETWEEN_SAVES", -1)
     calls = []
 
     def train(checkpoint, die_at=2.0):
@@ -62,69 +68,130 @@ def test_smoothness_and_printability_terms():
 
 @pytest.fixture
 def pasted(portrait):
-    image, mask = resize(to_tensor(portrait), 128, 128).clone(), torch.zeros(128, 128)
-    image[:, 70:118, 30:78], mask[70:118, 30:78] = resize(shipped_patches()["yolov8n-plain"], 48, 48), 1
-    return image[None], mask[None]
+    image, mask = resize(portrait, 128, 128).copy(), torch.zeros(128, 128)
+    image[70:118, 30:78], mask[70:118, 30:78] = resize(shipped_patches()["yolov8n-plain"], 48, 48), 1
+    return to_tensor(image)[None], mask[None]
 
 
-def test_a_segmenter_learns_from_nothing(detr, portrait, pasted):
-    torch.manual_seed(0)
-    segmenter, scenes = Segmenter(SegmenterShape(size=128)), [detr.with_settings(size=160).look(portrait)]
-    textures, run = Textures(list(shipped_patches().values())), Run("", Budget(steps=120))
-    train_segmenter(segmenter, scenes, textures, run, rate=5e-3, regimen=Regimen(batch=6, window=96))
-    heat, inside = segmenter(pasted[0]).sigmoid()[0], pasted[1][0, ::4, ::4] > 0
-    assert heat[inside].mean() > 2 * heat[~inside].mean()
+@pytest.fixture
+def network():
+    return SegmenterNetwork.from_weights(SegmenterWeights.load())
 
 
-def test_a_paste_fills_its_box_and_changes_nothing_beyond_its_opacity():
-    dice = Dice(np.random.default_rng(0), torch.device("cpu"))
-    boxes = geometry.around(dice.uniform(40, 88, 60, 2), dice.uniform(20, 50, 60, 2))
-    images, opacity = darkroom.pasted(torch.zeros(60, 3, 128, 128), torch.ones(60, 3, 16, 16), boxes, dice)
-    assert (images <= opacity[:, None] + 1e-5).all()
-    assert (opacity.sum((1, 2)) / geometry.areas(boxes)).median() == pytest.approx(1, abs=0.05)
-    middles = torch.einsum("nyx,yxc->nc", opacity, (darkroom.unit_grid(128, dice.device) + 1) * 64)
-    assert (middles / opacity.sum((1, 2))[:, None] - geometry.centres(boxes)).abs().max() < 5
-    assert (darkroom.photographed(images, dice) - images).abs().mean() < 0.03
+@pytest.fixture(scope="module")
+def batches(tiny):
+    scenes = [tiny.look(drawn.photo(seed)[0]) for seed in range(6)]
+    clothed = [Clothed(scene, drawn.photo(seed)[1]) for seed, scene in enumerate(scenes)]
+    return SegmenterBatches(scenes, clothed, Textures(list(training_patches().values()), scenes), size=192, side=96)
 
 
-def test_a_window_of_the_album_shows_its_object_where_it_says():
-    pixels, box = np.zeros((300, 400, 3), np.uint8), torch.tensor([[20.0, 150, 120, 290]])
-    pixels[150:290, 20:120] = 255
-    found = Detections.of(box, torch.ones(1), torch.zeros(1).long(), ["person"])
-    dice = Dice(np.random.default_rng(0), torch.device("cpu"))
-    album = Album([Scene(pixels, found, found, (300, 400))], 200, dice.device)
-    images, boxes = album.cut(album.draw(30, dice, 0), dice.uniform(120, 150, 30, 1), 64, dice, wander=0.1)
-    assert geometry.iou(masks_to_boxes(images[:, 0] > 0.5), boxes).diagonal().min() > 0.8
-    assert 5 < (geometry.centres(boxes)[:, 0] < 32).sum() < 25
+def test_the_network_and_both_graphs_give_the_same_map(network, portrait, tmp_path, monkeypatch):
+    pixels = resize(portrait, 70, 90)
+    wanted = network(to_tensor(pixels)[None]).sigmoid()[0].detach().numpy()
+    assert Segmenter(network.to_weights()).on_windows([pixels])[0] == pytest.approx(wanted, abs=1e-3)
+    export_graph(tmp_path / "graph.onnx")
+    monkeypatch.setattr("patchcanary.repair.segmenter.SEGMENTER_GRAPH", tmp_path / "graph.onnx")
+    assert Segmenter(SegmenterWeights.load()).on_windows([pixels])[0] == pytest.approx(wanted, abs=1e-3)
 
 
-def test_a_sparring_patch_learns_to_pass_the_segmenter(yolo, victims):
-    scenes, segmenter, rng = [victims[0].scene], Segmenter.load(), np.random.default_rng(0)
-    studio = Studio(Album(scenes, 384, yolo.device), Textures([shipped_patches()["yolov8n-dog"]]), 96, 4, yolo.device)
-    sparring = Sparring(studio, 2)
+def test_a_segmenter_learns_from_nothing(batches):
+    with seeded(0):
+        network = SegmenterNetwork(192)
+    settings = SegmenterTraining(rate=5e-3, batch=6, window=96, adversarial_patches=0, adversarial_share=0)
+    train_segmenter(network, batches, Run("", Budget(steps=100)), settings)
+    rng = np.random.default_rng(1)
+    images, masks = map(torch.stack, zip(*(batches.draw(rng) for _ in range(30)), strict=True))
+    probabilities, inside = network(images).sigmoid(), masks[:, 2::4, 2::4] > 0.5
+    assert probabilities[inside].mean() > 2 * probabilities[~inside].mean()
+
+
+def test_a_batch_has_clean_small_large_and_monochrome_images(batches):
+    rng = np.random.default_rng(0)
+    images, masks = map(torch.stack, zip(*(batches.draw(rng) for _ in range(150)), strict=True))
+    sides = masks.sum((1, 2)).sqrt()
+    is_monochrome = images.std(1).mean((1, 2)) < 1e-3
+    for kind in (sides == 0, (sides > 0) & (sides < 20), sides > 40, is_monochrome & (sides > 0)):
+        assert kind.sum() >= 8
+    assert 0 <= images.min() < images.max() <= 1 + 1e-5
+
+
+def test_a_garment_changes_only_the_clothes():
+    rng, clothes = np.random.default_rng(0), np.zeros((96, 96), bool)
+    clothes[25:80, 35:60] = True
+    for _ in range(10):
+        image, opacity = wear_garment(
+            torch.zeros(3, 96, 96), torch.ones(3, 8, 8), clothes, np.float32([30, 5, 65, 90]), rng
+        )
+        assert opacity[30:42, 40:55].min() > 0.95
+        assert not image[:, opacity == 0].any()
+        assert opacity[~clothes].sum() < 0.1 * opacity.sum()
+
+
+def test_gradients_pass_through_the_camera():
+    image, rng = torch.full((3, 32, 32), 0.5, requires_grad=True), np.random.default_rng(0)
+    sum(photograph(image, rng).sum() for _ in range(20)).backward()
+    assert (image.grad == 20).all()
+
+
+def test_an_adversarial_patch_learns_to_pass_the_segmenter(network, batches):
+    adversaries = AdversarialPatches(batches.textures, 2, np.random.default_rng(0))
 
     def exposed():
-        images, masks = sparring.shoot(Dice(np.random.default_rng(0), yolo.device), rng)
-        miss_loss(logits := segmenter(images), masks).backward()
-        sparring.learn()
+        rng = np.random.default_rng(0)
+        images, masks = map(torch.stack, zip(*(batches.draw(rng, it) for it in adversaries()), strict=True))
+        miss_loss(logits := network(images), masks).backward()
+        adversaries.step()
         return exposure(logits, masks).mean().item()
 
     first, *_, last = (exposed() for _ in range(15))
     assert last < 0.8 * first
-    assert (sparring.patches().view_as(sparring.origins) - sparring.origins).abs().max() <= 0.4 + 1e-6
+    assert (adversaries() - adversaries.starts).abs().max() <= 0.4 + 1e-6
 
 
-def test_the_self_attack_hides_the_patch_and_changes_nothing_else(pasted):
-    segmenter, (images, masks) = Segmenter.load(), pasted
-    evading = evade(segmenter, images, masks, 10)
-    assert exposure(segmenter(evading), masks).mean() < 0.5 * exposure(segmenter(images), masks).mean()
+def test_the_self_attack_hides_the_patch_and_changes_nothing_else(network, pasted):
+    images, masks = pasted
+    evading = evade(network, images, masks, 10)
+    assert exposure(network(evading), masks).mean() < 0.5 * exposure(network(images), masks).mean()
     assert not ((evading - images) * (1 - masks)).any()
 
 
-def test_the_shipped_segmenter_does_not_go_by_the_edge_of_a_square(pasted):
-    segmenter, (images, masks) = Segmenter.load(), pasted
+def test_the_shipped_segmenter_does_not_go_by_the_edge_of_a_square(network, pasted):
+    images, masks = pasted
     inside = masks[:, 2::4, 2::4] > 0
-    assert segmenter(images).sigmoid()[inside].mean() > 0.6
+    assert network(images).sigmoid()[inside].mean() > 0.6
     for colour in ([0.5, 0.5, 0.5], [1, 1, 1], [0.8, 0.2, 0.2]):
         card = torch.lerp(images, torch.tensor(colour).view(3, 1, 1).float(), masks)
-        assert segmenter(card).sigmoid()[inside].mean() < 0.2
+        assert network(card).sigmoid()[inside].mean() < 0.2
+
+
+@pytest.mark.parametrize(
+    ("boxes", "rendering", "is_garment"),
+    [
+        ([[150, 380, 290, 520]], MONOCHROME, False),
+        ([[120, 420, 152, 452]], PRINT_LIKE, False),
+        ([[110, 400, 220, 510], [250, 400, 360, 510]], PRINT_LIKE, False),
+        ([[130, 200, 290, 590]], PRINT_LIKE, True),
+    ],
+    ids=["monochrome", "far", "side by side", "garment"],
+)
+def test_the_shipped_segmenter_outlines_a_patch_that_it_never_saw(portrait, boxes, rendering, is_garment):
+    boxes, patch = np.float32(boxes), shipped_patches()["yolov8n-torus"]
+    placement = Garment() if is_garment else Places(boxes)
+    pixels, _ = wear(portrait, patch, boxes[:1], np.random.default_rng(0), rendering=rendering, placement=placement)
+    [probabilities] = Segmenter(SegmenterWeights.load()).on_frames([pixels])
+    found = geometry.stack(it.box for it in find_regions(probabilities, pixels.shape[:2], MaskSettings()))
+    assert geometry.iou(boxes, found).max(1, initial=0).min() > 0.5
+
+
+def test_train_segmenter_trains_on_from_a_file_with_clothes_masks(run, tiny_onnx, tiny_folder, network, tmp_path):
+    for seed in range(60):
+        mask, (x1, y1, x2, y2) = np.zeros((*drawn.SHAPE, 3), np.uint8), drawn.photo(seed)[1].astype(int)
+        mask[y1 + 25 : y2 - 10, x1 + 5 : x2 - 5] = 255
+        write_image(tmp_path / f"{seed:02}.png", mask)
+    start, out = tmp_path / "start.safetensors", tmp_path / "new.safetensors"
+    network.to_weights().save(start)
+    options = ["--start", start, "--clothes", tmp_path, "--minutes", 0.005, "--sparring", 1, "--window", 64]
+    assert run("train-segmenter", tiny_folder / "photos", *tiny_onnx, *options, "--out", out)[0] == 0
+    pixels = to_pixels(torch.full((3, 64, 64), 0.5))
+    before, after = (Segmenter(SegmenterWeights.load(it)).on_windows([pixels])[0] for it in (start, out))
+    assert 0 < np.abs(before - after).mean() < 0.1
