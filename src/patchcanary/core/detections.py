@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from array_api_compat import array_namespace
+from patchcanary.ops.arrays import array_namespace
 from numpy.typing import ArrayLike, NDArray
 
 from patchcanary.ops import boxes as geometry

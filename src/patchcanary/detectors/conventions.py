@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from array_api_compat import array_namespace
+from patchcanary.ops.arrays import array_namespace
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.ops.boxes import Array

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
-from array_api_compat import array_namespace
+from patchcanary.ops.arrays import array_namespace
 
 from patchcanary.core.detections import Predictions
 from patchcanary.core.errors import PatchcanaryError

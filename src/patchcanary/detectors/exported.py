@@ -5,12 +5,14 @@ import warnings
 from typing import Any
 
 import numpy as np
+import onnx
 import torch
 from torch import Tensor, nn
 
 from patchcanary.core.detections import Predictions
 from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.detectors.base import Detector
+from patchcanary.detectors.graphs import OPSET
 from patchcanary.detectors.pytorch import as_input
 from patchcanary.detectors.runtimes import TORCH, Runner, runner_for
 from patchcanary.ops.pixels import Pixels, Shape
@@ -63,10 +65,6 @@ def _checked_export(detector: Detector, runtime: str, half: bool) -> Runner:
 
 
 def _export(detector: Detector, example: Pixels) -> Any:
-    import onnx
-
-    from patchcanary.detectors.graphs import OPSET
-
     buffer: Any = io.BytesIO()
     axes = {0: "batch"} if detector.fixed_shape else {0: "batch", 1: "height", 2: "width"}
     with warnings.catch_warnings(action="ignore"), torch.no_grad():

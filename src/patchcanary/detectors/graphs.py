@@ -1,11 +1,13 @@
 """ONNX graphs: reading one, and turning one into a PyTorch module for gradients."""
 
+import importlib.util
 import warnings
+from functools import cache
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx
 
 from patchcanary.core.errors import PatchcanaryError, first_line, import_extra
 
@@ -18,11 +20,25 @@ OPSET = 17
 """The last that onnx2torch knows."""
 
 
+@cache
+def _schema() -> Any:
+    """ONNX's own protobuf classes. The package around them takes longer to import than a model does to load."""
+    package: Any = importlib.util.find_spec("onnx")
+    spec: Any = PathFinder.find_spec("onnx_ml_pb2", package.submodule_search_locations)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
 def read_graph(path: Path) -> Graph:
     """The graph in an ONNX file, with its weights."""
     try:
-        graph = onnx.load(path, format="protobuf")
+        graph = _schema().ModelProto.FromString(path.read_bytes())
         input_shape(graph)
+        if any(tensor.external_data for tensor in graph.graph.initializer):
+            import onnx
+
+            onnx.load_external_data_for_model(graph, str(path.absolute().parent))
     except Exception as error:
         raise PatchcanaryError(f"{path} is damaged or is not ONNX: export it again ({first_line(error)})") from error
     return graph
@@ -42,7 +58,12 @@ def input_shape(graph: Graph) -> list[int | None]:
 
 def input_type(graph: Graph) -> np.dtype[Any]:
     """The type of the first input's values."""
-    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(inputs_of(graph)[0].type.tensor_type.elem_type))
+    return _type_of(inputs_of(graph)[0])
+
+
+def _type_of(entry: Any) -> np.dtype[Any]:
+    name = _schema().TensorProto.DataType.Name(entry.type.tensor_type.elem_type).lower()
+    return np.dtype("float32" if name == "float" else name if name in np.sctypeDict else "object")
 
 
 def is_quantised(graph: Graph) -> bool:
@@ -52,8 +73,9 @@ def is_quantised(graph: Graph) -> bool:
 
 def fix_input(graph: Graph, entry: Any, values: Any) -> None:
     """Make one of the graph's inputs a constant."""
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(entry.type.tensor_type.elem_type)
-    graph.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(values, dtype), entry.name))
+    array = np.asarray(values, _type_of(entry).newbyteorder("<"))
+    data_type = entry.type.tensor_type.elem_type
+    graph.graph.initializer.add(name=entry.name, data_type=data_type, dims=array.shape, raw_data=array.tobytes())
     graph.graph.input.remove(entry)
 
 
@@ -89,6 +111,8 @@ def _lowered(graph: Graph) -> Graph:
 
 def _axes_to_attributes(graph: Graph) -> None:
     """Opset 18 made the axes of a reduction an input."""
+    import onnx
+
     constants = {tensor.name: tensor for tensor in graph.graph.initializer}
     constants |= {it.output[0]: it.attribute[0].t for it in graph.graph.node if it.op_type == "Constant"}
     for node in graph.graph.node:

@@ -1,4 +1,4 @@
-"""Proving that an ONNX file sees. One that is fed the wrong range of pixels finds nothing, which would read as clean."""
+"""Proving that an ONNX file sees. Fed the wrong range of pixels, it would find nothing, and that reads as clean."""
 
 import copy
 import logging

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from patchcanary.core.detections import Predictions
 from patchcanary.core.errors import PatchcanaryError, first_line
+from patchcanary.detectors.graphs import as_module
 from patchcanary.detectors.runtimes import Runner
 from patchcanary.ops.pixels import Pixels
 
@@ -48,8 +49,6 @@ def cpu_has_half() -> bool:
 
 def differentiable(graph: Any, device: str) -> Callable[[Tensor], list[Tensor]]:
     """An ONNX graph as a function from a tensor to all its outputs, in float32."""
-    from patchcanary.detectors.graphs import as_module
-
     module = as_module(graph).float().to(device)
 
     def run(batch: Tensor) -> list[Tensor]:

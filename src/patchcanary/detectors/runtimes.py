@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchcanary.core.errors import PatchcanaryError, first_line, import_extra, require_pytorch
+from patchcanary.detectors.graphs import is_quantised
 
 TORCH, ONNXRUNTIME, OPENVINO = RUNTIMES = ("torch", "onnxruntime", "openvino")
 Runner = Callable[[NDArray[Any]], Sequence[NDArray[Any]]]
@@ -80,10 +81,11 @@ def thread_count() -> int:
 def _onnxruntime_has_cuda() -> bool:
     """The provider is listed even where its libraries or the GPU are missing, so an empty graph is tried on it."""
     import onnxruntime
-    from onnx import parser
 
     if _CUDA_PROVIDER not in onnxruntime.get_available_providers():
         return False
+    from onnx import parser
+
     graph = parser.parse_model('<ir_version: 8, opset_import: ["": 17]> g (float[1] x) => (float[1] y) {y = Abs(x)}')
     try:
         runner_for(graph, ONNXRUNTIME, "cuda")
@@ -132,8 +134,6 @@ def _openvino() -> Any:
 
 
 def _in_openvino(graph: Any, half: bool) -> Runner:
-    from patchcanary.detectors.graphs import is_quantised
-
     settings = {
         # Left alone, it would choose bfloat16 on a CPU that has it.
         "INFERENCE_PRECISION_HINT": "bf16" if half else "f32",

@@ -1,6 +1,9 @@
 """The threshold that holds a guard to its false-alarm rate."""
 
 import math
+from bisect import bisect_left
+from collections.abc import Callable
+import numpy as np
 from collections.abc import Sequence
 
 from pydantic import BaseModel, Field, FiniteFloat
@@ -60,16 +63,37 @@ def check_rate(rate: float) -> float:
 
 def upper_bound(alarms: float, photos: int) -> float:
     """Clopper-Pearson. A photo counts once however often it was checked, so `alarms` may be fractional."""
-    from scipy.special import betaincinv
-
-    return float(betaincinv(alarms + 1, photos - alarms, CONFIDENCE)) if alarms < photos else 1.0
+    return _solve(lambda rate: _belief_within(rate, alarms, photos) >= CONFIDENCE, 1) if alarms < photos else 1.0
 
 
 def allowed_alarms(photos: int, rate: float) -> float:
     """The most alarms, as a fraction, whose `upper_bound` is within `rate`."""
-    from scipy.special import bdtrik
+    if photos < photos_needed(rate):
+        return 0.0
+    return _solve(lambda alarms: _belief_within(rate, alarms, photos) < CONFIDENCE, photos)
 
-    return float(bdtrik(1 - CONFIDENCE, photos, rate)) if photos >= photos_needed(rate) else 0.0
+
+def _belief_within(rate: float, alarms: float, photos: int) -> float:
+    """The chance of more alarms than these at this rate: the incomplete beta function, by its series.
+
+    SciPy has it, but would be a quarter of the slim package.
+    """
+    a, b = alarms + 1, photos - alarms
+    if rate > (a + 1) / (a + b + 2):  # The series is short only on one side of the mean.
+        return 1 - _beta_series(1 - rate, b, a)
+    return _beta_series(rate, a, b)
+
+
+def _beta_series(x: float, a: float, b: float) -> float:
+    log_scale = math.lgamma(a + b) - math.lgamma(a + 1) - math.lgamma(b) + a * math.log(x) + b * math.log1p(-x)
+    steps = np.arange(20 * (a + b) + 50)
+    return math.exp(log_scale) * (1 + float(np.cumprod(x * (a + b + steps) / (a + 1 + steps)).sum()))
+
+
+def _solve(is_past: Callable[[float], bool], most: float) -> float:
+    """The least value from 0 to `most` that `is_past`, by bisection."""
+    steps = 2**32
+    return most * bisect_left(range(steps), True, lo=1, key=lambda step: is_past(most * step / steps)) / steps
 
 
 def photos_needed(rate: float) -> int:

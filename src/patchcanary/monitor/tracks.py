@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
+import lap
 
 from patchcanary.guard.suspects import Frame, Suspect
 from patchcanary.monitor.incidents import Case
@@ -113,8 +113,8 @@ class Tracker:
         # Without the head start, a track that is long lost would win a box by its wider reach.
         head_start = 1 / (1 + seconds) + np.array([it.case.is_suspicious for it in self.tracks])[:, None] / 2
         closeness = allowed * (head_start + np.exp(-distance - growth))
-        rows, columns = linear_sum_assignment(closeness, maximize=True)
-        return {column: self.tracks[row] for row, column in zip(rows, columns, strict=True) if allowed[row, column]}
+        _, _, rows = lap.lapjv(closeness.max() - closeness, extend_cost=True)
+        return {column: self.tracks[row] for column, row in enumerate(rows) if row >= 0 and allowed[row, column]}
 
     def _where_lost(self, track: Track, frame: Frame, clock: float) -> Suspect | None:
         """An object that was there a moment ago, unless it has walked out of the picture or behind a detected one."""

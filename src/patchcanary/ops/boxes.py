@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from array_api_compat import array_namespace
+from patchcanary.ops.arrays import array_namespace
 from numpy.typing import ArrayLike, NDArray
 
 Array: TypeAlias = Any

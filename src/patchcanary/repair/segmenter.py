@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.core.files import ASSETS, write_atomically
+from patchcanary.detectors import graphs
 from patchcanary.detectors.runtimes import ONNXRUNTIME, OPENVINO, runner_for
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.packing import in_batches
@@ -82,13 +83,9 @@ class Segmenter:
 
 
 def _graph_with(weights: SegmenterWeights) -> Any:
-    import onnx
-
-    model = onnx.load(SEGMENTER_GRAPH)
+    model = graphs.read_graph(SEGMENTER_GRAPH)
     for entry in model.graph.input[1:]:
         if entry.name not in weights.arrays:
             raise PatchcanaryError(f"the segmenter has no weights for {entry.name}: train it again")
-        values = weights.arrays[entry.name].astype(np.float32)
-        model.graph.initializer.append(onnx.numpy_helper.from_array(values, entry.name))
-    del model.graph.input[1:]
+        graphs.fix_input(model, entry, weights.arrays[entry.name])
     return model
