@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from patchcanary.ops.arrays import array_namespace
 from numpy.typing import ArrayLike, NDArray
 
 from patchcanary.ops import boxes as geometry
+from patchcanary.ops.arrays import array_namespace
 from patchcanary.ops.boxes import Array, Box, Floats, as_box
 
 

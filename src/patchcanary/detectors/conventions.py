@@ -3,9 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from patchcanary.ops.arrays import array_namespace
-
 from patchcanary.core.errors import PatchcanaryError
+from patchcanary.ops.arrays import array_namespace
 from patchcanary.ops.boxes import Array
 
 UNIT, BYTES, IMAGENET, SIGNED = "0..1", "0..255", "imagenet", "-1..1"

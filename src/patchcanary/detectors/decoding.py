@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
-from patchcanary.ops.arrays import array_namespace
 
 from patchcanary.core.detections import Predictions
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.ops import boxes as geometry
+from patchcanary.ops.arrays import array_namespace
 from patchcanary.ops.boxes import Array, Floats
 from patchcanary.ops.pixels import Shape
 

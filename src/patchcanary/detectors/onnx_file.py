@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from patchcanary.ops.arrays import array_namespace
 
 from patchcanary.core.detections import Predictions
 from patchcanary.core.errors import PatchcanaryError, first_line
@@ -20,6 +19,7 @@ from patchcanary.detectors.heads import NMS_FREE, recognise
 from patchcanary.detectors.names import COCO, COCO_BY_ID, Names, for_classes
 from patchcanary.detectors.runtimes import runner_for
 from patchcanary.ops import boxes as geometry
+from patchcanary.ops.arrays import array_namespace
 from patchcanary.ops.boxes import Array
 from patchcanary.ops.pixels import GREY, Pixels, Shape
 

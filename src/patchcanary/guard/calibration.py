@@ -2,10 +2,9 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable
-import numpy as np
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import numpy as np
 from pydantic import BaseModel, Field, FiniteFloat
 
 from patchcanary.core.errors import PatchcanaryError

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-import numpy as np
 import lap
+import numpy as np
 
 from patchcanary.guard.suspects import Frame, Suspect
 from patchcanary.monitor.incidents import Case

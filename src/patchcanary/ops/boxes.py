@@ -8,8 +8,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from patchcanary.ops.arrays import array_namespace
 from numpy.typing import ArrayLike, NDArray
+
+from patchcanary.ops.arrays import array_namespace
 
 Array: TypeAlias = Any
 """A NumPy array or a PyTorch tensor. The arguments of one call must be of the same kind."""
