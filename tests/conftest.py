@@ -15,11 +15,13 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))
 
 import tiny as drawn
+
 from patchcanary import Guard
 from patchcanary.cli import main
 from patchcanary.detectors import load_detector
 from patchcanary.media.images import read_image
 from patchcanary.media.photos import load_photos, split_photos
+from patchcanary.scan import scan
 from patchcanary.training.victims import look_at, victims_of
 
 pytest_plugins = ["watching"]
@@ -71,6 +73,13 @@ def tiny_onnx(tiny, tiny_folder):
                 tiny.network, example, path, input_names=["images"], dynamic_axes=axes, opset_version=17, dynamo=False
             )
     return ["--detector", str(path), "--names", ",".join(drawn.NAMES), "--size", str(tiny.size), "--convention", "rgb"]
+
+
+@pytest.fixture(scope="session")
+def seen(tiny):
+    """The verdicts of `scan` on a file or a folder. Each one's `image` is what the guard was shown."""
+    guard = Guard.load(tiny, seed=0)
+    return lambda path: list(scan(guard, path))
 
 
 @pytest.fixture(scope="session")

@@ -91,3 +91,63 @@ def test_a_bad_label_file_names_its_cause(tmp_path, name, text, cause):
     (tmp_path / name).write_text(text)
     with pytest.raises(PatchcanaryError, match=cause):
         read(tmp_path, tmp_path / name if name == "c.json" else None)
+
+
+def data_set(root, files, label="1 0.5 0.5 0.2 0.4", name="a.txt"):
+    """The labels of a photo in the usual layout, with `files` at its top."""
+    (root / "labels").mkdir()
+    (root / "labels" / name).write_text(label)
+    for file, text in files.items():
+        (root / file).write_text(text)
+    return read(root / "images")
+
+
+PERSON = [("person", [0.4, 0.3, 0.6, 0.7], False)]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"obj.names": "car\nperson\n"},
+        {"labels/_darknet.labels": "car\nperson"},
+        {"Classes.TXT": "\ufeffcar\r\nperson\r\n"},
+        {"labels.txt": "0 car\n1 person\n"},
+        {"custom.yaml": "names: [car, person]", "compose.yml": "services: {"},
+        {"shop.yml": "path: .\nnames:\n  1: person\n  0: car\n"},
+        {"data.yaml": "names: [car, person]", "old.yaml": "names: [person, car]"},
+    ],
+)
+def test_a_data_sets_names_are_found_wherever_tools_put_them(tmp_path, files):
+    assert data_set(tmp_path, files) == PERSON
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({"a.yaml": "names: [car, person]", "b.yaml": "names: [person, car]"}, "a.yaml and b.yaml"),
+        ({"obj.names": "car\n\nperson"}, "empty line"),
+        ({"custom.yaml": "names: obj.names"}, "no list of names"),
+        ({"data.yaml": "names: [car, person]\nkpt_shape: [17, 3]"}, "51 numbers"),
+    ],
+)
+def test_unclear_names_are_refused(tmp_path, files, cause):
+    with pytest.raises(PatchcanaryError, match=cause):
+        data_set(tmp_path, files, "1 0.5 0.5 0.2 0.4 0.5 0.5 2")
+
+
+@pytest.mark.parametrize(
+    ("shape", "keypoints"),
+    [
+        ("kpt_shape: [3, 3]", "0.4 0.3 2 0.45 0.3 2 0 0 0"),
+        ("kpt_shape: [2, 3]", "0.4 0.3 1 0.45 0.3 1"),
+        ("kpt_shape: [3, 2]", "0.4 0.3 0.45 0.3 0 0"),
+        ("", "0.4 0.3 2 0.45 0.3 1"),
+    ],
+)
+def test_keypoints_are_not_read_as_an_outline(tmp_path, shape, keypoints):
+    assert data_set(tmp_path, {"data.yaml": f"names: [person]\n{shape}"}, f"0 0.5 0.5 0.2 0.4 {keypoints}") == PERSON
+
+
+def test_a_suffix_in_capitals_counts_and_missing_names_are_said_to_be(tmp_path, caplog):
+    assert data_set(tmp_path, {}, "0 0.5 0.5 0.2 0.4", name="a.TXT") == PERSON
+    assert "taken to be the detector's" in caplog.text

@@ -1,17 +1,21 @@
+import io
+import os
 import struct
 import zlib
-from fractions import Fraction
+from collections import Counter
+from pathlib import Path
 
-import av
+import cv2
 import numpy as np
 import pytest
 import torch
+from clips import moving, write_video
 from PIL import Image
 
 from patchcanary import BadImageError
 from patchcanary.media.images import as_pixels, read_picture
 from patchcanary.media.outputs import OutputFolder
-from patchcanary.media.photos import load_photos, split_photos
+from patchcanary.media.photos import load_photos
 from patchcanary.media.sources import Frame, Source, find_sources, read_frames
 
 
@@ -22,25 +26,6 @@ def photo(portrait):
 
 def frames_of(path):
     return list(read_frames(Source(path)))
-
-
-def write_video(path, frames, times_ms=None, rotation=0, options=None):
-    with av.open(str(path), "w", options=options) as container:
-        stream = container.add_stream("mpeg4", rate=10, options={"b": "4M"})
-        stream.height, stream.width = frames[0].shape[:2]
-        stream.codec_context.time_base = Fraction(1, 10 if times_ms is None else 1000)
-        if rotation:
-            stream.set_display_rotation(rotation)
-        for index, pixels in enumerate(frames):
-            frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
-            frame.pts, frame.time_base = index if times_ms is None else times_ms[index], stream.codec_context.time_base
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode())
-    return path
-
-
-def moving(photo, count):
-    return [np.roll(photo, 3 * index, 1) for index in range(count)]
 
 
 @pytest.mark.parametrize("suffix", [".jpg", ".png", ".tif", ".webp"])
@@ -135,8 +120,8 @@ def test_every_page_of_a_tiff_is_read(tmp_path, photo):
 def test_transparency_shapes_a_patch(tmp_path):
     Image.new("RGBA", (4, 4), (255, 0, 0, 0)).save(tmp_path / "a.png")
     Image.new("RGBA", (4, 4), (255, 0, 0, 255)).save(tmp_path / "b.png")
-    assert read_picture(tmp_path / "a.png")[:, 0, 0].tolist() == [1, 0, 0, 0]
-    assert read_picture(tmp_path / "b.png")[:, 0, 0].tolist() == [1, 0, 0]
+    assert read_picture(tmp_path / "a.png")[0, 0].tolist() == [255, 0, 0, 0]
+    assert read_picture(tmp_path / "b.png")[0, 0].tolist() == [255, 0, 0]
 
 
 def test_folders_and_globs_find_each_file_once(tmp_path):
@@ -157,36 +142,6 @@ def test_a_name_that_leads_nowhere_is_an_error(tmp_path):
     assert "hunter2" not in repr(url)
 
 
-@pytest.mark.parametrize("turns", [1, 2, 3])
-def test_a_videos_rotation_tag_is_applied(tmp_path, photo, turns):
-    stored = np.ascontiguousarray(np.rot90(photo, -turns))
-    frames = frames_of(write_video(tmp_path / "a.mp4", [stored] * 2, rotation=90 * turns))
-    assert np.abs(frames[0].pixels.astype(int) - photo).mean() < 8
-
-
-@pytest.mark.parametrize("suffix", [".mp4", ".mkv"])
-def test_variable_frame_rate_keeps_real_times(tmp_path, photo, suffix):
-    frames = frames_of(write_video(tmp_path / f"a{suffix}", moving(photo, 4), [0, 100, 700, 2500]))
-    assert [frame.time for frame in frames] == pytest.approx([0, 0.1, 0.7, 2.5])
-
-
-@pytest.mark.parametrize(("suffix", "options"), [(".mp4", {"movflags": "faststart"}), (".avi", None), (".mkv", None)])
-def test_a_truncated_video_gives_its_frames_and_then_an_error(tmp_path, photo, suffix, options):
-    path = write_video(tmp_path / f"a{suffix}", moving(photo, 40), options=options)
-    assert [frame.error for frame in frames_of(path)] == [None] * 40
-    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
-    *read, last = frames_of(path)
-    assert 0 < len(read) < 40
-    assert last.error
-
-
-def test_video_is_sampled_by_time_and_split_in_stretches(tmp_path, photo):
-    photos = load_photos([write_video(tmp_path / "a.mp4", moving(photo, 40))], lambda pixels: pixels)
-    assert [it.index for it in photos] == list(range(0, 40, 5))
-    training, aside = split_photos(photos)
-    assert max(it.index for it in aside) < min(it.index for it in training)
-
-
 def test_copies_of_a_photo_count_once(tmp_path, photo):
     for name in "ab":
         Image.fromarray(photo).save(tmp_path / f"{name}.png")
@@ -198,16 +153,6 @@ def test_outputs_never_replace_a_file(tmp_path, photo):
     frame, folder = Frame(Source(tmp_path / "a.png"), 0), OutputFolder(tmp_path)
     assert [folder.save(frame, {".png": photo})[0].name for _ in range(2)] == ["a-2.png", "a-3.png"]
     assert (tmp_path / "a.png").read_text() == "an input"
-
-
-def test_a_damaged_stretch_of_video_is_not_passed_off_as_frames(tmp_path, portrait):
-    path = write_video(tmp_path / "a.mp4", moving(portrait, 20))
-    content = bytearray(path.read_bytes())
-    content[len(content) // 2 : len(content) // 2 + 300] = bytes(300)
-    path.write_bytes(content)
-    frames = frames_of(path)
-    assert frames[0].pixels is not None
-    assert any("damaged" in frame.error for frame in frames if frame.error)
 
 
 def test_a_cut_file_is_an_error_even_if_the_host_told_pillow_otherwise(tmp_path, photo, monkeypatch):
@@ -222,19 +167,88 @@ def test_an_impossible_name_does_not_stop_the_rest(tmp_path):
     assert [bool(source.error) for source in find_sources(["x" * 5000, tmp_path])] == [True, False]
 
 
-def test_a_cut_video_is_an_error_even_if_its_times_start_late(tmp_path, photo):
-    times = [30_000 + 100 * index for index in range(40)]
-    path = write_video(tmp_path / "a.mp4", moving(photo, 40), times, options={"movflags": "faststart"})
-    assert [frame.error for frame in frames_of(path)] == [None] * 40
-    with av.open(str(path)) as container:
-        end = [packet.pos for packet in container.demux()][20]
-    path.write_bytes(path.read_bytes()[:end])
-    assert "truncated" in frames_of(path)[-1].error
+def jpeg_of(pixels, **options):
+    Image.fromarray(pixels).save(buffer := io.BytesIO(), "JPEG", quality=95, **options)
+    return buffer.getvalue()
 
 
-def test_a_video_that_was_trimmed_without_recoding_is_whole(tmp_path, photo):
-    content = bytearray(write_video(tmp_path / "a.mp4", moving(photo, 100)).read_bytes())
-    length = slice(content.index(b"elst") + 12, content.index(b"elst") + 16)
-    content[length] = (int.from_bytes(content[length]) // 2).to_bytes(4)
-    (tmp_path / "a.mp4").write_bytes(content)
-    assert [frame.error for frame in frames_of(tmp_path / "a.mp4")] == [None] * 50
+@pytest.mark.parametrize("suffix", [".png", ".tif", ".ppm"])
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+def test_colour_in_a_sixteen_bit_file_keeps_its_contrast(tmp_path, photo, seen, suffix, bits):
+    path = tmp_path / f"a{suffix}"
+    cv2.imwrite(str(path), np.rint(photo[..., ::-1] * ((2**bits - 1) / 255)).astype(np.uint16))
+    assert np.array_equal(seen(path)[0].image, photo)
+    assert np.array_equal(as_pixels(Image.open(path)), photo)
+
+
+def test_a_deep_colour_png_is_turned_upright(tmp_path, photo):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    content = cv2.imencode(".png", np.rot90(photo)[..., ::-1].astype(np.uint16) * 257)[1].tobytes()
+    chunk = b"eXIf" + exif.tobytes()[6:]
+    framed = struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+    (tmp_path / "a.png").write_bytes(content[:33] + framed + content[33:])
+    assert np.array_equal(as_pixels(tmp_path / "a.png"), photo)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "dtype", "offset", "gain", "hot_pixel"),
+    [
+        (".png", np.uint16, 7400, 3, None),
+        (".png", np.uint16, 29_000, 1, 65_535),
+        (".tif", np.int32, -40, 1, None),
+        (".tif", np.float32, 293.15, 0.05, None),
+    ],
+)
+def test_a_thermal_picture_is_stretched(tmp_path, photo, seen, suffix, dtype, offset, gain, hot_pixel):
+    grey = photo[..., 1].astype(float)
+    values = (offset + gain * grey).astype(dtype)
+    values[0, 0] = hot_pixel or values[0, 0]
+    Image.fromarray(values).save(tmp_path / f"a{suffix}")
+    assert np.abs(seen(tmp_path / f"a{suffix}")[0].image[..., 1] - grey).mean() < 5
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+@pytest.mark.parametrize(("start", "stop"), [(0.33, 1), (0.9, 1), (0.4, 0.6)])
+def test_a_jpeg_with_zeros_for_data_is_unchecked(tmp_path, photo, seen, progressive, start, stop):
+    content = np.frombuffer(jpeg_of(photo, progressive=progressive), np.uint8).copy()
+    content[int(start * len(content)) : int(stop * len(content))] = 0
+    (tmp_path / "a.jpg").write_bytes(content.tobytes())
+    [verdict] = seen(tmp_path / "a.jpg")
+    assert verdict.status == "unchecked"
+    with pytest.raises(BadImageError):
+        as_pixels(Image.open(tmp_path / "a.jpg"))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda whole: whole + bytes(4096),
+        lambda whole: whole + b"a phone's motion photo" * 100,
+        lambda whole: whole[:-2] + bytes(8) + whole[-2:],
+        lambda whole: whole[:11] + b"\x09" + whole[12:],  # A JFIF version that does not exist.
+    ],
+)
+def test_a_whole_jpeg_with_a_cameras_quirks_is_read(tmp_path, photo, change):
+    (tmp_path / "a.jpg").write_bytes(change(jpeg_of(photo)))
+    assert np.abs(as_pixels(tmp_path / "a.jpg").astype(int) - photo).mean() < 5
+
+
+def test_files_are_known_by_their_content(tmp_path, photo, seen):
+    even = moving(photo[:128, :128], 2)
+    (tmp_path / "snapshot").write_bytes(jpeg_of(photo))
+    (tmp_path / "cam.jpg.1").write_bytes(jpeg_of(photo))
+    (tmp_path / "photo.mp4").write_bytes(jpeg_of(photo))
+    (tmp_path / "frames.jpg").write_bytes(b"".join(map(jpeg_of, even)))
+    write_video(tmp_path / "door.bin", even, codec="libx264", format="h264")
+    write_video(tmp_path / "clip.png", even, format="mp4")
+    Image.fromarray(photo).save(tmp_path / "old.pcx")
+    Image.fromarray(photo).save(tmp_path / "thumbnail.dng", "TIFF")
+    for name in ("notes.txt", "labels.json", "README", "data.yaml"):
+        (tmp_path / name).write_text("0 0.5 0.5 0.2 0.2\n" * 100)
+    (tmp_path / "weights.pt").write_bytes(np.random.default_rng(0).bytes(50_000))
+    os.mkfifo(tmp_path / "pipe")
+    verdicts = seen(tmp_path)
+    checked = Counter(Path(it.source).name for it in verdicts if it.status != "unchecked")
+    assert checked == {"snapshot": 1, "cam.jpg.1": 1, "photo.mp4": 1, "frames.jpg": 2, "door.bin": 2, "clip.png": 2}
+    assert [Path(it.source).name for it in verdicts if it.status == "unchecked"] == ["old.pcx", "thumbnail.dng"]
