@@ -1,4 +1,5 @@
 import errno
+import importlib
 import json
 import os
 import subprocess
@@ -18,6 +19,7 @@ from patchcanary.cli import options
 from patchcanary.detectors import DEFAULT_DETECTOR
 from patchcanary.media.sources import find_sources
 from patchcanary.scan import scan
+from patchcanary.scan.cluster import scan_on_ray
 
 _WITHOUT_MODEL_LIBRARIES = """
 import sys
@@ -189,18 +191,15 @@ def test_help_shows_flags_with_no_type(run, name):
     assert "bool" not in output
 
 
-def test_ray_gives_the_same_lines_and_outlives_a_file_that_kills_its_worker(
+def test_ray_gives_the_same_lines_and_outlives_a_deadly_file(
     tiny_folder, tiny_onnx, folder, monkeypatch
 ):
-    ray = pytest.importorskip("ray")
-    from patchcanary.scan.cluster import scan_on_ray
-
     def load():
         path, names = tiny_folder / "tiny.onnx", drawn_names
         return Guard.load(load_detector(path, names=names, size=256, convention="rgb", device="cpu"), seed=0)
 
     def load_fragile():
-        assert ray.get_gpu_ids(), "the worker did not ask for a GPU"
+        assert importlib.import_module("ray").get_gpu_ids(), "the worker did not ask for a GPU"
         guard = load()
         check_all = guard.check_all
         guard.check_all = lambda frames, numbers: os._exit(1) if 4 in numbers else check_all(frames, numbers)

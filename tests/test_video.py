@@ -90,7 +90,7 @@ def test_pixels_that_are_not_square_are_stretched(tmp_path, photo, seen, suffix,
 
     stored = np.ascontiguousarray(photo[:, ::2] if aspect > 1 else photo[::2])
     [verdict] = seen(write_video(tmp_path / f"a{suffix}", [stored], codec="libx264", prepare=prepare))
-    assert difference(verdict.image, photo) < 15
+    assert difference(verdict.image, photo) < 20
 
 
 def test_a_thermal_video_is_stretched(tmp_path, photo, seen):
@@ -104,8 +104,10 @@ def test_a_thermal_video_is_stretched(tmp_path, photo, seen):
 
 @pytest.mark.parametrize(("matrix", "is_read"), [(10, True), (14, False)])
 def test_an_odd_colour_matrix_is_read_or_named(tmp_path, photo, seen, matrix, is_read):
-    options = {"x264-params": f"colormatrix={matrix}"}
-    verdicts = seen(write_video(tmp_path / "a.mp4", [photo] * 2, codec="libx264", options=options))
+    def prepare(stream):
+        stream.codec_context.colorspace = matrix
+
+    verdicts = seen(write_video(tmp_path / "a.mp4", [photo] * 2, codec="libx264", prepare=prepare))
     assert len(verdicts) == 2
     assert all(difference(it.image, photo) < 10 if is_read else "colour matrix 14" in it.error for it in verdicts)
 

@@ -91,15 +91,15 @@ class Decoder:
         self._damage: str | None = _AFTER_DAMAGE  # Nothing is whole before the first key frame.
         self._damage_before_key: str | None = None
 
-    def decode(self, packet: av.Packet, *, is_at_join: bool = False) -> list[VideoFrame]:
+    def decode(self, packet: av.Packet, *, lost_data: bool | None = None) -> list[VideoFrame]:
         """The frames that are ready, in the order shown. The empty packet that ends `demux` gives the rest.
 
-        Bad data does not raise: a packet that cannot be decoded gives a frame with `damage`. `is_at_join` says that
-        a second recording starts just after this packet, which MPEG-TS flags as it does lost data.
+        Bad data does not raise: a packet that cannot be decoded gives a frame with `damage`. `lost_data` takes the
+        place of the packet's own `is_corrupt`, for a caller who knows better.
         """
         is_end = packet.size == 0 and packet.pts is None and packet.dts is None
         if packet.size:
-            self._note(packet, is_flagged=packet.is_corrupt and not is_at_join)
+            self._note(packet, is_flagged=packet.is_corrupt if lost_data is None else lost_data)
         if self._recent and (packet.size or is_end):
             self._send(packet)
         while self._unsettled and (is_end or self._is_accounted_for(self._unsettled[0])):

@@ -39,7 +39,7 @@ def decode_video(path: Path) -> Iterator[VideoFrame]:
         if path.stat().st_size == 0:
             raise BadImageError("the file is empty")
         with _open(path) as container:
-            yield from _decode(container)
+            yield from _decode(container, container.format.name == "mpegts" and _starts_damaged(path))
     except BadImageError:
         raise
     except Exception as error:  # PyAV raises many types on odd files.
@@ -60,12 +60,12 @@ def probe(path: Path) -> str | None:
         return None
 
 
-def _open(path: Path) -> InputContainer:
+def _open(path: Path, **options: str) -> InputContainer:
     with path.open("rb") as file:
         # Under the name of a photo, FFmpeg would read only the first of a run of JPEGs.
         container_format = "mjpeg" if file.read(len(JPEG_START)) == JPEG_START else None
     # A playlist that is named like a video must not make us fetch anything.
-    options = {"protocol_whitelist": "file"}
+    options["protocol_whitelist"] = "file"
     return av.open(f"file:{path}", "r", container_format, options, metadata_errors="replace")
 
 
@@ -73,7 +73,7 @@ def _tracks(container: InputContainer) -> list[av.VideoStream]:
     return [it for it in container.streams.video if not it.disposition & Disposition.attached_pic]
 
 
-def _decode(container: InputContainer) -> Iterator[VideoFrame]:
+def _decode(container: InputContainer, starts_damaged: bool) -> Iterator[VideoFrame]:
     if not (tracks := _tracks(container)):
         raise BadImageError("the file has no video stream")
     stream = tracks[0]
@@ -95,7 +95,9 @@ def _decode(container: InputContainer) -> Iterator[VideoFrame]:
     while ahead:
         packet = ahead.popleft()
         ahead.extend(islice(packets, 1))
-        frames = decoder.decode(packet, is_at_join=packet.is_corrupt and _has_join([packet, *islice(ahead, 2)]))
+        # MPEG-TS flags the start of a second recording as it does lost data.
+        lost_data = packet.is_corrupt and not _has_join([packet, *islice(ahead, 2)])
+        frames = decoder.decode(packet, lost_data=lost_data or (starts_damaged and not packet_count))
         packet_count += packet.size > 0
         frame_count += len(frames)
         yield from frames
@@ -104,6 +106,12 @@ def _decode(container: InputContainer) -> Iterator[VideoFrame]:
     if len(tracks) > 1:
         raise BadImageError(f"only the first of {len(tracks)} video tracks was read: save each as a file of its own")
     _check_length(container, stream, packet_count, reached)
+
+
+def _starts_damaged(path: Path) -> bool:
+    """Whether the first packet lost data. FFmpeg's parser moves each flag one packet back, and so drops that one."""
+    with _open(path, fflags="noparse+nofillin") as container:
+        return any(packet.is_corrupt for packet in islice(container.demux(_tracks(container)[:1]), 1))
 
 
 def _has_join(packets: Sequence[av.Packet]) -> bool:
