@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 Table = Sequence[Mapping[str, Any]]
-TABLES = ("rows", "harmless", "confidence", "aware", "certified", "tracks", "speed")
+TABLES = ("rows", "harmless", "confidence", "aware", "certified", "tracks", "walkers", "incidents", "speed")
 _SHOWN = ("detector", "attack", "rendering", "placement", "defence", "recall", "false_alarms", "f1", "restored")
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"}
@@ -15,6 +15,7 @@ _LATEX |= {letter: f"\\{letter}" for letter in "&%$#_{}"}
 
 
 def flat(row: Mapping[str, Any], *, counts: bool = False) -> dict[str, Any]:
+    """A row with one value in each cell; if `counts`, also each rate's count, total and interval."""
     cells = {key: value for key, value in row.items() if not isinstance(value, dict | list)}
     cells |= row.get("mean_confidence", {}) | {f"{stage} ms": ms for stage, ms in row.get("stages", {}).items()}
     for name, rate in row.get("counts", {}).items() if counts else ():
@@ -23,6 +24,7 @@ def flat(row: Mapping[str, Any], *, counts: bool = False) -> dict[str, Any]:
 
 
 def as_csv(table: Table) -> str:
+    """One table, with every count."""
     rows, buffer = [flat(row, counts=True) for row in table], io.StringIO()
     writer = csv.DictWriter(buffer, _columns(rows))
     writer.writeheader()
@@ -38,6 +40,8 @@ def as_csv(table: Table) -> str:
 
 
 def as_markdown(results: Mapping[str, Any]) -> str:
+    """Every table that has rows, under its name."""
+
     def line(cells: Sequence[str]) -> str:
         return "| " + " | ".join(re.sub(r"([\\`*_\[\]<>|&~$!#])", r"\\\1", cell) for cell in cells) + " |\n"
 
@@ -48,6 +52,8 @@ def as_markdown(results: Mapping[str, Any]) -> str:
 
 
 def as_latex(results: Mapping[str, Any]) -> str:
+    """Every table that has rows, as a `tabular`."""
+
     def line(cells: Sequence[str]) -> str:
         return " & ".join("".join(_LATEX.get(letter, letter) for letter in cell) for cell in cells) + " \\\\\n"
 
@@ -63,7 +69,7 @@ def _grids(results: Mapping[str, Any]) -> list[tuple[str, list[list[str]]]]:
     grids = []
     for name in (name for name in TABLES if results.get(name)):
         columns = _SHOWN if name == "rows" else _columns([flat(row) for row in results[name]])
-        body = [[_text(flat(row).get(key), row.get("counts", {}).get(key)) for key in columns] for row in results[name]]
+        body = [[cell_text(row, key) for key in columns] for row in results[name]]
         grids.append((name, [[key.replace("_", " ") for key in columns], *body]))
     return grids
 
@@ -72,7 +78,15 @@ def _columns(rows: Table) -> list[str]:
     return list(dict.fromkeys(key for row in rows for key in row))
 
 
-def _text(value: object, rate: Mapping[str, float] | None) -> str:
-    if rate:
+def cell_text(row: Mapping[str, Any], key: str) -> str:
+    """One value of a row on one line. A rate has its total in brackets.
+
+    >>> cell_text({"recall": 0.75, "counts": {"recall": {"total": 4}}}, "recall")
+    '75.0% (4)'
+    """
+    value = flat(row).get(key)
+    if rate := row.get("counts", {}).get(key):
         return f"{value:.1%} ({rate['total']})"
-    return "-" if value is None else f"{value:.3f}" if isinstance(value, float) else " ".join(str(value).split())
+    if value is None:
+        return "-"
+    return f"{value:.3f}" if isinstance(value, float) else " ".join(str(value).split())

@@ -1,5 +1,7 @@
 """What a benchmark is asked to do: a preset, then a TOML file, then the command line."""
 
+import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -7,22 +9,36 @@ from pydantic import BaseModel, Field, ValidationError
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import read_toml
+from patchcanary.detectors.base import Detector
 from patchcanary.media.photos import MAX_PHOTOS
 
 PRESETS = Path(__file__).parent / "presets"
 TRAINED = ("advpatch", "tcega", "torus", "naturalistic", "upc")
-_PATHS = ("guard", "train", "test", "labels", "patches", "paired", "woodpeckers", "tracks")
-_QUICK = {"draws": 1, "max_photos": 40, "minutes": 1.0, "starts": 1}
+"""The attacks that give one patch for all photos."""
+PER_IMAGE = ("per-image", "saliency")
+AWARE = "aware"
+STARTER = "starter"
+"""In place of a guard file: the one that comes with the package."""
 
+Load = Callable[[str | None], Detector]
+"""From a detector's name, or None for the default, to the detector."""
 AttackName = Literal["advpatch", "tcega", "torus", "naturalistic", "upc", "per-image", "saliency", "aware"]
+
+_PATHS = ("guard", "train", "test", "clean", "labels", "patches", "paired", "woodpeckers", "tracks", "cutouts", "clips")
+_QUICK = {"draws": 1, "max_photos": 40, "max_clips": 4, "minutes": 1.0, "starts": 1}
+_CONFIDENCE = re.compile(r"confidence-(0\.\d*[1-9]\d*)")
 
 
 class BenchPlan(BaseModel, frozen=True, extra="forbid", strict=True):
+    """The keys of the TOML file."""
+
     detectors: list[str] = []
     guard: str | None = None
     protect: list[str] = []
     train: list[str] = []
     test: list[str] = []
+    clean: list[str] = []
+    """Further sets of harmless photos or videos. Each gets a row of false alarms."""
     labels: str | None = None
     patches: list[str] = []
     """Pictures, or folders of them, which also get a pooled row."""
@@ -38,6 +54,10 @@ class BenchPlan(BaseModel, frozen=True, extra="forbid", strict=True):
     pieces: list[Annotated[int, Field(ge=2, le=8)]] = []
     shapes: list[Literal["round", "wide", "tall"]] = []
     renderings: list[Literal["sharp", "print-like", "cloth"]] = Field(default=["sharp", "print-like"], min_length=1)
+    conditions: list[str] = []
+    """Field conditions, each of which is a row of its own."""
+    centred: bool = True
+    """Whether the main rows are run beside the conditions."""
     side_tables: bool = True
     """Photos with no victim, cards, harmless pictures, patches off-centre and small victims."""
     confidence_every: int = Field(default=4, ge=0)
@@ -53,6 +73,14 @@ class BenchPlan(BaseModel, frozen=True, extra="forbid", strict=True):
     """The most for a patch that is made for one photo."""
     starts: int = Field(default=3, ge=1, le=3)
     """Of each defence-aware attack."""
+    camera: bool = False
+    """The camera protocol, on `test` videos, in place of the one for photos."""
+    cutouts: list[str] = []
+    """Photos with masks, whose people cross the videos. With none, patches follow the videos' own people."""
+    clips: list[str] = []
+    """Folders of clips that an earlier run made."""
+    max_clips: int = Field(default=20, ge=1)
+    """That count, in each condition."""
     quick: bool = False
     seed: int = Field(default=0, ge=0)
 
@@ -61,24 +89,33 @@ class BenchPlan(BaseModel, frozen=True, extra="forbid", strict=True):
         """None stands for the default one."""
         return [*self.detectors] or [None]
 
+    @property
+    def confidences(self) -> dict[str, float]:
+        """The conditions that run the detector at another confidence.
+
+        >>> BenchPlan(conditions=["far", "confidence-0.5"]).confidences
+        {'confidence-0.5': 0.5}
+        """
+        return {match[0]: float(match[1]) for match in map(_CONFIDENCE.fullmatch, self.conditions) if match}
+
 
 def preset_names() -> list[str]:
+    """What `--preset` takes."""
     return sorted(path.stem for path in PRESETS.glob("*.toml"))
 
 
 def read_plan(config: Path | None, options: dict[str, Any]) -> BenchPlan:
-    values = (_beside(read_toml(config), config.parent) if config else {}) | options
-    if (name := values.pop("preset", None)) is not None:
-        if name not in preset_names():
-            raise PatchcanaryError(f"there is no preset {name!r}: choose from {', '.join(preset_names())}")
-        preset = read_toml(PRESETS / f"{name}.toml")
-        preset = read_toml(PRESETS / f"{preset['same_as']}.toml") if "same_as" in preset else preset
-        # A preset's trained attacks are for a user who brings none.
-        if values.get("patches") or values.get("paired"):
-            preset["attacks"] = [it for it in preset.get("attacks", []) if it not in TRAINED]
-        values = preset | (_QUICK if values.get("quick") else {}) | values
+    """The plan of a TOML file, if there is one, with these options of the command line over it."""
+    given = (_beside(read_toml(config), config.parent) if config else {}) | options
+    name = given.pop("preset", None)
+    preset = {} if name is None else _read_preset(name)
+    # A preset's own attacks and patches are for a user who brings none.
+    if given.get("patches") or given.get("paired"):
+        preset["attacks"] = [it for it in preset.get("attacks", []) if it not in TRAINED]
+        preset.pop("patches", None)
+    quick = _QUICK if (preset | given).get("quick") else {}
     try:
-        return BenchPlan.model_validate((_QUICK if values.get("quick") else {}) | values)
+        return BenchPlan.model_validate(preset | quick | given)
     except ValidationError as error:
         problem = error.errors()[0]
     unknown = f"is unknown: choose from preset, {', '.join(BenchPlan.model_fields)}"
@@ -86,19 +123,23 @@ def read_plan(config: Path | None, options: dict[str, Any]) -> BenchPlan:
     raise PatchcanaryError(f"{f'{config}: ' if config else ''}key {problem['loc'][0]!r} {reason}")
 
 
+def _read_preset(name: str) -> dict[str, Any]:
+    if name not in preset_names():
+        raise PatchcanaryError(f"there is no preset {name!r}: choose from {', '.join(preset_names())}")
+    preset = read_toml(PRESETS / f"{name}.toml")
+    return _read_preset(preset["same_as"]) if "same_as" in preset else _beside(preset, PRESETS)
+
+
 def _beside(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     """A file's paths start from its own folder, and one value may stand for a list of one."""
 
     def placed(key: str, value: object) -> object:
-        if not isinstance(value, str):
+        if not isinstance(value, str) or (key, value) == ("guard", STARTER):
             return value
         label, equals, name = value.partition("=") if key == "canaries" else ("", "", value)
         path = folder / Path(name).expanduser()
-        return (
-            f"{label}{equals}{path}"
-            if (key in (*_PATHS, "canaries") and value != "starter") or (key == "detectors" and path.exists())
-            else value
-        )
+        is_path = key in (*_PATHS, "canaries") or (key == "detectors" and path.exists())
+        return f"{label}{equals}{path}" if is_path else value
 
     lists = [key for key, field in BenchPlan.model_fields.items() if isinstance(field.default, list)]
     listed = {key: [value] if key in lists and not isinstance(value, list) else value for key, value in values.items()}

@@ -1,5 +1,6 @@
 """What a benchmark trains for itself: guards, patches and rivals."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,38 +10,38 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
+from patchcanary.attacks.generator import make_generator
 from patchcanary.attacks.presets import Preset
 from patchcanary.attacks.shipped import shipped_patches
 from patchcanary.baselines.detectorguard import Predictor, train_predictor
-from patchcanary.baselines.udf import train_frame
-from patchcanary.bench.plan import BenchPlan
+from patchcanary.bench.cache import ATTACKING, EVERYTHING, code_key, detector_key, files_key
+from patchcanary.bench.plan import STARTER, BenchPlan
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import write_atomically
 from patchcanary.core.progress import Progress
 from patchcanary.core.scene import Scene
 from patchcanary.detectors.base import Detector
-from patchcanary.fitting.fit import fit
-from patchcanary.fitting.generator import make_generator
-from patchcanary.fitting.settings import QUICK, FitSettings
-from patchcanary.fitting.textures import natural_reference
-from patchcanary.guard.fingerprint import identity
+from patchcanary.guard.guard import Guard
 from patchcanary.media.images import write_image
-from patchcanary.media.photos import load_photos, look_at
+from patchcanary.media.photos import load_photos
 from patchcanary.media.sources import find_sources
-from patchcanary.repair.segmenter import SHIPPED_SEGMENTER
 from patchcanary.training.loop import Budget
-from patchcanary.training.tensors import to_pixels
-from patchcanary.training.victims import Victim, victims_of
+from patchcanary.training.victims import Victim, look_at, victims_of
 from patchcanary.training.workspace import Workspace, digest
+
+_GENERATOR_SHARE = 0.4
+_PREDICTOR_STEPS = 3000
+
+log = logging.getLogger(__name__)
 
 
 def require_disjoint(train: Sequence[str], test: Sequence[str]) -> None:
+    """Raise if a test file is missing, or is also trained on."""
     training = {source.path.resolve() for source in find_sources(train)}
     for source in find_sources(test):
         if source.error or source.path.resolve() in training:
-            raise PatchcanaryError(
-                f"{source.path}: {source.error or 'it is in both --train and --test: keep them apart'}"
-            )
+            reason = source.error or "it is in both --train and --test: keep them apart"
+            raise PatchcanaryError(f"{source.path}: {reason}")
 
 
 @dataclass(frozen=True)
@@ -51,56 +52,50 @@ class Preparation:
     detector: Detector
     out: Path
     progress: Progress
-    inputs: str | None
-    """A hash of what everything is trained from. It is worked out once, so that every worker finds the same files."""
+    detector_hash: str
+    """It and `training_hash` are worked out once, so that every worker finds the same files."""
+    training_hash: str
 
     @classmethod
-    def of(cls, plan: BenchPlan, detector: Detector, out: Path, progress: Progress) -> "Preparation":
-        if not plan.train:
-            return cls(plan, detector, out, progress, None)
-        files = [(str(it.path.resolve()), it.error or it.path.stat().st_mtime_ns) for it in find_sources(plan.train)]
-        return cls(
-            plan, detector, out, progress, digest((files, identity(detector), shipped_patches(), plan.quick, plan.seed))
-        )
+    def of(cls, plan: BenchPlan, detector: Detector, name: str | None, out: Path, progress: Progress) -> "Preparation":
+        """For the detector that was loaded by this `name`."""
+        training = files_key(source.path for source in find_sources(plan.train))
+        return cls(plan, detector, out, progress, detector_key(detector, name), training)
 
-    def chosen_guard(self) -> Path | None:
+    def guard_file(self) -> Path | None:
         """The one that was named, or else one fitted on the training photos. None stands for the starter."""
         if self.plan.guard:
-            return None if self.plan.guard == "starter" else Path(self.plan.guard)
-        by_class = any("class=" in name for name in self.plan.defences)
-        return self.guard(self.plan.protect, **({"canaries": 3} if by_class else {})) if self.plan.train else None
+            return None if self.plan.guard == STARTER else Path(self.plan.guard)
+        if not self.plan.train:
+            return None
+        compares_classes = any("class=" in name for name in self.plan.defences)
+        return self.fitted_guard(self.plan.protect, **({"canaries": 3} if compares_classes else {}))
 
-    def guard(self, protect: Sequence[str], **changes: Any) -> Path:
+    def chosen_guard(self) -> Guard:
+        """The guard of `guard_file`, with the plan's classes, filler and seed."""
+        plan = self.plan
+        return Guard.load(self.detector, self.guard_file(), protect=plan.protect, filler=plan.filler, seed=plan.seed)
+
+    def fitted_guard(self, protect: Sequence[str], **changes: Any) -> Path:
+        """A guard file for these classes, with these changes to `fit`'s settings."""
+        from patchcanary.fitting.fit import fit
+        from patchcanary.fitting.settings import QUICK, FitSettings
+
         quick = QUICK if self.plan.quick else {}
         names = [self.detector.class_names[class_id] for class_id in self.detector.protected_ids(protect)]
         settings = FitSettings.model_validate({"protect": names, "seed": self.plan.seed, **quick, **changes})
-        if not (path := self._path("fitted", ".guard", (settings, SHIPPED_SEGMENTER.read_bytes()))).exists():
-            fit(self.plan.train, self.detector, path, settings, self.progress)
-        return path
+        path = self._path("fitted", ".guard", settings, EVERYTHING)
+        return self._kept(path, lambda: fit(self.plan.train, self.detector, path, settings, self.progress))
 
     def patch(self, method: str, class_ids: Sequence[int]) -> Path:
-        """From noise, so that no fit has seen it."""
-        path = self._path(method, ".png", (class_ids, self.plan.minutes))
-        if path.exists():
-            return path
-        budget = Budget(60 * self.plan.minutes)
-        generator = path.with_suffix(".safetensors") if method == "naturalistic" else None
-        if generator and not generator.exists():
-            make_generator(self.plan.train, generator, budget.share(0.4), self.plan.seed, self.progress)
-        preset = Preset.model_validate({"method": method, "generator": generator, "seed": self.plan.seed})
-        start = natural_reference(self._scenes, class_ids, None) if method == "upc" else None
-        workspace, attack = (
-            Workspace(path, path.name, self.plan.seed, self.progress),
-            preset.against(self.detector, class_ids, start),
-        )
-        patch = preset.train(
-            attack, self._victims(class_ids), lambda stage, share: workspace.run(stage, budget.share(share))
-        )
-        write_image(path, to_pixels(patch))
-        workspace.clear()
-        return path
+        """A patch that is trained from noise, so that no fit has seen it."""
+        path = self._path(method, ".png", (class_ids, self.plan.minutes), ATTACKING)
+        return self._kept(path, lambda: self._train_patch(method, class_ids, path))
 
     def frame(self, class_ids: Sequence[int]) -> Tensor:
+        """UDF's (3, size, size) frame."""
+        from patchcanary.bench.frame_training import train_frame
+
         def train(workspace: Workspace) -> dict[str, Tensor]:
             run = workspace.run("Training the frame", Budget(60 * self.plan.minutes))
             patches = list(shipped_patches().values())
@@ -109,23 +104,41 @@ class Preparation:
         return self._tensors("udf", (class_ids, self.plan.minutes), train)["frame"]
 
     def predictor(self, class_ids: Sequence[int]) -> Predictor:
+        """DetectorGuard's objectness predictor."""
+
         def train(workspace: Workspace) -> dict[str, Tensor]:
-            self._victims(class_ids)
-            run, scenes = workspace.run("Training the predictor", Budget(steps=3000)), self._scenes
+            self._victims(class_ids)  # Raises if there is nothing to learn from.
+            run, scenes = workspace.run("Training the predictor", Budget(steps=_PREDICTOR_STEPS)), self._scenes
             return train_predictor(scenes[::2], scenes[1::2] or scenes, class_ids, run).state_dict()
 
         predictor = Predictor(pretrained=False)
         predictor.load_state_dict(self._tensors("detectorguard", class_ids, train))
         return predictor
 
+    def _train_patch(self, method: str, class_ids: Sequence[int], path: Path) -> None:
+        from patchcanary.attacks.sources import natural_reference
+
+        budget, seed = Budget(60 * self.plan.minutes), self.plan.seed
+        generator = path.with_suffix(".safetensors") if method == "naturalistic" else None
+        if generator and not generator.exists():
+            make_generator(self.plan.train, generator, budget.share(_GENERATOR_SHARE), seed, self.progress)
+        preset = Preset.model_validate({"method": method, "generator": generator, "seed": seed})
+        start = natural_reference(self._scenes, class_ids, None) if method == "upc" else None
+        attack, workspace = preset.against(self.detector, class_ids, start), Workspace(path, path.name, seed, self.progress)
+        patch = preset.train(attack, self._victims(class_ids), lambda stage, it: workspace.run(stage, budget.share(it)))
+        write_image(path, patch)
+        workspace.clear()
+
     def _tensors(self, name: str, job: object, train: Callable[[Workspace], dict[str, Tensor]]) -> dict[str, Tensor]:
-        if not (path := self._path(name, ".safetensors", job)).exists():
+        path = self._path(name, ".safetensors", job, (*ATTACKING, "baselines", "bench/frame_training.py"))
+
+        def make() -> None:
             workspace = Workspace(path, path.name, self.plan.seed, self.progress)
-            write_atomically(
-                path, safetensors.torch.save({key: it.contiguous() for key, it in train(workspace).items()})
-            )
+            tensors = {key: tensor.contiguous() for key, tensor in train(workspace).items()}
+            write_atomically(path, safetensors.torch.save(tensors))
             workspace.clear()
-        return safetensors.torch.load_file(path)
+
+        return safetensors.torch.load_file(self._kept(path, make))
 
     def _victims(self, class_ids: Sequence[int]) -> list[Victim]:
         if not (victims := victims_of(self._scenes, class_ids, per_scene=3)):
@@ -137,7 +150,17 @@ class Preparation:
         photos = load_photos(self.plan.train, self.detector.resize, 150 if self.plan.quick else 500)
         return look_at(photos, self.detector, self.progress)
 
-    def _path(self, name: str, suffix: str, job: object) -> Path:
+    def _path(self, name: str, suffix: str, job: object, code: tuple[str, ...]) -> Path:
         if not self.plan.train:
             raise PatchcanaryError(f"{name} has to be trained: give photos for that with --train")
-        return self.out / f"{name}-{digest((self.inputs, job))}{suffix}"
+        inputs = self.detector_hash, self.detector.size, self.detector.confidence, self.training_hash
+        key = digest((inputs, code_key((*code, "bench/preparing.py")), self.plan.quick, self.plan.seed, job))
+        return self.out / f"{name}-{key}{suffix}"
+
+    @staticmethod
+    def _kept(path: Path, make: Callable[[], object]) -> Path:
+        if path.exists():
+            log.info("Reusing %s", path)
+        else:
+            make()
+        return path

@@ -1,4 +1,4 @@
-"""report.html: one page that needs no other file."""
+"""`report.html`: one page that needs no other file."""
 
 import base64
 from collections.abc import Mapping, Sequence
@@ -8,60 +8,35 @@ from typing import Any
 import cv2
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from patchcanary.bench.cases import CENTRED, CLEAN, HARMLESS, Case
 from patchcanary.bench.exports import TABLES, flat
-from patchcanary.bench.records import Record
-from patchcanary.core.verdict import ALARM_COLOUR
-from patchcanary.media.photos import spread
-from patchcanary.ops.boxes import as_box
-from patchcanary.ops.drawing import Mark, draw_marks
-from patchcanary.ops.pixels import shrink
+from patchcanary.ops.pixels import Pixels, shrink
 
-_PICTURES = 12
-_VICTIM = (240, 170, 0)
+_SIDE, _QUALITY = 320, 80
 
 
 @dataclass(frozen=True)
-class Exhibit:
+class Picture:
+    """One of the report's gallery, which groups them by `heading`. `jpeg` is in Base64."""
+
     heading: str
     caption: str
     jpeg: str
 
-
-def failures(records: Sequence[tuple[int, Record]], defence: str) -> list[tuple[int, Record]]:
-    """An even sample of the defence's misses, and of its false alarms, each with its photo's number."""
-    judged = [(index, it, it.judgements[defence][0]) for index, it in records if defence in it.judgements]
-    misses = [
-        (index, it)
-        for index, it, result in judged
-        if it.kind not in HARMLESS and it.placement == CENTRED and not result.caught
-    ]
-    alarms = [(index, it) for index, it, result in judged if it.kind == CLEAN and result.alarm]
-    return [*spread(misses, _PICTURES), *spread(alarms, _PICTURES)]
+    @classmethod
+    def of(cls, pixels: Pixels, heading: str, caption: str) -> "Picture":
+        """From an (H, W, 3) image of any size."""
+        _, jpeg = cv2.imencode(".jpg", shrink(pixels, _SIDE)[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, _QUALITY])
+        return cls(heading, caption, base64.b64encode(jpeg.tobytes()).decode())
 
 
-def exhibit(case: Case, record: Record, defence: str) -> Exhibit:
-    marks = [Mark(box, "finding", ALARM_COLOUR) for box in record.judgements[defence][0].findings]
-    marks += [Mark(as_box(case.victim.box), "victim", _VICTIM)] if case.victim and case.kind != CLEAN else []
-    jpeg = cv2.imencode(
-        ".jpg", shrink(draw_marks(case.drawn[0], marks), 320)[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, 80]
-    )[1]
-    heading = f"{'False alarms' if case.kind == CLEAN else 'Misses'} of {defence} on {case.detector.name}"
-    name = record.photo.replace("\\", "/").rpartition("/")[2]
-    return Exhibit(heading, f"{name}: {record.kind}, {record.rendering}", base64.b64encode(jpeg.tobytes()).decode())
-
-
-def render_report(results: Mapping[str, Any], gallery: Sequence[Exhibit]) -> str:
+def render_report(results: Mapping[str, Any], gallery: Sequence[Picture] = ()) -> str:
+    """The page for what a `results.json` holds."""
     environment = Environment(
         loader=PackageLoader("patchcanary.bench", "."),
         autoescape=True,
         extensions=["jinja2.ext.do"],
         undefined=StrictUndefined,
     )
+    tables = {name: results[name] for name in TABLES}
     template = environment.get_template("report.html.jinja")
-    return template.render(
-        settings=results["settings"],
-        tables={name: results.get(name, []) for name in TABLES},
-        gallery=gallery,
-        flat=flat,
-    )
+    return template.render(settings=results["settings"], tables=tables, gallery=gallery, flat=flat)

@@ -1,29 +1,16 @@
-"""Running a plan: detectors x attacks x defences, photo by photo."""
+"""Running a plan: on photos or on a camera, for protection or for speed."""
 
-import itertools
-import json
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from patchcanary.bench.cases import CLEAN
-from patchcanary.bench.exports import TABLES, as_csv, as_latex, as_markdown
-from patchcanary.bench.lab import Lab
-from patchcanary.bench.plan import BenchPlan
-from patchcanary.bench.preparing import Preparation, require_disjoint
-from patchcanary.bench.records import Record
-from patchcanary.bench.report import Exhibit, exhibit, failures, render_report
-from patchcanary.bench.spreading import Job, Load, cache_of, test_photos
-from patchcanary.bench.tables import tables_of
-from patchcanary.bench.tracks import track_rows
+from patchcanary.bench.camera import run_camera, run_camera_speed
+from patchcanary.bench.plan import BenchPlan, Load
+from patchcanary.bench.preparing import require_disjoint
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.files import write_atomically
 from patchcanary.core.progress import Progress, no_progress
-from patchcanary.training.workspace import digest
 
-RESULTS_FORMAT = 1
+_ONLY_ON_A_CAMERA = ("cutouts", "clips")
+_ONLY_ON_PHOTOS = ("attacks", "defences", "paired", "labels", "canaries", "woodpeckers", "tracks", "areas", "pieces", "shapes")
 
 
 def run_bench(
@@ -32,83 +19,21 @@ def run_bench(
     out: Path,
     progress: Progress = no_progress,
     *,
+    speed: bool = False,
     ray: str | None = None,
     workers: int | None = None,
 ) -> dict[str, Any]:
-    """Write every output into `out`. A cell that an earlier run there has worked out is not worked out again."""
-    if not plan.test and not plan.tracks:
-        raise PatchcanaryError("there is nothing to test on: give photos with --test")
-    if plan.test and not (plan.patches or plan.paired or plan.attacks or plan.train):
-        raise PatchcanaryError("there is no attack to measure: give --patch, or --train to make one")
-    if (out / _csv_name("speed")).exists():
-        raise PatchcanaryError(f"{out} holds timings, which the benchmark would replace: give --out another folder")
-    require_disjoint(plan.train, plan.test)
-    tables: dict[str, list[Any]] = defaultdict(list)
-    tables["tracks"] = track_rows(Path(plan.tracks), plan, progress) if plan.tracks else []
-    lines, gallery, materials = [], list[Exhibit](), []
-    for name in plan.detector_names if plan.test else ():
-        prepare = Preparation.of(plan, load(name), out, progress)
-        lab = Lab(prepare)
-        numbered, done = [], itertools.count(1)
-        job = Job(plan, name, load, out, prepare.inputs)
-        for index, records in test_photos(lab, job, ray=ray, workers=workers):
-            numbered += [(index, record) for record in records]
-            progress(f"Testing {lab.detector.name}", next(done) / len(lab.test.photos))
-        numbered.sort(key=lambda it: it[0])
-        records = [record for _, record in numbered]
-        if not any(record.kind == CLEAN for record in records):
-            raise PatchcanaryError("no test photo has a clear, large object of a protected class: give some that do")
-        label = lab.detector.name if [Path(it).name for it in plan.detectors].count(lab.detector.name) < 2 else name
-        for table, rows in tables_of(records, lab.attacks, [it.name for it in lab.contenders], plan.steps).items():
-            tables[table] += [{"detector": label} | row for row in rows]
-        lines += [json.dumps({"detector": label} | it.model_dump()) + "\n" for it in records]
-        gallery += _gallery(lab, numbered, out)
-        materials.append(_materials(lab, records))
-    results = write_results(out, {"plan": plan.model_dump(), "detectors": materials}, tables, gallery)
-    write_atomically(out / "records.jsonl", "".join(lines).encode())
-    return results
+    """Write every output into `out`, and return what `results.json` holds."""
+    if ignored := [key for key in (_ONLY_ON_PHOTOS if plan.camera else _ONLY_ON_A_CAMERA) if getattr(plan, key)]:
+        raise PatchcanaryError(f"{ignored[0]} would do nothing {'with' if plan.camera else 'without'} --camera")
+    if plan.camera and (ray or workers):
+        raise PatchcanaryError("--camera runs in one process: leave out --ray and --workers")
+    require_disjoint(plan.train, [*plan.test, *plan.clean])
+    if plan.camera:
+        return (run_camera_speed if speed else run_camera)(plan, load, out, progress)
+    from patchcanary.bench.photos import run_photos
+    from patchcanary.bench.speed import run_speed
 
-
-def write_results(
-    out: Path, settings: dict[str, Any], tables: dict[str, list[Any]], gallery: Sequence[Exhibit] = ()
-) -> dict[str, Any]:
-    versions = {package: version(package) for package in ("patchcanary", "torch", "numpy", "faster-coco-eval")}
-    results = {"format": RESULTS_FORMAT, "settings": settings | {"versions": versions}}
-    results |= {name: tables.get(name, []) for name in TABLES}
-    texts = {"results.json": json.dumps(results, indent=1), "report.html": render_report(results, gallery)}
-    texts |= {"results.md": as_markdown(results), "results.tex": as_latex(results)}
-    texts |= {_csv_name(name): as_csv(rows) for name, rows in tables.items() if rows}
-    for name in (name for name in TABLES if not results[name]):
-        (out / _csv_name(name)).unlink(missing_ok=True)  # An earlier run's.
-    for name, text in texts.items():
-        write_atomically(out / name, text.encode(errors="replace"))
-    return results
-
-
-def _csv_name(table: str) -> str:
-    return "results.csv" if table == "rows" else f"results-{table}.csv"
-
-
-def _gallery(lab: Lab, records: Sequence[tuple[int, Record]], out: Path) -> Iterator[Exhibit]:
-    defence = next((it.name for it in lab.contenders if it.name != "none"), "none")
-    for index, record in failures(records, defence):
-        for case in lab.cases(index, cache_of(lab, index, out)[1]):
-            if (case.kind, case.rendering, case.placement) == (record.kind, record.rendering, record.placement):
-                yield exhibit(case, record, defence)
-
-
-def _materials(lab: Lab, records: Sequence[Record]) -> dict[str, Any]:
-    detector = lab.detector
-    return {
-        **{key: getattr(detector, key) for key in ("name", "size", "confidence", "runtime", "half")},
-        "photos": len(lab.test.photos),
-        "victims": len({record.photo for record in records if record.kind == CLEAN}),
-        "labels": f"the data set's, for {lab.test.labelled} photos" if lab.test.labelled else "model-labelled",
-        "guard_calibrated_on": lab.guard.calibration.photos,
-        "hashes": {
-            "detector": lab.key,
-            "photos": digest([photo.pixels for photo in lab.test.photos]),
-            "patches": {name: digest(patch) for name, patch in lab.patches.items()},
-            "defences": {it.name: it.key for it in lab.contenders},
-        },
-    }
+    if speed:
+        return run_speed(plan, load, out, progress)
+    return run_photos(plan, load, out, progress, ray=ray, workers=workers)

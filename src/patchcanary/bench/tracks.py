@@ -4,7 +4,7 @@ from pathlib import Path
 
 from patchcanary.baselines.percepguard import LENGTH, train_classifier
 from patchcanary.bench.plan import BenchPlan
-from patchcanary.bench.tables import Row, rate_columns
+from patchcanary.bench.results import Row, rate_columns
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.progress import Progress
 from patchcanary.evaluation.measures import rate_by_photo

@@ -18,11 +18,18 @@ if TYPE_CHECKING:
 
 Names = list[str] | None
 _SUMMARIES = {
-    "rows": ("detector", "attack", "defence", "attack_success", "recall", "false_alarms", "f1", "restored"),
+    "rows": ("attack", "placement", "defence", "attack_success", "recall", "false_alarms", "f1", "restored"),
+    "harmless": ("defence", "images", "placement", "false_alarms"),
     "aware": ("defence", "steps", "hidden", "bypass", "every_draw", "median_steps"),
     "tracks": ("defence", "class", "recall", "false_alarms"),
+    "walkers": ("walker", "condition", "attack_success", "caught", "one_incident", "median_delay", "causes"),
+    "incidents": ("footage", "minutes", "false_incidents", "most_per_hour"),
     "speed": ("runtime", "frames", "batch", "bare_ms", "guarded_ms", "ratio", "ultralytics_ms"),
 }
+
+
+def _on_camera(help: str, *names: str, metavar: str | None = None) -> Any:
+    return Option(*names, help=help, metavar=metavar, rich_help_panel="On a camera")
 
 
 @with_detector
@@ -30,8 +37,9 @@ def bench(
     model: DetectorOptions,
     out: Annotated[Path, Option(metavar="DIR", help="Where report.html, results.json and the rest go.")],
     config: Annotated[Path | None, Argument(metavar="[CONFIG.toml]", help="These options and more.")] = None,
-    preset: Annotated[str | None, Option(metavar="NAME", help="A table of the papers, such as table-4.")] = None,
-    test: Annotated[Names, Option(metavar="DATA", help="Photos to test on; repeatable.")] = None,
+    preset: Annotated[str | None, Option(metavar="NAME", help="quick, field, or a table such as table-4.")] = None,
+    test: Annotated[Names, Option(metavar="DATA", help="Photos or videos to test on; repeatable.")] = None,
+    clean: Annotated[Names, Option(metavar="DATA", help="A further set to count false alarms on; repeatable.")] = None,
     train: Annotated[Names, Option(metavar="DATA", help="Photos to train a guard, attacks and rivals on.")] = None,
     labels: Annotated[str | None, Option(metavar="PATH", help="COCO JSON, or a folder of YOLO or VOC files.")] = None,
     guard: Annotated[
@@ -42,6 +50,9 @@ def bench(
     ] = None,
     paired: Annotated[Names, Option(metavar="DIR", help="Attacked photos, named as the test photos are.")] = None,
     attacks: Annotated[Names, Option("--attack", metavar="NAME", help="An attack to make here; repeatable.")] = None,
+    conditions: Annotated[
+        Names, Option("--condition", metavar="NAME", help="garment, far, crowd, confidence-0.5, ...; repeatable.")
+    ] = None,
     defences: Annotated[
         Names, Option("--defence", metavar="NAME", help="guard, lgs, udf, detectorguard, objectseeker, sac, ...")
     ] = None,
@@ -56,8 +67,13 @@ def bench(
     steps: Annotated[int | None, Option(help="The most for a patch made for one photo. Default: 100.")] = None,
     starts: Annotated[int | None, Option(help="Of a defence-aware attack; the strongest counts. Default: 3.")] = None,
     side_tables: Annotated[bool | None, Option(help="Also cards, small victims and so on. Default: yes.")] = None,
+    centred: Annotated[bool | None, Option(help="Also the main rows, beside the conditions. Default: yes.")] = None,
     quick: Annotated[bool | None, Option("--quick", help="40 photos, one draw, short training.")] = None,
     speed: Annotated[bool, Option("--speed", help="Time the guard, stage by stage, instead.")] = False,
+    camera: Annotated[bool | None, _on_camera("Count incidents on videos, instead.", "--camera")] = None,
+    cutouts: Annotated[Names, _on_camera("Photos with masks, of people to cross the videos.", metavar="DATA")] = None,
+    clips: Annotated[Names, _on_camera("Clips that an earlier run made; repeatable.", metavar="DIR")] = None,
+    max_clips: Annotated[int | None, _on_camera("To make in each condition. Default: 20.")] = None,
     workers: Annotated[
         int | None, Option(min=1, max=256, help="Processes that share the photos. Default: 1, or Ray's CPUs.")
     ] = None,
@@ -68,23 +84,18 @@ def bench(
     given = locals() | {"detectors": [model.detector] if model.detector else None}
     from patchcanary.bench.plan import BenchPlan, read_plan
     from patchcanary.bench.run import run_bench
-    from patchcanary.bench.speed import run_speed
 
     for text in canaries or ():
         class_and_picture(text)
-    plan = read_plan(
-        config, {key: given[key] for key in ("preset", *BenchPlan.model_fields) if given.get(key) not in (None, [])}
-    )
-    load = partial(_load, model)
+    options = {key: given[key] for key in ("preset", *BenchPlan.model_fields) if given.get(key) not in (None, [])}
+    plan = read_plan(config, options)
     with show_progress() as progress:
-        results = (
-            run_speed(plan, load, out, progress)
-            if speed
-            else run_bench(plan, load, out, progress, ray=ray, workers=workers)
-        )
+        results = run_bench(plan, partial(_load, model), out, progress, speed=speed, ray=ray, workers=workers)
+    # The rows of each single rendering are left to the report.
+    shown = results | {"rows": [row for row in results["rows"] if row["pooled"]]}
     for name, columns in _SUMMARIES.items():
-        if rows := [row for row in results[name] if name != "rows" or "roc" in row]:
-            _print_table(rows, columns[name == "rows" and len(plan.detectors) < 2 :])
+        if shown[name]:
+            _print_table(shown[name], ("detector",) * (len(plan.detectors) > 1) + columns)
     print(printable(f"Wrote {out / 'report.html'} and {out / 'results.json'}"))
 
 
@@ -93,12 +104,9 @@ def _load(model: DetectorOptions, name: str | None) -> "Detector":
 
 
 def _print_table(rows: list[dict[str, Any]], columns: tuple[str, ...]) -> None:
-    def text(row: dict[str, Any], key: str) -> str:
-        if rate := row.get("counts", {}).get(key):
-            return f"{row[key]:.1%} of {rate['total']}"
-        return "-" if row.get(key) is None else f"{row[key]:.2f}" if isinstance(row[key], float) else str(row[key])
+    from patchcanary.bench.exports import cell_text
 
     table, console = Table(*(key.replace("_", " ").capitalize() for key in columns), box=None), Console()
     for row in rows:
-        table.add_row(*(Text(printable(text(row, key))) for key in columns))
+        table.add_row(*(Text(printable(cell_text(row, key))) for key in columns))
     (console if console.is_terminal else Console(width=200)).print(table)

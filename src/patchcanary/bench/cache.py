@@ -1,0 +1,80 @@
+"""Keeping results between runs. One is reused only under a key that holds all that it depends on, the code too."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import cache
+from importlib.metadata import distributions
+from pathlib import Path
+from typing import Any, Literal
+
+from patchcanary.core.files import write_atomically
+from patchcanary.detectors.base import Detector
+from patchcanary.guard.fingerprint import identity
+from patchcanary.training.workspace import digest
+
+PACKAGE = Path(__file__).parents[1]
+
+DETECTING = "ops", "core", "detectors", "evaluation/protocol.py", "training/victims.py"
+"""The code that tells whether a victim is hidden in given pixels."""
+ATTACKING = (*DETECTING, "media", "training", "attacks", "assets/patches", "bench/clips.py", "bench/per_image.py")
+"""The code that makes a patch or a clip. The guard is no part of it, so that a new guard does not remake them."""
+EVERYTHING = (".",)
+
+Shelf = Literal["cases", "judgements"]
+
+
+@cache
+def code_key(parts: tuple[str, ...]) -> str:
+    """A hash of these files and folders of the package, and of the version of every installed library."""
+    libraries = sorted({f"{it.name} {it.version}" for it in distributions()})
+    return digest((libraries, files_key(PACKAGE / part for part in parts)))
+
+
+def files_key(paths: Iterable[Path]) -> str:
+    """A hash of the content of these files, and of all in these folders."""
+    hashes = []
+    for path in paths:
+        for file in [path] if path.is_file() else sorted(path.rglob("*")):
+            if file.is_file() and "__pycache__" not in file.parts:
+                with file.open("rb") as content:
+                    hashes.append(hashlib.file_digest(content, "sha256").hexdigest())
+    return digest(hashes)
+
+
+def detector_key(detector: Detector, name: str | None) -> str:
+    """A hash of a detector's answers and settings, and of its files if `name` is a path."""
+    files = files_key([Path(name)] if name else [])
+    return digest((identity(detector), files, detector.runtime, detector.half, detector.device))
+
+
+class PhotoCache:
+    """One photo's results. What the attacks did lies apart from what the defences made of it."""
+
+    def __init__(self, folder: Path, photo_key: str) -> None:
+        self._paths: dict[Shelf, Path] = {it: folder / it / f"{photo_key}.json" for it in ("cases", "judgements")}
+        self._stored = {shelf: json.loads(it.read_bytes()) if it.exists() else {} for shelf, it in self._paths.items()}
+        self._new: dict[Shelf, dict[str, Any]] = {shelf: {} for shelf in self._paths}
+        self._reused: set[tuple[Shelf, str]] = set()
+
+    def get(self, shelf: Shelf, key: object, work: Callable[[], Any]) -> Any:
+        """The JSON value that is kept under `key`, or else what `work` gives."""
+        name = digest(key)
+        if name in self._stored[shelf]:
+            self._reused.add((shelf, name))
+            return self._stored[shelf][name]
+        if name not in self._new[shelf]:
+            self._new[shelf][name] = work()
+        return self._new[shelf][name]
+
+    @property
+    def reused(self) -> Counter[str]:
+        """How many values on each shelf came from an earlier run."""
+        return Counter(shelf for shelf, _ in self._reused)
+
+    def save(self) -> None:
+        """Write what is new."""
+        for shelf, new in self._new.items():
+            if new:
+                write_atomically(self._paths[shelf], json.dumps(self._stored[shelf] | new).encode())

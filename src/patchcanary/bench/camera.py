@@ -1,0 +1,141 @@
+"""`bench --camera`: attacked walkers, false incidents and speed, by the camera protocol."""
+
+import json
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from patchcanary.attacks.clips import CONDITIONS, REAL_CONDITIONS
+from patchcanary.bench.cache import ATTACKING, code_key, detector_key, files_key
+from patchcanary.bench.clips import Attempt, ClipIndex, ClipMaker
+from patchcanary.bench.material import read_cutouts, read_patches, video_files
+from patchcanary.bench.plan import BenchPlan, Load
+from patchcanary.bench.preparing import Preparation
+from patchcanary.bench.results import Row, rate_columns, require_own_folder, write_results
+from patchcanary.core.errors import PatchcanaryError
+from patchcanary.core.files import write_atomically
+from patchcanary.core.progress import Progress, no_progress
+from patchcanary.evaluation.camera import FPS, ClipResult, most_per_hour, play, play_attacked, time_monitor
+from patchcanary.evaluation.measures import rate_by_photo
+from patchcanary.guard.fingerprint import identity
+from patchcanary.guard.guard import Guard
+from patchcanary.media.clips import decode_h264, timed_frames
+from patchcanary.training.workspace import digest
+
+Played = tuple[str, Attempt, ClipResult | None]
+"""A clip's file, how it was made, and what the monitor did if it counts."""
+
+log = logging.getLogger(__name__)
+
+
+def run_camera(plan: BenchPlan, load: Load, out: Path, progress: Progress = no_progress) -> dict[str, Any]:
+    """Play attacked clips and clean footage to a `Monitor`, and write the tables `walkers` and `incidents`."""
+    if not (plan.test or plan.clips or plan.clean):
+        raise PatchcanaryError("there is nothing to play: give videos with --test or --clean, or give --clips")
+    if plan.test and not plan.patches:
+        raise PatchcanaryError("there is no attack to measure: give --patch, or give the videos as --clean")
+    require_own_folder(out, "camera")
+    tables: dict[str, list[Row]] = {"walkers": [], "incidents": []}
+    lines = []
+    for name in plan.detector_names:
+        guard = Preparation.of(plan, load(name), name, out, progress).chosen_guard()
+        folders = [*map(Path, plan.clips), *_made_clips(plan, guard, name, out, progress)]
+        played = [it for folder in folders for it in _play_clips(guard, folder, progress)]
+        own = {"detector": guard.detector.name}
+        tables["walkers"] += [own | row for row in _walker_rows(played)]
+        lines += [own | {"clip": file, "patch": it.patch} | result.model_dump() for file, it, result in played if result]
+        for footage in plan.clean:
+            row, incidents = _false_incidents(guard, footage, progress)
+            tables["incidents"].append(own | row)
+            lines += [own | it for it in incidents]
+    results = write_results(out, "camera", {"plan": plan.model_dump()}, tables)
+    write_atomically(out / "records.jsonl", "".join(json.dumps(line) + "\n" for line in lines).encode())
+    return results
+
+
+def run_camera_speed(plan: BenchPlan, load: Load, out: Path, progress: Progress = no_progress) -> dict[str, Any]:
+    """Time `Monitor.update` against a hand-written loop, on every frame of each `test` video or folder of them."""
+    if not plan.test:
+        raise PatchcanaryError("there is nothing to time: give videos with --test")
+    require_own_folder(out, "speed")
+    rows = []
+    for name in plan.detector_names:
+        guard = Preparation.of(plan, load(name), name, out, progress).chosen_guard()
+        for number, footage in enumerate(plan.test):
+            progress("Timing", number / len(plan.test))
+            timings = [time_monitor(guard, timed_frames(video)) for video in video_files([footage])]
+            count = sum(it.frames for it in timings)
+            bare, monitored = sum(it.bare for it in timings), sum(it.monitored for it in timings)
+            row = {"detector": guard.detector.name, "runtime": guard.detector.runtime, "frames": footage}
+            costs = {"bare_ms": 1000 * bare / count, "guarded_ms": 1000 * monitored / count, "ratio": monitored / bare}
+            rows.append(row | {"count": count, "batch": 1} | costs)
+    return write_results(out, "speed", {"plan": plan.model_dump()}, {"speed": rows})
+
+
+def _made_clips(plan: BenchPlan, guard: Guard, name: str | None, out: Path, progress: Progress) -> list[Path]:
+    """The folder of the clips that are made from the `test` videos, if there are any."""
+    if not plan.test:
+        return []
+    possible = CONDITIONS if plan.cutouts else REAL_CONDITIONS
+    if impossible := [it for it in plan.conditions if it not in possible]:
+        advice = f"choose from {', '.join(possible)}" + ", or give --cutouts" * (not plan.cutouts)
+        raise PatchcanaryError(f"these walkers have no condition {impossible[0]!r}: {advice}")
+    conditions = [it for it in possible if it in plan.conditions or not plan.conditions]
+    videos, (patches, _), cutouts = video_files(plan.test), read_patches(plan.patches), read_cutouts(plan.cutouts)
+    inputs = files_key(videos), patches, cutouts, conditions, list(guard.protected), plan.max_clips, plan.seed
+    folder = out / "clips" / digest((code_key(ATTACKING), detector_key(guard.detector, name), inputs))
+    log.info("Reusing the clips in %s" if folder.exists() else "Making clips in %s", folder)
+    maker = ClipMaker(folder, guard.detector, guard.protected, patches, cutouts, conditions, plan.seed)
+    maker.make(digest(identity(guard.detector)), videos, plan.max_clips, progress)
+    return [folder]
+
+
+def _play_clips(guard: Guard, folder: Path, progress: Progress) -> Iterator[Played]:
+    index = ClipIndex.read(folder)
+    if index.detector != digest(identity(guard.detector)):
+        raise PatchcanaryError(f"the clips in {folder} hide from another detector, size or confidence: make them again")
+    for number, (name, attempt) in enumerate(index.attempts.items()):
+        progress("Playing clips", number / len(index.attempts))
+        file = folder / f"{name}.mp4"
+        result = play_attacked(guard, decode_h264(file.read_bytes()), attempt.truth) if attempt.truth else None
+        yield str(file), attempt, result
+
+
+def _walker_rows(played: Sequence[Played]) -> Iterator[Row]:
+    """One for each kind of walker in each condition, and one for them all."""
+    groups: dict[tuple[str, str], list[Played]] = {}
+    for it in sorted(played, key=lambda it: (it[1].walker, CONDITIONS.index(it[1].condition))):
+        groups.setdefault((it[1].walker, it[1].condition), []).append(it)
+    if len(groups) > 1:
+        groups["all", "all"] = list(played)
+    for (walker, condition), group in groups.items():
+        results = [(attempt.scene, result) for _, attempt, result in group if result]
+        rates = {
+            "attack_success": rate_by_photo((it.scene, it.outcome == "hidden") for _, it, _ in group),
+            "occluded": rate_by_photo((it.scene, it.outcome == "occluded") for _, it, _ in group),
+            "caught": rate_by_photo((scene, it.caught) for scene, it in results),
+            "one_incident": rate_by_photo((scene, len(it.on_walker) == 1) for scene, it in results),
+        }
+        delays = [it.delay for _, it in results if it.delay is not None]
+        causes = Counter(it.on_walker[0].cause for _, it in results if it.caught)
+        yield {"walker": walker, "condition": condition} | rate_columns(rates) | {
+            "median_delay": median(delays) if delays else None,
+            "longest_delay": max(delays, default=None),
+            "incidents_elsewhere": sum(len(it.elsewhere) for _, it in results),
+            "causes": ", ".join(f"{cause} {count}" for cause, count in causes.most_common()),
+        }
+
+
+def _false_incidents(guard: Guard, footage: str, progress: Progress) -> tuple[Row, list[dict[str, Any]]]:
+    """The row of one video or folder of them, and each incident. Every video starts a new camera."""
+    videos, seconds, incidents = video_files([footage]), 0.0, []
+    for number, video in enumerate(videos):
+        progress("Playing clean footage", number / len(videos))
+        playback = play(guard, timed_frames(video, FPS))
+        seconds += playback.seconds + 1 / FPS
+        incidents += [{"clean": str(video)} | it.model_dump() for it in playback.incidents]
+    row = {"footage": footage, "videos": len(videos), "minutes": seconds / 60, "false_incidents": len(incidents)}
+    return row | {"most_per_hour": most_per_hour(len(incidents), seconds)}, incidents
