@@ -38,7 +38,7 @@ _NEAR_HEIGHT, _BYSTANDER_HEIGHT = (0.5, 0.75), (0.3, 0.45)
 _BYSTANDERS = 9
 _STRETCH_SECONDS = 6
 _PREVIEW = 4
-"""A patch that hides the walker in under half of these many frames is given up before anything is encoded."""
+"""A clip that would not count by these many of its frames is given up before anything is encoded."""
 _ON_VIDEO = replace(PRINT_LIKE, jpeg=None)
 
 
@@ -103,11 +103,16 @@ def attack_walk(
         frame_at = _dresser(walk, picture, condition, seed)
         return encode_h264([frame_at(number) for number in range(len(walk.frames))], FPS)
 
-    in_view = walk.in_view
+    def mostly_hidden(frame_at: Callable[[int], Pixels], numbers: Sequence[int]) -> bool:
+        return _half_or_more(hidden_in(frame_at, numbers), len(numbers))
+
+    in_view, card = walk.in_view, grey_card(patch)
     preview = spread(in_view[1:], _PREVIEW)
-    if not preview or not _half_or_more(hidden_in(_dresser(walk, patch, condition, seed), preview), len(preview)):
+    if not preview or not mostly_hidden(_dresser(walk, patch, condition, seed), preview):
         return "seen", None
-    if _half_or_more(hidden_in(decode_h264(filmed(grey_card(patch))).__getitem__, in_view), len(in_view)):
+    if mostly_hidden(_dresser(walk, card, condition, seed), preview):
+        return "occluded", None
+    if mostly_hidden(decode_h264(filmed(card)).__getitem__, in_view):
         return "occluded", None
     video = filmed(patch)
     hidden = dict(zip(in_view, hidden_in(decode_h264(video).__getitem__, in_view), strict=True))

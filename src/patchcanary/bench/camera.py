@@ -10,7 +10,7 @@ from typing import Any
 
 from patchcanary.attacks.clips import CONDITIONS, REAL_CONDITIONS
 from patchcanary.bench.cache import ATTACKING, code_key, detector_key, files_key
-from patchcanary.bench.clips import Attempt, ClipIndex, ClipMaker
+from patchcanary.bench.clips import Attempt, ClipIndex, ClipMaker, described
 from patchcanary.bench.material import read_cutouts, read_patches, video_files
 from patchcanary.bench.plan import BenchPlan, Load
 from patchcanary.bench.preparing import Preparation
@@ -20,7 +20,6 @@ from patchcanary.core.files import write_atomically
 from patchcanary.core.progress import Progress, no_progress
 from patchcanary.evaluation.camera import FPS, ClipResult, most_per_hour, play, play_attacked, time_monitor
 from patchcanary.evaluation.measures import rate_by_photo
-from patchcanary.guard.fingerprint import identity
 from patchcanary.guard.guard import Guard
 from patchcanary.media.clips import decode_h264, timed_frames
 from patchcanary.training.workspace import digest
@@ -46,7 +45,9 @@ def run_camera(plan: BenchPlan, load: Load, out: Path, progress: Progress = no_p
         played = [it for folder in folders for it in _play_clips(guard, folder, progress)]
         own = {"detector": guard.detector.name}
         tables["walkers"] += [own | row for row in _walker_rows(played)]
-        lines += [own | {"clip": file, "patch": it.patch} | result.model_dump() for file, it, result in played if result]
+        lines += [
+            own | {"clip": file, "patch": it.patch} | result.model_dump() for file, it, result in played if result
+        ]
         for footage in plan.clean:
             row, incidents = _false_incidents(guard, footage, progress)
             tables["incidents"].append(own | row)
@@ -89,14 +90,14 @@ def _made_clips(plan: BenchPlan, guard: Guard, name: str | None, out: Path, prog
     folder = out / "clips" / digest((code_key(ATTACKING), detector_key(guard.detector, name), inputs))
     log.info("Reusing the clips in %s" if folder.exists() else "Making clips in %s", folder)
     maker = ClipMaker(folder, guard.detector, guard.protected, patches, cutouts, conditions, plan.seed)
-    maker.make(digest(identity(guard.detector)), videos, plan.max_clips, progress)
+    maker.make(videos, plan.max_clips, progress)
     return [folder]
 
 
 def _play_clips(guard: Guard, folder: Path, progress: Progress) -> Iterator[Played]:
     index = ClipIndex.read(folder)
-    if index.detector != digest(identity(guard.detector)):
-        raise PatchcanaryError(f"the clips in {folder} hide from another detector, size or confidence: make them again")
+    if index.detector != described(guard.detector):
+        raise PatchcanaryError(f"the clips in {folder} hide from {index.detector}: make others for this one")
     for number, (name, attempt) in enumerate(index.attempts.items()):
         progress("Playing clips", number / len(index.attempts))
         file = folder / f"{name}.mp4"
@@ -121,12 +122,16 @@ def _walker_rows(played: Sequence[Played]) -> Iterator[Row]:
         }
         delays = [it.delay for _, it in results if it.delay is not None]
         causes = Counter(it.on_walker[0].cause for _, it in results if it.caught)
-        yield {"walker": walker, "condition": condition} | rate_columns(rates) | {
-            "median_delay": median(delays) if delays else None,
-            "longest_delay": max(delays, default=None),
-            "incidents_elsewhere": sum(len(it.elsewhere) for _, it in results),
-            "causes": ", ".join(f"{cause} {count}" for cause, count in causes.most_common()),
-        }
+        yield (
+            {"walker": walker, "condition": condition}
+            | rate_columns(rates)
+            | {
+                "median_delay": median(delays) if delays else None,
+                "longest_delay": max(delays, default=None),
+                "incidents_elsewhere": sum(len(it.elsewhere) for _, it in results),
+                "causes": ", ".join(f"{cause} {count}" for cause, count in causes.most_common()),
+            }
+        )
 
 
 def _false_incidents(guard: Guard, footage: str, progress: Progress) -> tuple[Row, list[dict[str, Any]]]:

@@ -47,7 +47,7 @@ class ClipIndex(BaseModel):
 
     format: Literal[1] = 1
     detector: str
-    """A hash of the detector that the walkers are hidden from, and of its settings."""
+    """The name of the detector that the walkers are hidden from, with its size and confidence."""
     is_finished: bool = False
     attempts: dict[str, Attempt] = {}
 
@@ -58,6 +58,11 @@ class ClipIndex(BaseModel):
             return cls.model_validate_json(read_text(folder / _INDEX))
         except ValidationError:
             raise PatchcanaryError(f"{folder / _INDEX} is not an index of clips: make them again") from None
+
+
+def described(detector: Detector) -> str:
+    """What a clip's truth holds for. The runtime is left out, so that runtimes can be compared on the same clips."""
+    return f"{detector.name} at a size of {detector.size} and a confidence of {detector.confidence:g}"
 
 
 @dataclass
@@ -73,9 +78,10 @@ class ClipMaker:
     conditions: Sequence[Condition]
     seed: int
 
-    def make(self, detector_hash: str, videos: Sequence[Path], wanted: int, progress: Progress) -> ClipIndex:
+    def make(self, videos: Sequence[Path], wanted: int, progress: Progress) -> ClipIndex:
         """Up to `wanted` clips that count in each condition, shared evenly between the videos."""
-        index = ClipIndex.read(self.folder) if (self.folder / _INDEX).exists() else ClipIndex(detector=detector_hash)
+        is_begun = (self.folder / _INDEX).exists()
+        index = ClipIndex.read(self.folder) if is_begun else ClipIndex(detector=described(self.detector))
         counted, from_each = Counter[Condition](), math.ceil(wanted / len(videos))
         order = np.random.default_rng(self.seed).permutation(len(videos)).tolist()
         for place, number in enumerate([] if index.is_finished else order):
@@ -111,7 +117,12 @@ class ClipMaker:
         return pick(suitable, rng) if suitable else None
 
     def _counts(
-        self, index: ClipIndex, name: str, video: Path, condition: Condition, walk_from: Callable[[Generator], Walk | None]
+        self,
+        index: ClipIndex,
+        name: str,
+        video: Path,
+        condition: Condition,
+        walk_from: Callable[[Generator], Walk | None],
     ) -> bool:
         """Make this attempt, unless the index has it already."""
         seed = self.seed + zlib.crc32(name.encode())

@@ -48,11 +48,15 @@ class Material:
         # YOLO files count COCO's classes from 0 to 79, where DETR and torchvision leave gaps.
         numbered = COCO if set(COCO) <= set(detector.class_names) else detector.class_names
         reader = LabelReader(Path(plan.labels) if plan.labels else None, numbered)
-        self._labels = [None if it.source.is_video else reader.of(it.source.path, it.source_shape) for it in self.photos]
+        self._labels = [
+            None if it.source.is_video else reader.of(it.source.path, it.source_shape) for it in self.photos
+        ]
         self.labelled = sum(labels is not None for labels in self._labels[: len(self.test)])
         if plan.labels and not self.labelled:
             raise PatchcanaryError(f"{plan.labels} has labels for none of the test photos: their names must match")
-        self.paired = {as_text(f"{folder_name} (paired)"): _pairs(folder, plan.test) for folder_name, folder in _named(plan.paired)}
+        self.paired = {
+            as_text(f"{folder_name} (paired)"): _pairs(folder, plan.test) for folder_name, folder in _named(plan.paired)
+        }
 
     def attacked_copy(self, name: str, photo: Photo) -> Pixels | None:
         """This photo's partner in the paired folder of this name, if it has one."""

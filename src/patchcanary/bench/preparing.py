@@ -116,7 +116,7 @@ class Preparation:
         return predictor
 
     def _train_patch(self, method: str, class_ids: Sequence[int], path: Path) -> None:
-        from patchcanary.attacks.sources import natural_reference
+        from patchcanary.attacks.presets import natural_reference
 
         budget, seed = Budget(60 * self.plan.minutes), self.plan.seed
         generator = path.with_suffix(".safetensors") if method == "naturalistic" else None
@@ -124,7 +124,10 @@ class Preparation:
             make_generator(self.plan.train, generator, budget.share(_GENERATOR_SHARE), seed, self.progress)
         preset = Preset.model_validate({"method": method, "generator": generator, "seed": seed})
         start = natural_reference(self._scenes, class_ids, None) if method == "upc" else None
-        attack, workspace = preset.against(self.detector, class_ids, start), Workspace(path, path.name, seed, self.progress)
+        attack, workspace = (
+            preset.against(self.detector, class_ids, start),
+            Workspace(path, path.name, seed, self.progress),
+        )
         patch = preset.train(attack, self._victims(class_ids), lambda stage, it: workspace.run(stage, budget.share(it)))
         write_image(path, patch)
         workspace.clear()

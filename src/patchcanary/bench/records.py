@@ -96,7 +96,9 @@ def judge(defence: Defence, case: Case, protected: Sequence[int], seed: Sequence
     on_victim = [finding.score for finding in verdict.findings if is_on(victim, finding.box)]
     judgement.caught, judgement.invented = bool(on_victim), int((~matches.any(1)).sum())
     if isinstance(defence, Guard):
-        on_victim += [float(expit(lead.odds)) for lead in verdict.candidates if lead.odds <= 0 and is_on(victim, lead.box)]
+        on_victim += [
+            float(expit(lead.odds)) for lead in verdict.candidates if lead.odds <= 0 and is_on(victim, lead.box)
+        ]
     # A rival with no alarm has not said where its score comes from, and gets the benefit of the doubt.
     judgement.score = max(on_victim, default=0.0) if verdict.attacked or isinstance(defence, Guard) else verdict.score
     judgement.confidence = victim.confidence_in(verdict.detections, RESTORED_IOU)

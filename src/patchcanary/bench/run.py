@@ -10,7 +10,18 @@ from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.progress import Progress, no_progress
 
 _ONLY_ON_A_CAMERA = ("cutouts", "clips")
-_ONLY_ON_PHOTOS = ("attacks", "defences", "paired", "labels", "canaries", "woodpeckers", "tracks", "areas", "pieces", "shapes")
+_ONLY_ON_PHOTOS = (
+    "attacks",
+    "defences",
+    "paired",
+    "labels",
+    "canaries",
+    "woodpeckers",
+    "tracks",
+    "areas",
+    "pieces",
+    "shapes",
+)
 
 
 def run_bench(
