@@ -88,7 +88,8 @@ def exposure(logits: Tensor, masks: Tensor) -> Tensor:
 
 def export_graph(path: Path) -> None:
     """Write the graph of `SEGMENTER_GRAPH`: uint8 (B, H, W, 3) images and the weights in, probability out."""
-    network = SegmenterNetwork().eval()
+    # With trained weights, since the exporter merges inputs whose values are equal.
+    network = SegmenterNetwork.from_weights(SegmenterWeights.load())
     torch.onnx.export(
         _OnPixels(network).eval(),
         (torch.zeros(1, STRIDE, STRIDE, 3, dtype=torch.uint8),),
