@@ -191,7 +191,8 @@ def test_train_segmenter_trains_on_from_a_file_with_clothes_masks(run, tiny_onnx
     start, out = tmp_path / "start.safetensors", tmp_path / "new.safetensors"
     network.to_weights().save(start)
     options = ["--start", start, "--clothes", tmp_path, "--minutes", 0.005, "--sparring", 1, "--window", 64]
-    assert run("train-segmenter", tiny_folder / "photos", *tiny_onnx, *options, "--out", out)[0] == 0
+    status, _, errors = run("train-segmenter", tiny_folder / "photos", *tiny_onnx, *options, "--out", out)
+    assert status == 0, errors
     pixels = to_pixels(torch.full((3, 64, 64), 0.5))
     before, after = (Segmenter(SegmenterWeights.load(it)).on_windows([pixels])[0] for it in (start, out))
     assert 0 < np.abs(before - after).mean() < 0.1

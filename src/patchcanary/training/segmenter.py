@@ -90,11 +90,14 @@ def export_graph(path: Path) -> None:
     """Write the graph of `SEGMENTER_GRAPH`: uint8 (B, H, W, 3) images and the weights in, probability out."""
     # With trained weights, since the exporter merges inputs whose values are equal.
     network = SegmenterNetwork.from_weights(SegmenterWeights.load())
+    # Inputs are named by their place in the state, where batch norm's counters have one too.
+    stored = iter(network._stored_tensors())
+    names = [next(stored) if tensor.is_floating_point() else name for name, tensor in network.state_dict().items()]
     torch.onnx.export(
         _OnPixels(network).eval(),
         (torch.zeros(1, STRIDE, STRIDE, 3, dtype=torch.uint8),),
         path,
-        input_names=["images", *network._stored_tensors()],
+        input_names=["images", *names],
         output_names=["probability"],
         dynamic_axes={
             "images": {0: "batch", 1: "height", 2: "width"},
