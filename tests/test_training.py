@@ -11,10 +11,11 @@ from patchcanary.attacks.rendering import MONOCHROME, PRINT_LIKE
 from patchcanary.attacks.shipped import shipped_patches
 from patchcanary.fitting.adversarial import AdversarialPatches
 from patchcanary.fitting.batches import SegmenterBatches
-from patchcanary.fitting.dressing import Clothed, wear_garment
+from patchcanary.fitting.dressing import Clothed, clothed_in, wear_garment
 from patchcanary.fitting.segmenter import SegmenterTraining, evade, miss_loss, train_segmenter
 from patchcanary.fitting.textures import Textures, training_patches
 from patchcanary.media.images import write_image
+from patchcanary.media.photos import load_photos
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import resize
 from patchcanary.repair.regions import MaskSettings, find_regions
@@ -24,7 +25,8 @@ from patchcanary.training.augmentation import photograph
 from patchcanary.training.loop import Budget, Run, optimise
 from patchcanary.training.picture import LearnedPicture
 from patchcanary.training.segmenter import SegmenterNetwork, export_graph, exposure
-from patchcanary.training.tensors import seeded, to_pixels, to_tensor
+from patchcanary.training.tensors import seeded, to_tensor
+from patchcanary.training.victims import look_at, victims_of
 
 
 def test_a_killed_run_resumes_to_the_same_result(tmp_path, monkeypatch):
@@ -183,16 +185,23 @@ def test_the_shipped_segmenter_outlines_a_patch_that_it_never_saw(portrait, boxe
     assert geometry.iou(boxes, found).max(1, initial=0).min() > 0.5
 
 
-def test_train_segmenter_trains_on_from_a_file_with_clothes_masks(run, tiny_onnx, tiny_folder, network, tmp_path):
-    for seed in range(60):
-        mask, (x1, y1, x2, y2) = np.zeros((*drawn.SHAPE, 3), np.uint8), drawn.photo(seed)[1].astype(int)
-        mask[y1 + 25 : y2 - 10, x1 + 5 : x2 - 5] = 255
-        write_image(tmp_path / f"{seed:02}.png", mask)
+def test_a_clothes_mask_goes_to_the_person_who_wears_it(tiny, tiny_folder, tmp_path):
+    photos = load_photos([tiny_folder / "photos" / f"0{seed}.png" for seed in range(3)], tiny.resize)
+    x1, y1, x2, y2 = drawn.photo(1)[1].astype(int)
+    mask = np.zeros((*drawn.SHAPE, 3), np.uint8)
+    mask[y1 : y1 + 25, x1:x2], mask[y1 + 25 : y2 - 20, x1 + 8 : x2 - 8] = 128, 255
+    write_image(tmp_path / "01.png", mask.repeat(2, 0).repeat(2, 1))
+    scenes = look_at(photos, tiny)
+    [clothed] = clothed_in(photos, scenes, tmp_path, victims_of(scenes, [0]))
+    assert clothed.scene is scenes[1]
+    assert (clothed.clothes == (mask[..., 0] == 255)).all()
+
+
+def test_train_segmenter_trains_on_from_a_file(run, tiny_onnx, tiny_folder, network, tmp_path):
     start, out = tmp_path / "start.safetensors", tmp_path / "new.safetensors"
     network.to_weights().save(start)
-    options = ["--start", start, "--clothes", tmp_path, "--minutes", 0.005, "--sparring", 1, "--window", 64]
-    status, _, errors = run("train-segmenter", tiny_folder / "photos", *tiny_onnx, *options, "--out", out)
-    assert status == 0, errors
-    pixels = to_pixels(torch.full((3, 64, 64), 0.5))
+    options = ["--start", start, "--minutes", 0.005, "--sparring", 1, "--window", 64, "--out", out]
+    assert run("train-segmenter", tiny_folder / "photos" / "0*.png", *tiny_onnx, *options)[0] == 0
+    pixels = drawn.photo(0)[0]
     before, after = (Segmenter(SegmenterWeights.load(it)).on_windows([pixels])[0] for it in (start, out))
     assert 0 < np.abs(before - after).mean() < 0.1
