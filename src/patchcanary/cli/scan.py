@@ -151,8 +151,6 @@ def _what_happened(line: Line) -> str:
         remarks.append(f"{what} hidden from the detector (score {line['score']:.2f}, by {checks})")
     if line["missed"]:
         remarks.append(f"the detector missed {_objects(line['missed'])}")
-    if line["suspects_skipped"]:
-        remarks.append(f"{counted(line['suspects_skipped'], 'suspect')} not examined")
     return "; ".join(remarks)
 
 

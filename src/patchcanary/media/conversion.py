@@ -22,7 +22,7 @@ def upright(frame: av.VideoFrame, sample_aspect: Fraction | None = None) -> Pixe
     `sample_aspect` is a stored pixel's width over its height. The squeezed side is stretched, so that no detail is
     lost. Raises `BadImageError` if the colours cannot be converted or the picture is too large.
     """
-    aspect = sample_aspect or Fraction(1)
+    aspect = float(sample_aspect or 1)
     width = round(frame.width * max(aspect, 1))
     height = round(frame.height / min(aspect, 1))
     check_size(height, width)

@@ -13,7 +13,7 @@ from patchcanary.core.files import read_text
 _USUAL_YAML = ("data.yaml", "dataset.yaml", "data.yml", "dataset.yml")
 # As LabelImg, Label Studio, Darknet, CVAT and Roboflow export them.
 _LISTS = ("classes.txt", "labels.txt", "names.txt", "*.names", "*.labels")
-_NAMES_KEY = re.compile(rb"""(^|[{,\xbf])\s*["']?names["']?\s*:""", re.MULTILINE)
+_NAMES_KEY = re.compile(r"""(^|[{,]\s*)["']?names["']?\s*:""", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,8 @@ def find_data_set(labels: Path) -> YoloDataSet | None:
 
 
 def _has_names(path: Path) -> bool:
-    # Without its zero bytes, so that a UTF-16 file is found too, and then refused with the reason.
-    return _NAMES_KEY.search(path.read_bytes().replace(b"\0", b"").lstrip(b"\xfe\xff")) is not None
+    """Judged without parsing, so that a data set's broken file is refused and an unrelated one is passed over."""
+    return _NAMES_KEY.search(path.read_text(encoding="ascii", errors="ignore").replace("\0", "")) is not None
 
 
 def _read_yaml(path: Path) -> YoloDataSet:
@@ -64,5 +64,5 @@ def _read_list(path: Path) -> YoloDataSet:
     numbered = [re.fullmatch(rf"{index}[\s:]+(.+)", line) for index, line in enumerate(lines)]
     names = [match[1] for match in numbered if match] if all(numbered) else lines
     if not names or not all(names):
-        raise PatchcanaryError(f"{path} has an empty line, which makes the classes' numbers unclear: take it out")
+        raise PatchcanaryError(f"{path} is empty or has an empty line: give one class name on each line")
     return YoloDataSet(tuple(names))

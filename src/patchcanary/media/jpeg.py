@@ -52,7 +52,8 @@ def holds_motion_jpeg(path: Path) -> bool:
 
 def _read_header(content: bytes) -> tuple[list[bytes], int]:
     """The segments before the compressed data, and where that starts."""
-    segments, position = [], 2
+    segments: list[bytes] = []
+    position = 2
     while match := _SEGMENT.search(content, position):
         if match[1][0] == _START_OF_SCAN:
             return segments, match.start()

@@ -137,7 +137,7 @@ def _steady_step(ticks: Sequence[int]) -> float | None:
 def _check_length(container: InputContainer, stream: av.VideoStream, packet_count: int, reached: float) -> None:
     """Raise if the packets ended, at `reached` seconds, before the end that the file's header promises."""
     # These formats state no length. FFmpeg guesses one from the bit rate, or from timestamps that may wrap or restart.
-    if container.format.flags & (Flags.ts_discont.value | Flags.no_timestamps.value):
+    if Flags(container.format.flags) & (Flags.ts_discont | Flags.no_timestamps):
         return
     if stream.frames and stream.average_rate:
         promised = _promised_end(stream) if packet_count < stream.frames else 0.0
