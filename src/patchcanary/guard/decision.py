@@ -103,6 +103,6 @@ def _patches_of(evidence: Evidence) -> list[Region]:
     if not evidence.suspect.has_mask:
         return [patch] if max(evidence.values(REPAIR)) > evidence.own_score() + settings.causes.clear_gain else []
     least = max(patch.probability - settings.masks.same_attack, settings.masks.sure)
-    others = [it for it in frame.masks if it is not patch and it.probability > least]
+    others = [it for it in frame.masks_beside(patch) if it.probability > least]
     inside = geometry.ioa(geometry.stack(it.box for it in others), evidence.box[None])[:, 0]
     return [patch, *(it for it, share in zip(others, inside, strict=True) if share >= settings.overlaps.part)]

@@ -44,7 +44,13 @@ class Evidence:
 
     def sighting(self) -> Detections:
         """The one object that the experiments agree on, with its best score; or none."""
-        return agreed_sighting(self.outcomes, self.frame.settings.overlaps.voters)
+        settings = self.frame.settings
+        of_body = agreed_sighting([it for it in self.outcomes if it.kind != HEAD], settings.overlaps.voters)
+        if len(of_body):
+            return of_body
+        # A look at the head gives no outline of its own, so it counts only where nothing else does, and if it is sure.
+        sure = [it for it in self.outcomes if it.kind == HEAD and it.value > settings.looks.missed_score]
+        return agreed_sighting(sure, settings.overlaps.voters)
 
     @property
     def box(self) -> Floats:

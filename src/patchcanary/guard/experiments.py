@@ -60,14 +60,17 @@ def look(frame: Frame, suspect: Suspect, change: Change) -> Experiment:
 
 
 def head(frame: Frame, suspect: Suspect) -> Experiment:
-    """Is the top of an undetected object seen, with all below it left out? That tells nothing of its outline."""
+    """Is the top of an undetected object seen, with all below it left out? Its outline stays the suspect's."""
     window, overlaps = head_window(suspect.box, frame.settings.looks, frame.rng), frame.settings.overlaps
 
     def read(answer: Predictions) -> Outcome:
         found = protected_objects(frame, window, answer, frame.settings.looks.faintest)
         on_suspect = geometry.ioa(found.boxes, suspect.box[None])[:, 0] >= overlaps.worn
-        scores = found.scores[on_suspect & ~frame.is_detected(found.boxes)]
-        return Outcome(HEAD, float(scores.max(initial=0)), suspect.patch.box)
+        found = found.where(on_suspect & ~frame.is_detected(found.boxes))
+        if not len(found):
+            return Outcome(HEAD, 0.0, suspect.patch.box)
+        best = found.where([found.scores.argmax()]).with_boxes(suspect.box[None])
+        return Outcome(HEAD, float(best.scores[0]), suspect.patch.box, best)
 
     return Experiment(frame.scene.cut(window), read)
 
@@ -80,7 +83,7 @@ def control(frame: Frame, suspect: Suspect, window: Window) -> Experiment:
 def repair(frame: Frame, suspect: Suspect, window: Window, filler: Filler, confidence: float) -> Experiment:
     """Is it seen once the patch is filled? Sure masks beside it are filled too: a wearer may have two patches."""
     image = frame.scene.cut(window)
-    others = [it for it in frame.masks if it.probability > frame.settings.masks.sure and it is not suspect.patch]
+    others = [it for it in frame.masks_beside(suspect.patch) if it.probability > frame.settings.masks.sure]
     near = geometry.ioa(geometry.stack(it.box for it in others), suspect.box[None])[:, 0] > 0
     for region in [*(it for it, is_near in zip(others, near, strict=True) if is_near), suspect.patch]:
         image = filler(image, region.seen_in(window))

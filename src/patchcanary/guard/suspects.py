@@ -75,6 +75,10 @@ class Frame:
         regions = find_regions(self.patch_map, self.scene.shape, self.settings.masks)
         return [it for it in regions if geometry.sizes(it.box).min() >= self.settings.suspects.smallest_mask]
 
+    def masks_beside(self, patch: Region) -> list[Region]:
+        """The masks other than the one that this patch is, or was cut from."""
+        return [it for it in self.masks if geometry.ioa(patch.box[None], it.box[None]) < self.settings.overlaps.part]
+
     def is_detected(self, boxes: Floats) -> NDArray[np.bool_]:
         """(N,): which boxes are just another outline, or a part, of an object that is already detected."""
         overlaps = self.settings.overlaps

@@ -12,6 +12,9 @@ from patchcanary.ops.boxes import Floats
 from patchcanary.ops.windows import Window
 from patchcanary.repair.regions import Region, find_regions, mean_probability
 
+_BOARD = 1.2
+"""A patch may stick out of its wearer's box, up to this many times the side of the guessed one."""
+
 
 def one_for_each_wearer(evidence: Sequence[Evidence], strengths: Sequence[float]) -> list[Evidence]:
     """The strongest evidence on each object, strongest first."""
@@ -33,13 +36,19 @@ def recentred(evidence: Evidence) -> Suspect:
 
 
 def masks_on(wearer: Floats, masks: Sequence[Region], frame: Frame) -> list[Region]:
-    """The masks that lie on a wearer's (4,) box, the likeliest patch first: sure, large and near the middle."""
+    """The masks on a wearer's (4,) box, the likeliest patch first: sure, large and near the middle.
+
+    Each is cut to what the wearer could carry, since a mask may run on into a neighbour's patch or a busy background.
+    """
+    middle, overlaps = Suspect.at(wearer, frame.settings.suspects).patch.box, frame.settings.overlaps
+    reach = geometry.enclosing([wearer, geometry.around(geometry.centres(middle), geometry.sizes(middle) * _BOARD)])
     boxes = geometry.stack(it.box for it in masks)
-    inside = geometry.ioa(boxes, wearer[None])[:, 0]
-    middle = Suspect.at(wearer, frame.settings.suspects).patch.box
-    likelihoods = np.array([it.probability for it in masks]) * inside * geometry.iou(boxes, middle[None])[:, 0]
-    order = np.argsort(-likelihoods, kind="stable")
-    return [masks[index] for index in order if inside[index] >= frame.settings.overlaps.worn and likelihoods[index] > 0]
+    is_worn = geometry.ioa(boxes, wearer[None])[:, 0] >= overlaps.worn
+    fills_middle = geometry.ioa(middle[None], boxes)[0] >= overlaps.worn
+    worn = [it.within(reach) for it, is_on in zip(masks, is_worn | fills_middle, strict=True) if is_on]
+    centrality = geometry.iou(geometry.stack(it.box for it in worn), middle[None])[:, 0]
+    likelihoods = np.array([it.probability for it in worn]) * centrality
+    return [worn[index] for index in np.argsort(-likelihoods, kind="stable") if likelihoods[index] > 0]
 
 
 def crop_window(suspect: Suspect, frame: Frame) -> Window:

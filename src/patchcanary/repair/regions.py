@@ -55,6 +55,16 @@ class Region:
         """The same outline over another box."""
         return replace(self, box=box)
 
+    def within(self, box: Floats) -> "Region":
+        """The part of it that lies in a (4,) box, to the nearest cell of its outline. They must overlap."""
+        cells = np.tile(self.outline.shape[::-1], 2)
+        corner, cell = self.box[[0, 1, 0, 1]], np.tile(geometry.sizes(self.box), 2) / cells
+        left, top, right, bottom = ((box - corner) / cell).round().clip(0, cells).astype(int).tolist()
+        left, top = min(left, cells[0] - 1), min(top, cells[1] - 1)
+        right, bottom = max(right, left + 1), max(bottom, top + 1)
+        part = (corner + cell * [left, top, right, bottom]).astype(np.float32)
+        return Region(part, self.outline[top:bottom, left:right], self.probability)
+
     def seen_in(self, window: Window) -> Mask:
         """Its mask in a window of the frame."""
         outline = self.outline[:, ::-1] if window.mirrored else self.outline

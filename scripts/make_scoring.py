@@ -1,0 +1,135 @@
+"""Remake assets/scoring.json: python scripts/make_scoring.py SHARED WORK
+
+SHARED holds models/ and data/, and WORK keeps the attacked photos between runs. Only photos that `fit` keeps aside are
+used, and only patches that neither the segmenter nor the probes were trained on.
+"""
+
+import pickle
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from patchcanary import Guard, Scene, load_detector
+from patchcanary.attacks.applying import trials
+from patchcanary.attacks.garment import Garment, read_clothes
+from patchcanary.attacks.placement import CENTRED, OFF_CENTRE
+from patchcanary.attacks.rendering import LOOKS, MONOCHROME, PRINT_LIKE, SHARP
+from patchcanary.attacks.shipped import shipped_patches
+from patchcanary.evaluation.protocol import is_on
+from patchcanary.fitting.calibrating import gather_evidence
+from patchcanary.fitting.scoring import Example, fit_scorings
+from patchcanary.guard.scoring import SCORINGS, SHIPPED_SCORING
+from patchcanary.media.photos import Photo, load_photos, split_photos
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.pixels import Pixels
+from patchcanary.training.victims import Victim, victims_in
+
+SETS = ("coco/images/train", "voc", "people", "fashion/images/dev")
+SQUARES = ("torus", "naturalistic", "dog", "bear", "print", "decoy")
+CONDITIONS = {
+    "sharp": (SHARP, CENTRED, SQUARES),
+    "print-like": (PRINT_LIKE, CENTRED, SQUARES),
+    "dull": (LOOKS["dull"], CENTRED, ("print", "torus")),
+    "off-centre": (PRINT_LIKE, OFF_CENTRE, SQUARES),
+    "monochrome": (MONOCHROME, CENTRED, ("monochrome",)),
+    "garment": (PRINT_LIKE, None, ("garment", "camouflage", "torus")),
+    "far": (SHARP, CENTRED, ("far",)),
+}
+CASES_EACH, MOST_TRIES, MOST_FASHION, MOSAICS = 70, 260, 120, 50
+CONFIDENCES = (0.25, 0.25, 0.5, 0.7)
+
+
+@dataclass(frozen=True)
+class Case:
+    """A scene, with the victim that is hidden in it if there is one."""
+
+    kind: str
+    scene: Scene
+    victim: Victim | None = None
+
+
+def at_confidence(scene: Scene, confidence: float) -> Scene:
+    return replace(scene, detections=scene.detections.where(scene.detections.scores > confidence))
+
+
+def mosaic(photos: list[Photo], rng: np.random.Generator) -> Pixels:
+    """Nine photos in one large frame, whose people are far away."""
+    tiles = [cv2.resize(photos[index].pixels, (576, 432)) for index in rng.choice(len(photos), 9, replace=False)]
+    return np.vstack([np.hstack(tiles[row : row + 3]) for row in (0, 3, 6)])
+
+
+def clean_cases(guard: Guard, photos: list[Photo], wide: list[Pixels]) -> Iterator[Case]:
+    rng = np.random.default_rng(0)
+    for photo in photos:
+        yield Case("clean", guard.detector.look(photo.pixels))
+        worse = (PRINT_LIKE, MONOCHROME)[rng.integers(2)].finish(photo.pixels, rng)
+        yield Case("clean", at_confidence(guard.detector.look(worse), rng.choice(CONFIDENCES)))
+    yield from (Case("clean", guard.detector.look(pixels)) for pixels in wide)
+
+
+def attacked_cases(guard: Guard, kind: str, victims: list[tuple[Victim, Path | None]]) -> Iterator[Case]:
+    rendering, placement, names = CONDITIONS[kind]
+    patches, rng, made = shipped_patches(), np.random.default_rng(list(kind.encode())), 0
+    for attempt in range(MOST_TRIES):
+        victim, mask = victims[rng.integers(len(victims))]
+        wearing = placement or Garment(read_clothes(mask) if mask else None)
+        patch = patches[f"yolov8n-{names[attempt % len(names)]}"]
+        trial = trials(guard.detector, [victim], attempt, rendering=rendering, placement=wearing).of(patch)
+        scene = at_confidence(trial.scene, rng.choice(CONFIDENCES))
+        if victim.confidence_in(scene.detections, 0.3) == 0 and not trial.control.hides(victim):
+            yield Case(kind, scene, replace(victim, scene=scene))
+            if (made := made + 1) == CASES_EACH:
+                return
+
+
+def cached(path: Path, make: partial[Iterator[Case]]) -> list[Case]:
+    if not path.exists():
+        path.write_bytes(pickle.dumps(list(make())))
+    return pickle.loads(path.read_bytes())
+
+
+def all_cases(guard: Guard, data: Path, work: Path, kinds: tuple[str, ...] = tuple(CONDITIONS)) -> list[Case]:
+    _, aside = split_photos(load_photos([data / name for name in SETS], guard.detector.resize, 2000))
+    fashion = [it for it in aside if "fashion" in it.source.path.parts][:MOST_FASHION]
+    others = [it for it in aside if "fashion" not in it.source.path.parts]
+    rng = np.random.default_rng(0)
+    wide = [mosaic(others + fashion, rng) for _ in range(MOSAICS)]
+    cases = cached(work / "clean.pickle", partial(clean_cases, guard, others + fashion, wide))
+    masks = [None] * len(others) + [next(data.glob(f"fashion/masks/dev/{it.source.path.stem}.*")) for it in fashion]
+    as_they_are = zip(cases[: 2 * len(masks) : 2], masks, strict=True)
+    near = [(it, mask) for case, mask in as_they_are for it in victims_in(case.scene, guard.protected)[:1]]
+    small = (it for case in cases[-MOSAICS:] for it in victims_in(case.scene, guard.protected, 0.08))
+    far = [(it, None) for it in small if geometry.sizes(it.box)[1] < 0.18 * max(it.scene.shape)]
+    for kind in kinds:
+        victims = {"far": far, "garment": [it for it in near if it[1]]}.get(kind, near)
+        cases += cached(work / f"{kind}.pickle", partial(attacked_cases, guard, kind, victims))
+    return cases
+
+
+def examples_of(guard: Guard, cases: list[Case]) -> Iterator[Example]:
+    """Every suspect of a clean photo, and those on an attacked photo's victim."""
+    rng = np.random.default_rng(0)
+    for number, case in enumerate(cases):
+
+        def is_wanted(evidence, victim=case.victim) -> bool:  # noqa: ANN001
+            return victim is None or is_on(victim, evidence.suspect.patch.box)
+
+        [evidence] = gather_evidence(guard.examiner, [case.scene], rng, is_wanted)
+        for it in filter(is_wanted, evidence):
+            yield Example(number, case.victim is not None, it.screened, it.features(), it.signs())
+
+
+def main(shared: str, work: str) -> None:
+    Path(work).mkdir(exist_ok=True)
+    guard = Guard.load(load_detector(Path(shared, "models/yolov8n.pt"), runtime="openvino", half=True))
+    examples = list(examples_of(guard, all_cases(guard, Path(shared, "data"), Path(work))))
+    SHIPPED_SCORING.write_bytes(SCORINGS.dump_json(fit_scorings(examples), indent=1) + b"\n")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
