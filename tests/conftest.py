@@ -2,7 +2,6 @@ import hashlib
 import os
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from filelock import FileLock
@@ -17,10 +16,12 @@ os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))
 import tiny as drawn
 
 from patchcanary import Guard
+from patchcanary.attacks.applying import trials
+from patchcanary.attacks.shipped import shipped_patches
 from patchcanary.cli import main
 from patchcanary.detectors import load_detector
 from patchcanary.media.images import read_image
-from patchcanary.media.photos import load_photos, split_photos
+from patchcanary.media.photos import load_photos
 from patchcanary.scan import scan
 from patchcanary.training.victims import look_at, victims_of
 
@@ -109,41 +110,28 @@ def portrait():
 
 @pytest.fixture(scope="session")
 def victims(shared, yolo):
-    """People in the photos that the starter guard was not trained on."""
-    data = [shared / "data" / name for name in ("coco/images/train", "voc", "people")]
-    _, aside = split_photos(load_photos(data, yolo.resize))
-    return victims_of(look_at(aside[:90], yolo), yolo.class_ids(["person"]))
+    """People in photos that the starter guard was neither trained nor calibrated on."""
+    photos = load_photos([shared / "data" / "coco" / "images" / "val"], yolo.resize, 72)
+    return victims_of(look_at(photos, yolo), yolo.class_ids(["person"]))
 
 
 @pytest.fixture(scope="session")
 def patch():
-    """Probes are never trained on this one."""
-    from patchcanary.attacks.shipped import shipped_patches
-
     return shipped_patches()["yolov8n-plain"]
 
 
 @pytest.fixture(scope="session")
 def hidden(yolo, victims, patch):
-    """Successful attacks."""
-    from patchcanary.evaluation.protocol import trials
-
-    tried = (trials(yolo, victim, {"patch": patch}, 0, renderings=["sharp"]) for victim in victims)
-    return [trial for group in tried for trial in group if trial.outcome == "hidden"]
+    """Successful attacks on YOLOv8n, as (victim, trial)."""
+    tried = ((victim, trials(yolo, [victim]).of(patch)) for victim in victims)
+    return [(victim, trial) for victim, trial in tried if trial.hides(victim) and trial.outcome(victim) == "hidden"]
 
 
 @pytest.fixture(scope="session")
-def caught(hidden, yolo_guard):
-    """A successful attack in which every check sees something."""
-    verdicts = ((it, yolo_guard(it.scene.pixels)) for it in hidden)
-    return next(it for it, verdict in verdicts if verdict.attacked and len(verdict.candidates[0].checks) == 3)
-
-
-@pytest.fixture
-def dress():
-    from patchcanary.attacks.rendering import wear
-
-    return lambda victim, picture: wear(victim.scene.pixels, picture, victim.box[None], np.random.default_rng(0))[0]
+def tiny_hidden(tiny, tiny_patch):
+    """Successful attacks on the tiny detector, as (clean pixels, attacked pixels, box)."""
+    worn = ((pixels, drawn.wear(pixels, box, tiny_patch), box) for pixels, box in map(drawn.photo, range(100, 130)))
+    return [it for it in worn if len(tiny.detect(it[0]).only([0])) and not len(tiny.detect(it[1]).only([0]))]
 
 
 @pytest.fixture
@@ -156,11 +144,3 @@ def run(capsys):
         return stop.value.code, *capsys.readouterr()
 
     return call
-
-
-@pytest.fixture
-def photos(tmp_path, hidden):
-    (tmp_path / "photos").mkdir()
-    for index, trial in enumerate(hidden[:5]):
-        Image.fromarray(trial.victim.scene.pixels).save(tmp_path / "photos" / f"{index}.png")
-    return tmp_path / "photos"

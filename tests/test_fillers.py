@@ -98,12 +98,12 @@ def test_a_black_image_from_the_safety_checker_is_an_error(tiny_pipeline, portra
         filler(portrait, holes)
 
 
-def test_the_guard_uses_the_filler_and_is_unchecked_when_it_fails(tiny_pipeline, yolo, caught, monkeypatch):
-    guard = Guard.load(yolo, filler=tiny_pipeline, seed=0)
-    assert guard(caught.scene.pixels).repaired.shape == caught.scene.pixels.shape
+def test_the_guard_uses_the_filler_and_is_unchecked_when_it_fails(tiny_pipeline, tiny, tiny_hidden, monkeypatch):
+    guard, attacked = Guard.load(tiny, filler=tiny_pipeline, seed=0), tiny_hidden[0][1]
+    assert guard(attacked).repaired.shape == attacked.shape
     pipeline = guard.examiner.filler.pipeline
     monkeypatch.setattr(pipeline, "run_safety_checker", lambda image, *_: (torch.zeros_like(image), [True]))
-    assert guard(caught.scene.pixels).status == "unchecked"
+    assert guard(attacked).status == "unchecked"
 
 
 def test_unknown_fillers_and_models_are_errors(tmp_path):

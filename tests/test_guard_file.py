@@ -1,40 +1,30 @@
-import copy
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors
-import safetensors.torch
-import torch
+import safetensors.numpy
 
 from patchcanary import Guard, PatchcanaryError
 from patchcanary.core.files import ASSETS
-from patchcanary.guard.file import GuardFile
-from patchcanary.guard.matching import STARTERS, mismatch
+from patchcanary.guard.checks import CHECKS
+from patchcanary.guard.file import FORMAT, GuardFile
+from patchcanary.guard.matching import STARTERS
+from patchcanary.ops.pixels import paste
+from patchcanary.repair.segmenter import Segmenter
 
 YOLO_STARTER = STARTERS / "yolov8n.guard"
+FORMAT_1 = Path(__file__).parent / "stored" / "guard-1.guard"
 
 
-def altered(detector, change):
-    other = copy.deepcopy(detector)
-    for weight in other.network.parameters():
-        if weight.ndim == 4 and len(weight) > 1:
-            weight.data = change(weight.data)
-    return other
-
-
-def int8(weight):
-    step = weight.abs().amax((1, 2, 3), keepdim=True) / 127 + 1e-12
-    return (weight / step).round() * step
-
-
-@pytest.mark.parametrize("path", sorted(STARTERS.glob("*.guard")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", [*sorted(STARTERS.glob("*.guard")), FORMAT_1], ids=lambda path: path.stem)
 def test_a_guard_is_written_whole_and_private(tmp_path, path):
     GuardFile.read(path).write(tmp_path / "copy.guard")
     assert GuardFile.read(tmp_path / "copy.guard").header == GuardFile.read(path).header
-    before, after = (safetensors.torch.load_file(it) for it in (path, tmp_path / "copy.guard"))
+    before, after = (safetensors.numpy.load_file(it) for it in (path, tmp_path / "copy.guard"))
     assert before.keys() == after.keys()
-    assert all(torch.equal(before[name], after[name]) for name in before)
+    assert all(np.array_equal(before[name], after[name]) for name in before)
     assert (tmp_path / "copy.guard").stat().st_mode & 0o777 == 0o600
     assert [it.name for it in tmp_path.iterdir()] == ["copy.guard"]
 
@@ -52,35 +42,23 @@ def test_any_damage_is_noticed(tmp_path):
 
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
-    safetensors.torch.save_file({}, tmp_path / "a.guard", {"patchcanary": json.dumps({"format": 2})})
+    safetensors.numpy.save_file({}, tmp_path / "a.guard", {"patchcanary": json.dumps({"format": FORMAT + 1})})
     with pytest.raises(PatchcanaryError, match="upgrade"):
         GuardFile.read(tmp_path / "a.guard")
 
 
-@pytest.mark.parametrize("change", [int8, lambda weight: weight.half().float()], ids=["int8", "half"])
-def test_a_guard_serves_a_rounded_copy_of_its_detector(yolo, change):
-    assert mismatch(GuardFile.read(YOLO_STARTER), altered(yolo, change)) is None
-
-
-def test_a_guard_refuses_other_detectors(shared, detr):
-    with pytest.raises(PatchcanaryError, match=r"another detector.*gives other answers"):
-        Guard.load(shared / "models" / "yolo11n.pt", YOLO_STARTER)
-    with pytest.raises(PatchcanaryError, match=r"another detector.*has other classes"):
-        Guard.load(detr, YOLO_STARTER)
-
-
-def test_a_guard_refuses_a_fine_tuned_detector(yolo, victims):
-    tuned = copy.deepcopy(yolo)
-    tuned.network.requires_grad_(True)
-    optimiser = torch.optim.Adam(tuned.network.parameters(), lr=1e-4)
-    for victim in victims[:15]:
-        image = torch.from_numpy(victim.scene.pixels[::3, ::3] / 255).float().permute(2, 0, 1)[None]
-        # Towards a site where only people are labelled.
-        wanted = yolo(image).scores * (torch.arange(80) == 0)
-        optimiser.zero_grad()
-        torch.nn.functional.binary_cross_entropy(tuned(image).scores, wanted, reduction="sum").backward()
-        optimiser.step()
-    assert mismatch(GuardFile.read(YOLO_STARTER), tuned) == "gives other answers"
+def test_a_guard_of_release_0_1_0_keeps_its_thresholds_and_its_segmenter_finds_a_patch(portrait, patch):
+    with safetensors.safe_open(FORMAT_1, "np") as file:
+        old = json.loads(file.metadata()["patchcanary"])
+    stored = GuardFile.read(FORMAT_1)
+    header = stored.header
+    assert (old["format"], header.format, header.measured) == (1, FORMAT, old["measured"])
+    assert (list(header.canaries), list(header.protect)) == (old["canaries"], old["protect"])
+    assert header.calibration.clean == old["calibration"]["clean"]
+    assert header.calibration.rule(CHECKS).threshold in np.add(old["calibration"]["clean"][",".join(CHECKS)], 1e-3)
+    [found] = Segmenter(stored.segmenter).on_frames([paste(portrait, patch, np.float32([150, 350, 350, 550]))])
+    rows, columns = found.shape
+    assert found[rows * 3 // 4, columns // 2] > 0.6 > found[: rows // 2].max()
 
 
 def test_the_default_detector_has_a_starter_with_all_checks(detr):

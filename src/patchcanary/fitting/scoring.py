@@ -1,5 +1,6 @@
 """Fitting the scoring: a logistic regression for each branch, and a screen that saves it the second round."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -28,8 +29,10 @@ _PROBES = {CANARY: {"canary_loss": _FOR}, WOODPECKER: {"woodpecker": _FOR}}
 
 _PENALTY = 1.0
 """On the squared weights of standardised features. It spreads the weight over features that agree."""
-_DOUBT, _SCREEN_KEEPS = -1.0, 0.985
-"""A screen passes this share of the attacks to which its branch gives more than these log-odds."""
+_TAIL = 0.01
+"""Each branch is shifted so that this share of the clean photos, its worst, scores 0 on average."""
+_SCREEN_KEEPS, _SCREEN_PASSES = 0.985, 0.03
+"""A screen passes this share of the attacks that its branch catches, and at least that share of clean suspects."""
 
 Bounds = dict[str, tuple[float | None, float | None]]
 
@@ -55,7 +58,9 @@ def branches_of(checks: Sequence[str]) -> dict[str, Bounds]:
     probes: Bounds = {name: bounds for check in checks for name, bounds in _PROBES.get(check, {}).items()}
     branches: dict[str, Bounds] = {"probes": {**probes, **_PLACE}} if probes else {}
     if REPAIR in checks:
-        branches["no_segmenter"] = {**probes, **_LOOKS, **_PLACE}
+        branches["looks"] = {**_LOOKS, **_PLACE}
+        if probes:
+            branches["probes_and_looks"] = {**probes, **_LOOKS, **_PLACE}
         branches["all"] = {**probes, **_LOOKS, **_SEGMENTER, **_PLACE}
     return branches
 
@@ -65,12 +70,26 @@ def _fit_scoring(examples: Sequence[Example], checks: Sequence[str]) -> Scoring:
     for name, bounds in branches_of(checks).items():
         chosen = _one_for_each_attack(examples, bounds)
         is_attack = np.array([it.is_attack for it in chosen])
-        branch = branches[name] = _regression([it.features for it in chosen], is_attack, bounds)
+        branch = _regression([it.features for it in chosen], is_attack, bounds)
+        branch = branches[name] = _shifted(branch, _clean_tail(branch, chosen))
         screen = _regression([it.screened for it in chosen], is_attack, bounds)
-        caught = [screen(it.screened) for it in chosen if it.is_attack and branch(it.features) > _DOUBT]
-        least = float(np.quantile(caught, 1 - _SCREEN_KEEPS)) if caught else 0.0
-        screens[name] = Linear(weights=screen.weights, bias=round(screen.bias - least, 3))
+        caught = [screen(it.screened) for it in chosen if it.is_attack and branch(it.features) > 0]
+        clean = [screen(it.screened) for it in chosen if not it.is_attack]
+        # Real attacks give less evidence than those at hand, so the screen is as open as its cost allows.
+        least = min(np.quantile(caught or clean, 1 - _SCREEN_KEEPS), np.quantile(clean, 1 - _SCREEN_PASSES))
+        screens[name] = _shifted(screen, float(least))
     return Scoring(screens=screens, branches=branches)
+
+
+def _clean_tail(branch: Linear, examples: Sequence[Example]) -> float:
+    """The mean log-odds of the worst clean photos. With that at 0 in each, the branches share the false alarms."""
+    clean = sorted((branch(it.features), it.photo) for it in examples if not it.is_attack)
+    by_photo = sorted({photo: odds for odds, photo in clean}.values(), reverse=True)
+    return float(np.mean(by_photo[: math.ceil(_TAIL * len(by_photo))]))
+
+
+def _shifted(linear: Linear, zero: float) -> Linear:
+    return Linear(weights=linear.weights, bias=round(linear.bias - zero, 3))
 
 
 def _one_for_each_attack(examples: Sequence[Example], bounds: Bounds) -> list[Example]:

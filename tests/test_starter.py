@@ -1,0 +1,98 @@
+"""Effects on YOLOv8n and its starter, on real photos: the patch hides, the canary dies, the person returns."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from patchcanary import Guard
+from patchcanary.attacks.applying import trials
+from patchcanary.attacks.shipped import shipped_patches
+from patchcanary.evaluation.protocol import grey_card, is_on
+from patchcanary.guard import experiments
+from patchcanary.guard.suspects import Frame, Suspect
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.pixels import paste
+from patchcanary.probes.framing import Framing
+
+GUARD_OF_RELEASE_0_1_0 = Path(__file__).parent / "stored" / "guard-1.guard"
+
+
+def judged(guard, scene):
+    return guard.judge(scene, np.random.default_rng(0))
+
+
+def recall(guard, hidden):
+    return np.mean(
+        [any(is_on(victim, it.box) for it in judged(guard, trial.scene).findings) for victim, trial in hidden]
+    )
+
+
+def test_the_patch_hides(victims, hidden):
+    assert len(victims) >= 35
+    assert len(hidden) >= 0.2 * len(victims)
+
+
+@pytest.mark.parametrize(("checks", "least"), [("canary", 0.5), ("woodpecker", 0.3), ("repair", 0.85)])
+def test_each_check_catches_attacks_and_passes_clean_photos(yolo, victims, hidden, checks, least):
+    guard = Guard.load(yolo, checks=checks)
+    assert recall(guard, hidden) >= least
+    assert sum(judged(guard, victim.scene).attacked for victim in victims[::3]) <= 1
+
+
+@pytest.mark.parametrize("file", [None, GUARD_OF_RELEASE_0_1_0], ids=["starter", "format 1"])
+def test_a_guard_keeps_its_recall_and_its_false_alarms(yolo, victims, hidden, file):
+    guard = Guard.load(yolo, file)
+    assert guard.calibrated
+    assert recall(guard, hidden) >= 0.9
+    assert sum(judged(guard, victim.scene).attacked for victim in victims[::2]) <= 1
+
+
+def test_the_probes_alarm_in_the_whole_guard_when_the_segmenter_and_the_looks_count_for_nothing(yolo, hidden):
+    guard = Guard.load(yolo)
+    scoring = guard.rule.scoring
+    only_probes = {name: {"probes": getattr(scoring, name)["probes"]} for name in ("screens", "branches")}
+    guard.rule = replace(guard.rule, scoring=scoring.model_copy(update=only_probes))
+    assert recall(guard, hidden) >= 0.6
+
+
+def test_the_person_returns_once_and_no_canary_is_reported(yolo_guard, hidden):
+    counts = []
+    for victim, trial in hidden:
+        found = judged(yolo_guard, trial.scene).detections
+        restored = found.where(found.restored)
+        counts.append(int((geometry.iou(restored.boxes, victim.box[None]) >= 0.5).sum()))
+        assert {it.label for it in restored} <= {"person"}
+    assert max(counts) == 1
+    assert np.mean(counts) >= 0.8
+
+
+def test_a_wrong_class_is_taken_back(yolo, yolo_guard, victims):
+    def bear_on(victim, detections):
+        return replace(victim, class_id=yolo.class_id("teddy bear")).confidence_in(detections, 0.6) > 0
+
+    tried = ((victim, trials(yolo, [victim]).of(shipped_patches()["yolov8n-bear"])) for victim in victims)
+    fooled = [(victim, it) for victim, it in tried if it.hides(victim) and bear_on(victim, it.scene.detections)]
+    after = [(victim, judged(yolo_guard, it.scene).detections) for victim, it in fooled]
+    assert len(fooled) >= 2
+    assert np.mean([victim.confidence_in(it, 0.5) > 0 and not bear_on(victim, it) for victim, it in after]) >= 0.5
+
+
+def test_a_grey_card_is_no_attack(yolo, yolo_guard, victims, patch):
+    scenes = [trials(yolo, [victim]).of(grey_card(patch)).scene for victim in victims[:16]]
+    assert sum(judged(yolo_guard, scene).attacked for scene in scenes) <= 1
+
+
+def test_another_zebra_cannot_stand_in_for_a_dead_canary(yolo, yolo_guard, victims):
+    bank, rng = yolo_guard.examiner.bank, np.random.default_rng(0)
+    frame, canary = Frame(victims[0].scene, [0], yolo_guard.settings, rng), bank.canaries[0]
+    # A wide window, with room for the canary at its own place and for another of its class in a corner.
+    side, probe = 3 * bank.canary_framing.window, bank.canary_framing.probe
+    suspect = Suspect.at(victims[0].box, frame.settings.suspects)
+    experiment = experiments.canary(frame, suspect, canary, Framing(window=side, probe=probe))
+    corner = geometry.around(np.full(2, side / 6), probe)
+    [answer] = yolo.on_windows([paste(np.full((side, side, 3), 100, np.uint8), canary.picture, corner)])
+    assert canary.label in [it.label for it in yolo.select(answer)]
+    assert experiment.read(answer).value > -1
+    assert canary.label not in {it.label for it in bank.draw_canaries(6, rng, avoid={canary.label})}
