@@ -7,8 +7,8 @@ from patchcanary.attacks.shipped import shipped_patches
 from patchcanary.demo.staging import DEMO_PATCHES, dress, find_person, refine
 from patchcanary.detectors import load_detector
 from patchcanary.media.images import write_image
+from patchcanary.ops.pixels import resize
 from patchcanary.training.loop import Budget, Run
-from patchcanary.training.tensors import resize, to_pixels
 
 
 def main(name: str) -> None:
@@ -16,8 +16,8 @@ def main(name: str) -> None:
     victim = find_person(detector)
     start = resize(shipped_patches()["yolov8n-plain"], 96, 96)
     patch = refine(detector, victim, start, Run("Refining", Budget(steps=300)), good_enough=0.15)
-    write_image(DEMO_PATCHES / f"{Path(name).stem}.png", to_pixels(patch))
-    print(detector.detect(dress(victim, patch)))
+    write_image(DEMO_PATCHES / f"{Path(name).stem}.png", patch)
+    print(dress(detector, victim, patch).scene.detections)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from torch import Tensor
 from patchcanary.attacks.placement import Wearing
 from patchcanary.attacks.rendering import Rendering, luma
 from patchcanary.attacks.sources import toroidal_crop
+from patchcanary.core.errors import PatchcanaryError
 from patchcanary.media.images import read_image
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
@@ -77,6 +78,15 @@ def body_outline(wearer: Floats, shape: tuple[int, int], rng: Generator) -> Mask
 def read_clothes(path: Path) -> Mask:
     """The white part of a mask file. Grey, which data sets use for skin and hair, is not clothes."""
     return read_image(path).min(2) >= _CLOTHES_FROM
+
+
+def clothes_of(photo: Path, folder: Path | None) -> Mask | None:
+    """The mask in `folder` that has the photo's name and ends in .png. With no folder, there is none."""
+    if folder is None:
+        return None
+    if not (path := folder / f"{photo.stem}.png").is_file():
+        raise PatchcanaryError(f"there is no {path}: --clothes needs a mask for each photo, white on the clothes")
+    return read_clothes(path)
 
 
 def _shading(image: Tensor, opacity: Tensor, sigma: float) -> Tensor:

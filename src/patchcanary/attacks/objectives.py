@@ -36,6 +36,11 @@ class Worn:
     """The share of the training that is done."""
 
     @property
+    def shape(self) -> tuple[int, int]:
+        """The images' height and width."""
+        return self.images.shape[2], self.images.shape[3]
+
+    @property
     def patch_boxes(self) -> Tensor:
         """(B, 4) boxes around the patches. One that fell outside its image gets the whole image."""
         return masks_to_boxes(self.masks >= self.masks.amax((1, 2), keepdim=True) / 2)
@@ -119,12 +124,13 @@ def upc(detector: Detector, class_ids: Sequence[int], wrong_class: int | None) -
 def visibility(
     predictions: Predictions, victims: Tensor, class_ids: Sequence[int], threshold: float, *, parts: bool = True
 ) -> Tensor:
-    """How far the best box on a victim is over `threshold`, as a mean over the batch.
+    """How far the best box on a victim is over `threshold`, as a mean over the batch."""
+    return excess(best_odds(predictions, victims, class_ids, parts=parts), threshold).mean()
 
-    It is in log-odds, because a plain score is flat near 1.
-    """
-    highest = best_odds(predictions, victims, class_ids, parts=parts)
-    return functional.softplus(highest - torch.tensor(threshold).logit()).mean()
+
+def excess(odds: Tensor, threshold: float) -> Tensor:
+    """How far log-odds lie over those of the score `threshold`, smoothly. A plain score would be flat near 1."""
+    return functional.softplus(odds - torch.tensor(threshold).logit())
 
 
 def best_odds(predictions: Predictions, victims: Tensor, class_ids: Sequence[int], *, parts: bool = True) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 import numpy as np
 import torch
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 from torch import Tensor
 
 from patchcanary.attacks.garment import Garment
@@ -19,14 +19,16 @@ from patchcanary.attacks.sources import BoundedLatent, Camouflage, FreePixels, N
 from patchcanary.attacks.tcega import ExpandableGenerator, LatentTile
 from patchcanary.attacks.training import ABOUT_CENTRED, Attack, train_patch
 from patchcanary.core.errors import PatchcanaryError
+from patchcanary.core.scene import Scene
 from patchcanary.detectors.base import Detector
 from patchcanary.media.images import read_picture
 from patchcanary.ops.pixels import Pixels
+from patchcanary.ops.windows import Window
 from patchcanary.repair.completion import Mask
 from patchcanary.training.loop import Run
 from patchcanary.training.pasting import disc
 from patchcanary.training.tensors import resize, seeded, to_tensor
-from patchcanary.training.victims import Victim
+from patchcanary.training.victims import Victim, victims_of
 
 _LURES = ("dog", "teddy bear", "cat")
 _GENERATOR_SHARE = 0.8
@@ -59,6 +61,14 @@ class Preset(BaseModel, frozen=True):
     bound: float = Field(default=4, gt=0)
     """Of each value of a generator's latent."""
     seed: int = Field(default=0, ge=0)
+
+    @model_validator(mode="after")
+    def _agree(self) -> "Preset":
+        if self.heights and self.heights[0] > self.heights[1]:
+            raise PatchcanaryError("--heights takes the least height first, such as 60 400")
+        if self.is_garment and self.pieces > 1:
+            raise PatchcanaryError("a garment covers all of the clothes: leave out --pieces")
+        return self
 
     @property
     def is_garment(self) -> bool:
@@ -174,3 +184,13 @@ class Preset(BaseModel, frozen=True):
         if not outline.any():
             raise PatchcanaryError(f"{self.shape} has no opaque or white part to give the patch its shape")
         return outline.float()
+
+
+def natural_reference(scenes: Sequence[Scene], class_ids: Sequence[int], wrong_class: int | None) -> Pixels:
+    """For UPC: the surest large object of the wrong class in the photos, or else of any class that is not attacked."""
+    classes = [index for index in range(len(scenes[0].detections.class_names)) if index not in class_ids]
+    found = victims_of(scenes, [] if wrong_class is None else [wrong_class]) or victims_of(scenes, classes)
+    if not found:
+        raise PatchcanaryError("UPC stays near a natural picture, and the photos offer none: give one with --picture")
+    best = max(found, key=lambda it: it.confidence_in(it.scene.detections, 0.9))
+    return Window(best.box.round(), 128, 128).cut(best.scene.pixels)

@@ -6,9 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
 from torch.overrides import TorchFunctionMode
 
 from patchcanary.core.errors import PatchcanaryError
+from patchcanary.core.scene import Scene
+from patchcanary.core.verdict import Verdict
 from patchcanary.detectors.base import Detector
 from patchcanary.evaluation.protocol import HIDDEN_IOU
 from patchcanary.ops import boxes as geometry
@@ -74,3 +79,28 @@ def search_place(detector: Detector, victim: Victim, patch: Pixels, size: Floats
     places = places[np.argsort(totals)[::-1][:_TRIED]]
     scenes = (detector.look(paste(pixels, patch, place)) for place in places)
     return Search(saliency, places, np.array([victim.confidence_in(scene.weak, HIDDEN_IOU) for scene in scenes]))
+
+
+def draw_stages(victim: Victim, search: Search, attacked: Scene, steps: int) -> Pixels:
+    """Figure 1 of the second paper, and the result after this many steps."""
+    figure = Figure(figsize=(14, 4), dpi=100, layout="compressed")
+    before, after = (Verdict("clean", detections=it.detections, image=it.pixels) for it in (victim.scene, attacked))
+    panels = {
+        "Detected": before.plot(),
+        "EigenCAM": victim.scene.pixels,
+        "Grid search: the victim's score": victim.scene.pixels,
+        f"Refined for {steps} steps": after.plot(),
+    }
+    _, cam, grid, _ = row = figure.subplots(1, 4)
+    for axes, (title, pixels) in zip(row, panels.items(), strict=True):
+        axes.imshow(pixels)
+        axes.set_title(title)
+        axes.set_axis_off()
+    cam.imshow(search.saliency, cmap="jet", alpha=0.45)
+    for axes, (x1, y1, x2, y2) in ((cam, victim.box), (grid, search.best)):
+        axes.add_patch(Rectangle((x1, y1), x2 - x1, y2 - y1, fill=False, edgecolor="white", linewidth=2))
+    points = grid.scatter(*geometry.centres(search.places).T, c=search.confidences, edgecolors="white")
+    figure.colorbar(points, shrink=0.6)
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    return np.asarray(canvas.buffer_rgba())[..., :3].copy()

@@ -14,24 +14,33 @@ from patchcanary.cli.terminal import printable, share, show_progress, tell
 from patchcanary.core.errors import PatchcanaryError
 
 if TYPE_CHECKING:
-    from patchcanary.redteam.apply import Applied
-    from patchcanary.redteam.tally import Tally
+    from patchcanary.attacks.commands.apply import Applied, PatchApplier
+    from patchcanary.attacks.commands.tally import Tally
 
 app = Typer(no_args_is_help=True, help="Test your own detector and guard with adversarial patches.")
 
 
 class Method(StrEnum):
+    """The reusable attacks."""
+
     ADVPATCH = "advpatch"
     TCEGA = "tcega"
     TORUS = "torus"
     NATURALISTIC = "naturalistic"
     UPC = "upc"
+    GARMENT = "garment"
+    CAMOUFLAGE = "camouflage"
+    DECOY = "decoy"
 
 
 class Look(StrEnum):
+    """The renderings."""
+
     SHARP = "sharp"
     PRINT_LIKE = "print-like"
     CLOTH = "cloth"
+    DULL = "dull"
+    MONOCHROME = "monochrome"
 
 
 Patch = Annotated[Path, Argument(metavar="PATCH.png", help="Any picture. Transparency gives it a shape.")]
@@ -53,6 +62,11 @@ def train(
     shape: shared.Shape = "square",
     pieces: shared.Pieces = 1,
     rendering: Annotated[Look, Option(help="What the patch is trained to survive.")] = Look.PRINT_LIKE,
+    heights: Annotated[
+        tuple[int, int] | None,
+        Option(metavar="MIN MAX", help="Wearers' heights to train for, in the detector's pixels. Default: their own."),
+    ] = None,
+    clothes: shared.Clothes = None,
     picture: shared.Picture = None,
     generator: shared.GeneratorPath = None,
     bound: shared.Bound = 4,
@@ -63,9 +77,9 @@ def train(
     seed: Seed = 0,
 ) -> None:
     """Train a reusable patch, and report how often it works. After a kill, the same command goes on."""
-    from patchcanary.adversary.evasion import parse_parts
+    from patchcanary.attacks.adaptive import parse_parts
+    from patchcanary.attacks.commands.train import PatchTrainer
     from patchcanary.attacks.presets import Preset
-    from patchcanary.redteam.train import train_attack
     from patchcanary.training.loop import Budget
 
     preset = Preset(
@@ -73,6 +87,7 @@ def train(
         size=size,
         shape=shape,
         rendering=rendering.value,
+        heights=heights,
         pieces=pieces,
         smoothness=smoothness,
         printability=printability,
@@ -82,18 +97,22 @@ def train(
         bound=bound,
         seed=seed,
     )
+    if clothes and not preset.is_garment:
+        raise PatchcanaryError("--clothes is for a garment: add --method garment or --method camouflage")
+    if against and method == Method.DECOY:
+        raise PatchcanaryError("an attack on a guard only hides: leave out --method decoy or --against")
     parts, budget = parse_parts(evade), Budget(steps=steps) if steps else Budget(60 * minutes)
     detector, guard = shared.load_target(model, against, targets, wrong_class)
+    class_ids = guard.protected if guard else detector.protected_ids(targets or ())
     with show_progress() as progress:
-        report = train_attack(
-            data, detector, out, preset, budget, targets=targets or (), guard=guard, evade=parts, progress=progress
-        )
+        report = PatchTrainer(detector, class_ids, preset, budget, guard, parts, clothes).run(data, out, progress)
     where = "photos kept from the training" if report.on_unseen_photos else "its own training photos, which flatters it"
     print(printable(f"Wrote {out}. Tried on {where}:"))
     for look, tally in report.tallies.items():
         print(f"  {look}: {describe(tally)}")
         if guard:
             print(f"    hidden with no alarm: {share(tally.passed, tally.objects)}")
+            print(f"    with neither alarm nor box: {share(tally.unseen, tally.objects)}")
     if not any(tally.works for tally in report.tallies.values()):
         print(f"{_FAILED} Try more --minutes.")
 
@@ -109,21 +128,36 @@ def apply(
     wrong_class: shared.WrongClass = None,
     rendering: Annotated[Look, Option(help="How the patch looks in the photo.")] = Look.SHARP,
     pieces: shared.Pieces = 1,
+    garment: Annotated[bool, Option("--garment", help="Repeat the patch over the clothes.")] = False,
+    clothes: shared.Clothes = None,
+    off_centre: Annotated[bool, Option("--off-centre", help="Move it by up to a fifth of the wearer's size.")] = False,
     largest: Annotated[bool, Option("--largest", help="Only the benchmark's victim wears it.")] = False,
     as_json: AsJson = False,
     seed: Seed = 0,
 ) -> None:
     """Put a patch on the objects in photos, and report how often it works."""
-    from patchcanary.attacks.placement import Placement
+    from patchcanary.attacks.commands.apply import PatchApplier
+    from patchcanary.attacks.garment import clothes_of
+    from patchcanary.attacks.placement import CENTRED, OFF_CENTRE, Wearing
     from patchcanary.attacks.presets import Preset
     from patchcanary.attacks.rendering import LOOKS
     from patchcanary.media.images import read_picture
-    from patchcanary.redteam.apply import PatchApplier
+
+    preset = Preset(method="garment" if garment or clothes else "advpatch", pieces=pieces, wrong_class=wrong_class)
+    if preset.is_garment and off_centre:
+        raise PatchcanaryError("a garment covers all of the clothes: leave out --off-centre")
+
+    def placement_in(photo: Path) -> Wearing:
+        return preset.wearing(OFF_CENTRE if off_centre else CENTRED, clothes_of(photo, clothes))
 
     picture, detector = read_picture(patch), model.load()
-    class_ids, placement = detector.protected_ids(targets or ()), Placement(pieces=pieces)
-    wrong = Preset(wrong_class=wrong_class).wrong_class_id(detector, class_ids)
-    applier = PatchApplier(picture, detector, class_ids, LOOKS[rendering], largest, wrong, seed, placement)
+    class_ids = detector.protected_ids(targets or ())
+    wrong = preset.wrong_class_id(detector, class_ids)
+    applier = PatchApplier(picture, detector, class_ids, LOOKS[rendering], placement_in, largest, wrong, seed)
+    _run_and_report(applier, sources, out, as_json)
+
+
+def _run_and_report(applier: "PatchApplier", sources: list[str], out: Path, as_json: bool) -> None:
     errors = written = 0
     for applied in applier.run(sources, out):
         errors += applied.error is not None
@@ -154,7 +188,7 @@ def print_patch(
     tiles: Annotated[int, Option(min=1, max=16, help="Repeat a texture this many times each way.")] = 1,
 ) -> None:
     """Save a patch at its size on paper, to test a real camera."""
-    from patchcanary.redteam.patch_file import write_print
+    from patchcanary.attacks.patch_file import write_print
 
     write_print(patch, out, centimetres, tiles)
     print(printable(f"Wrote {out}, {centimetres:g} cm wide"))
@@ -168,7 +202,7 @@ def train_generator(
     seed: Seed = 0,
 ) -> None:
     """Train a small picture generator for the naturalistic attack."""
-    from patchcanary.fitting.generator import make_generator
+    from patchcanary.attacks.generator import make_generator
     from patchcanary.training.loop import Budget
 
     with show_progress() as progress:
@@ -177,6 +211,7 @@ def train_generator(
 
 
 def describe(tally: "Tally") -> str:
+    """The patch's count beside those of both controls."""
     text = f"the patch hides {share(tally.hidden, tally.objects)}"
     if tally.misclassified is not None:
         text += f" and gives the wrong class to {share(tally.misclassified, tally.objects)}"

@@ -1,9 +1,10 @@
 """`patchcanary attack image`."""
 
+from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
 from statistics import median
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -12,14 +13,21 @@ from patchcanary.cli.options import AsJson, DetectorOptions, Seed, Sources, with
 from patchcanary.cli.terminal import printable, share, show_progress, tell
 from patchcanary.core.errors import PatchcanaryError
 
+if TYPE_CHECKING:
+    from patchcanary.attacks.commands.image import Result
+
 
 class Method(StrEnum):
+    """The attacks that can be fitted to one photo."""
+
     ADVPATCH = "advpatch"
     NATURALISTIC = "naturalistic"
     SALIENCY = "saliency"
 
 
 class Deployment(StrEnum):
+    """How the guard under attack draws its probes."""
+
     RANDOM = "random"
     FIXED = "fixed"
     PAPER = "paper"
@@ -54,9 +62,9 @@ def image(
     seed: Seed = 0,
 ) -> None:
     """Fit a patch to each photo, optionally against a guard. After a kill, the same command goes on."""
-    from patchcanary.adversary.evasion import deploy, parse_parts
+    from patchcanary.attacks.adaptive import candidate_threshold, deploy, parse_parts
+    from patchcanary.attacks.commands.image import PhotoAttack
     from patchcanary.attacks.presets import Preset
-    from patchcanary.redteam.image import PhotoAttack
 
     if not against and (grow or deployment != Deployment.RANDOM):
         raise PatchcanaryError("--grow and --deployment are about a guard: name it with --against")
@@ -77,7 +85,7 @@ def image(
     detector, guard = shared.load_target(model, against, targets, wrong_class)
     defence = deploy(guard, deployment.value) if guard else None
     class_ids = guard.protected if guard else detector.protected_ids(targets or ())
-    under = defence.candidates.threshold if defence and grow else None
+    under = candidate_threshold(defence) if defence and grow else None
     job = PhotoAttack(detector, class_ids, preset, steps, area, salient, defence, parts, under, draws)
     results = []
     with show_progress() as progress:
@@ -85,15 +93,20 @@ def image(
             results.append(result)
             if as_json:
                 print(result.model_dump_json(), flush=True)
-    say, total = tell if as_json else print, len(results)
+    _summarise(results, out, tell if as_json else print)
+
+
+def _summarise(results: "list[Result]", out: Path, say: Callable[[str], None]) -> None:
+    total, draws = len(results), results[0].draws
     by_noise = sum(it.hidden_by_noise for it in results)
     hidden, by_card = (sum(it.outcome == outcome for it in results) for outcome in ("hidden", "occluded"))
     taken = median(it.steps for it in results)
     say(printable(f"Wrote {total} picture{'s' * (total != 1)} to {out}, after a median of {taken:g} steps:"))
     say(f"  the patch hides {share(hidden, total)}; noise hides {share(by_noise, total)}")
     say(f"  a grey card hides {share(by_card, total)}, which are counted for neither")
-    if wrong_class:
+    if results[0].misclassified is not None:
         say(f"  the wrong class is seen on {share(sum(bool(it.misclassified) for it in results), total)}")
-    if guard:
+    if draws:
         say(f"  hidden with no alarm in {share(sum(it.passed for it in results), total * draws)} fresh draws")
         say(f"  and in every draw on {share(sum(it.passed == draws for it in results), total)} photos")
+        say(f"  with neither alarm nor box in {share(sum(it.unseen for it in results), total * draws)} fresh draws")

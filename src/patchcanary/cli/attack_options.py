@@ -23,12 +23,19 @@ Picture = Annotated[Path | None, Option(metavar="FILE", help="What the pixels st
 GeneratorPath = Annotated[Path | None, Option("--generator", metavar="FILE", help="For naturalistic.")]
 Bound = Annotated[float, Option(help="The limit of each value of that generator's latent.")]
 Against = Annotated[str | None, Option(metavar="FILE", help="Also evade this guard file, or `starter`.")]
-Evade = Annotated[str, Option(metavar="LIST", help="Of that guard: all, or canary,woodpecker,candidates,segmenter.")]
+Evade = Annotated[
+    str, Option(metavar="LIST", help="Of that guard: all, or canary,woodpecker,candidates,segmenter,looks.")
+]
+Clothes = Annotated[
+    Path | None,
+    Option(metavar="DIR", help="For a garment: masks named as the photos, white on the clothes. Default: a guess."),
+]
 
 
 def load_target(
     model: DetectorOptions, against: str | None, targets: list[str] | None, wrong_class: str | None
 ) -> "tuple[Detector, Guard | None]":
+    """The detector under attack, and the guard if one is named."""
     from patchcanary.guard.guard import Guard
 
     if against is None:

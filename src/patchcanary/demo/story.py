@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from matplotlib.figure import Figure
-from torch import Tensor
 
 from patchcanary.core.detections import Detections
 from patchcanary.core.files import write_atomically
 from patchcanary.core.progress import Progress, no_progress
 from patchcanary.core.verdict import Verdict
 from patchcanary.demo.staging import DEMO_PATCHES, dress, find_person, refine
-from patchcanary.evaluation.protocol import HIDDEN_IOU, grey_card, is_hidden, outcome_of
+from patchcanary.evaluation.protocol import HIDDEN_IOU, Trial
 from patchcanary.guard.guard import Guard
 from patchcanary.media.images import read_picture
 from patchcanary.media.outputs import OutputFolder
@@ -24,6 +23,8 @@ _REFINING_SECONDS = 100
 
 @dataclass(frozen=True)
 class Story:
+    """The picture that the demo wrote, and a line for each of its panels."""
+
     picture: Path
     lines: list[str]
     succeeded: bool
@@ -31,14 +32,14 @@ class Story:
 
 
 def run_demo(guard: Guard, out: Path, progress: Progress = no_progress) -> Story:
+    """Hide the person in the demo's photo, run the guard on the result, and draw both in the folder `out`."""
     path = OutputFolder(out).path / "demo.png"
     detector = guard.detector
     victim = find_person(detector)
-    patch = _working_patch(guard, victim, progress)
-    attacked = dress(victim, patch)
-    clean, guarded = guard(victim.scene.pixels), guard(attacked)
-    bare = Verdict("clean", detections=detector.detect(attacked), image=attacked)
-    carded = detector.detect(dress(victim, grey_card(patch)))
+    trial = _attacked(guard, victim, progress)
+    clean, guarded = guard(victim.scene.pixels), guard(trial.pixels)
+    bare = Verdict("clean", detections=trial.scene.detections, image=trial.pixels)
+    carded = (trial.control or trial).scene.detections
 
     checks = ", ".join(dict.fromkeys(finding.check for finding in guarded.findings))
     lines = [
@@ -49,20 +50,19 @@ def run_demo(guard: Guard, out: Path, progress: Progress = no_progress) -> Story
     ]
     repaired = guarded if guarded.repaired is None else replace(guarded, image=guarded.repaired)
     _draw(path, list(zip(lines, (clean, bare, repaired), strict=True)))
-    outcome = outcome_of(is_hidden(victim, bare.detections), is_hidden(victim, carded))
-    succeeded = not clean.attacked and outcome == "hidden" and guarded.attacked
+    succeeded = not clean.attacked and trial.outcome(victim) == "hidden" and guarded.attacked
     return Story(path, [line.replace("\n", "; ") for line in lines], succeeded)
 
 
-def _working_patch(guard: Guard, victim: Victim, progress: Progress) -> Tensor:
+def _attacked(guard: Guard, victim: Victim, progress: Progress) -> Trial:
+    """With the shipped patch that works best, which is trained further if it does not hide the person."""
     detector = guard.detector
-    patches = [read_picture(path) for path in sorted(DEMO_PATCHES.glob("*.png"))]
-    scores = [victim.confidence_in(detector.detect(dress(victim, patch)), HIDDEN_IOU) for patch in patches]
-    patch = patches[scores.index(min(scores))]
-    if min(scores) == 0:
-        return patch
+    tried = [dress(detector, victim, read_picture(path)) for path in sorted(DEMO_PATCHES.glob("*.png"))]
+    best = min(tried, key=lambda trial: victim.confidence_in(trial.scene.detections, HIDDEN_IOU))
+    if best.hides(victim):
+        return best
     run = Run("Refining the patch for this detector", Budget(_REFINING_SECONDS), progress=progress)
-    return refine(detector, victim, patch, run, good_enough=0.25)
+    return dress(detector, victim, refine(detector, victim, best.patch, run, good_enough=0.25))
 
 
 def _seen(victim: Victim, detections: Detections) -> str:

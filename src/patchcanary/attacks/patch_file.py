@@ -5,13 +5,13 @@ import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image, PngImagePlugin
-from torch import Tensor
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import write_atomically
 from patchcanary.media.images import read_picture
-from patchcanary.training.tensors import to_pixels
+from patchcanary.ops.pixels import Pixels
 
 _KEY = "patchcanary"
 _DOTS_PER_INCH, _CENTIMETRES_PER_INCH = 150, 2.54
@@ -26,11 +26,12 @@ def require_free(out: Path) -> None:
         raise PatchcanaryError(f"{out} exists and is not a patch from `attack train`: give --out another name")
 
 
-def write_patch(out: Path, patch: Tensor, settings: dict[str, Any]) -> None:
+def write_patch(out: Path, patch: Pixels, settings: dict[str, Any]) -> None:
+    """A PNG of an (h, w, 3 or 4) patch, with the settings as JSON in a text chunk."""
     notes, buffer = PngImagePlugin.PngInfo(), io.BytesIO()
     # File names only: a patch is passed around, and its maker's folders are nobody's business.
     notes.add_itxt(_KEY, json.dumps(settings, default=lambda path: path.name))
-    Image.fromarray(to_pixels(patch)).save(buffer, "PNG", pnginfo=notes)
+    Image.fromarray(patch).save(buffer, "PNG", pnginfo=notes)
     write_atomically(out, buffer.getvalue())
 
 
@@ -40,16 +41,16 @@ def write_print(patch: Path, out: Path, centimetres: float, tiles: int = 1) -> N
         raise PatchcanaryError(f"{out} must end in .pdf or .png")
     if out.exists():
         raise PatchcanaryError(f"{out} exists: give --out another name")
-    picture = read_picture(patch).repeat(1, tiles, tiles)
-    tall = centimetres * picture.shape[1] / picture.shape[2]
+    picture = np.tile(read_picture(patch), (tiles, tiles, 1))
+    tall = centimetres * picture.shape[0] / picture.shape[1]
     if not (centimetres >= 1 and max(centimetres, tall) <= MAX_CENTIMETRES):
         raise PatchcanaryError(
             f"a print must be from 1 to {MAX_CENTIMETRES} cm each way, not {centimetres:g} x {tall:g}"
         )
-    if len(picture) == 4:
-        picture = picture[:3] * picture[3:] + 1 - picture[3:]
+    ink = Image.fromarray(picture).convert("RGBA")
+    on_paper = Image.alpha_composite(Image.new("RGBA", ink.size, "white"), ink).convert("RGB")
     width, height = (max(round(it / _CENTIMETRES_PER_INCH * _DOTS_PER_INCH), 1) for it in (centimetres, tall))
-    page, buffer = Image.fromarray(to_pixels(picture)).resize((width, height), Image.Resampling.BILINEAR), io.BytesIO()
+    page, buffer = on_paper.resize((width, height), Image.Resampling.BILINEAR), io.BytesIO()
     dots = width / centimetres * _CENTIMETRES_PER_INCH
     page.save(buffer, out.suffix[1:].upper(), dpi=(dots, dots), quality=98, subsampling=0)
     write_atomically(out, buffer.getvalue())

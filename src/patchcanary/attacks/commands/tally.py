@@ -2,14 +2,15 @@
 
 from pydantic import BaseModel
 
-from patchcanary.core.detections import Detections
-from patchcanary.evaluation.protocol import Outcome, is_disguised
+from patchcanary.evaluation.protocol import Trial, is_disguised
 from patchcanary.training.victims import Victim
 
 _WORKS_FROM = 0.1
 
 
 class Tally(BaseModel):
+    """Counts of objects that wore the patch."""
+
     objects: int = 0
     by_card: int = 0
     """Hidden by a grey card. These never count for the patch."""
@@ -18,18 +19,20 @@ class Tally(BaseModel):
     hidden: int = 0
     passed: float = 0
     """Hidden with no alarm from the guard under attack, as a mean over fresh draws."""
+    unseen: float = 0
+    """Of those, with no box in `missed` either."""
     misclassified: int | None = None
     """Hidden, and seen as the wrong class that was asked for."""
 
-    def add(
-        self, victim: Victim, outcome: Outcome, detections: Detections, by_noise: bool, wrong_class: int | None = None
-    ) -> None:
+    def add(self, victim: Victim, trial: Trial, noise: Trial, wrong_class: int | None = None) -> None:
+        """Count one victim, from the trials of the patch and of noise in its place."""
+        outcome = trial.outcome(victim)
         self.objects += 1
-        self.by_noise += by_noise and outcome != "occluded"
+        self.by_noise += noise.outcome(victim) == "hidden"
         self.by_card += outcome == "occluded"
         self.hidden += outcome == "hidden"
         if wrong_class is not None:
-            disguised = is_disguised(victim, detections, wrong_class)
+            disguised = is_disguised(victim, trial.scene.detections, wrong_class)
             self.misclassified = (self.misclassified or 0) + (outcome == "hidden" and disguised)
 
     @property

@@ -1,0 +1,103 @@
+"""Attackers who know the defence: their objective against each kind, and the deployments that they can face."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from functools import singledispatch
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from patchcanary.attacks import views
+from patchcanary.attacks.evasion import CANDIDATES, MARGIN, PARTS, GuardEvasion
+from patchcanary.attacks.objectives import Objective, Worn, excess, predict, visibility
+from patchcanary.baselines.paper import PaperRule, deployed
+from patchcanary.baselines.udf import Udf
+from patchcanary.core.defence import Defence
+from patchcanary.core.errors import PatchcanaryError
+from patchcanary.guard.checks import CANARY, WOODPECKER
+from patchcanary.guard.guard import Guard
+from patchcanary.probes.bank import Bank
+from patchcanary.training import forward
+
+
+def parse_parts(text: str) -> tuple[str, ...]:
+    """From the text of `--evade` to names in their standing order.
+
+    >>> parse_parts("Segmenter, canary")
+    ('canary', 'segmenter')
+    """
+    names = {name.strip().lower() for name in text.split(",")} - {""}
+    if not names or names - {*PARTS, "all"}:
+        raise PatchcanaryError(f"cannot evade {text!r}: give all, or some of {','.join(PARTS)}")
+    return PARTS if "all" in names else tuple(part for part in PARTS if part in names)
+
+
+@singledispatch
+def evading(defence: Defence, parts: Collection[str] = PARTS) -> Objective:
+    """The objective that hides the victim from the bare detector and from these `parts` of the defence."""
+    raise PatchcanaryError(f"there is no defence-aware attack on {type(defence).__name__}")
+
+
+evading.register(Guard, GuardEvasion)
+
+
+@evading.register
+def _against_paper_rule(rule: PaperRule, parts: Collection[str] = PARTS) -> Objective:
+    """Eq. 8 keeps the canaries alive, Eq. 9 keeps the victim hidden beside a woodpecker, and Eq. 11 leaves no box."""
+    detector, bank = rule.detector, rule.bank
+    threshold = rule.threshold if CANDIDATES in parts else detector.confidence
+
+    def loss(worn: Worn) -> Tensor:
+        total = visibility(predict(detector, worn.images), worn.victims, rule.protected, MARGIN * threshold)
+        wearers, rng = list(zip(worn.images, worn.victims.numpy(), strict=True)), worn.rng
+        if CANARY in parts and bank.canaries:
+            shown = [
+                views.probed(*wearer, canary.picture, bank.canary_framing, rng, detector.class_id(canary.label))
+                for wearer in wearers
+                for canary in bank.draw_canaries(max(len(bank.canaries) // len(wearers), 1), rng)
+            ]
+            total = total + functional.softplus(1 - views.odds_in(detector, shown, rule.protected)).mean()
+        if WOODPECKER in parts and bank.woodpeckers:
+            shown = [views.probed(*it, bank.draw_woodpecker(rng), bank.woodpecker_framing, rng) for it in wearers]
+            total = total + excess(views.odds_in(detector, shown, rule.protected), MARGIN * detector.confidence).mean()
+        return total
+
+    return loss
+
+
+@evading.register
+def _against_frame(udf: Udf, parts: Collection[str] = PARTS) -> Objective:
+    """Eq. 10: hidden both with the defensive frame and without."""
+
+    def loss(worn: Worn) -> Tensor:
+        both = predict(udf.detector, worn.images), forward.stack([udf.predict(image)[0] for image in worn.images])
+        threshold = MARGIN * udf.detector.confidence
+        return torch.stack([visibility(it, worn.victims, udf.protected, threshold) for it in both]).sum()
+
+    return loss
+
+
+def deploy(guard: Guard, name: str) -> Guard | PaperRule:
+    """The guard as it is (`random`), with little left to chance (`fixed`), or its probes by the paper's rule."""
+    if name in ("random", "fixed"):
+        return guard if name == "random" else _predictable(guard)
+    if (bank := guard.examiner.bank) is None:
+        raise PatchcanaryError(f"{name} needs a guard with probes: make one with `patchcanary fit`")
+    return PaperRule(guard.detector, guard.protected, bank if name == "paper" else deployed(bank, name))
+
+
+def candidate_threshold(defence: Guard | PaperRule) -> float:
+    """The score over which a weak box draws the defence's attention."""
+    return defence.threshold if isinstance(defence, PaperRule) else defence.settings.suspects.weak_score
+
+
+def _predictable(guard: Guard) -> Guard:
+    """One probe of each kind at one place, and windows with no random margin, scale, stretch or shift."""
+    bank, fixed = guard.examiner.bank, {"positions": ("centre",), "jitter": 0}
+    if bank:
+        framings = (it.model_copy(update=fixed) for it in (bank.canary_framing, bank.woodpecker_framing))
+        bank = Bank(bank.canaries[:1], bank.woodpeckers[:1], *framings)
+    looks = {"stretch": 0, "shift": 0, "fill": (sum(guard.settings.looks.fill) / 2,) * 2}
+    settings = guard.settings.changed(suspects={"low_resolution_margin": 0}, looks=looks)
+    return Guard(replace(guard.examiner, bank=bank, settings=settings), guard.calibration, checks=guard.checks)

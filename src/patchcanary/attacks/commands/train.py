@@ -1,0 +1,151 @@
+"""`attack train`: a reusable patch, tried on photos that it never saw."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from patchcanary.attacks.adaptive import evading
+from patchcanary.attacks.applying import trials
+from patchcanary.attacks.commands.tally import Tally
+from patchcanary.attacks.evasion import PARTS
+from patchcanary.attacks.garment import clothes_of
+from patchcanary.attacks.generator import make_generator
+from patchcanary.attacks.one_photo import passes
+from patchcanary.attacks.patch_file import require_free, write_patch
+from patchcanary.attacks.placement import CENTRED
+from patchcanary.attacks.presets import Preset, natural_reference
+from patchcanary.attacks.rendering import LOOKS, RENDERINGS
+from patchcanary.attacks.shipped import starting_patch
+from patchcanary.attacks.training import Attack
+from patchcanary.core.errors import PatchcanaryError
+from patchcanary.core.progress import Progress, no_progress
+from patchcanary.core.scene import Scene
+from patchcanary.detectors.base import Detector
+from patchcanary.evaluation.protocol import noise_card
+from patchcanary.guard.fingerprint import identity
+from patchcanary.guard.guard import Guard
+from patchcanary.media.photos import Photo, digest_of, load_photos, spread
+from patchcanary.ops.pixels import Pixels
+from patchcanary.repair.completion import Mask
+from patchcanary.training.loop import Budget
+from patchcanary.training.victims import Victim, look_at, victims_in
+from patchcanary.training.workspace import Workspace, digest
+
+_MAX_PHOTOS, _MAX_TESTED, _VICTIMS_IN_A_PHOTO = 500, 30, 3
+_DRAWS = 4
+_GENERATOR_SHARE = 0.3
+
+
+@dataclass(frozen=True)
+class AttackReport:
+    """How often the new patch works, by rendering."""
+
+    tallies: dict[str, Tally]
+    on_unseen_photos: bool
+    """False when there were too few photos to keep any from the training."""
+
+
+class _Example(NamedTuple):
+    photo: Photo
+    victims: list[Victim]
+    clothes: Mask | None
+
+
+@dataclass(frozen=True)
+class PatchTrainer:
+    """Trains the attack `preset` on objects of these classes, and with a `guard`, against the parts `evade` of it."""
+
+    detector: Detector
+    class_ids: Sequence[int]
+    preset: Preset
+    budget: Budget
+    guard: Guard | None = None
+    evade: Sequence[str] = PARTS
+    clothes: Path | None = None
+    """A folder of masks, for a garment."""
+
+    def run(self, data: Sequence[str | Path], out: Path, progress: Progress = no_progress) -> AttackReport:
+        """Write the patch to `out`, with its settings inside. After a kill, the same call goes on."""
+        preset, detector, guard = self.preset, self.detector, self.guard
+        preset.wrong_class_id(detector, self.class_ids)
+        require_free(out)
+        if preset.method == "naturalistic" and preset.generator is None:
+            return self._with_own_generator(data, out, progress).run(data, out, progress)
+        # Wrong settings are refused before the photos are read.
+        preset.against(detector, self.class_ids, starting_patch())
+        photos = load_photos(data, detector.resize, _MAX_PHOTOS)
+        scenes = look_at(photos, detector, progress)
+        training, aside = self._split(photos, scenes)
+        victims = [victim for it in training for victim in it.victims]
+        clothes = [it.clothes for it in training for _ in it.victims]
+
+        files = [path.read_bytes() for path in preset.files]
+        evaded = guard and (guard.calibration, self.evade)
+        job = digest_of(photos), identity(detector), self.class_ids, preset, files, clothes, self.budget, evaded
+        workspace = Workspace(out, job, preset.seed, progress)
+        patch = preset.train(
+            self._attack(scenes), victims, lambda stage, share: workspace.run(stage, self.budget.share(share)), clothes
+        )
+        settings = {"detector": Path(detector.name).name, "targets": self._labels, **preset.recorded()}
+        write_patch(out, patch, settings | {"evades": list(self.evade) if guard else []})
+        tallies = self._try(patch, aside or training, progress)
+        workspace.clear()
+        return AttackReport(tallies, bool(aside))
+
+    @property
+    def _labels(self) -> list[str]:
+        return [self.detector.class_names[class_id] for class_id in self.class_ids]
+
+    def _attack(self, scenes: Sequence[Scene]) -> Attack:
+        preset, start = self.preset, None
+        if preset.method == "upc" and not preset.picture:
+            start = natural_reference(scenes, self.class_ids, preset.wrong_class_id(self.detector, self.class_ids))
+        elif self.guard:
+            start = starting_patch()
+        attack = preset.against(self.detector, self.class_ids, start)
+        if self.guard is None:
+            return attack
+        return replace(attack, objective=evading(self.guard, self.evade), full_scale_from=0)
+
+    def _split(self, photos: Sequence[Photo], scenes: Sequence[Scene]) -> tuple[list[_Example], list[_Example]]:
+        """Of the photos with a victim, most to train on and a fifth to try on. A video's fifth is one stretch of it."""
+        most = 1 if self.clothes else _VICTIMS_IN_A_PHOTO
+        usable = [
+            _Example(photo, victims[:most], clothes_of(photo.source.path, self.clothes))
+            for photo, scene in zip(photos, scenes, strict=True)
+            if (victims := victims_in(scene, self.class_ids))
+        ]
+        if not usable:
+            raise PatchcanaryError(f"no photo shows a clear, large {' or '.join(self._labels)}: add some that do")
+        stills, frames = ([it for it in usable if it.photo.source.is_video == is_video] for is_video in (False, True))
+        aside = [*spread(stills[4::5], _MAX_TESTED), *frames[len(frames) - len(frames) // 5 :]]
+        return [it for it in usable if not any(it is other for other in aside)], spread(aside, _MAX_TESTED)
+
+    def _try(self, patch: Pixels, examples: Sequence[_Example], progress: Progress) -> dict[str, Tally]:
+        """In the benchmark's two renderings, and in the one that it was trained for."""
+        tallies = {name: Tally() for name in (*RENDERINGS, self.preset.rendering)}
+        wrong_class = self.preset.wrong_class_id(self.detector, self.class_ids)
+        for index, (_, (victim, *_), clothes) in enumerate(examples):
+            placement = self.preset.wearing(CENTRED, clothes)
+            for name, tally in tallies.items():
+                tried = trials(self.detector, [victim], index, rendering=LOOKS[name], placement=placement)
+                trial = tried.of(patch)
+                tally.add(victim, trial, tried.of(noise_card(patch)), wrong_class)
+                if self.guard and trial.outcome(victim) == "hidden":
+                    fresh = np.random.default_rng([self.preset.seed, index])
+                    passed = passes(self.guard, victim, trial.scene, _DRAWS, fresh)
+                    tally.passed += passed.no_alarm / _DRAWS
+                    tally.unseen += passed.no_box / _DRAWS
+            progress("Trying the patch", (index + 1) / len(examples))
+        return tallies
+
+    def _with_own_generator(self, data: Sequence[str | Path], out: Path, progress: Progress) -> "PatchTrainer":
+        """It takes a share of the budget, and stays beside the patch."""
+        job = digest(([str(it) for it in data], self.budget, self.preset.seed))
+        if not (path := out.with_suffix(f".generator-{job[:8]}.safetensors")).exists():
+            make_generator(data, path, self.budget.share(_GENERATOR_SHARE), self.preset.seed, progress)
+        preset = self.preset.model_copy(update={"generator": path})
+        return replace(self, preset=preset, budget=self.budget.share(1 - _GENERATOR_SHARE))

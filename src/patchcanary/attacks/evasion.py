@@ -1,0 +1,170 @@
+"""The objective of an attacker who has the guard file, and averages over its draws.
+
+There are two ways to pass, and it trains for both: to leave no suspect at all, and failing that, to look like an honest
+miss in every experiment.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from torch import Tensor
+from torch.nn import functional
+
+from patchcanary.attacks import views
+from patchcanary.attacks.objectives import Worn, best_odds, excess, predict
+from patchcanary.attacks.views import View
+from patchcanary.core.detections import Detections
+from patchcanary.core.scene import Scene
+from patchcanary.guard.checks import CANARY, REPAIR, WOODPECKER
+from patchcanary.guard.evidence import Evidence
+from patchcanary.guard.experiments import CONTROL, HEAD, LOOK, Outcome
+from patchcanary.guard.guard import Guard
+from patchcanary.guard.looks import ANY_CHANGE, FLATTENING, Change, Look, head_window, look_window
+from patchcanary.guard.suspects import Frame, Suspect, low_resolution_window
+from patchcanary.guard.wearers import crop_window
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.sampling import pick
+from patchcanary.training.segmenter import SegmenterNetwork, exposure
+from patchcanary.training.tensors import cut, resize, to_pixels
+
+CANDIDATES, SEGMENTER, LOOKS = "candidates", "segmenter", "looks"
+PARTS = (CANARY, WOODPECKER, CANDIDATES, SEGMENTER, LOOKS)
+MARGIN = 0.4
+"""A score is pushed to this share of the threshold that it must stay under."""
+
+_BOX_ERROR = 0.06
+"""How far a suspect's box lies from the victim's, as a share of its size."""
+_LOW_RESOLUTION_DRAWS = 2
+_SUSPECT_WEIGHT, _CANARY_WEIGHT, _SCORING_WEIGHT, _SIGHTING_WEIGHT = 0.5, 0.15, 0.15, 0.05
+_NUDGE = 0.02
+
+Planned = list[tuple[str, View]]
+"""Views, each with the kind of its experiment."""
+
+
+class GuardEvasion:
+    """The objective against these `parts` of a guard."""
+
+    def __init__(self, guard: Guard, parts: Collection[str] = PARTS) -> None:
+        self.guard, self.settings = guard, guard.settings
+        needs = {CANARY: CANARY, WOODPECKER: WOODPECKER, SEGMENTER: REPAIR}
+        self.parts = {part for part in parts if part not in needs or needs[part] in guard.checks}
+        self.segmenter = SegmenterNetwork.from_weights(guard.examiner.segmenter.weights).requires_grad_(False)
+
+    def __call__(self, worn: Worn) -> Tensor:
+        detector = self.guard.detector
+        odds = best_odds(predict(detector, worn.images), worn.victims, self.guard.protected)
+        loss = excess(odds, MARGIN * detector.confidence).mean()
+        is_suspect = torch.full((len(odds),), CANDIDATES not in self.parts)
+        if CANDIDATES in self.parts:
+            for source_odds, threshold in self._box_sources(worn, odds):
+                loss = loss + _SUSPECT_WEIGHT * excess(source_odds, MARGIN * threshold).mean()
+                is_suspect |= (source_odds.sigmoid() > threshold).any(0)
+        if SEGMENTER in self.parts:
+            loss = loss + self._masks(worn)
+        # The experiments cost several times the rest, so one victim stands for all who are still suspects.
+        if is_suspect.any():
+            loss = loss + is_suspect.float().mean() * self._examination(worn, int(is_suspect.int().argmax()))
+        return loss
+
+    def _box_sources(self, worn: Worn, odds: Tensor) -> list[tuple[Tensor, float]]:
+        """For weak boxes and for the low-resolution pass: (draws, B) log-odds, and the score that makes a suspect."""
+        settings, detector = self.settings.suspects, self.guard.detector
+        sources = [(odds[None], settings.weak_score)]
+        if settings.low_resolution and not detector.fixed_shape:
+            shown = [
+                views.plain(image, victim, low_resolution_window(worn.shape, settings, worn.rng, detector.size))
+                for _ in range(_LOW_RESOLUTION_DRAWS)
+                for image, victim in zip(worn.images, worn.victims.numpy(), strict=True)
+            ]
+            small = views.odds_in(detector, shown, self.guard.protected)
+            sources.append((small.view(_LOW_RESOLUTION_DRAWS, -1), settings.low_resolution_score))
+        return sources
+
+    def _masks(self, worn: Worn) -> Tensor:
+        """How plainly the segmenter sees the patches, at the scale that it sees a whole frame at."""
+        zoom = self.segmenter.size / self.guard.detector.size
+        height, width = (round(zoom * length) for length in worn.shape)
+        logits = self.segmenter(torch.stack([resize(image, height, width) for image in worn.images]))
+        return exposure(logits, worn.masks).mean()
+
+    def _examination(self, worn: Worn, index: int) -> Tensor:
+        """The loss from both rounds of experiments on one victim."""
+        image, victim, rng = worn.images[index], worn.victims[index].numpy(), worn.rng
+        pixels, nothing = to_pixels(image), Detections.none(self.guard.detector.class_names)
+        frame = Frame(Scene(pixels, nothing, nothing, pixels), self.guard.protected, self.settings, rng)
+        error = rng.uniform(-_BOX_ERROR, _BOX_ERROR, 4) * np.tile(geometry.sizes(victim), 2)
+        evidence = Evidence(frame, Suspect.at(np.float32(victim + error), self.settings.suspects))
+        loss = torch.zeros(())
+        if SEGMENTER in self.parts:
+            window = crop_window(evidence.suspect, frame)
+            logits = self.segmenter(cut(window, image)[None])
+            loss = loss + 0.5 * exposure(logits, cut(window, worn.masks[index][None], beyond=0)).mean()
+        first, further = self._rounds(image, evidence.suspect, frame)
+        if planned := first + further:
+            kinds = [kind for kind, _ in planned]
+            odds = views.odds_in(self.guard.detector, [view for _, view in planned], self.guard.protected)
+            loss = loss + self._weighed(evidence, kinds, odds, len(first))
+        return loss
+
+    def _rounds(self, image: Tensor, suspect: Suspect, frame: Frame) -> tuple[Planned, Planned]:
+        """One draw of the guard's first round of experiments, and of its second."""
+        looks, shape, rng, box = self.settings.looks, frame.scene.shape, frame.rng, suspect.box
+
+        def look(change: Change) -> tuple[str, View]:
+            return LOOK, views.changed(image, box, Look.draw(suspect, change, shape, looks, rng))
+
+        first: Planned = []
+        further = self._probes(image, suspect, rng)
+        if LOOKS in self.parts:
+            small = look_window(box, shape, looks, rng)
+            large = look_window(box, shape, looks, rng, self.settings.causes.repair_window)
+            first = [
+                look(pick(FLATTENING, rng)),
+                (HEAD, views.plain(image, box, head_window(box, looks, rng))),
+                (REPAIR, views.repaired(image, box, small, suspect.patch.seen_in(small))),
+            ]
+            further += [
+                look(pick(ANY_CHANGE, rng)),
+                (CONTROL, views.plain(image, box, large)),
+                (REPAIR, views.repaired(image, box, large, suspect.patch.seen_in(large))),
+            ]
+        return first, further
+
+    def _probes(self, image: Tensor, suspect: Suspect, rng: Generator) -> Planned:
+        bank, planned = self.guard.examiner.bank, []
+        if bank and WOODPECKER in self.parts:
+            view = views.probed(image, suspect.box, bank.draw_woodpecker(rng), bank.woodpecker_framing, rng)
+            planned.append((WOODPECKER, view))
+        if bank and CANARY in self.parts:
+            for canary in bank.draw_canaries(self.settings.causes.canaries, rng):
+                class_id = self.guard.detector.class_id(canary.label)
+                view = views.probed(image, suspect.box, canary.picture, bank.canary_framing, rng, class_id)
+                planned.append((CANARY, view))
+        return planned
+
+    def _weighed(self, evidence: Evidence, kinds: Sequence[str], odds: Tensor, first_round: int) -> Tensor:
+        """Keep the canaries alive, leave no sighting to give back, and move each score as the scoring rewards."""
+        is_canary = torch.tensor([kind == CANARY for kind in kinds])
+        values = (-odds).where(is_canary, odds.sigmoid())
+        place = evidence.suspect.patch.box
+        outcomes = [Outcome(kind, value, place) for kind, value in zip(kinds, values.tolist(), strict=True)]
+        slopes = torch.tensor(self._slopes(evidence, outcomes, first_round))
+        # The scoring stops counting once a canary is dead, and the attacker needs a gradient there most.
+        of_canaries = _CANARY_WEIGHT * functional.softplus(1 - odds) / is_canary.sum().clamp(min=1)
+        sighted = excess(odds, self.settings.looks.missed_score) * (slopes >= 0)
+        return of_canaries.where(is_canary, _SCORING_WEIGHT * slopes * values + _SIGHTING_WEIGHT * sighted).sum()
+
+    def _slopes(self, evidence: Evidence, outcomes: Sequence[Outcome], first_round: int) -> list[float]:
+        """How the guard's own log-odds of an attack change with each outcome's value, by finite differences."""
+
+        def odds_with(nudged: int | None) -> float:
+            each = [replace(it, value=it.value + _NUDGE * (index == nudged)) for index, it in enumerate(outcomes)]
+            features = replace(evidence, first=each[:first_round], further=each[first_round:]).features()
+            return max(branch(features) for branch in self.guard.rule.scoring.branches.values())
+
+        unchanged = odds_with(None)
+        return [(odds_with(index) - unchanged) / _NUDGE for index in range(len(outcomes))]

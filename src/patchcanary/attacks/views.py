@@ -1,0 +1,95 @@
+"""The guard's windows, with gradients: the guard's own code draws each one, and PyTorch moves the pixels."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from numpy.random import Generator
+from torch import Tensor
+
+from patchcanary.attacks.objectives import best_odds, predict
+from patchcanary.attacks.rendering import luma
+from patchcanary.detectors.base import Detector
+from patchcanary.guard.looks import Look
+from patchcanary.ops.boxes import Floats
+from patchcanary.ops.pixels import Pixels
+from patchcanary.ops.windows import Window
+from patchcanary.probes.framing import Framing
+from patchcanary.probes.presence import presence
+from patchcanary.repair.completion import Mask
+from patchcanary.repair.fillers import Inpainting
+from patchcanary.training.pasting import blur, paste
+from patchcanary.training.tensors import cut, to_pixels, to_tensor
+
+_INPAINTING_REACH = 6.0
+"""The sigma, in pixels, of the blur that stands for inpainting on the way back."""
+
+
+@dataclass(frozen=True)
+class View:
+    """A (3, H, W) window with gradients, and the (4,) box in it of the victim, or of a canary of `canary_class`."""
+
+    image: Tensor
+    box: Floats
+    canary_class: int | None = None
+
+
+def plain(image: Tensor, victim: Floats, window: Window) -> View:
+    """A window of a (3, H, W) image, unchanged."""
+    return View(cut(window, image), window.from_frame(victim))
+
+
+def changed(image: Tensor, victim: Floats, look: Look) -> View:
+    """A second look. Its filters have no useful gradient, so each passes on that of a smooth one like it."""
+    view = cut(look.window, image)
+    area = torch.from_numpy(look.area)
+    match look.change:
+        case "grey":
+            smooth = luma(view)
+        case "paint":
+            smooth = 0.6 * (view * area).sum((1, 2), keepdim=True) / area.sum().clamp(min=1)
+        case _:
+            smooth = blur(view, look.kernel / 4)
+    exact = look.apply(to_pixels(view))
+    return View(_straight_through(exact, smooth.where(area, view)), look.window.from_frame(victim))
+
+
+def repaired(image: Tensor, victim: Floats, window: Window, hole: Mask) -> View:
+    """A window with its (H, W) `hole` inpainted. The gradient in the hole goes to the pixels around it."""
+    view, kept = cut(window, image), torch.from_numpy(~hole)[None]
+    spread = blur(view * kept, _INPAINTING_REACH) / (blur(kept.float(), _INPAINTING_REACH) + 1e-3)
+    exact = Inpainting()(to_pixels(view), hole)
+    return View(_straight_through(exact, view.where(kept, spread)), window.from_frame(victim))
+
+
+def probed(
+    image: Tensor, victim: Floats, probe: Pixels, framing: Framing, rng: Generator, canary_class: int | None = None
+) -> View:
+    """A window with a woodpecker on the victim, or with a canary of this class."""
+    window, place = framing.stage(victim, (image.shape[1], image.shape[2]), rng)
+    shown = paste(cut(window, image), to_tensor(probe), torch.tensor(place))
+    return View(shown, window.from_frame(victim) if canary_class is None else place, canary_class)
+
+
+def odds_in(detector: Detector, views: Sequence[View], protected: Sequence[int]) -> Tensor:
+    """(N,) log-odds of what each view is about: its victim or its canary. Views of one shape share a batch."""
+    groups = defaultdict(list)
+    for index, view in enumerate(views):
+        groups[view.image.shape].append(index)
+    odds = {}
+    for group in groups.values():
+        predictions = predict(detector, torch.stack([views[index].image for index in group]))
+        for row, index in enumerate(group):
+            found, view = predictions[row : row + 1], views[index]
+            box = torch.tensor(view.box, dtype=torch.float32)[None]
+            if view.canary_class is None:
+                odds[index] = best_odds(found, box, protected)
+            else:
+                odds[index] = (3 * presence(found.boxes, found.scores[..., view.canary_class], box)).logsumexp(1) / 3
+    return torch.cat([odds[index] for index in range(len(views))])
+
+
+def _straight_through(exact: Pixels, smooth: Tensor) -> Tensor:
+    """The values of `exact`, with the gradient of `smooth`."""
+    return to_tensor(exact) + smooth - smooth.detach()

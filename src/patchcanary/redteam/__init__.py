@@ -1,1 +1,0 @@
-"""The `attack` commands: train a patch against your own detector, and put it on photos."""
