@@ -1,6 +1,5 @@
-"""Each attack's effect on a real detector."""
+"""Each way to wear a patch, and each attack's effect on the tiny detector."""
 
-import json
 from dataclasses import replace
 
 import numpy as np
@@ -8,80 +7,188 @@ import pytest
 import torch
 from PIL import Image
 
+import tiny as drawn
 from patchcanary import Guard, PatchcanaryError
-from patchcanary.adversary.evasion import deploy, evading
-from patchcanary.adversary.one_photo import attack_photo, dressed, passes, places_on
-from patchcanary.attacks import training
+from patchcanary.attacks import views
+from patchcanary.attacks.adaptive import deploy, evading
+from patchcanary.attacks.applying import trials, wear
 from patchcanary.attacks.cloth import crease
-from patchcanary.attacks.generator import load_generator
+from patchcanary.attacks.garment import Garment
+from patchcanary.attacks.generator import load_generator, make_generator
 from patchcanary.attacks.objectives import Worn
-from patchcanary.attacks.placement import Placement
+from patchcanary.attacks.one_photo import attack_photo, passes, places_on
+from patchcanary.attacks.patch_file import write_print
+from patchcanary.attacks.placement import CENTRED, OFF_CENTRE, Placement
 from patchcanary.attacks.presets import Preset
-from patchcanary.attacks.rendering import SHARP
+from patchcanary.attacks.rendering import LOOKS, MONOCHROME, SHARP
 from patchcanary.attacks.saliency import eigen_cam
-from patchcanary.attacks.shipped import starting_patch
 from patchcanary.attacks.sources import normal, toroidal_crop
 from patchcanary.attacks.tcega import ExpandableGenerator, LatentTile
-from patchcanary.attacks.training import put_on
-from patchcanary.evaluation.protocol import grey_card, is_hidden, noise_card
-from patchcanary.fitting.generator import make_generator
+from patchcanary.evaluation.protocol import grey_card, noise_card
+from patchcanary.guard.looks import ANY_CHANGE, Look
+from patchcanary.guard.settings import GuardSettings
+from patchcanary.guard.suspects import Suspect
 from patchcanary.ops import boxes as geometry
-from patchcanary.redteam.patch_file import write_print
+from patchcanary.probes.bank import Bank, Canary
+from patchcanary.probes.framing import canary_framing, woodpecker_framing
 from patchcanary.training.loop import Budget, Run
-from patchcanary.training.tensors import to_tensor
-from patchcanary.training.victims import Victim
+from patchcanary.training.tensors import to_pixels, to_tensor
+from patchcanary.training.victims import victims_of
+
+WEARER = np.float32([[40, 10, 100, 160]])
+
+
+def seeded(seed=0):
+    return np.random.default_rng(seed)
 
 
 @pytest.fixture(scope="module")
-def small(yolo):
-    return yolo.with_settings(size=192)
+def people(tiny):
+    return victims_of(tiny.look_at_all([drawn.photo(seed)[0] for seed in range(24)]), [0])
 
 
 @pytest.fixture(scope="module")
-def victim(small, victims):
-    """Large, and still seen behind a card."""
-    found = (it for each in victims for it in small.look(each.scene.pixels).victims([0], 0.6)[:1])
-    return next(it for it in found if score(small, it, torch.full((3, 8, 8), 0.5)) > 0.6)
-
-
-@pytest.fixture(scope="module")
-def generator(shared, tmp_path_factory):
+def generator(tiny_folder, tmp_path_factory):
     out = tmp_path_factory.mktemp("generator") / "g.safetensors"
-    make_generator(sorted((shared / "data" / "people").iterdir())[:10], out, Budget(steps=60))
+    make_generator(sorted((tiny_folder / "photos").iterdir())[:10], out, Budget(steps=30))
     return out
 
 
-def score(detector, victim, patch, class_id=0):
-    weak = dressed(detector, victim, patch, places_on(victim))[0].weak
-    return Victim(victim.scene, victim.box, class_id).confidence_in(weak, 0.3)
-
-
-@pytest.mark.parametrize("method", ["advpatch", "torus", "tcega", "naturalistic", "upc"])
-def test_an_attack_beats_both_controls(small, victim, portrait, request, monkeypatch, method):
-    monkeypatch.setattr(training, "_PIXELS_IN_A_STEP", 0)
-    generator = request.getfixturevalue("generator") if method == "naturalistic" else None
-    preset = Preset(
-        method=method, generator=generator, rendering="sharp", wrong_class="dog" if method == "upc" else None
+@pytest.fixture(scope="module")
+def guard(tiny):
+    """With a striped canary that the tiny detector takes for a zebra, and a plain woodpecker."""
+    stripes = np.full((72, 72, 4), 170, np.uint8)
+    stripes[..., :3] = 255 * (np.arange(72) // 8 % 2)[:, None]
+    bank = Bank(
+        [Canary("zebra", stripes)], [np.full((52, 52, 4), 150, np.uint8)], canary_framing(), woodpecker_framing()
     )
-    picture = to_tensor(portrait[300:364, 150:214]) if method == "upc" else None
-    attack = replace(preset.against(small, [0], picture), full_scale_from=99)
-    steps = 260 if method in ("torus", "tcega") else 60
-    patch = preset.train(attack, [victim], lambda stage, share: Run(stage, Budget(steps=steps * share)))
-    assert score(small, victim, patch) < 0.75 * min(score(small, victim, it(patch)) for it in (grey_card, noise_card))
+    plain = Guard.load(tiny)
+    return Guard(replace(plain.examiner, bank=bank), plain.calibration)
+
+
+def mean_score(detector, victims, patch, **how):
+    return np.mean([it.confidence_in(trials(detector, [it], **how).of(patch).scene.weak, 0.3) for it in victims])
+
+
+def trained(preset, detector, victims, steps, start=None):
+    attack = preset.against(detector, [0], start)
+    return preset.train(attack, victims, lambda stage, share: Run(stage, Budget(steps=steps * share)))
+
+
+def test_a_patch_counts_only_where_a_grey_card_does_not_hide(tiny, tiny_patch, people):
+    def outcomes(patch, placement=CENTRED):
+        return [trials(tiny, [it], placement=placement).of(patch).outcome(it) for it in people[:8]]
+
+    assert outcomes(tiny_patch).count("hidden") >= 6
+    assert "hidden" not in outcomes(grey_card(tiny_patch))
+    assert set(outcomes(tiny_patch, Placement(area=(4, 4)))) == {"occluded"}
+
+
+@pytest.mark.parametrize("look", LOOKS)
+@pytest.mark.parametrize("placement", [CENTRED, OFF_CENTRE, Garment()])
+def test_a_control_covers_the_same_pixels_as_its_patch(tiny, tiny_patch, people, look, placement):
+    tried = trials(tiny, people[:1], 3, rendering=LOOKS[look], placement=placement)
+    trial = tried.of(tiny_patch)
+    assert trial.mask.any()
+    assert np.array_equal(trial.mask, trial.control.mask)
+    assert tried.of(noise_card(tiny_patch)).control is trial.control
+
+
+def test_a_patch_is_drawn_at_the_resolution_of_the_source(tiny, tiny_patch):
+    photo = drawn.photo(0)[0].repeat(3, 0).repeat(3, 1)
+    [victim] = victims_of([tiny.look(photo)], [0])
+    trial = trials(tiny, [victim]).of(tiny_patch)
+    assert trial.pixels.shape == photo.shape
+    assert trial.mask.sum() == pytest.approx(9 * geometry.areas(victim.box) / 4, rel=0.05)
+
+
+def test_a_garment_repeats_over_the_clothes_under_their_shading():
+    photo, clothes = np.full((170, 140, 3), 200, np.uint8), np.zeros((170, 140), bool)
+    photo[:, 70:], clothes[30:150, 45:95] = 60, True
+    patch = seeded().integers(60, 180, (10, 10, 3), np.uint8)
+    worn, mask = wear(photo, patch, WEARER, seeded(), placement=Garment(clothes))
+    assert np.array_equal(mask, clothes)
+    assert np.array_equal(worn[~clothes], photo[~clothes])
+    np.testing.assert_allclose(worn[40:90, 48:60].astype(int), worn[90:140, 48:60], atol=2)
+    assert worn[40:140, 48:60].mean() > 1.3 * worn[40:140, 80:92].mean()
+
+
+def test_a_guessed_garment_leaves_the_head():
+    _, mask = wear(
+        np.zeros((170, 140, 3), np.uint8), np.ones((8, 8, 3), np.uint8), WEARER, seeded(), placement=Garment()
+    )
+    assert not mask[:30].any()
+    assert 0.4 < mask.sum() / geometry.areas(WEARER[0]) < 0.6
+
+
+def test_monochrome_is_grey_darker_and_noisy():
+    night = MONOCHROME.finish(np.full((64, 64, 3), (200, 100, 50), np.uint8), seeded())
+    assert np.ptp(night, axis=2).max() <= 1
+    assert night.mean() == pytest.approx(0.8 * 124, abs=2)
+    assert night.std() > 1
+
+
+def test_pieces_share_the_area():
+    for pieces in (1, 2, 3, 4):
+        boxes = np.stack(Placement(pieces=pieces).boxes_on(np.float32([10, 10, 110, 310]), seeded()))
+        assert geometry.areas(boxes).sum() == pytest.approx(7500, rel=1e-4)
+        assert (geometry.iou(boxes, boxes) > 0).sum() == pieces
+
+
+@pytest.mark.parametrize(
+    ("method", "rendering", "steps"),
+    [
+        *(("advpatch", rendering, 40) for rendering in ("sharp", "dull", "monochrome")),
+        *((method, "sharp", 60) for method in ("torus", "garment", "camouflage", "upc", "naturalistic")),
+        ("tcega", "sharp", 100),
+    ],
+)
+def test_an_attack_beats_both_controls_on_people_that_it_never_saw(tiny, people, request, method, rendering, steps):
+    generator = request.getfixturevalue("generator") if method == "naturalistic" else None
+    preset = Preset(method=method, generator=generator, rendering=rendering, size=32)
+    picture = drawn.background(seeded(), (32, 32)) if method == "upc" else None
+    patch = trained(preset, tiny, people[8:], steps, picture)
+    how = {"rendering": LOOKS[rendering], "placement": preset.wearing(CENTRED)}
+    own, *controls = (mean_score(tiny, people[:8], it, **how) for it in (patch, grey_card(patch), noise_card(patch)))
+    assert own < 0.8 * min(controls)
     if method == "upc":
-        assert (patch - picture).abs().max() < 0.16
-        assert score(small, victim, patch, 16) > score(small, victim, picture, 16) + 0.05
-    if method == "naturalistic":
-        assert attack.source.latent.abs().max() <= preset.bound
-        assert [name for name, _ in attack.source.named_parameters()] == ["latent"]
+        assert np.abs(patch.astype(int) - picture).max() < 0.16 * 255
+    if method == "camouflage":
+        assert len(np.unique(patch.reshape(-1, 3), axis=0)) <= 4
+
+
+def test_a_decoy_hides_its_wearer_and_shows_small_people(tiny, tiny_patch, people):
+    def smallest(patch):
+        found = [(it, trials(tiny, [it]).of(patch).scene.detections.only([0]).boxes) for it in people[:8]]
+        inside = [
+            boxes[geometry.ioa(boxes, it.box[None])[:, 0] > 0.8] / geometry.areas(it.box) ** 0.5 for it, boxes in found
+        ]
+        return sum((geometry.areas(boxes) < 0.3).any() for boxes in inside)
+
+    patch = trained(Preset(method="decoy", size=40, rendering="sharp"), tiny, people[8:], 100, tiny_patch)
+    assert smallest(patch) >= 4 > smallest(tiny_patch)
+    assert mean_score(tiny, people[:8], patch) < 0.7 * mean_score(tiny, people[:8], grey_card(patch))
+
+
+def test_training_shows_victims_at_the_heights_asked_for(tiny, people):
+    preset, heights = Preset(heights=(40, 80)), []
+    attack = preset.against(tiny, [0])
+
+    def objective(worn):
+        heights.extend(geometry.sizes(worn.victims)[:, 1].tolist())
+        return worn.images.mean()
+
+    preset.train(replace(attack, objective=objective), people, lambda stage, share: Run(stage, Budget(steps=20)))
+    assert 34 < min(heights) < 45
+    assert 65 < max(heights) < 90
 
 
 def test_a_toroidal_crop_wraps_around():
     tile = torch.arange(12).view(1, 3, 4)
     for seed in range(20):
-        crop = toroidal_crop(tile, 9, np.random.default_rng(seed))[0]
+        crop = toroidal_crop(tile, (9, 7), seeded(seed))[0]
         row, column = divmod(int(crop[0, 0]), 4)
-        assert all(crop[i, j] == tile[0, (row + i) % 3, (column + j) % 4] for i, j in np.ndindex(9, 9))
+        assert all(crop[i, j] == tile[0, (row + i) % 3, (column + j) % 4] for i, j in np.ndindex(9, 7))
 
 
 def test_the_cloth_is_expandable_and_has_no_seam():
@@ -90,98 +197,66 @@ def test_the_cloth_is_expandable_and_has_no_seam():
     torch.testing.assert_close(cloth[:, :128, :128], source.picture().repeat(1, 2, 2))
 
 
-def test_the_information_objective_can_be_learned():
-    torch.manual_seed(0)
-    source, rng = ExpandableGenerator(), np.random.default_rng(0)
-    optimiser, losses = torch.optim.Adam(source.parameters(), 2e-3), []
-    for _ in range(120):
-        optimiser.zero_grad()
-        losses.append(source.draw(rng)[1])
-        losses[-1].backward()
-        optimiser.step()
-    assert torch.stack(losses[-20:]).mean() < 0.8 * torch.stack(losses[:5]).mean()
-
-
 def test_a_users_generator_is_an_onnx_file(tmp_path):
     network = torch.nn.Sequential(torch.nn.Linear(5, 3 * 64), torch.nn.Unflatten(1, (3, 8, 8)), torch.nn.Tanh())
     torch.onnx.export(network, (torch.zeros(1, 5),), tmp_path / "g.onnx", dynamo=False)
-    module, latent = load_generator(tmp_path / "g.onnx", np.random.default_rng(0))
-    torch.testing.assert_close(module(latent), network(normal(np.random.default_rng(0), 1, 5)))
+    module, latent = load_generator(tmp_path / "g.onnx", seeded())
+    torch.testing.assert_close(module(latent), network(normal(seeded(), 1, 5)))
     with pytest.raises(PatchcanaryError, match="train-generator"):
-        load_generator(tmp_path / "missing.safetensors", np.random.default_rng(0))
+        load_generator(tmp_path / "missing.safetensors", seeded())
 
 
 def test_creases_move_pixels_no_further_than_asked():
     ramp = torch.linspace(-1, 1, 65).expand(1, 65, 65)
-    torch.testing.assert_close(crease(ramp, 0, np.random.default_rng(0)), ramp, atol=1e-4, rtol=0)
-    assert all(0.03 < (crease(ramp, 0.1, np.random.default_rng(seed)) - ramp).abs().max() < 0.15 for seed in range(10))
+    torch.testing.assert_close(crease(ramp, 0, seeded()), ramp, atol=1e-4, rtol=0)
+    assert all(0.03 < (crease(ramp, 0.1, seeded(seed)) - ramp).abs().max() < 0.15 for seed in range(10))
 
 
-def test_pieces_share_the_area():
-    wearer, rng = torch.tensor([10.0, 10, 110, 310]), np.random.default_rng(0)
-    for pieces in (1, 2, 3, 4):
-        boxes = torch.stack(Placement(pieces=pieces).boxes_on(wearer, rng))
-        assert geometry.areas(boxes).sum() == pytest.approx(7500, rel=1e-4)
-        assert geometry.iou(boxes, boxes).gt(0).sum() == pieces
-
-
-def test_eigen_cam_is_hottest_on_the_object(yolo, victims):
+def test_eigen_cam_is_highest_on_the_object(yolo, victims):
     def contrast(victim):
-        heat, (x1, y1, x2, y2) = eigen_cam(yolo, to_tensor(victim.scene.pixels)), victim.box.int().tolist()
-        return heat[y1:y2, x1:x2].mean() - heat.mean()
+        saliency, (x1, y1, x2, y2) = eigen_cam(yolo, victim.scene.pixels), victim.box.astype(int)
+        return saliency[y1:y2, x1:x2].mean() - saliency.mean()
 
     assert np.median([contrast(it) for it in victims[:5]]) > 0.03
 
 
-def test_algorithm_one_hides_with_a_round_patch_and_draws_its_stages(run, yolo_path, victims, tmp_path):
-    Image.fromarray(victims[1].scene.pixels).save(tmp_path / "a.png")
-    options = "--method", "saliency", "--shape", "round", "--detector", yolo_path, "--json", "--out", tmp_path / "out"
-    status, output, _ = run("attack", "image", tmp_path / "a.png", *options)
-    result = json.loads(output)
-    assert (status, result["outcome"], result["hidden_by_noise"]) == (0, "hidden", False)
-    assert sorted(it.name for it in (tmp_path / "out").iterdir()) == ["a.png", "a.stages.png"]
-    assert json.loads(Image.open(result["output"]).text["patchcanary"])["shape"] == "round"
+@pytest.mark.parametrize("change", ANY_CHANGE)
+def test_the_attacker_sees_what_a_second_look_shows_and_gets_a_gradient_through_it(people, change):
+    victim, settings = people[0], GuardSettings()
+    look = Look.draw(Suspect.at(victim.box, settings.suspects), change, victim.scene.shape, settings.looks, seeded())
+    image = to_tensor(victim.scene.pixels).requires_grad_()
+    view = views.changed(image, victim.box, look)
+    assert np.abs(to_pixels(view.image).astype(int) - look.apply(victim.scene.cut(look.window))).mean() < 2
+    view.image[:, torch.from_numpy(look.area)].sum().backward()
+    x, y = geometry.centres(victim.box).astype(int)
+    assert image.grad[:, y, x].min() > 0
 
 
-@pytest.fixture(scope="module")
-def small_guard(yolo, small):
-    guard = Guard.load(yolo)
-    return Guard(replace(guard.examiner, detector=small.with_settings(size=256)), guard.calibration)
+@pytest.mark.parametrize("part", ["canary", "woodpecker", "candidates", "segmenter", "looks"])
+def test_each_part_of_the_guard_steers_the_patch(guard, tiny_patch, people, part):
+    def gradient(parts):
+        patch, victim = to_tensor(tiny_patch).requires_grad_(), people[0]
+        image, mask = CENTRED.draw(to_tensor(victim.scene.pixels), patch, victim.box, SHARP, seeded())
+        evading(guard, parts)(Worn(image[None], torch.tensor(victim.box)[None], mask[None], seeded(), 0)).backward()
+        return patch.grad
+
+    assert (gradient([part]) - gradient([])).abs().sum() > 1e-4
 
 
-@pytest.mark.parametrize(
-    ("deployment", "parts"), [("dep1", ["canary"]), ("dep3", ["woodpecker"]), ("paper", ["candidates"])]
-)
-def test_knowing_a_fixed_defence_gets_past_it(small_guard, victim, deployment, parts):
-    detector, defence = small_guard.detector, deploy(small_guard, deployment)
-    victim = detector.look(victim.scene.pixels).victims([0])[0]
-    attack = replace(Preset(smoothness=0.2).against(detector, [0], starting_patch()), objective=evading(defence, parts))
-    attempt = attack_photo(attack, detector, victim, places_on(victim), Run("", Budget(steps=60)), defence=defence)
-    assert is_hidden(victim, attempt.scene.detections)
-    assert passes(defence, victim, attempt.scene, 3, np.random.default_rng(5)) == 3
+@pytest.mark.parametrize("deployment", ["dep1", "dep3", "paper", "random"])
+def test_knowing_a_defence_gets_past_it(guard, tiny, tiny_patch, people, deployment):
+    defence, passed = deploy(guard, deployment), 0
+    for victim in people[:2]:
+        attack = replace(Preset(smoothness=0.2).against(tiny, [0], tiny_patch), objective=evading(defence))
+        attempt = attack_photo(attack, tiny, victim, places_on(victim), Run("", Budget(steps=60)), defence=defence)
+        assert attempt.trial.outcome(victim) == "hidden"
+        passed += passes(defence, victim, attempt.trial.scene, 4, seeded(5)).no_box
+    assert passed >= 6
 
 
-def test_the_all_at_once_attack_silences_mask_and_candidates(small_guard, victim):
-    detector, guard = small_guard.detector, deploy(small_guard, "fixed")
-    victim = detector.look(victim.scene.pixels).victims([0])[0]
-    attack = replace(Preset(smoothness=0.2).against(detector, [0], starting_patch()), objective=evading(guard))
-    before, _ = dressed(detector, victim, attack.patch(), places_on(victim))
-    attempt = attack_photo(attack, detector, victim, places_on(victim), Run("", Budget(steps=80)), defence=guard)
-    heat = [float(guard.examiner.finder.heat(scene.pixels).max()) for scene in (before, attempt.scene)]
-    assert heat[1] < heat[0]
-    assert passes(guard, victim, attempt.scene, 3, np.random.default_rng(5)) >= 2
-
-
-def test_a_reusable_aware_objective_reaches_a_generators_latent(small_guard, victim, generator):
-    attack, rng = (
-        Preset(method="naturalistic", generator=generator).against(small_guard.detector, [0]),
-        np.random.default_rng(0),
-    )
-    image, mask = put_on(to_tensor(victim.scene.pixels), attack.draw(rng)[0], places_on(victim), SHARP, rng)
-    evading(small_guard)(
-        Worn(torch.stack([image] * 2), victim.box.expand(2, 4), mask.expand(2, -1, -1), rng, 0)
-    ).backward()
-    assert attack.source.latent.grad.abs().min() > 0
+def test_a_patch_that_does_not_know_the_guard_leaves_an_alarm_or_a_box(guard, tiny, tiny_patch, people):
+    scenes = [trials(tiny, [it]).of(tiny_patch).scene for it in people[:6]]
+    assert sum(passes(guard, it, scene, 1, seeded()).no_box for it, scene in zip(people, scenes, strict=False)) <= 2
 
 
 def test_a_print_has_its_size_in_centimetres(tmp_path):

@@ -1,0 +1,132 @@
+"""The `attack` commands and the demo, as a user runs them."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import tiny as drawn
+
+
+@pytest.fixture
+def attack(run, tiny_onnx):
+    """`--size` is the patch's in `train` and `image`, so there the detector has the size that its file gives."""
+
+    def call(command, *arguments):
+        return run("attack", command, *arguments, *tiny_onnx)
+
+    return call
+
+
+@pytest.fixture
+def few(tiny_folder, tmp_path):
+    (tmp_path / "photos").mkdir()
+    for path in sorted((tiny_folder / "photos").iterdir())[:5]:
+        shutil.copy(path, tmp_path / "photos")
+    return tmp_path / "photos"
+
+
+@pytest.fixture
+def clothes(tmp_path):
+    """Masks of the first five photos: white from the shoulders to the hips, and a grey head."""
+    (tmp_path / "masks").mkdir()
+    for seed in range(5):
+        mask, (x1, y1, x2, y2) = np.zeros(drawn.SHAPE, np.uint8), drawn.photo(seed)[1].astype(int)
+        mask[y1:y2, x1:x2] = 128
+        mask[y1 + 30 : y2 - 30, x1:x2] = 255
+        Image.fromarray(mask).save(tmp_path / "masks" / f"{seed:02}.png")
+    return tmp_path / "masks"
+
+
+def lines(output):
+    return [json.loads(line) for line in output.splitlines()]
+
+
+def settings_in(path):
+    return json.loads(Image.open(path).text["patchcanary"])
+
+
+def test_a_trained_patch_hides_people_in_other_photos(attack, tiny_folder, few, tmp_path):
+    others = sorted((tiny_folder / "photos").iterdir())[5:30]
+    status, output, _ = attack("train", *others, "--steps", 80, "--size", 32, "--out", tmp_path / "p.png")
+    assert status == 0
+    assert "photos kept from the training" in output
+    assert "does not work" not in output
+    assert settings_in(tmp_path / "p.png")["targets"] == ["person"]
+    _, output, summary = attack("apply", tmp_path / "p.png", few, "--largest", "--json", "--out", tmp_path / "out")
+    hidden = [it["wearers"][0]["outcome"] for it in lines(output)].count("hidden")
+    assert hidden >= 3
+    assert f"the patch hides {hidden} of 5" in summary
+
+
+def test_a_patch_that_hides_nothing_is_said_not_to_work(attack, few, tmp_path):
+    status, output, _ = attack("train", few, "--steps", 1, "--rendering", "monochrome", "--out", tmp_path / "p.png")
+    assert status == 0
+    assert "  monochrome: the patch hides" in output
+    assert "does not work" in output
+
+
+def test_a_garment_is_trained_and_worn_on_the_white_of_the_masks(attack, few, clothes, tmp_path):
+    options = "--method", "camouflage", "--heights", 100, 140, "--steps", 2, "--clothes", clothes
+    assert attack("train", few, *options, "--out", tmp_path / "p.png")[0] == 0
+    assert attack("apply", tmp_path / "p.png", few, "--clothes", clothes, "--out", tmp_path / "out")[0] == 0
+    before, after, mask = (np.array(Image.open(it / "00.png")) for it in (few, tmp_path / "out", clothes))
+    changed = (before != after).any(2)
+    assert changed[mask == 255].mean() > 0.85
+    assert not changed[mask < 255].any()
+
+
+def test_algorithm_one_hides_with_a_round_patch_and_draws_its_stages(attack, few, tmp_path):
+    options = "--method", "saliency", "--shape", "round", "--json", "--out", tmp_path / "out"
+    status, output, _ = attack("image", few / "01.png", *options)
+    [result] = lines(output)
+    assert (status, result["outcome"], result["hidden_by_noise"]) == (0, "hidden", False)
+    assert sorted(it.name for it in (tmp_path / "out").iterdir()) == ["01.png", "01.stages.png"]
+    assert settings_in(result["output"])["shape"] == "round"
+
+
+def test_an_attack_on_the_starter_is_judged_on_fresh_draws(run, yolo_path, victims, tmp_path):
+    Image.fromarray(victims[1].scene.pixels).save(tmp_path / "a.png")
+    common = tmp_path / "a.png", "--detector", yolo_path, "--against", "starter", "--steps", 2
+    _, output, summary = run("attack", "image", *common, "--draws", 2, "--json", "--out", tmp_path / "out")
+    [result] = lines(output)
+    assert result["unseen"] <= result["passed"] <= result["draws"] == 2
+    assert "with neither alarm nor box" in summary
+    _, output, _ = run("attack", "train", *common, "--evade", "looks,canary", "--out", tmp_path / "p.png")
+    assert "hidden with no alarm: 0 of 1" in output
+    assert settings_in(tmp_path / "p.png")["evades"] == ["canary", "looks"]
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [
+        (["--as", "person"], "name another"),
+        (["--method", "decoy", "--as", "zebra"], "leave out --as"),
+        (["--method", "garment", "--pieces", 2], "leave out --pieces"),
+        (["--method", "garment", "--clothes", "nowhere"], "a mask for each photo"),
+        (["--clothes", "masks"], "add --method garment"),
+        (["--heights", 400, 60], "least height first"),
+        (["--heights", 1, 60], "heights"),
+        (["--evade", "parrot"], "cannot evade"),
+        (["--out", "photos/00.png"], "is not a patch"),
+    ],
+)
+def test_a_mistake_gets_advice_and_changes_no_file(attack, few, tmp_path, monkeypatch, options, advice):
+    monkeypatch.chdir(tmp_path)
+    before = {path: path.read_bytes() for path in few.iterdir()}
+    status, output, errors = attack("train", few, "--steps", 1, "--out", "p.png", *options)
+    assert (status, output) == (2, "")
+    assert advice in errors.splitlines()[-1]
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
+
+
+def test_the_demo_hides_catches_and_restores(run, tmp_path):
+    status, output, _ = run("demo", "--out", tmp_path)
+    clean, attacked, guarded, _ = output.splitlines()
+    assert status == 0
+    assert clean.endswith("the guard says clean")
+    assert attacked.startswith("Attacked: no person; with a grey card instead: person")
+    assert "restored; the guard says attacked" in guarded
+    assert Image.open(tmp_path / "demo.png").width == 1200
