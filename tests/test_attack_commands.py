@@ -12,10 +12,10 @@ import tiny as drawn
 
 @pytest.fixture
 def attack(run, tiny_onnx):
-    """`--size` is the patch's in `train` and `image`, so there the detector has the size that its file gives."""
-
     def call(command, *arguments):
-        return run("attack", command, *arguments, *tiny_onnx)
+        # In `train` and `image`, --size is the patch's.
+        size = "--size" if command == "apply" else "--detector-size"
+        return run("attack", command, *arguments, *(size if it == "--size" else it for it in tiny_onnx))
 
     return call
 

@@ -1,6 +1,7 @@
 """`patchcanary attack`."""
 
 import json
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -75,6 +76,7 @@ def train(
     smoothness: Annotated[float, Option(help="Weight of the total variation.")] = 1.5,
     printability: Annotated[float, Option(help="Weight of the non-printability score.")] = 0.01,
     seed: Seed = 0,
+    detector_size: shared.DetectorSize = None,
 ) -> None:
     """Train a reusable patch, and report how often it works. After a kill, the same command goes on."""
     from patchcanary.attacks.adaptive import parse_parts
@@ -102,7 +104,7 @@ def train(
     if against and method == Method.DECOY:
         raise PatchcanaryError("an attack on a guard only hides: leave out --method decoy or --against")
     parts, budget = parse_parts(evade), Budget(steps=steps) if steps else Budget(60 * minutes)
-    detector, guard = shared.load_target(model, against, targets, wrong_class)
+    detector, guard = shared.load_target(replace(model, size=detector_size), against, targets, wrong_class)
     class_ids = guard.protected if guard else detector.protected_ids(targets or ())
     with show_progress() as progress:
         report = PatchTrainer(detector, class_ids, preset, budget, guard, parts, clothes).run(data, out, progress)

@@ -1,6 +1,7 @@
 """`patchcanary attack image`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from statistics import median
@@ -60,6 +61,7 @@ def image(
     draws: Annotated[int, Option(min=1, help="Fresh draws of the guard to judge each photo by.")] = 10,
     as_json: AsJson = False,
     seed: Seed = 0,
+    detector_size: shared.DetectorSize = None,
 ) -> None:
     """Fit a patch to each photo, optionally against a guard. After a kill, the same command goes on."""
     from patchcanary.attacks.adaptive import candidate_threshold, deploy, parse_parts
@@ -82,7 +84,7 @@ def image(
         bound=bound,
         seed=seed,
     )
-    detector, guard = shared.load_target(model, against, targets, wrong_class)
+    detector, guard = shared.load_target(replace(model, size=detector_size), against, targets, wrong_class)
     defence = deploy(guard, deployment.value) if guard else None
     class_ids = guard.protected if guard else detector.protected_ids(targets or ())
     under = candidate_threshold(defence) if defence and grow else None

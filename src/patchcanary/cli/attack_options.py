@@ -17,6 +17,10 @@ Targets = Annotated[
 ]
 WrongClass = Annotated[str | None, Option("--as", metavar="CLASS", help="The wrong class to aim for.")]
 Size = Annotated[int, Option(help="The patch's side in pixels.")]
+DetectorSize = Annotated[
+    int | None,
+    Option(min=32, metavar="N", help="The longer side of its input. Default: the guard's.", rich_help_panel="Detector"),
+]
 Shape = Annotated[str, Option(help="square, round, or a picture of the outline.")]
 Pieces = Annotated[int, Option(min=1, max=8, help="Split the patch's area into this many patches.")]
 Picture = Annotated[Path | None, Option(metavar="FILE", help="What the pixels start from, and UPC stays near.")]
