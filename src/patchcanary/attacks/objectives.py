@@ -11,7 +11,6 @@ from torchvision.ops import masks_to_boxes
 
 from patchcanary.core.detections import Predictions, log_odds
 from patchcanary.detectors.base import Detector
-from patchcanary.detectors.pytorch import cpu_has_half
 from patchcanary.ops import boxes as geometry
 from patchcanary.probes.presence import presence
 from patchcanary.training import forward
@@ -50,9 +49,10 @@ Objective = Callable[[Worn], Tensor]
 
 
 def predict(detector: Detector, images: Tensor) -> Predictions:
-    """Predictions with gradients for (B, 3, H, W) images, in bfloat16 on a CPU that has it."""
-    with torch.autocast("cpu", torch.bfloat16, enabled=cpu_has_half()):
-        return forward.predict(detector, images)
+    """Predictions with gradients for (B, 3, H, W) images, in bfloat16 where the hardware has it."""
+    quick = detector.with_settings()
+    quick.half = True
+    return forward.predict(quick, images)
 
 
 def hide(detector: Detector, class_ids: Sequence[int], *, lure: int | None = None) -> Objective:
