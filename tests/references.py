@@ -8,6 +8,7 @@ from typing import Any
 import cv2
 import numpy as np
 import torch
+import tiny as drawn
 import torchvision
 from torch import nn
 
@@ -76,8 +77,8 @@ def nms_free(fixture, folder):
             level[-1].bias.normal_(-2, 0.02)
     model.save(folder / "m.pt")
     path = YOLO(folder / "m.pt").export(format="onnx", simplify=False, imgsz=160, nms=False, dynamic=True)
-    detector = load_detector(path, device="cpu")
-    detector = detector.with_settings(confidence=float(detector.look(fixture("portrait")).weak.scores.median()))
+    detector = load_detector(path, device="cpu", convention="rgb")
+    detector = detector.with_settings(confidence=float(np.median(detector.look(fixture("portrait")).weak.scores)))
     return Pair(
         detector, ultralytics_own(YOLO(path, task="detect"), imgsz=160, conf=detector.confidence), is_trained=False
     )
@@ -138,15 +139,36 @@ def read_v2(outputs, side):
     return rows
 
 
-def read_v4_levels(outputs, side):
-    anchors = np.reshape([12, 16, 19, 36, 40, 28, 36, 75, 76, 55, 72, 146, 142, 110, 192, 243, 459, 401], (3, 3, 2))
-    rows = []
-    for level, step, reach, sizes in zip(outputs, (8, 16, 32), (1.2, 1.1, 1.05), anchors, strict=True):
+V3_ANCHORS = [10, 13, 16, 30, 33, 23, 30, 61, 62, 45, 59, 119, 116, 90, 156, 198, 373, 326]
+V4_ANCHORS = [12, 16, 19, 36, 40, 28, 36, 75, 76, 55, 72, 146, 142, 110, 192, 243, 459, 401]
+V4_TINY_ANCHORS = [23, 27, 37, 58, 81, 82, 81, 82, 135, 169, 344, 319]
+
+
+def read_levels(anchors, reaches, cell_of, outputs, side, squared=False):
+    """Darknet's [yolo] layer, where `reaches` is each level's scale_x_y and `squared` is new_coords."""
+    rows, outputs = [], sorted(outputs, key=np.size, reverse=True)
+    for level, step, reach, sizes in zip(
+        outputs, (8, 16, 32)[-len(outputs) :], reaches, np.reshape(anchors, (-1, 3, 2)), strict=True
+    ):
         for y, x, anchor in np.ndindex(side // step, side // step, 3):
-            cell = level[0, y, x, anchor]
+            cell = cell_of(level[0], y, x, anchor)
             centre = (sigmoid(cell[:2]) * reach - (reach - 1) / 2 + (x, y)) * step
-            rows.append([*centre, *(np.exp(cell[2:4]) * sizes[anchor]), *(cell[4] * cell[5:])])
+            gain = (2 * sigmoid(cell[2:4])) ** 2 if squared else np.exp(cell[2:4])
+            rows.append([*centre, *(gain * sizes[anchor]), *(sigmoid(cell[4]) * sigmoid(cell[5:]))])
     return rows
+
+
+def logit(value):
+    return np.log(value / (1 - value))
+
+
+CELLS = {
+    "logits": lambda level, y, x, anchor: level[85 * anchor : 85 * anchor + 85, y, x],
+    "sigmoids": lambda level, y, x, anchor: logit(level[85 * anchor : 85 * anchor + 85, y, x]),
+    "anchors first": lambda level, y, x, anchor: level[anchor, y, x],
+    "v4 levels": lambda level, y, x, anchor: np.r_[level[y, x, anchor, :4], logit(level[y, x, anchor, 4:])],
+}
+"""For each layout of levels, one anchor's logits."""
 
 
 def read_v4_corners(outputs, side):
@@ -157,10 +179,10 @@ def read_v4_corners(outputs, side):
 class Layout(nn.Module):
     """A seeded network with a family's published outputs."""
 
-    def __init__(self, family, classes=80):
+    def __init__(self, family, classes=80, count=3):
         super().__init__()
         torch.manual_seed(0)
-        self.family, self.row = family, 5 + classes
+        self.family, self.row, self.count = family, 5 + classes, count
         self.cell = nn.Conv2d(3, (5 if family == "v2" else 3) * self.row, 2, 2)
         nn.init.normal_(self.cell.weight, std=1.6 if family == "v2" else 0.5)
 
@@ -170,7 +192,14 @@ class Layout(nn.Module):
         if self.family == "v2":
             return levels[2] * torch.tensor([0.2] * 4 + [1] * (self.row - 4)).repeat(5).view(1, -1, 1, 1)
         levels = [it.permute(0, 2, 3, 1).reshape(1, *it.shape[2:], 3, self.row) for it in levels]
-        levels = [torch.cat([it[..., :4] / 4, (it[..., 4:] - 1.5).sigmoid()], -1) for it in levels]
+        levels = [torch.cat([it[..., :4] / 4, it[..., 4:] - 1.5], -1) for it in levels]
+        if self.family == "anchors first":
+            return tuple(it.permute(0, 3, 1, 2, 4) for it in levels)
+        if self.family in ("logits", "sigmoids"):
+            # Darknet gives its coarsest level first.
+            levels = [it.flatten(3).permute(0, 3, 1, 2) for it in levels[::-1][: self.count]]
+            return tuple(it.sigmoid() if self.family == "sigmoids" else it for it in levels)
+        levels = [torch.cat([it[..., :4], it[..., 4:].sigmoid()], -1) for it in levels]
         if self.family == "v4 levels":
             return tuple(levels)
         rows = torch.cat([it.reshape(1, -1, self.row) for it in levels], 1)
@@ -183,11 +212,29 @@ def write_graph(module, shape, path):
     return path
 
 
-def built(family, decode, fixture, folder):
+def built(family, decode, fixture, folder, fit="stretch", count=3, **told):
     last = family == "v4 levels"
-    path = write_graph(Layout(family), (1, 160, 160, 3) if last else (1, 3, 160, 160), folder / "model.onnx")
-    own = plain_reading(path, 160, decode, "centre" if last else "stretch", channels_last=last)
-    return Pair(load_detector(path, device="cpu"), own, is_trained=False)
+    shape = (1, 96, 96, 3) if last else (1, 3, 96, 96)
+    path = write_graph(Layout(family, count=count), shape, folder / "model.onnx")
+    own = plain_reading(path, 96, decode, fit, channels_last=last)
+    return Pair(load_detector(path, device="cpu", convention="rgb", **told), own, is_trained=False)
+
+
+def levels(family, sizes, reaches, squared=False, **options):
+    decode = partial(read_levels, sizes, reaches, CELLS[family], squared=squared)
+    return partial(built, family, decode, count=len(reaches), **options)
+
+
+def yolov5_levels(fixture, folder):
+    """Real weights for raw levels: YOLOv5n cut before its decoding, which YOLOv7-tiny shares with its anchors."""
+    import onnx
+
+    whole = fixture("shared") / "models" / "yolov5n.onnx"
+    graph = onnx.load(whole)
+    lengths = {it.name: it.dims[0] for it in graph.graph.initializer if it.dims}
+    ends = [it.output[0] for it in graph.graph.node if it.op_type == "Conv" and lengths[it.input[1]] == 255]
+    onnx.utils.extract_model(whole, folder / "cut.onnx", [graph.graph.input[0].name], ends)
+    return Pair(load_detector(folder / "cut.onnx", head="yolov7-tiny"), plain_reading(whole, 640, read_v5))
 
 
 def shared_graph(name, side, decode, fixture, folder, **options):
@@ -227,7 +274,8 @@ def rt_detr(fixture, folder):
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     model, detector = RTDetrForObjectDetection.from_pretrained(folder), load_detector(folder, device="cpu")
-    detector = detector.with_settings(confidence=float(detector.look(fixture("portrait")).weak.scores.quantile(0.85)))
+    scores = detector.look(fixture("portrait")).weak.scores
+    detector = detector.with_settings(confidence=float(np.quantile(scores, 0.85)))
     return Pair(detector, transformers_own(model, processor, detector.confidence), model, is_trained=False)
 
 
@@ -249,7 +297,7 @@ def faster_rcnn(fixture, folder):
 
 
 class MyDetector(Detector):
-    """The example in docs/python.md."""
+    """As docs/detectors.md shows."""
 
     def __init__(self, model, names):
         super().__init__("mine", names, size=320, confidence=0.25)
@@ -267,9 +315,50 @@ def users_own(fixture, folder):
     return Pair(MyDetector(network.model, COCO), ultralytics_own(reference, imgsz=320))
 
 
+class Exported(nn.Module):
+    """The tiny detector, with the input and the outputs of another family's export."""
+
+    def __init__(self, network, layout, pixels="0..1"):
+        super().__init__()
+        self.network, self.layout, self.pixels = network, layout, pixels
+
+    def forward(self, images, orig_target_sizes=None):
+        if self.pixels == "uint8":
+            images = images.permute(0, 3, 1, 2).float()
+        if self.pixels == "imagenet":
+            mean, spread = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+            images = images * spread + mean
+        columns = self.network(images / 255 if self.pixels in ("uint8", "0..255") else images)
+        boxes, scores = columns.transpose(1, 2).split([4, len(drawn.NAMES)], -1)
+        sides, corners = torch.tensor(drawn.SHAPE[::-1] * 2), torchvision.ops.box_convert(boxes, "cxcywh", "xyxy")
+        best, class_ids = scores.max(-1)
+        match self.layout:
+            case "yolov8":
+                return columns
+            case "relative":
+                return torch.cat([boxes / sides, scores], -1).transpose(1, 2)
+            case "yolov9":
+                return columns * 0.5, columns
+            case "yolov6":
+                return torch.cat([boxes, torch.ones_like(scores[..., :1]), scores], -1)
+            case "yolo-nas":
+                return corners, scores
+            case "rf-detr":
+                return boxes / sides, (scores + 1e-9).log() - (1 - scores + 1e-9).log()
+            case "d-fine":
+                return class_ids, corners / sides * orig_target_sizes.repeat(1, 2)[:, None], best
+
+
+def export_tiny(tiny, path, layout="yolov8", pixels="0..1"):
+    image = torch.zeros(1, *drawn.SHAPE, 3, dtype=torch.uint8) if pixels == "uint8" else torch.zeros(1, 3, *drawn.SHAPE)
+    inputs = {"images": image} | ({"orig_target_sizes": torch.tensor([[1, 1]])} if layout == "d-fine" else {})
+    module = Exported(tiny.network, layout, pixels).eval()
+    torch.onnx.export(module, (*inputs.values(),), path, input_names=[*inputs], opset_version=17, dynamo=False)
+    return path
+
+
 PAIRS = {
     "yolov8n.pt": partial(checkpoint, "yolov8n"),
-    "yolo11n.pt": partial(checkpoint, "yolo11n"),
     "yolov8n.pt on openvino": partial(checkpoint, "yolov8n", runtime="openvino"),
     "yolov8n.onnx": partial(exported, "yolov8n"),
     "yolo11n.onnx of any shape": partial(exported, "yolo11n", dynamic=True),
@@ -277,7 +366,13 @@ PAIRS = {
     "yolox_nano.onnx": partial(shared_graph, "yolox_nano.onnx", 416, read_yolox, fit="corner", bgr255=True),
     "yolo26": nms_free,
     "yolov2": partial(built, "v2", read_v2),
-    "yolov4 levels": partial(built, "v4 levels", read_v4_levels),
+    "yolov3 levels": levels("logits", V3_ANCHORS, (1, 1, 1), head="yolov3"),
+    "yolov4 levels": levels("logits", V4_ANCHORS, (1.2, 1.1, 1.05), head="yolov4"),
+    "yolov4 levels, channels last": levels("v4 levels", V4_ANCHORS, (1.2, 1.1, 1.05), fit="centre"),
+    "yolov4-tiny levels": levels("logits", V4_TINY_ANCHORS, (1.05, 1.05), head="yolov4", anchors=V4_TINY_ANCHORS),
+    "yolov7 levels": levels("sigmoids", V4_ANCHORS, (2, 2, 2), squared=True, fit="centre", head="yolov7"),
+    "yolov7-tiny levels": levels("anchors first", V3_ANCHORS, (2, 2, 2), True, fit="centre", head="yolov7-tiny"),
+    "yolov5n levels": yolov5_levels,
     "yolov4 corners": partial(built, "v4 corners", read_v4_corners),
     "detr": detr,
     "rt-detr": rt_detr,

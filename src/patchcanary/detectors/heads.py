@@ -53,7 +53,7 @@ def _anchor_free(output: Output, *, kind: str) -> int | None:
     if classes is None:
         return None
     found = output.first[0]
-    finest = (output.shape[0] // 8) * (output.shape[1] // 8)
+    finest = min((output.shape[0] // 8) * (output.shape[1] // 8), len(found))
     # Centres that are decoded in the graph move across the picture with their cells. Offsets from a cell do not.
     with np.errstate(invalid="ignore"):
         decoded = np.corrcoef(found[:finest, 0], decoding.cells_of_all_levels(output.shape)[:finest, 0])[0, 1] > 0.7
