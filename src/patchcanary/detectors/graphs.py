@@ -102,6 +102,10 @@ def _lowered(graph: Graph) -> Graph:
         lowered.graph.initializer.add().CopyFrom(weights[node.input[0]])
         lowered.graph.initializer[-1].name = node.output[0]
         lowered.graph.node.remove(node)
+    # onnx2torch cannot read a Clip that has only an upper limit.
+    for node in [it for it in lowered.graph.node if it.op_type == "Clip" and it.input[1:2] == [""]]:
+        node.input[1] = f"{node.output[0]}.lowest"
+        lowered.graph.initializer.add(name=node.input[1], data_type=_schema().TensorProto.FLOAT, float_data=[-np.inf])
     for opset in lowered.opset_import:
         if opset.domain in ("", "ai.onnx") and opset.version > OPSET:
             opset.version = OPSET

@@ -42,6 +42,8 @@ def load_detector(
     """
     head = head and head.lower()
     _check_options(size, confidence, runtime, head, convention)
+    if anchors and (len(anchors) % 2 or not all(0 < length < 1e5 for length in anchors)):
+        raise PatchcanaryError("--anchors takes a positive width and height for each anchor")
     labels = read_names(names) if isinstance(names, str | os.PathLike) else names or ()
     is_onnx = _check_source(model) == ".onnx"
     if not is_onnx and (head or anchors or convention):
