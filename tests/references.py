@@ -193,6 +193,8 @@ class Layout(nn.Module):
             return levels[2] * torch.tensor([0.2] * 4 + [1] * (self.row - 4)).repeat(5).view(1, -1, 1, 1)
         levels = [it.permute(0, 2, 3, 1).reshape(1, *it.shape[2:], 3, self.row) for it in levels]
         levels = [torch.cat([it[..., :4] / 4, it[..., 4:] - 1.5], -1) for it in levels]
+        # The cells of a plain padding would tie, and NMS could keep either.
+        levels = [it + torch.arange(it.numel()).view(it.shape).sin() / 50 for it in levels]
         if self.family == "anchors first":
             return tuple(it.permute(0, 3, 1, 2, 4) for it in levels)
         if self.family in ("logits", "sigmoids"):
