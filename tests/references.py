@@ -194,7 +194,7 @@ class Layout(nn.Module):
         levels = [it.permute(0, 2, 3, 1).reshape(1, *it.shape[2:], 3, self.row) for it in levels]
         levels = [torch.cat([it[..., :4] / 4, it[..., 4:] - 1.5], -1) for it in levels]
         # The cells of a plain padding would tie, and NMS could keep either.
-        levels = [it + torch.arange(it.numel()).view(it.shape).sin() / 50 for it in levels]
+        levels = [it + torch.arange(it.numel()).float().view(it.shape).sin() / 50 for it in levels]
         if self.family == "anchors first":
             return tuple(it.permute(0, 3, 1, 2, 4) for it in levels)
         if self.family in ("logits", "sigmoids"):
