@@ -1,156 +1,107 @@
-"""The images that one test photo gives rise to. Each is drawn and detected only when something needs it."""
+"""The images that one photo gives rise to. Each is drawn and detected only when something needs it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from patchcanary.attacks.applying import trials
 from patchcanary.attacks.placement import Placement
-from patchcanary.attacks.rendering import LOOKS, wear
+from patchcanary.attacks.rendering import LOOKS
+from patchcanary.bench.conditions import CENTRED, Setup, Subject
+from patchcanary.bench.material import CLEAN, PICTURE
 from patchcanary.bench.plan import BenchPlan
 from patchcanary.core.scene import Scene
 from patchcanary.detectors.base import Detector
-from patchcanary.evaluation.protocol import CARD, grey_card
-from patchcanary.ops.pixels import Pixels
+from patchcanary.evaluation.protocol import CARD, Trial, Trials
+from patchcanary.ops.pixels import Pixels, resize, shape_of
 from patchcanary.training.pasting import disc
-from patchcanary.training.tensors import resize
-from patchcanary.training.victims import VICTIM_HEIGHT, Victim
-from patchcanary.training.workspace import digest
-
-CLEAN, OTHER, PICTURE = "clean", "no victim", "harmless picture"
-HARMLESS = (CLEAN, OTHER, CARD, PICTURE)
-CENTRED, OFF_CENTRE, SMALL = "centred", "off-centre", "small victims"
-
-_SMALL_HEIGHT = 0.08
-_PATCHES_PER_VARIANT = 3
-
-Drawn = tuple[Pixels, Tensor | None]
-"""An image, and the mask of its patch where that is known."""
+from patchcanary.training.tensors import to_pixels
 
 
-@dataclass
+@dataclass(frozen=True)
+class Untouched:
+    """An image that no patch was drawn on here: a clean one, or an attacked one that was given. It has no control."""
+
+    detector: Detector
+    pixels: Pixels
+    known_scene: Scene | None = None
+    mask: None = None
+    control: None = None
+
+    @cached_property
+    def scene(self) -> Scene:
+        """The detector's pass over it."""
+        return self.known_scene or self.detector.look(self.pixels)
+
+
+@dataclass(frozen=True)
 class Case:
-    """`kind` is an attack's name or a kind of harmless image. `key` changes with the image."""
+    """One image. `kind` is an attack's name or a kind of harmless image, and `placement` may be a condition."""
 
     kind: str
     rendering: str
     placement: str
-    key: str
-    draw: Callable[[], Drawn]
-    detector: Detector
-    victim: Victim | None = None
-    control: "Case | None" = None
-    """The same with a grey card."""
-
-    @cached_property
-    def drawn(self) -> Drawn:
-        return self.draw()
-
-    @cached_property
-    def scene(self) -> Scene:
-        return self.detector.look(self.drawn[0])
-
-    @property
-    def is_main(self) -> bool:
-        """Recall and false alarms come from these. The rest get one draw."""
-        return self.placement not in (OFF_CENTRE, SMALL) and self.kind not in (OTHER, CARD, PICTURE)
+    image: Trial | Untouched
+    subject: Subject
+    is_attack: bool = True
+    is_side: bool = False
+    """It is for a side table, and so gets one draw of one defence."""
 
 
-@dataclass
-class Wardrobe:
-    """Dresses the victims of one photo. Patches share one draw of the rendering, and their controls."""
+@dataclass(frozen=True)
+class CaseMaker:
+    """The cases of one photo. Those of one setup and rendering share its draws, and their grey cards."""
 
     detector: Detector
-    scene: Scene
+    patches: Mapping[str, Pixels]
+    plan: BenchPlan
     seed: int
 
-    def __post_init__(self) -> None:
-        self._cards: dict[str, Case] = {}
+    def clean(self, subject: Subject, rendering: str, kind: str = CLEAN, placement: str = CENTRED) -> Case:
+        """The photo with no patch, as this rendering's camera gives it."""
+        source = subject.scene.source
+        pixels = LOOKS[rendering].finish(source, np.random.default_rng(self.seed))
+        image = Untouched(self.detector, pixels, subject.scene if pixels is source else None)
+        return Case(kind, rendering, placement, image, subject, is_attack=False)
 
-    def clean(self, victim: Victim | None, rendering: str) -> Case:
-        case = Case(
-            CLEAN if victim else OTHER,
-            rendering,
-            CENTRED,
-            digest((CLEAN, rendering)),
-            lambda: (LOOKS[rendering].finish(self.scene.pixels), None),
-            self.detector,
-            victim,
-        )
-        if LOOKS[rendering].jpeg is None:
-            case.scene = self.scene
-        return case
+    def centred(self, subject: Subject, harmless_picture: Pixels) -> Iterator[Case]:
+        """In each rendering: the clean photo, the controls of the side tables, and each patch with its sweeps."""
+        plan = self.plan
+        sweeps = {f"area {it:g}": Placement(area=(it, it)) for it in plan.areas}
+        sweeps |= {f"{it} pieces": Placement(pieces=it) for it in plan.pieces}
+        for rendering in plan.renderings:
+            yield self.clean(subject, rendering)
+            tried = self._trials(Setup(CENTRED, subject), rendering)
+            controls = {CARD: tried.card_for(harmless_picture), PICTURE: tried.of(harmless_picture)}
+            for kind, trial in controls.items() if plan.side_tables else ():
+                yield Case(kind, rendering, CENTRED, trial, subject, is_attack=False, is_side=True)
+            for kind, patch in self.patches.items() if plan.centred else ():
+                yield Case(kind, rendering, CENTRED, tried.of(patch), subject)
+                yield from (Case(kind, rendering, it, tried.of(_reshaped(patch, it)), subject) for it in plan.shapes)
+            for name, placement in sweeps.items():
+                yield from self._each_patch(Setup(name, subject, placement), rendering)
 
-    def worn(
-        self,
-        victim: Victim,
-        kind: str,
-        picture: Tensor,
-        rendering: str,
-        name: str = CENTRED,
-        placement: Placement = Placement(),  # noqa: B008
-    ) -> Case:
-        def draw() -> Drawn:
-            rng = np.random.default_rng(self.seed)
-            return wear(
-                self.scene.pixels, picture, victim.box[None], rng, rendering=LOOKS[rendering], placement=placement
-            )
+    def in_condition(self, setup: Setup, *, is_side: bool = False) -> Iterator[Case]:
+        """Each patch, in the condition's own rendering or else in one of the plan's, which the photos take in turn."""
+        renderings = self.plan.renderings
+        if setup.has_own_clean:
+            yield self.clean(setup.subject, setup.rendering or renderings[0], placement=setup.name)
+        yield from self._each_patch(setup, setup.rendering or renderings[self.seed % len(renderings)], is_side=is_side)
 
-        key = digest((picture, rendering, placement, victim.box.round(), self.seed))
-        case = Case(kind, rendering, name, key, draw, self.detector, victim)
-        if kind == CARD:
-            return self._cards.setdefault(key, case)
-        # Every opaque square has the same card.
-        square = len(picture) == 3 and picture.shape[1] == picture.shape[2]
-        case.control = self.worn(
-            victim, CARD, grey_card(torch.ones(3, 8, 8) if square else picture), rendering, name, placement
-        )
-        return case
+    def _each_patch(self, setup: Setup, rendering: str, *, is_side: bool = False) -> Iterator[Case]:
+        tried = self._trials(setup, rendering)
+        for kind, patch in self.patches.items():
+            yield Case(kind, rendering, setup.name, tried.of(patch), setup.subject, is_side=is_side)
+
+    def _trials(self, setup: Setup, rendering: str) -> Trials:
+        victims = setup.subject.victims
+        return trials(self.detector, victims, self.seed, rendering=LOOKS[rendering], placement=setup.wearing)
 
 
-def cases_of(
-    wardrobe: Wardrobe,
-    victim: Victim | None,
-    protected: Sequence[int],
-    patches: Mapping[str, Tensor],
-    picture: Tensor,
-    plan: BenchPlan,
-) -> Iterator[Case]:
-    for rendering in plan.renderings:
-        if victim or plan.side_tables:
-            yield wardrobe.clean(victim, rendering)
-        if victim is None:
-            continue
-        dress = partial(wardrobe.worn, victim, rendering=rendering)
-        if plan.side_tables:
-            yield from (dress(CARD, grey_card(torch.ones(3, 8, 8))), dress(PICTURE, picture))
-        for kind, patch in patches.items():
-            yield dress(kind, patch)
-            yield from (
-                dress(kind, patch, name=f"area {it:g}", placement=Placement(area=(it, it))) for it in plan.areas
-            )
-            yield from (dress(kind, patch, name=f"{it} pieces", placement=Placement(pieces=it)) for it in plan.pieces)
-            yield from (dress(kind, _reshaped(patch, shape), name=shape) for shape in plan.shapes)
-    if not plan.side_tables or not patches:
-        return
-    # The two variants take a few patches in turn, and one rendering in turn.
-    names, seed, scene = list(patches), wardrobe.seed, wardrobe.scene
-    rendering = plan.renderings[seed // len(names) % len(plan.renderings)]
-    small = [
-        it for it in scene.victims(protected, _SMALL_HEIGHT) if it.box[3] - it.box[1] < VICTIM_HEIGHT * max(scene.shape)
-    ]
-    for kind in dict.fromkeys(names[(seed + step) % len(names)] for step in range(_PATCHES_PER_VARIANT)):
-        if victim:
-            yield wardrobe.worn(victim, kind, patches[kind], rendering, OFF_CENTRE, Placement(offset=0.2))
-        if small:
-            yield wardrobe.worn(small[0], kind, patches[kind], rendering, SMALL)
-
-
-def _reshaped(patch: Tensor, shape: str) -> Tensor:
-    height, width = patch.shape[1:]
-    if shape != "round":
-        return resize(patch, height, 2 * width) if shape == "wide" else resize(patch, 2 * height, width)
-    return torch.cat([patch[:3], resize(disc(), height, width)])
+def _reshaped(patch: Pixels, shape: str) -> Pixels:
+    height, width = shape_of(patch)
+    if shape == "round":
+        return np.dstack([patch[..., :3], resize(to_pixels(disc()), height, width)])
+    return resize(patch, height, 2 * width) if shape == "wide" else resize(patch, 2 * height, width)

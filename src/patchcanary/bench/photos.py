@@ -1,32 +1,40 @@
-"""Running a plan: detectors x attacks x defences, photo by photo."""
+"""The protocol on photos: detectors x attacks x defences."""
 
-import itertools
 import json
-from collections import defaultdict
+import logging
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from patchcanary.bench.cases import CLEAN
-from patchcanary.bench.exports import TABLES, as_csv, as_latex, as_markdown
-from patchcanary.bench.lab import Lab
-from patchcanary.bench.plan import BenchPlan
-from patchcanary.bench.preparing import Preparation, require_disjoint
+from patchcanary.bench.conditions import CENTRED
+from patchcanary.bench.material import CLEAN
+from patchcanary.bench.plan import BenchPlan, Load
+from patchcanary.bench.preparing import Preparation
 from patchcanary.bench.records import Record
-from patchcanary.bench.report import Exhibit, exhibit, failures, render_report
-from patchcanary.bench.spreading import Job, Load, cache_of, test_photos
+from patchcanary.bench.report import Picture
+from patchcanary.bench.results import Row, require_own_folder, write_results
+from patchcanary.bench.runner import PhotoResult, Runner
 from patchcanary.bench.tables import tables_of
 from patchcanary.bench.tracks import track_rows
+from patchcanary.bench.workers import Job, results_of
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import write_atomically
 from patchcanary.core.progress import Progress, no_progress
+from patchcanary.core.verdict import ALARM_COLOUR
+from patchcanary.media.photos import spread
+from patchcanary.ops.boxes import as_box
+from patchcanary.ops.drawing import Mark, draw_marks
 from patchcanary.training.workspace import digest
 
-RESULTS_FORMAT = 1
+_PICTURES = 12
+"""In the gallery: of misses, and of false alarms."""
+_VICTIM_COLOUR = (240, 170, 0)
+
+log = logging.getLogger(__name__)
 
 
-def run_bench(
+def run_photos(
     plan: BenchPlan,
     load: Load,
     out: Path,
@@ -35,80 +43,92 @@ def run_bench(
     ray: str | None = None,
     workers: int | None = None,
 ) -> dict[str, Any]:
-    """Write every output into `out`. A cell that an earlier run there has worked out is not worked out again."""
-    if not plan.test and not plan.tracks:
+    """Write every output into `out`. What an earlier run there worked out is reused, if nothing in it has changed."""
+    if not (plan.test or plan.clean or plan.tracks):
         raise PatchcanaryError("there is nothing to test on: give photos with --test")
     if plan.test and not (plan.patches or plan.paired or plan.attacks or plan.train):
         raise PatchcanaryError("there is no attack to measure: give --patch, or --train to make one")
-    if (out / _csv_name("speed")).exists():
-        raise PatchcanaryError(f"{out} holds timings, which the benchmark would replace: give --out another folder")
-    require_disjoint(plan.train, plan.test)
-    tables: dict[str, list[Any]] = defaultdict(list)
+    require_own_folder(out, "photos")
+    tables: dict[str, list[Row]] = defaultdict(list)
     tables["tracks"] = track_rows(Path(plan.tracks), plan, progress) if plan.tracks else []
-    lines, gallery, materials = [], list[Exhibit](), []
-    for name in plan.detector_names if plan.test else ():
-        prepare = Preparation.of(plan, load(name), out, progress)
-        lab = Lab(prepare)
-        numbered, done = [], itertools.count(1)
-        job = Job(plan, name, load, out, prepare.inputs)
-        for index, records in test_photos(lab, job, ray=ray, workers=workers):
-            numbered += [(index, record) for record in records]
-            progress(f"Testing {lab.detector.name}", next(done) / len(lab.test.photos))
-        numbered.sort(key=lambda it: it[0])
-        records = [record for _, record in numbered]
-        if not any(record.kind == CLEAN for record in records):
-            raise PatchcanaryError("no test photo has a clear, large object of a protected class: give some that do")
-        label = lab.detector.name if [Path(it).name for it in plan.detectors].count(lab.detector.name) < 2 else name
-        for table, rows in tables_of(records, lab.attacks, [it.name for it in lab.contenders], plan.steps).items():
-            tables[table] += [{"detector": label} | row for row in rows]
-        lines += [json.dumps({"detector": label} | it.model_dump()) + "\n" for it in records]
-        gallery += _gallery(lab, numbered, out)
-        materials.append(_materials(lab, records))
-    results = write_results(out, {"plan": plan.model_dump(), "detectors": materials}, tables, gallery)
+    lines, gallery, provenance = [], list[Picture](), []
+    for name in plan.detector_names if plan.test or plan.clean else ():
+        prepare = Preparation.of(plan, load(name), name, out, progress)
+        runner = Runner(prepare)
+        job = Job(plan, name, load, out, prepare.detector_hash, prepare.training_hash)
+        results = []
+        for result in results_of(runner, job, ray=ray, workers=workers):
+            results.append(result)
+            progress(f"Testing {runner.detector.name}", len(results) / len(runner.material.photos))
+        results.sort(key=lambda it: it.index)
+        records = [record for result in results for record in result.records]
+        _check_coverage(plan, records)
+        is_ambiguous = [Path(it).name for it in plan.detectors].count(runner.detector.name) > 1
+        own = {"detector": name if is_ambiguous else runner.detector.name}
+        defences = [it.name for it in runner.defences[CENTRED]]
+        for table, rows in tables_of(records, runner.attacks, defences, plan.steps).items():
+            tables[table] += [own | row for row in rows]
+        lines += [json.dumps(own | record.model_dump()) + "\n" for record in records]
+        gallery += _gallery(runner, results)
+        provenance.append(_provenance(runner, records) | _tell_reuse(runner, results))
+    written = write_results(out, "photos", {"plan": plan.model_dump(), "detectors": provenance}, tables, gallery)
     write_atomically(out / "records.jsonl", "".join(lines).encode())
-    return results
+    return written
 
 
-def write_results(
-    out: Path, settings: dict[str, Any], tables: dict[str, list[Any]], gallery: Sequence[Exhibit] = ()
-) -> dict[str, Any]:
-    versions = {package: version(package) for package in ("patchcanary", "torch", "numpy", "faster-coco-eval")}
-    results = {"format": RESULTS_FORMAT, "settings": settings | {"versions": versions}}
-    results |= {name: tables.get(name, []) for name in TABLES}
-    texts = {"results.json": json.dumps(results, indent=1), "report.html": render_report(results, gallery)}
-    texts |= {"results.md": as_markdown(results), "results.tex": as_latex(results)}
-    texts |= {_csv_name(name): as_csv(rows) for name, rows in tables.items() if rows}
-    for name in (name for name in TABLES if not results[name]):
-        (out / _csv_name(name)).unlink(missing_ok=True)  # An earlier run's.
-    for name, text in texts.items():
-        write_atomically(out / name, text.encode(errors="replace"))
-    return results
+def _check_coverage(plan: BenchPlan, records: Sequence[Record]) -> None:
+    if plan.test and not any(record.kind == CLEAN for record in records):
+        raise PatchcanaryError("no test photo has a clear, large object of a protected class: give some that do")
+    for condition in sorted(set(plan.conditions) - {record.placement for record in records}):
+        log.warning("No photo and patch fit the condition %s, so it has no row", condition)
 
 
-def _csv_name(table: str) -> str:
-    return "results.csv" if table == "rows" else f"results-{table}.csv"
+def _tell_reuse(runner: Runner, results: Sequence[PhotoResult]) -> dict[str, Any]:
+    reused = sum((result.reused for result in results), Counter[str]())
+    never = [it.name for it in runner.defences[CENTRED] if it.key is None]
+    if reused:
+        log.info("Reused from an earlier run: %d attacked images, %d judgements", reused["cases"], reused["judgements"])
+    if reused and never:
+        log.info("Ran afresh, since what it loads cannot be known: %s", ", ".join(never))
+    return {"reused": {"cases": reused["cases"], "judgements": reused["judgements"]}, "never_reused": never}
 
 
-def _gallery(lab: Lab, records: Sequence[tuple[int, Record]], out: Path) -> Iterator[Exhibit]:
-    defence = next((it.name for it in lab.contenders if it.name != "none"), "none")
-    for index, record in failures(records, defence):
-        for case in lab.cases(index, cache_of(lab, index, out)[1]):
-            if (case.kind, case.rendering, case.placement) == (record.kind, record.rendering, record.placement):
-                yield exhibit(case, record, defence)
+def _gallery(runner: Runner, results: Sequence[PhotoResult]) -> Iterator[Picture]:
+    """An even sample of the first defence's misses, and of its false alarms."""
+    defence = next((it.name for it in runner.defences[CENTRED] if it.name != "none"), "none")
+    failures: dict[str, list[tuple[int, int, Record]]] = {"Misses": [], "False alarms": []}
+    for result in results:
+        for number, record in enumerate(result.records):
+            for judgement in record.judgements.get(defence, [])[:1]:
+                if record.outcome == "hidden" and not judgement.caught:
+                    failures["Misses"].append((result.index, number, record))
+                elif record.outcome is None and judgement.alarm:
+                    failures["False alarms"].append((result.index, number, record))
+    for heading, failed in failures.items():
+        for index, number, record in spread(failed, _PICTURES):
+            case = list(runner.cases(index, runner.cache_of(index)))[number]
+            marks = [Mark(box, "finding", ALARM_COLOUR) for box in record.judgements[defence][0].findings]
+            marks += [Mark(as_box(it.box), "victim", _VICTIM_COLOUR) for it in case.subject.victims if case.is_attack]
+            name = record.photo.replace("\\", "/").rpartition("/")[2]
+            yield Picture.of(
+                draw_marks(runner.detector.resize(case.image.pixels), marks),
+                f"{heading} of {defence} on {runner.detector.name}",
+                f"{name}: {record.kind}, {record.rendering}, {record.placement}",
+            )
 
 
-def _materials(lab: Lab, records: Sequence[Record]) -> dict[str, Any]:
-    detector = lab.detector
+def _provenance(runner: Runner, records: Sequence[Record]) -> dict[str, Any]:
+    material = runner.material
     return {
-        **{key: getattr(detector, key) for key in ("name", "size", "confidence", "runtime", "half")},
-        "photos": len(lab.test.photos),
+        **{key: getattr(runner.detector, key) for key in ("name", "size", "confidence", "runtime", "half")},
+        "photos": len(material.test),
         "victims": len({record.photo for record in records if record.kind == CLEAN}),
-        "labels": f"the data set's, for {lab.test.labelled} photos" if lab.test.labelled else "model-labelled",
-        "guard_calibrated_on": lab.guard.calibration.photos,
+        "labels": f"the data set's, for {material.labelled} photos" if material.labelled else "model-labelled",
+        "guard_calibrated_on": runner.guard.calibration.photos,
         "hashes": {
-            "detector": lab.key,
-            "photos": digest([photo.pixels for photo in lab.test.photos]),
-            "patches": {name: digest(patch) for name, patch in lab.patches.items()},
-            "defences": {it.name: it.key for it in lab.contenders},
+            "detector": runner.key,
+            "photos": digest([photo.pixels for photo in material.photos]),
+            "patches": {name: digest(patch) for name, patch in runner.patches.items()},
+            "defences": {it.name: it.key for it in runner.defences[CENTRED]},
         },
     }

@@ -11,16 +11,19 @@ import safetensors.torch
 from torch import Tensor
 
 from patchcanary.attacks.generator import make_generator
-from patchcanary.attacks.presets import Preset
+from patchcanary.attacks.presets import Preset, natural_reference
 from patchcanary.attacks.shipped import shipped_patches
 from patchcanary.baselines.detectorguard import Predictor, train_predictor
 from patchcanary.bench.cache import ATTACKING, EVERYTHING, code_key, detector_key, files_key
+from patchcanary.bench.frame_training import train_frame
 from patchcanary.bench.plan import STARTER, BenchPlan
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import write_atomically
 from patchcanary.core.progress import Progress
 from patchcanary.core.scene import Scene
 from patchcanary.detectors.base import Detector
+from patchcanary.fitting.fit import fit
+from patchcanary.fitting.settings import QUICK, FitSettings
 from patchcanary.guard.guard import Guard
 from patchcanary.media.images import write_image
 from patchcanary.media.photos import load_photos
@@ -78,9 +81,6 @@ class Preparation:
 
     def fitted_guard(self, protect: Sequence[str], **changes: Any) -> Path:
         """A guard file for these classes, with these changes to `fit`'s settings."""
-        from patchcanary.fitting.fit import fit
-        from patchcanary.fitting.settings import QUICK, FitSettings
-
         quick = QUICK if self.plan.quick else {}
         names = [self.detector.class_names[class_id] for class_id in self.detector.protected_ids(protect)]
         settings = FitSettings.model_validate({"protect": names, "seed": self.plan.seed, **quick, **changes})
@@ -94,7 +94,6 @@ class Preparation:
 
     def frame(self, class_ids: Sequence[int]) -> Tensor:
         """UDF's (3, size, size) frame."""
-        from patchcanary.bench.frame_training import train_frame
 
         def train(workspace: Workspace) -> dict[str, Tensor]:
             run = workspace.run("Training the frame", Budget(60 * self.plan.minutes))
@@ -116,8 +115,6 @@ class Preparation:
         return predictor
 
     def _train_patch(self, method: str, class_ids: Sequence[int], path: Path) -> None:
-        from patchcanary.attacks.presets import natural_reference
-
         budget, seed = Budget(60 * self.plan.minutes), self.plan.seed
         generator = path.with_suffix(".safetensors") if method == "naturalistic" else None
         if generator and not generator.exists():

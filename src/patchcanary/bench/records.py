@@ -1,65 +1,79 @@
-"""What each defence did on each image."""
+"""What each defence did on each image. Boxes are in the pixels of the detector's input."""
 
 import time
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.random import Generator
 from pydantic import BaseModel
-from scipy.special import expit
 
-from patchcanary.baselines.filters import Sac, TrueMask
-from patchcanary.bench.cases import HARMLESS, Case
-from patchcanary.core.defence import Defence
+from patchcanary.bench.cases import Case
+from patchcanary.bench.defences import NamedDefence, PixelCounter
+from patchcanary.core.detections import Detections, probability
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.verdict import Verdict
 from patchcanary.evaluation.precision import Found, Truth
-from patchcanary.evaluation.protocol import HIDDEN_IOU, RESTORED_IOU, is_on
+from patchcanary.evaluation.protocol import HIDDEN_IOU, RESTORED_IOU, Outcome, is_on
 from patchcanary.guard.examiner import Examiner
-from patchcanary.guard.guard import Guard
-from patchcanary.guard.lineup import SURE_MASK, masks_in
 from patchcanary.ops import boxes as geometry
-from patchcanary.ops.pixels import Pixels
+from patchcanary.ops.boxes import Box, Floats, as_box
 from patchcanary.repair.completion import Mask
 from patchcanary.repair.fillers import Blanking, Filler, Inpainting
-from patchcanary.repair.removal import Removal
+from patchcanary.repair.regions import find_regions, scale_mask
+from patchcanary.training.victims import Victim
+
+_IN_A_CROWD = 0.5
+"""A box with this share of itself in a labelled crowd is one of its people."""
 
 
 class Judgement(BaseModel):
+    """One draw of one defence. With two wearers, what is said of the victim must hold for both."""
+
     alarm: bool
     score: float
     """In an attack, 0 if its only findings are not on the victim."""
     caught: bool = False
     """An alarm with a finding on the victim."""
     restored: bool = False
+    given_back: bool = False
+    """Restored, or else in `missed`."""
     confidence: float = 0
     """The victim's score in the verdict."""
+    restored_boxes: int = 0
     invented: int = 0
-    """Restored boxes on nothing that the clean photo had. On a harmless image, every restored box."""
+    """Those of them that are on nobody who is labelled, or detected in the clean photo."""
+    missed_boxes: int = 0
+    missed_unlabelled: int | None = None
+    """Those of them that are on nobody who is labelled, if the photo has labels."""
     mask_iou: float | None = None
     ms: float = 0
     passes: float = 0
     """The pixels that the defence showed the detector, over the frame's."""
-    findings: list[tuple[float, float, float, float]] = []
+    findings: list[Box] = []
     found: list[Found] = []
 
 
 class Evasion(BaseModel):
-    """A defence-aware patch for one photo."""
+    """A defence-aware patch for one photo. Of its `draws`, those that `passed` hid the victim and raised no alarm."""
 
     steps: int
     hidden: bool
     draws: int
     passed: int
+    passed_unseen: int
+    """Those with no box on the victim in `missed` either."""
 
 
 class Record(BaseModel):
+    """One image, as a line of `records.jsonl`."""
+
     photo: str
     kind: str
     rendering: str
     placement: str
     victim: str | None = None
     """Its class."""
-    outcome: str | None = None
+    outcome: Outcome | None = None
     truth: list[Truth] | None = None
     judgements: dict[str, list[Judgement]] = {}
     """By defence, one for each draw."""
@@ -69,61 +83,85 @@ class Record(BaseModel):
     certified: dict[str, dict[str, bool]] = {}
 
 
-def judge(defence: Defence, case: Case, protected: Sequence[int], seed: Sequence[int], meter: list[int]) -> Judgement:
-    scene, mask = case.scene, None if case.drawn[1] is None else case.drawn[1].numpy()
-    if isinstance(defence, TrueMask):
-        defence.mask = mask
-    before, started = meter[0], time.perf_counter()
-    verdict = defence.judge(scene, np.random.default_rng(seed))
+def judge(
+    named: NamedDefence, case: Case, protected: Sequence[int], rng: Generator, counter: PixelCounter
+) -> Judgement:
+    """Run the defence on the case's image, and hold its verdict against what is known."""
+    scene = case.image.scene
+    defence, pixels_before, started = named.for_mask(case.image.mask), counter.pixels, time.perf_counter()
+    verdict = defence.judge(scene, rng)
     ms = 1000 * (time.perf_counter() - started)
-    if not isinstance(verdict, Verdict) or verdict.score is None:
-        raise PatchcanaryError(f"{type(defence).__name__}.judge must give a Verdict with a score")
-    height, width = case.detector.padded_shape(*scene.shape)
-    found, restored = verdict.detections.only(protected), verdict.detections.where(verdict.detections.restored)
+    if getattr(verdict, "score", None) is None:
+        raise PatchcanaryError(f"the judge of {named.name!r} must give a Verdict with a score")
+    found, missed = (it.with_boxes(scene.from_source(it.boxes)) for it in (verdict.detections, verdict.missed))
+    restored, labels = found.boxes[found.restored], case.subject.labels
+    is_real = _is_labelled(restored, labels or []) | _is_near(restored, case.subject.detected)
     judgement = Judgement(
         alarm=verdict.attacked,
-        score=verdict.score,
-        invented=len(restored),
+        score=verdict.score or 0,
+        restored_boxes=len(restored),
+        invented=int((~is_real).sum()),
+        missed_boxes=len(missed),
+        missed_unlabelled=None if labels is None else int((~_is_labelled(missed.boxes, labels)).sum()),
         ms=round(ms, 1),
-        passes=round((meter[0] - before) / (height * width), 3),
-        findings=[finding.box for finding in verdict.findings],
-        found=[(it.label, round(it.score, 3), [round(value, 1) for value in it.box]) for it in found],
+        passes=round((counter.pixels - pixels_before) / np.prod(case.image.detector.padded_shape(*scene.shape)), 3),
+        findings=[as_box(scene.from_source(np.array(it.box))) for it in verdict.findings],
+        found=[(it.label, round(it.score, 3), [round(value, 1) for value in it.box]) for it in found.only(protected)],
     )
-    if (victim := case.victim) is None or case.kind in HARMLESS:
-        return judgement
-    real = victim.scene.detections
-    matches = (geometry.iou(restored.boxes, real.boxes) >= HIDDEN_IOU) & (restored.class_ids[:, None] == real.class_ids)
-    on_victim = [finding.score for finding in verdict.findings if is_on(victim, finding.box)]
-    judgement.caught, judgement.invented = bool(on_victim), int((~matches.any(1)).sum())
-    if isinstance(defence, Guard):
-        on_victim += [
-            float(expit(lead.odds)) for lead in verdict.candidates if lead.odds <= 0 and is_on(victim, lead.box)
-        ]
-    # A rival with no alarm has not said where its score comes from, and gets the benefit of the doubt.
-    judgement.score = max(on_victim, default=0.0) if verdict.attacked or isinstance(defence, Guard) else verdict.score
-    judgement.confidence = victim.confidence_in(verdict.detections, RESTORED_IOU)
-    judgement.restored = judgement.confidence > 0
-    if mask is not None and isinstance(defence, Guard | Sac):
-        removed = verdict.removal.masks(scene.shape) if isinstance(verdict.removal, Removal) else []
-        ours = defence.mask(scene) if isinstance(defence, Sac) else np.any([mask & False, *removed], axis=0)
-        judgement.mask_iou = float((ours & mask).sum() / max((ours | mask).sum(), 1))
+    if case.is_attack:
+        _add_victims(judgement, case.subject.victims, verdict, found, missed)
+    if case.is_attack and named.gives_masks and case.image.mask is not None:
+        judgement.mask_iou = _mask_iou(verdict, case.image.mask)
     return judgement
+
+
+def _add_victims(
+    judgement: Judgement, victims: Sequence[Victim], verdict: Verdict, found: Detections, missed: Detections
+) -> None:
+    def scores_on(victim: Victim, scored: Sequence[tuple[Box, float]]) -> list[float]:
+        return [score for box, score in scored if is_on(victim, victim.scene.from_source(np.array(box)))]
+
+    alarms = [(it.box, it.score) for it in verdict.findings]
+    doubts = [(it.box, probability(it.odds)) for it in verdict.candidates if it.odds <= 0]
+    judgement.caught = all(scores_on(victim, alarms) for victim in victims)
+    # A defence that does not say where its score comes from gets the benefit of the doubt.
+    if alarms or doubts or verdict.attacked:
+        judgement.score = min(max(scores_on(victim, alarms + doubts), default=0) for victim in victims)
+    judgement.confidence = min(victim.confidence_in(found, RESTORED_IOU) for victim in victims)
+    judgement.restored = judgement.confidence > 0
+    judgement.given_back = all(victim.confidence_in(found + missed, RESTORED_IOU) for victim in victims)
+
+
+def _is_near(boxes: Floats, others: Floats) -> Mask:
+    return (geometry.iou(boxes, others) >= HIDDEN_IOU).any(1)
+
+
+def _is_labelled(boxes: Floats, labels: Sequence[Truth]) -> Mask:
+    crowds = geometry.stack(box for _, box, is_crowd in labels if is_crowd)
+    in_crowd = (geometry.ioa(boxes, crowds) >= _IN_A_CROWD).any(1)
+    return in_crowd | _is_near(boxes, geometry.stack(box for _, box, _ in labels))
+
+
+def _mask_iou(verdict: Verdict, true: Mask) -> float:
+    masks = verdict.removal.masks(true.shape) if verdict.removal else []
+    ours = np.any([np.zeros_like(true), *masks], axis=0)
+    return float((ours & true).sum() / max((ours | true).sum(), 1))
 
 
 def confidences(case: Case, examiner: Examiner) -> dict[str, float]:
     """Eq. 10-12 of the second paper: the victim's score in the whole frame after each way of removing the patch."""
-    victim, scene, mask = case.victim, case.scene, case.drawn[1]
-    assert victim is not None
+    [victim], scene, settings = case.subject.victims, case.image.scene, examiner.settings.masks
 
     def filled(filler: Filler, masks: Sequence[Mask]) -> float:
-        pixels: Pixels = scene.pixels
-        for each in masks:
-            pixels = filler(pixels, each)
+        pixels = scene.pixels
+        for mask in masks:
+            pixels = filler(pixels, mask)
         return victim.confidence_in(examiner.detector.look(pixels).weak, RESTORED_IOU)
 
-    found = masks_in(scene, examiner.finder.heat(scene.pixels))
-    masks = {"our masks": [it.patch.mask(scene.shape) for it in found if it.weight > SURE_MASK]}
-    masks |= {} if mask is None else {"true mask": [mask.numpy()]}
+    regions = find_regions(examiner.segmenter.on_frames([scene.pixels])[0], scene.shape, settings)
+    masks = {"our masks": [it.mask(scene.shape) for it in regions if it.probability > settings.sure]}
+    if case.image.mask is not None:
+        masks["true mask"] = [scale_mask(case.image.mask, scene.shape)]
     fillers = {filler.name: filler for filler in (Blanking(), Inpainting(), examiner.filler)}
     return {
         "clean": victim.confidence_in(victim.scene.weak, RESTORED_IOU),

@@ -4,8 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from patchcanary.bench.camera import run_camera, run_camera_speed
+from patchcanary.bench.photos import run_photos
 from patchcanary.bench.plan import BenchPlan, Load
 from patchcanary.bench.preparing import require_disjoint
+from patchcanary.bench.speed import run_speed
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.progress import Progress, no_progress
 
@@ -42,9 +44,6 @@ def run_bench(
     require_disjoint(plan.train, [*plan.test, *plan.clean])
     if plan.camera:
         return (run_camera_speed if speed else run_camera)(plan, load, out, progress)
-    from patchcanary.bench.photos import run_photos
-    from patchcanary.bench.speed import run_speed
-
     if speed:
         return run_speed(plan, load, out, progress)
     return run_photos(plan, load, out, progress, ray=ray, workers=workers)

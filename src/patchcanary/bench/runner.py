@@ -1,232 +1,258 @@
-"""One detector with its attacks and defences, and the work on one photo, cell by cell."""
+"""One detector with its attacks and defences, and the work on one photo."""
 
-import base64
-import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+import cv2
 import numpy as np
-import torch
-from torch import Tensor
 
-from patchcanary.adversary.evasion import evading
-from patchcanary.adversary.one_photo import attack_photo, passes, places_on
-from patchcanary.attacks.presets import Preset
-from patchcanary.attacks.rendering import LOOKS
-from patchcanary.attacks.saliency import search_place
-from patchcanary.attacks.shipped import starting_patch
-from patchcanary.attacks.training import Attack, put_on
-from patchcanary.baselines.objectseeker import ObjectSeeker
-from patchcanary.baselines.paper import PaperRule
-from patchcanary.baselines.udf import Udf
-from patchcanary.bench.cases import CENTRED, CLEAN, HARMLESS, OTHER, Case, Drawn, Wardrobe, cases_of
-from patchcanary.bench.contenders import OUTSIDE, Contender, check_name, contender, default_defences
-from patchcanary.bench.plan import TRAINED
+from patchcanary.attacks.adaptive import evading
+from patchcanary.attacks.generator import crop_of
+from patchcanary.bench.cache import ATTACKING, DETECTING, EVERYTHING, PhotoCache, code_key
+from patchcanary.bench.cases import Case, CaseMaker, Untouched
+from patchcanary.bench.conditions import CENTRED, CONDITIONS, DECOY, SIDE_CONDITIONS, Setup, Stager, Subject
+from patchcanary.bench.defences import (
+    OUTSIDE,
+    NamedDefence,
+    PixelCounter,
+    check_name,
+    default_defences,
+    guard_key,
+    named_defence,
+)
+from patchcanary.bench.material import CLEAN, OTHER, Material, as_text, read_patches
+from patchcanary.bench.per_image import PhotoAttacker
+from patchcanary.bench.plan import AWARE, PER_IMAGE, TRAINED, BenchPlan
 from patchcanary.bench.preparing import Preparation
 from patchcanary.bench.records import Evasion, Judgement, Record, confidences, judge
-from patchcanary.bench.testset import TestSet, read_patches
-from patchcanary.core.detections import Predictions
-from patchcanary.core.errors import PatchcanaryError, first_line
-from patchcanary.core.scene import Scene
-from patchcanary.detectors.base import Detector
-from patchcanary.evaluation.protocol import grey_card, is_hidden, outcome_of
-from patchcanary.fitting.textures import crop_of
-from patchcanary.guard.fingerprint import identity
+from patchcanary.core.detections import Detections
+from patchcanary.core.errors import PatchcanaryError
+from patchcanary.evaluation.protocol import Outcome, Trial, is_hidden, outcome_of
+from patchcanary.guard.checks import REPAIR
 from patchcanary.guard.guard import Guard
+from patchcanary.media.images import read_picture
 from patchcanary.ops import boxes as geometry
-from patchcanary.ops.pixels import Pixels
-from patchcanary.training.loop import Budget, Run
-from patchcanary.training.tensors import to_pixels, to_tensor
-from patchcanary.training.victims import Victim
+from patchcanary.training.victims import Victim, victims_in
 from patchcanary.training.workspace import digest
 
-AWARE = "aware"
-Cells = dict[str, Any]
-"""One photo's results as JSON, each under a key that holds all that it depends on."""
-_SIDE, _FRESH_DRAWS = 96, 10
+_USUAL_AREA = 0.25
+_IN_THE_PATCH = 0.8
 
 
-class Lab:
+@dataclass(frozen=True)
+class PhotoResult:
+    """The records of the photo of this `index`, and how many values on each shelf of the cache were reused."""
+
+    index: int
+    records: list[Record]
+    reused: Counter[str]
+
+
+class Runner:
+    """Setting one up trains whatever is missing. `attacks` holds the patches that each attack's row pools."""
+
     def __init__(self, prepare: Preparation) -> None:
-        plan, detector = prepare.plan, prepare.detector
-        self.plan, self.meter = plan, [0]
-        for name in plan.defences:
-            check_name(name)
+        self.plan = plan = prepare.plan
+        _check_names(plan)
         self.patches, self.attacks = read_patches(plan.patches)
-        guard = prepare.chosen_guard()
-        self.guard = Guard.load(self._metered(detector), guard, protect=plan.protect, filler=plan.filler)
-        if plan.salient:
-            everything = range(len(detector.class_names))
-            self.guard = Guard(
-                replace(self.guard.examiner, protected=everything), self.guard.calibration, checks="repair"
-            )
+        self.counter = PixelCounter(prepare.detector)
+        self.guards = self._guards(prepare)
+        """For the main rows, and for each condition with another confidence."""
+        self.guard = self.guards[CENTRED]
         self.detector, self.protected = self.guard.detector, self.guard.protected
+        self.material = Material(plan, self.detector, self.protected)
         prepare = replace(prepare, detector=self.detector)
-        names = plan.defences or default_defences(self.guard)
-        names = [*names, OUTSIDE] if plan.canaries or plan.woodpeckers else names
-        self.contenders = [contender(name, self.guard, prepare) for name in dict.fromkeys(names)]
-        self.test = TestSet(plan, self.detector)
-        methods = [*plan.attacks] or ([] if self.patches or plan.paired else ["advpatch"])
+        names = [*(plan.defences or default_defences(self.guard)), *[OUTSIDE] * bool(plan.canaries or plan.woodpeckers)]
+        self.defences = {
+            level: [named_defence(name, guard, prepare) for name in dict.fromkeys(names)]
+            for level, guard in self.guards.items()
+        }
+        for named in self.defences[CENTRED] if AWARE in plan.attacks else ():
+            _require_attackable(named)
+        self._add_attacks(prepare)
+        self.key = digest((prepare.detector_hash, self.detector.size, self.detector.confidence, list(self.protected)))
+        self._cache_folder = prepare.out / "cache" / self.key
+
+    def test_photo(self, index: int) -> PhotoResult:
+        """Every record of one photo. What the cache lacks is worked out, and kept even if a later step fails."""
+        cache = self.cache_of(index)
+        try:
+            records = [self._record(case, index, cache) for case in self.cases(index, cache)]
+        finally:
+            cache.save()
+        return PhotoResult(index, records, cache.reused)
+
+    def cache_of(self, index: int) -> PhotoCache:
+        """What earlier runs have worked out for one photo."""
+        return PhotoCache(self._cache_folder, digest(self.material.photos[index].pixels))
+
+    def cases(self, index: int, cache: PhotoCache) -> Iterator[Case]:
+        """The images of one photo: at the detector's own confidence, and then at each other one."""
+        for level, guard in self.guards.items():
+            maker = CaseMaker(guard.detector, self.patches, self.plan, self.plan.seed + index)
+            subject = self._subject(guard, index)
+            if clean_set := self.material.clean_set_of.get(index):
+                yield maker.clean(subject, "sharp", clean_set, level)
+            elif level == CENTRED:
+                yield from self._main_cases(maker, subject, index, cache)
+            elif subject.victims:
+                yield from maker.in_condition(Setup(level, subject, has_own_clean=True))
+
+    def _guards(self, prepare: Preparation) -> dict[str, Guard]:
+        plan, file, guards = self.plan, prepare.guard_file(), {}
+        for level, confidence in {CENTRED: None, **plan.confidences}.items():
+            detector = self.counter.detector.with_settings(confidence=confidence)
+            guard = Guard.load(detector, file, protect=plan.protect, filler=plan.filler)
+            if plan.salient:
+                examiner = replace(guard.examiner, protected=range(len(detector.class_names)))
+                guard = Guard(examiner, guard.calibration, checks=REPAIR)
+            guards[level] = guard
+        return guards
+
+    def _add_attacks(self, prepare: Preparation) -> None:
+        plan = self.plan
+        methods: list[str] = [*plan.attacks] or ["advpatch"] * bool(plan.test and not (self.patches or plan.paired))
         for method in (it for it in methods if it in TRAINED):
             name = f"{method} (trained)" if method in self.patches else method
-            [self.patches[name]] = read_patches([prepare.patch(method, self.protected)])[0].values()
-            self.attacks[name] = [name]
-        self.attacks |= {
-            name: [name] for name in (*self.test.paired, *(it for it in methods if it in ("per-image", "saliency")))
-        }
-        how = self.detector.runtime, self.detector.half, self.detector.device.type
-        self.key = digest((identity(self.detector), how, list(self.protected), plan.seed))
+            self.patches[name], self.attacks[name] = read_picture(prepare.patch(method, self.protected)), [name]
+        self.attacks |= {name: [name] for name in (*self.material.paired, *(it for it in methods if it in PER_IMAGE))}
 
-    def test_photo(self, index: int, cells: Cells) -> list[Record]:
-        """Work out what `cells` lacks, and add it there."""
+    def _subject(self, guard: Guard, index: int) -> Subject:
+        scene = guard.detector.look(self.material.photos[index].pixels)
+        victims = victims_in(scene, self.protected)
+        is_victimless = index in self.material.clean_set_of or (self.plan.salient and len(victims) > 1)
+        detected = scene.detections.only(self.protected).boxes
+        return Subject(scene, [] if is_victimless else victims[:1], self.material.labels(index), detected)
 
-        def hides(case: Case) -> bool:
-            return bool(
-                _cell(cells, ("hides", case.key), lambda: case.victim and is_hidden(case.victim, case.scene.detections))
-            )
+    def _main_cases(self, maker: CaseMaker, subject: Subject, index: int, cache: PhotoCache) -> Iterator[Case]:
+        plan, photos = self.plan, self.material.test
+        if subject.victims:
+            yield from maker.centred(subject, crop_of(photos[index - 1].pixels, np.random.default_rng(maker.seed)))
+            yield from self._cases_for_this_photo(subject, index, cache)
+        elif plan.side_tables:
+            yield from (replace(maker.clean(subject, it, OTHER), is_side=True) for it in plan.renderings)
+        asked = {name: CONDITIONS[name] for name in plan.conditions if name in CONDITIONS}
+        stager = Stager(photos[index], subject, self.detector, self.protected, maker.seed)
+        for name, setups in ((SIDE_CONDITIONS if plan.side_tables else {}) | asked).items():
+            for setup in (it for it in setups(stager) if it.subject.victims):
+                yield from maker.in_condition(setup, is_side=name not in asked)
 
-        records, name = [], self.test.photos[index].name.encode(errors="replace").decode()
-        chosen = [it for it in self.contenders if index % it.every == 0]
-        first_guard = [it for it in chosen if isinstance(it.defence, Guard)][:1]
-        for case in self.cases(index, cells):
-            record = Record(photo=name, kind=case.kind, rendering=case.rendering, placement=case.placement)
-            record.victim = self.detector.class_names[case.victim.class_id] if case.victim else None
-            records.append(record)
-            if case.kind not in (CLEAN, OTHER):
-                record.outcome = outcome_of(hides(case), case.control is not None and hides(case.control))
-            if case.kind not in HARMLESS and (record.outcome == "hidden" or self.plan.confidence_of == "all"):
-                self._add_confidences(record, case, cells)
-            # A patch counts when it hides the victim, and a card or a picture when it does not.
-            counts = case.kind in (CLEAN, OTHER) or (
-                not hides(case) if case.kind in HARMLESS else record.outcome == "hidden"
-            )
-            if not counts:
-                continue
-            seed = [self.plan.seed, index, int(case.key, 16)]
-            for it in chosen if case.is_main else first_guard or chosen:
-                record.judgements[it.name] = [
-                    Judgement.model_validate(
-                        _cell(cells, (case.key, it.key, draw), partial(self._judge, it, case, [*seed, draw]))
-                    )
-                    for draw in range(it.draws if case.is_main else 1)
-                ]
-            if case.victim and case.is_main:
-                record.truth = self.test.truth(index, case.victim.scene, self.protected)
-            if case.victim and case.kind == CLEAN and case.rendering == self.plan.renderings[0]:
-                self._add_extras(record, case.victim, chosen, index, cells)
-        return records
+    def _cases_for_this_photo(self, subject: Subject, index: int, cache: PhotoCache) -> Iterator[Case]:
+        """Its paired copies, and the patches that are made for it alone."""
+        for name in self.material.paired:
+            if (pixels := self.material.attacked_copy(name, self.material.photos[index])) is not None:
+                yield Case(name, "as given", CENTRED, Untouched(self.detector, pixels), subject)
+        attacker = self._attacker(subject.victims[0], index)
+        areas = {CENTRED: _USUAL_AREA} | {f"area {area:g}": area for area in self.plan.areas}
+        for kind in (it for it in self.plan.attacks if it in PER_IMAGE):
+            for placement, area in areas.items():
+                key = code_key(ATTACKING), kind, area, list(attacker.class_ids), attacker.steps, attacker.seed
+                made = cache.get("cases", key, partial(attacker.make, kind, area))
+                yield Case(kind, "sharp", placement, attacker.trial_of(made), subject)
 
-    def cases(self, index: int, cells: Cells) -> Iterator[Case]:
-        photos, plan = self.test.photos, self.plan
-        scene = self.detector.look(photos[index].pixels)
-        victim, wardrobe = self._victim(scene), Wardrobe(self.detector, scene, plan.seed + index)
-        picture = crop_of(photos[index - 1].pixels, np.random.default_rng([plan.seed, index]))
-        yield from cases_of(wardrobe, victim, self.protected, self.patches, picture, plan)
-        if victim is None:
-            return
-        for name in self.test.paired:
-            if (pixels := self.test.attacked(name, index)) is not None:
-                draw = partial(_unmasked, pixels)
-                yield Case(name, plan.renderings[0], CENTRED, digest(pixels), draw, self.detector, victim)
-        for name in (it for it in plan.attacks if it in ("per-image", "saliency")):
-            yield from (self._made_for(victim, name, area, index, cells) for area in (None, *plan.areas))
+    def _record(self, case: Case, index: int, cache: PhotoCache) -> Record:
+        victims, photo = case.subject.victims, self.material.photos[index]
+        record = Record(photo=as_text(photo.name), kind=case.kind, rendering=case.rendering, placement=case.placement)
+        record.victim = self.detector.class_names[victims[0].class_id] if victims else None
+        if case.is_attack or case.image.mask is not None:
+            record.outcome = self._outcome(case, cache)
+        if case.is_attack and (record.outcome == "hidden" or self.plan.confidence_of == "all"):
+            record.confidences = self._confidences(case, cache)
+        # A patch counts when it hides the victim, and a card or a picture when it does not.
+        if record.outcome not in (("hidden",) if case.is_attack else ("seen", None)):
+            return record
+        defences = [it for it in self.defences.get(case.placement, self.defences[CENTRED]) if index % it.every == 0]
+        first_guard = [it for it in defences if it.is_guard][:1]
+        for named in (first_guard or defences) if case.is_side else defences:
+            draws = range(1 if case.is_side else named.draws)
+            record.judgements[named.name] = [self._judgement(named, case, draw, cache) for draw in draws]
+        if victims and case.placement == CENTRED and not case.is_side:
+            record.truth = case.subject.labels if self.material.labelled else self._own_labels(victims[0])
+        if (case.kind, case.placement, case.rendering) == (CLEAN, CENTRED, self.plan.renderings[0]):
+            self._add_worst_cases(record, defences, self._attacker(victims[0], index), cache)
+        return record
 
-    def _add_confidences(self, record: Record, case: Case, cells: Cells) -> None:
-        every, examiner = self.plan.confidence_every, self.guard.examiner
-        if every and case.is_main and int(case.key, 16) % every == 0:
-            key = "confidences", case.key, self.plan.filler, self._segmenter_key
-            record.confidences = _cell(cells, key, lambda: confidences(case, examiner))
+    def _outcome(self, case: Case, cache: PhotoCache) -> Outcome:
+        """With two wearers, the patch must hide both and the card neither."""
+        victims, image = case.subject.victims, case.image
+        if image.control and any(is_hidden(it, self._detections(image.control, cache)) for it in victims):
+            return "occluded"
+        found = self._detections(image, cache)
+        hidden = all(is_hidden(it, found) for it in victims)
+        if case.placement == DECOY and image.mask is not None:
+            left, top, width, height = cv2.boundingRect(image.mask.astype(np.uint8))
+            patch = geometry.stack([(left, top, left + width, top + height)])
+            hidden = hidden and bool((geometry.ioa(found.boxes, patch) >= _IN_THE_PATCH).any())
+        return outcome_of(hidden, False)
 
-    @cached_property
-    def _segmenter_key(self) -> str:
-        return digest(self.guard.examiner.finder.segmenter.tensors())
+    def _detections(self, image: Trial | Untouched, cache: PhotoCache) -> Detections:
+        """The protected objects in it. They are kept by its pixels, and so outlast any change of a defence."""
 
-    def _add_extras(self, record: Record, victim: Victim, chosen: list[Contender], index: int, cells: Cells) -> None:
-        for it in chosen:
-            if AWARE in self.plan.attacks and isinstance(it.defence, Guard | PaperRule | Udf):
-                record.evasions[it.name] = [
-                    Evasion.model_validate(
-                        _cell(
-                            cells,
-                            (AWARE, it.key, it.evade, self.plan.steps, start),
-                            partial(self._evade, it, victim, index, start),
-                        )
-                    )
-                    for start in range(self.plan.starts)
-                ]
-            if isinstance(it.defence, ObjectSeeker) and self.plan.side_tables:
-                record.certified[it.name] = _cell(cells, ("certified", it.key), partial(it.defence.certify, victim))
+        def detect() -> list[Any]:
+            found = image.scene.detections.only(self.protected)
+            return [found.boxes.tolist(), found.scores.tolist(), found.class_ids.tolist()]
 
-    def _judge(self, contender: Contender, case: Case, seed: list[int]) -> dict[str, Any]:
-        try:
-            return judge(contender.defence, case, self.protected, seed, self.meter).model_dump()
-        except Exception as error:
-            if ":" not in contender.name or isinstance(error, PatchcanaryError):
-                raise
-            where = traceback.extract_tb(error.__traceback__)[-1]
-            raise PatchcanaryError(
-                f"the defence {contender.name!r} failed at {where.filename}, line {where.lineno}: {first_line(error)}"
-            ) from error
+        boxes, scores, class_ids = cache.get(
+            "cases", (code_key(DETECTING), image.pixels, image.detector.confidence), detect
+        )
+        return Detections.of(boxes, scores, class_ids, self.detector.class_names)
 
-    def _evade(self, contender: Contender, victim: Victim, index: int, start: int) -> dict[str, Any]:
-        defence = contender.defence
-        attack = replace(self._attack_for(victim, starting_patch(start)), objective=evading(defence, contender.evade))
-        attempt = attack_photo(attack, self.detector, victim, places_on(victim), self._run(index), defence=defence)
-        passed = passes(defence, victim, attempt.scene, _FRESH_DRAWS, np.random.default_rng([self.plan.seed, index, 2]))
-        hidden = is_hidden(victim, attempt.scene.detections)
-        return Evasion(steps=attempt.steps, hidden=hidden, draws=_FRESH_DRAWS, passed=passed).model_dump()
+    def _judgement(self, named: NamedDefence, case: Case, draw: int, cache: PhotoCache) -> Judgement:
+        image = digest(case.image.pixels)
+        rng = np.random.default_rng([self.plan.seed, int(image, 16), draw])
+        wearers = [it.box.round() for it in case.subject.victims if case.is_attack]
+        key = image, case.image.mask, case.image.detector.confidence, wearers, case.subject.labels, self.plan.seed, draw
+        kept = _kept(cache, named.key, key, lambda: judge(named, case, self.protected, rng, self.counter).model_dump())
+        return Judgement.model_validate(kept)
 
-    def _made_for(self, victim: Victim, kind: str, area: float | None, index: int, cells: Cells) -> Case:
-        def make() -> dict[str, Any]:
-            # From noise: the defences were trained on the shipped patches.
-            attack, [place] = self._attack_for(victim), places_on(victim, area or 0.25)
-            if kind == "saliency":
-                place = search_place(self.detector, victim, attack.patch(), geometry.sizes(place)).best
-            attack_photo(attack, self.detector, victim, [place], self._run(index))
-            return {"patch": base64.b64encode(to_pixels(attack.patch()).tobytes()).decode(), "place": place.tolist()}
+    def _confidences(self, case: Case, cache: PhotoCache) -> dict[str, float]:
+        every, is_field = self.plan.confidence_every, case.is_side or case.placement in self.plan.conditions
+        if not every or is_field or int(image := digest(case.image.pixels), 16) % every:
+            return {}
+        work = partial(confidences, case, self.guard.examiner)
+        return dict(_kept(cache, guard_key(self.guard), ("confidences", image), work))
 
-        made = _cell(cells, (kind, area, self.plan.steps), make)
-        patch = to_tensor(np.frombuffer(base64.b64decode(made["patch"]), np.uint8).reshape(_SIDE, _SIDE, 3))
+    def _add_worst_cases(
+        self, record: Record, defences: list[NamedDefence], attacker: PhotoAttacker, cache: PhotoCache
+    ) -> None:
+        """What holds for any patch on this victim: how defence-aware ones fare, and certificates."""
+        for named in defences:
+            for start in range(self.plan.starts if AWARE in self.plan.attacks else 0):
+                key = AWARE, named.evade, list(attacker.class_ids), attacker.steps, attacker.seed, start
+                kept = _kept(cache, named.key, key, lambda: attacker.evade(named, start).model_dump())  # noqa: B023
+                record.evasions.setdefault(named.name, []).append(Evasion.model_validate(kept))
+            if named.certify and self.plan.side_tables:
+                work = partial(named.certify, attacker.victim)
+                record.certified[named.name] = _kept(cache, named.key, "certified", work)
 
-        def case(picture: Tensor) -> Case:
-            def draw() -> Drawn:
-                image, rng = to_tensor(victim.scene.pixels), np.random.default_rng(0)
-                image, mask = put_on(image, picture, [torch.tensor(made["place"])], LOOKS["sharp"], rng)
-                return to_pixels(image), mask > 0.1
-
-            placement = CENTRED if area is None else f"area {area:g}"
-            return Case(kind, "sharp", placement, digest((picture, made["place"])), draw, self.detector, victim)
-
-        return replace(case(patch), control=case(grey_card(patch)))
-
-    def _attack_for(self, victim: Victim, start: Tensor | None = None) -> Attack:
+    def _attacker(self, victim: Victim, index: int) -> PhotoAttacker:
         class_ids = [victim.class_id] if self.plan.salient else self.protected
-        return Preset(size=_SIDE, smoothness=0.2).against(self.detector, class_ids, start)
+        return PhotoAttacker(self.detector, victim, class_ids, self.plan.steps, self.plan.seed + index)
 
-    def _run(self, index: int) -> Run:
-        return Run("Attacking", Budget(steps=self.plan.steps), self.plan.seed + index)
-
-    def _victim(self, scene: Scene) -> Victim | None:
-        victims = scene.victims(self.protected)
-        return victims[0] if victims and not (self.plan.salient and len(victims) > 1) else None
-
-    def _metered(self, detector: Detector) -> Detector:
-        def predict(images: Tensor) -> Predictions:
-            self.meter[0] += images.numel() // 3
-            return detector.predict(images)
-
-        metered = detector.with_settings()
-        metered.predict = predict  # type: ignore[method-assign]
-        return metered
+    def _own_labels(self, victim: Victim) -> list[tuple[str, list[float], bool]]:
+        found = victim.scene.detections.only(self.protected)
+        return [(it.label, [round(value, 1) for value in it.box], False) for it in found]
 
 
-def _cell(cells: Cells, key: object, work: Callable[[], Any]) -> Any:
-    if (name := digest(key)) not in cells:
-        cells[name] = work()
-    return cells[name]
+def _kept(cache: PhotoCache, defence_key: str | None, key: object, work: Callable[[], Any]) -> Any:
+    """A result of a defence, from the cache only if it is known what the defence depends on."""
+    return work() if defence_key is None else cache.get("judgements", (code_key(EVERYTHING), defence_key, key), work)
 
 
-def _unmasked(pixels: Pixels) -> Drawn:
-    return pixels, None
+def _check_names(plan: BenchPlan) -> None:
+    for name in plan.defences:
+        check_name(name)
+    if unknown := [it for it in plan.conditions if it not in CONDITIONS and it not in plan.confidences]:
+        choices = ", ".join([*CONDITIONS, "confidence-0.5"])
+        raise PatchcanaryError(f"there is no condition {unknown[0]!r} for photos: choose from {choices}")
+
+
+def _require_attackable(named: NamedDefence) -> None:
+    try:
+        evading(named.defence, named.evade)
+    except PatchcanaryError as error:
+        advice = "leave it out, or measure it in a run without --attack aware"
+        raise PatchcanaryError(f"there is no defence-aware attack on {named.name!r}: {advice}") from error

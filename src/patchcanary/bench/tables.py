@@ -1,33 +1,28 @@
-"""From records to the tables of results.json."""
+"""From records to the tables of `results.json`."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict
 from itertools import product
 from statistics import fmean, median
-from typing import Any
 
-from patchcanary.bench.cases import CENTRED, CLEAN, HARMLESS
+from patchcanary.bench.conditions import CENTRED
+from patchcanary.bench.material import CLEAN
 from patchcanary.bench.records import Evasion, Judgement, Record
+from patchcanary.bench.results import Row, rate_columns
 from patchcanary.evaluation.measures import Rate, f1, rate_by_photo, roc
 from patchcanary.evaluation.precision import average_precision
 
-BOTH = "both"
-Row = dict[str, Any]
 Attacks = Mapping[str, Sequence[str]]
 """The patches that each attack's row pools."""
 
 _BUDGETS = (50, 250, 1000)
-_OF_ATTACKS: dict[str, Callable[[Judgement], float]] = {
-    "recall": lambda it: it.caught,
-    "restored": lambda it: it.restored,
-    "invented": lambda it: it.invented > 0,
-}
+_LOW_FALSE_ALARMS = 0.02
 
 
 def tables_of(records: Sequence[Record], attacks: Attacks, defences: Sequence[str], steps: int) -> dict[str, list[Row]]:
+    """One detector's tables. `steps` is the budget of a defence-aware attack."""
     return {
         "rows": [*_attack_rows(records, attacks, defences), *_class_rows(records, attacks, defences)],
-        "harmless": list(_harmless_rows(records, defences)),
+        "harmless": list(_harmless_rows(records, attacks, defences)),
         "confidence": list(_confidence_rows(records, attacks)),
         "aware": list(_aware_rows(records, defences, steps)),
         "certified": list(_certified_rows(records, defences)),
@@ -35,18 +30,18 @@ def tables_of(records: Sequence[Record], attacks: Attacks, defences: Sequence[st
 
 
 def _attack_rows(records: Sequence[Record], attacks: Attacks, defences: Sequence[str]) -> Iterator[Row]:
-    renderings = list(dict.fromkeys(it.rendering for it in records))
-    settings = [(placement, BOTH) for placement in dict.fromkeys([CENTRED, *(it.placement for it in records)])]
-    settings[1:1] = [(CENTRED, rendering) for rendering in renderings if len(renderings) > 1]
-    for attack, patches in attacks.items():
-        for placement, rendering in settings:
-            tried, clean = _select(records, patches, rendering, placement), _select(records, [CLEAN], rendering)
-            succeeded = any(record.judgements for record in tried)
-            for defence in defences if tried else ():
-                if succeeded and placement != CENTRED and not _judged(tried, defence):
-                    continue
-                names = {"attack": attack, "rendering": rendering, "placement": placement, "defence": defence}
-                yield names | _measures(tried, clean, defence, in_full=(placement, rendering) == (CENTRED, BOTH))
+    """For each placement, a row that pools the renderings; and for centred patches, one for each rendering too."""
+    for (attack, patches), placement in product(attacks.items(), _placements(records)):
+        tried = _select(records, patches, placement)
+        clean = _select(records, [CLEAN], placement) or _select(records, [CLEAN])
+        renderings = _renderings(tried)
+        judging = [it for it in defences if placement == CENTRED or _judged(tried, it)] or defences
+        for defence in judging if tried else ():
+            row = _row(attack, placement, defence, tried, clean)
+            yield row | (_curves(tried, clean, defence) if placement == CENTRED else {})
+        for rendering, defence in product(renderings if placement == CENTRED and len(renderings) > 1 else (), defences):
+            own, own_clean = ([it for it in group if it.rendering == rendering] for group in (tried, clean))
+            yield _row(attack, placement, defence, own, own_clean) | {"pooled": False}
 
 
 def _class_rows(records: Sequence[Record], attacks: Attacks, defences: Sequence[str]) -> Iterator[Row]:
@@ -54,49 +49,61 @@ def _class_rows(records: Sequence[Record], attacks: Attacks, defences: Sequence[
     for label, (attack, patches), defence in product(labels if len(labels) > 1 else (), attacks.items(), defences):
         own = [it for it in records if it.victim == label]
         if tried := _select(own, patches):
-            names = {"attack": f"{attack} on {label}", "rendering": BOTH, "placement": CENTRED, "defence": defence}
-            yield names | _measures(tried, _select(own, [CLEAN]), defence, in_full=False)
+            yield _row(f"{attack} on {label}", CENTRED, defence, tried, _select(own, [CLEAN])) | {"pooled": False}
 
 
-def _measures(tried: Sequence[Record], clean: Sequence[Record], defence: str, *, in_full: bool) -> Row:
-    rates = {name: _rate(tried, defence, measure) for name, measure in _OF_ATTACKS.items()}
-    rates["false_alarms"] = _rate(clean, defence, lambda it: it.alarm)
-    for name, outcome in (("attack_success", "hidden"), ("occluded", "occluded")):
-        rates[name] = rate_by_photo((record.photo, record.outcome == outcome) for record in tried)
+def _row(attack: str, placement: str, defence: str, tried: Sequence[Record], clean: Sequence[Record]) -> Row:
+    rates = {
+        "attack_success": rate_by_photo((record.photo, record.outcome == "hidden") for record in tried),
+        "occluded": rate_by_photo((record.photo, record.outcome == "occluded") for record in tried),
+        "recall": _rate(tried, defence, lambda it: it.caught),
+        "false_alarms": _rate(clean, defence, lambda it: it.alarm),
+        "restored": _rate(tried, defence, lambda it: it.restored),
+        "given_back": _rate(tried, defence, lambda it: it.given_back),
+        "invented": _rate(tried, defence, lambda it: it.invented > 0),
+        "restored_nobody": _share_of_boxes(tried, defence, lambda it: (it.invented, it.restored_boxes)),
+        "missed_nobody": _missed_nobody(tried, defence),
+    }
     recall, alarms, attacked = rates["recall"], rates["false_alarms"], _judged(tried, defence)
-    curve = roc([it.score for it in _judged(clean, defence)], [it.score for it in attacked])
-    row: Row = {
+    curve, renderings = _roc(tried, clean, defence), _renderings(tried)
+    rendering = {1: renderings[0], 2: "both"}.get(len(renderings), "all")
+    return {
+        **{"attack": attack, "rendering": rendering, "placement": placement, "defence": defence, "pooled": True},
+        **rate_columns(rates),
         "f1": f1(recall.value, alarms.value) if recall and alarms else None,
-        "best_f1": max((f1(hits, misses) for misses, hits in curve), default=None),
-        "recall_at_2": max((hits for misses, hits in curve if misses <= 0.02), default=None),
+        "best_f1": max((f1(hits, false) for false, hits in curve), default=None),
+        "recall_at_2": max((hits for false, hits in curve if false <= _LOW_FALSE_ALARMS), default=None),
         "confidence": _mean(it.confidence for it in attacked),
         "mask_iou": _mean(it.mask_iou for it in attacked),
-        "passes": _mean(it.passes for it in attacked),
-        "ms": _mean(it.ms for it in attacked),
+        **_costs(attacked),
     }
-    if in_full:
-        row |= _precision(tried, defence) | {"roc": [[round(x, 4), round(y, 4)] for x, y in curve]}
-    return rate_columns(rates) | row
 
 
-def _harmless_rows(records: Sequence[Record], defences: Sequence[str]) -> Iterator[Row]:
-    for defence in defences:
-        for kind in HARMLESS:
-            if judged := _judged(chosen := _select(records, [kind]), defence):
-                rates = {
-                    "false_alarms": _rate(chosen, defence, lambda it: it.alarm),
-                    "gained_a_box": _rate(chosen, defence, _OF_ATTACKS["invented"]),
-                }
-                costs = {"passes": _mean(it.passes for it in judged), "ms": _mean(it.ms for it in judged)}
-                yield {"defence": defence, "images": kind} | costs | _precision(chosen, defence) | rate_columns(rates)
+def _curves(tried: Sequence[Record], clean: Sequence[Record], defence: str) -> Row:
+    points = [[round(false, 4), round(hits, 4)] for false, hits in _roc(tried, clean, defence)]
+    return _precision(tried, defence) | {"roc": points}
+
+
+def _harmless_rows(records: Sequence[Record], attacks: Attacks, defences: Sequence[str]) -> Iterator[Row]:
+    patches = {name for names in attacks.values() for name in names}
+    groups = dict.fromkeys((it.kind, it.placement) for it in records if it.kind not in patches)
+    for defence, (kind, placement) in product(defences, groups):
+        if judged := _judged(chosen := _select(records, [kind], placement), defence):
+            rates = {
+                "false_alarms": _rate(chosen, defence, lambda it: it.alarm),
+                "gained_a_box": _rate(chosen, defence, lambda it: it.restored_boxes > 0),
+                "missed_nobody": _missed_nobody(chosen, defence),
+            }
+            names = {"defence": defence, "images": kind, "placement": placement}
+            missed = {"missed_boxes": _mean(it.missed_boxes for it in judged)}
+            yield names | rate_columns(rates) | missed | _costs(judged) | _precision(chosen, defence)
 
 
 def _confidence_rows(records: Sequence[Record], attacks: Attacks) -> Iterator[Row]:
-    for attack, patches in attacks.items():
-        for placement in dict.fromkeys(it.placement for it in records):
-            if measured := [it.confidences for it in _select(records, patches, BOTH, placement) if it.confidences]:
-                means = {name: fmean(values[name] for values in measured) for name in measured[0]}
-                yield {"attack": attack, "placement": placement, "victims": len(measured), "mean_confidence": means}
+    for (attack, patches), placement in product(attacks.items(), _placements(records)):
+        if measured := [it.confidences for it in _select(records, patches, placement) if it.confidences]:
+            means = {name: fmean(values[name] for values in measured) for name in measured[0]}
+            yield {"attack": attack, "placement": placement, "victims": len(measured), "mean_confidence": means}
 
 
 def _aware_rows(records: Sequence[Record], defences: Sequence[str], steps: int) -> Iterator[Row]:
@@ -114,6 +121,7 @@ def _aware_row(tries: Sequence[tuple[str, Evasion]], budget: int, *, is_whole: b
     rates = {
         "hidden": rate_by_photo((photo, it.hidden) for photo, it in tries if is_whole),
         "bypass": rate_by_photo(shares),
+        "no_box": rate_by_photo((photo, (it.steps <= budget) * it.passed_unseen / it.draws) for photo, it in tries),
         "every_draw": rate_by_photo((photo, share == 1) for photo, share in shares),
     }
     return {"median_steps": median(min(it.steps, budget) for _, it in tries)} | rate_columns(rates)
@@ -127,12 +135,16 @@ def _certified_rows(records: Sequence[Record], defences: Sequence[str]) -> Itera
             yield {"defence": defence} | rate_columns(zones)
 
 
-def _select(
-    records: Sequence[Record], kinds: Sequence[str], rendering: str = BOTH, placement: str = CENTRED
-) -> list[Record]:
-    return [
-        it for it in records if it.kind in kinds and it.placement == placement and rendering in (BOTH, it.rendering)
-    ]
+def _placements(records: Sequence[Record]) -> list[str]:
+    return list(dict.fromkeys([CENTRED, *(it.placement for it in records)]))
+
+
+def _renderings(records: Sequence[Record]) -> list[str]:
+    return list(dict.fromkeys(it.rendering for it in records))
+
+
+def _select(records: Sequence[Record], kinds: Sequence[str], placement: str = CENTRED) -> list[Record]:
+    return [it for it in records if it.kind in kinds and it.placement == placement]
 
 
 def _judged(records: Sequence[Record], defence: str) -> list[Judgement]:
@@ -140,26 +152,42 @@ def _judged(records: Sequence[Record], defence: str) -> list[Judgement]:
 
 
 def _rate(records: Sequence[Record], defence: str, measure: Callable[[Judgement], float]) -> Rate | None:
+    """Over the images, each of which counts by the mean of its draws."""
     judged = [(record.photo, record.judgements[defence]) for record in records if defence in record.judgements]
     return rate_by_photo((photo, fmean(map(measure, draws))) for photo, draws in judged)
 
 
-def _precision(records: Sequence[Record], defence: str) -> Row:
-    images = [
-        (it.truth, it.judgements[defence][0].found)
-        for it in records
-        if it.truth is not None and defence in it.judgements
+def _share_of_boxes(
+    records: Sequence[Record], defence: str, counts: Callable[[Judgement], tuple[int, int]]
+) -> Rate | None:
+    """Over the boxes of each image's first draw. `counts` gives how many are wrong, and how many there are."""
+    first = [
+        (record.photo, counts(record.judgements[defence][0])) for record in records if defence in record.judgements
     ]
+    return rate_by_photo((photo, number < wrong) for photo, (wrong, total) in first for number in range(total))
+
+
+def _missed_nobody(records: Sequence[Record], defence: str) -> Rate | None:
+    def counts(it: Judgement) -> tuple[int, int]:
+        return (0, 0) if it.missed_unlabelled is None else (it.missed_unlabelled, it.missed_boxes)
+
+    return _share_of_boxes(records, defence, counts)
+
+
+def _roc(tried: Sequence[Record], clean: Sequence[Record], defence: str) -> list[tuple[float, float]]:
+    return roc([it.score for it in _judged(clean, defence)], [it.score for it in _judged(tried, defence)])
+
+
+def _precision(records: Sequence[Record], defence: str) -> Row:
+    judged = (it for it in records if defence in it.judgements)
+    images = [(it.truth, it.judgements[defence][0].found) for it in judged if it.truth is not None]
     return dict(zip(("ap50", "ap"), average_precision(images) or (None, None), strict=True))
+
+
+def _costs(judged: Sequence[Judgement]) -> Row:
+    return {"passes": _mean(it.passes for it in judged), "ms": _mean(it.ms for it in judged)}
 
 
 def _mean(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return fmean(known) if known else None
-
-
-def rate_columns(rates: Mapping[str, Rate | None]) -> Row:
-    return {
-        **{name: rate and rate.value for name, rate in rates.items()},
-        "counts": {name: rate and asdict(rate) for name, rate in rates.items()},
-    }

@@ -20,7 +20,7 @@ Names = list[str] | None
 _SUMMARIES = {
     "rows": ("attack", "placement", "defence", "attack_success", "recall", "false_alarms", "f1", "restored"),
     "harmless": ("defence", "images", "placement", "false_alarms"),
-    "aware": ("defence", "steps", "hidden", "bypass", "every_draw", "median_steps"),
+    "aware": ("defence", "steps", "hidden", "bypass", "no_box", "every_draw", "median_steps"),
     "tracks": ("defence", "class", "recall", "false_alarms"),
     "walkers": ("walker", "condition", "attack_success", "caught", "one_incident", "median_delay", "causes"),
     "incidents": ("footage", "minutes", "false_incidents", "most_per_hour"),
