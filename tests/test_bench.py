@@ -1,125 +1,254 @@
+"""`bench` on photos, with the tiny detector."""
+
 import csv
 import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
 import pytest
+import tiny as drawn
 from PIL import Image
 
+import patchcanary
 from patchcanary import Guard, PatchcanaryError
-from patchcanary.bench import lab
-from patchcanary.bench.contenders import contender
-from patchcanary.bench.exports import as_csv, as_latex, as_markdown
+from patchcanary.bench.defences import named_defence
+from patchcanary.bench.exports import TABLES, as_csv, as_latex, as_markdown
 from patchcanary.bench.plan import BenchPlan, preset_names, read_plan
 from patchcanary.bench.preparing import Preparation
-from patchcanary.core.files import ASSETS
+from patchcanary.bench.report import render_report
+from patchcanary.bench.results import read_results
 from patchcanary.core.progress import no_progress
-from patchcanary.guard.matching import STARTERS
+from patchcanary.probes.bank import Bank, Canary
+from patchcanary.probes.framing import canary_framing, woodpecker_framing
 
-PATCH = ASSETS / "patches" / "yolov8n-plain.png"
-OWN_DEFENCE = """
-from patchcanary import Finding, Verdict
+STORED = Path(__file__).parent / "stored" / "results-1.json"
+OWN_DEFENCES = """
+from pathlib import Path
+
+from patchcanary import Detections, Finding, Verdict
+
 
 class Nervous:
     def __init__(self, detector, protected):
-        pass
+        self.alarms = not Path("calm").exists()
 
     def judge(self, scene, rng):
-        return Verdict("attacked", 0.9, detections=scene.detections, findings=(Finding("nerves", 0.9, (0, 0, 1, 1)),))
+        if not self.alarms:
+            return Verdict("clean", 0.1)
+        corner = Detections.of([[0, 0, 4, 4]], [0.9], [0], ["person"])
+        restored = Detections.of([[0, 0, 4, 4]], [0.9], [0], ["person"], restored=True)
+        findings = (Finding("nerves", 0.9, (0, 0, 1, 1)),)
+        return Verdict("attacked", 0.9, detections=restored, missed=corner, findings=findings)
+
+
+class Broken(Nervous):
+    def judge(self, scene, rng):
+        return 1 / 0
 """
 
 
-def results_in(folder):
-    return json.loads((folder / "results.json").read_text())
-
-
-def test_a_config_runs_the_protocol_and_a_second_run_adds_only_what_is_new(
-    run, yolo_path, photos, tmp_path, monkeypatch
-):
+@pytest.fixture
+def folder(tmp_path, monkeypatch, tiny_hidden, tiny_patch):
+    """The current folder, with three labelled photos in `images`, a `patch.png` and the module `mine`."""
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "=<b>x.png").write_bytes(PATCH.read_bytes())
-    (tmp_path / "mine.py").write_text(OWN_DEFENCE)
-    config = f'detectors = ["{yolo_path}"]\ntest = "photos"\npatches = ["=<b>x.png"]\nrenderings = ["sharp"]\n'
-    (tmp_path / "b.toml").write_text(
-        config + 'defences = ["guard", "none"]\nconfidence_every = 1\nmax_photos = 3\ndraws = 1'
+    for name in ("images", "labels"):
+        (tmp_path / name).mkdir()
+    for number, (pixels, _, box) in enumerate(tiny_hidden[:3]):
+        Image.fromarray(pixels).save(f"images/{number}.png")
+        centre, size = (box[:2] + box[2:]) / 2 / drawn.SHAPE[::-1], (box[2:] - box[:2]) / drawn.SHAPE[::-1]
+        Path(f"labels/{number}.txt").write_text(" ".join(map(str, [0, *centre, *size])))
+    Image.fromarray(tiny_patch).save("patch.png")
+    Path("mine.py").write_text(OWN_DEFENCES)
+    return tmp_path
+
+
+@pytest.fixture
+def options(tiny_onnx):
+    return *tiny_onnx, "--test", "images", "--patch", "patch.png", "--no-side-tables", "--draws", 1, "--out", "out"
+
+
+@pytest.fixture
+def bench(run, folder, options):
+    """Runs `bench` with more options, and gives its results and its standard error."""
+
+    def call(*more):
+        status, _, errors = run("bench", *options, *more)
+        assert status == 0, errors
+        return read_results(folder / "out" / "results.json"), errors
+
+    return call
+
+
+def row(results, table="rows", **wanted):
+    return next(it for it in results[table] if wanted.items() <= it.items())
+
+
+def test_a_config_runs_the_whole_protocol(run, folder, tiny_onnx):
+    Path("patch.png").rename("=<b>x.png")
+    Path("b.toml").write_text(
+        'test = "images"\npatches = ["=<b>x.png"]\ndefences = ["guard", "none", "true-mask"]\n'
+        'confidence_every = 1\ndraws = 2\nareas = [0.02]\npieces = [2]\nshapes = ["round", "tall"]'
     )
-    status, output, _ = run("bench", "b.toml", "--out", "out")
-    results = results_in(tmp_path / "out")
-    guard, bare = (it for it in results["rows"] if it["placement"] == "centred")
-    assert (status, guard["attack_success"], guard["counts"]["recall"]["total"]) == (0, 1, 3)
-    assert (guard["recall"], guard["false_alarms"], guard["f1"], bare["recall"], bare["passes"]) == (1, 0, 1, 0, 0)
-    assert guard["ap50"] > bare["ap50"]
-    assert guard["mask_iou"] > 0.5
-    [confidence] = (row["mean_confidence"] for row in results["confidence"])
-    assert confidence["attacked"] < confidence["inpaint, true mask"]
-    page = (tmp_path / "out" / "report.html").read_text()
-    assert "&lt;b&gt;x" in page
-    assert "<b>x" not in page
-    assert "=<b>x" in output
-
-    judged, judge = [], lab.judge
-    monkeypatch.setattr(
-        lab, "judge", lambda defence, *rest: judged.append(type(defence).__name__) or judge(defence, *rest)
-    )
-    run("bench", "b.toml", "--defence", "mine:Nervous", "--defence", "guard", "--out", "out")
-    nervous, again = (it for it in results_in(tmp_path / "out")["rows"] if it["placement"] == "centred")
-    assert (set(judged), again, nervous["false_alarms"], nervous["recall"]) == ({"Nervous"}, guard, 1, 0)
-    assert "data:image/jpeg" in (tmp_path / "out" / "report.html").read_text()
+    status, output, errors = run("bench", "b.toml", *tiny_onnx, "--out", "out")
+    assert status == 0, errors
+    results = read_results(folder / "out" / "results.json")
+    guard, bare, told = (row(results, defence=it, rendering="both") for it in ("guard", "none", "true-mask"))
+    assert guard["counts"]["attack_success"]["total"] == 6
+    assert row(results, rendering="sharp", placement="centred")["attack_success"] == 1
+    assert row(results, placement="area 0.02")["attack_success"] == 0
+    assert (bare["recall"], bare["passes"], told["passes"], told["false_alarms"]) == (0, 0, 1, 0)
+    assert min(told["recall"], guard["given_back"]) > 0.5
+    assert (told["ap50"] > bare["ap50"], told["restored_nobody"], guard["passes"] > 0) == (True, 0, True)
+    assert {it["placement"] for it in results["rows"]} >= {"off-centre", "2 pieces", "round", "tall"}
+    assert {it["images"] for it in results["harmless"]} >= {"clean", "grey card"}
+    confidence = row(results, "confidence", placement="centred")["mean_confidence"]
+    assert confidence["attacked"] < 0.25 < confidence["inpaint, true mask"]
+    page = Path("out/report.html").read_text()
+    assert ("&lt;b&gt;x" in page, "<b>x" in page, "=<b>x" in output) == (True, False, True)
 
 
-def test_a_mistake_in_a_users_defence_is_told_with_its_line(run, yolo_path, photos, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "broken.py").write_text(OWN_DEFENCE.replace('"attacked", 0.9, ', ""))
-    options = "--detector", yolo_path, "--patch", PATCH, "--defence", "broken:Nervous", "--quick", "--out", "out"
-    status, _, errors = run("bench", "--test", photos, *options)
-    assert (status, "broken.py, line 9" in errors, "internal" in errors) == (2, True, False)
+def test_a_single_rendering_is_labelled_as_itself(bench):
+    Path("b.toml").write_text('renderings = ["sharp"]')
+    results, _ = bench("b.toml", "--defence", "none")
+    assert [it["rendering"] for it in results["rows"]] == ["sharp"]
 
 
-def test_paired_folders_and_yolo_labels(run, yolo_path, hidden, tmp_path):
-    for folder, scene in (("images", hidden[0].victim.scene), ("attacked", hidden[0].scene)):
-        (tmp_path / folder).mkdir()
-        Image.fromarray(scene.pixels).save(tmp_path / folder / "a.png")
-    (tmp_path / "labels").mkdir()
-    (tmp_path / "labels" / "a.txt").write_text("0 0.01 0.01 0.01 0.01\n")
-    data = "--test", tmp_path / "images", "--paired", tmp_path / "attacked", "--no-side-tables"
-    assert run("bench", *data, "--detector", yolo_path, "--defence", "guard", "--quick", "--out", tmp_path)[0] == 0
-    row = results_in(tmp_path)["rows"][0]
-    assert (row["attack"], row["recall"], row["ap50"]) == ("attacked (paired)", 1, 0)
+def test_a_second_run_reuses_the_same_results_and_says_so(bench):
+    first, errors = bench("--defence", "jpeg")
+    assert "Reused" not in errors
+    second, errors = bench("--defence", "jpeg", "--defence", "jpeg;quality=5")
+    judged = first["rows"][0]["counts"]["recall"]["total"] + 6
+    assert f"12 attacked images, {judged} judgements" in errors
+    assert row(second, defence="jpeg") == row(first, defence="jpeg")
+    assert bench("--defence", "jpeg", "--confidence", 0.3)[0]["settings"]["detectors"][0]["reused"]["cases"] == 0
 
 
-@pytest.mark.parametrize("spread", [(), ("--ray", "local")])
-def test_workers_fill_the_cache_that_one_process_reads(run, yolo_path, photos, tmp_path, monkeypatch, spread):
-    call = "bench", "--test", photos, "--max-photos", 2, "--detector", yolo_path, "--patch", PATCH, "--out", tmp_path
-    call += "--defence", "repair", "--no-side-tables", "--draws", 1
-    assert run(*call, "--workers", 1 if spread else 2, *spread)[0] == 0
-    rows = results_in(tmp_path)["rows"]
-    monkeypatch.delattr(lab, "judge")
-    assert (run(*call)[0], results_in(tmp_path)["rows"], rows[0]["recall"] > 0.5) == (0, rows, True)
+def test_a_changed_guard_is_measured_anew_on_the_same_attacked_images(folder, options):
+    package = shutil.copytree(Path(patchcanary.__file__).parent, folder / "copy" / "patchcanary")
+
+    def reused():
+        command = [sys.executable, "-m", "patchcanary", "bench", "--max-photos", 1, *options]
+        subprocess.run(list(map(str, command)), env=os.environ | {"PYTHONPATH": str(package.parent)}, check=True)
+        return read_results(folder / "out" / "results.json")["settings"]["detectors"][0]["reused"]
+
+    reused()
+    with (package / "guard" / "decision.py").open("a") as source:
+        source.write("# Another release.\n")
+    assert reused() == {"cases": 4, "judgements": 0}
 
 
-def test_speed_mode_accounts_for_the_guarded_time(run, yolo_path, photos, tmp_path):
-    assert (
-        run("bench", "--speed", "--test", photos, "--max-photos", 1, "--detector", yolo_path, "--out", tmp_path)[0] == 0
-    )
-    batched, single = results_in(tmp_path)["speed"]
-    assert {"detector", "segmenter", "experiments"} <= batched["stages"].keys()
+def test_a_users_defence_is_never_reused_since_what_it_loads_may_have_changed(bench):
+    results, _ = bench("--defence", "mine:Nervous")
+    nervous = results["rows"][0]
+    assert [nervous[it] for it in ("false_alarms", "recall", "restored_nobody", "missed_nobody")] == [1, 0, 1, 1]
+    assert "data:image/jpeg" in Path("out/report.html").read_text()
+    Path("calm").touch()
+    results, errors = bench("--defence", "mine:Nervous")
+    assert (results["rows"][0]["false_alarms"], "Ran afresh" in errors) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        (("--defence", "mine:Broken"), "mine.py, line 22"),
+        (("--defence", "guard", "--defence", "lgs", "--attack", "aware"), "no defence-aware attack on 'lgs'"),
+        (("--defence", "guard;colour=red"), "no setting 'colour'"),
+        (("--defence", "udf"), "--train"),
+        (("--defence", "no.such:thing"), "No module"),
+        (("--condition", "fog"), "no condition 'fog'"),
+        (("--cutouts", "images"), "without --camera"),
+        (("--train", "images"), "keep them apart"),
+    ],
+)
+def test_what_cannot_be_measured_is_an_error(run, folder, options, more, message):
+    status, _, errors = run("bench", *options, *more)
+    assert (status, message in errors, "internal" in errors) == (2, True, False), errors
+
+
+def test_paired_photos_are_all_accounted_for(run, bench, options, tiny_hidden):
+    Path("attacked").mkdir()
+    Image.fromarray(tiny_hidden[0][1]).save("attacked/0.png")
+    results, errors = bench("--paired", "attacked", "--defence", "none")
+    paired = row(results, attack="attacked (paired)")
+    assert (paired["attack_success"], paired["rendering"]) == (1, "as given")
+    assert "no attacked copy of 2 of the test photos" in errors
+    Image.fromarray(tiny_hidden[1][1]).save("attacked/one.png")
+    status, _, errors = run("bench", *options, "--paired", "attacked")
+    assert (status, "one.png has no partner" in errors) == (2, True)
+
+
+def test_each_condition_is_a_row_with_its_own_control(bench):
+    rng = np.random.default_rng(0)
+    pair = drawn.background(rng)
+    for left in (30, 160):
+        drawn.draw_person(pair, left, 30, 125, rng)
+    Image.fromarray(pair).save("images/3.png")
+    Path("labels/3.txt").write_text("0 0.5 0.5 0.1 0.1\n" * 10)
+    names = "garment", "monochrome", "far", "crowd", "two-wearers", "decoy", "off-centre", "confidence-0.7"
+    conditions = [part for name in names for part in ("--condition", name)]
+    results, _ = bench(*conditions, "--defence", "true-mask", "--no-centred", "--clean", "images/0.png")
+    tried = {it["placement"]: it["counts"]["attack_success"]["total"] for it in results["rows"]}
+    assert 0 < tried.pop("confidence-0.7") <= 4
+    assert tried == {"garment": 4, "monochrome": 4, "far": 4, "decoy": 4, "off-centre": 4, "crowd": 2, "two-wearers": 1}
+    # The tiny detector sees nobody as small as a far person, and nobody inside the patch.
+    assert (row(results, placement="far")["occluded"], row(results, placement="decoy")["attack_success"]) == (1, 0)
+    assert row(results, placement="confidence-0.7")["attack_success"] > 0
+    assert row(results, placement="two-wearers")["restored"] == 1
+    harmless = {(it["images"], it["placement"]) for it in results["harmless"]}
+    assert harmless >= {("clean", "monochrome"), ("clean", "far"), ("images/0.png (clean set)", "confidence-0.7")}
+
+
+def test_attacks_are_made_for_each_photo(bench):
+    attacks = "--attack", "per-image", "--attack", "aware", "--steps", 25, "--starts", 1
+    results, _ = bench(*attacks, "--defence", "grey-frame", "--max-photos", 1)
+    made = row(results, attack="per-image")
+    assert (made["attack_success"], made["rendering"]) == (1, "sharp")
+    [aware] = results["aware"]
+    assert (aware["hidden"], aware["no_box"]) == (1, aware["bypass"])
+
+
+@pytest.mark.parametrize("spread", [("--workers", 2), ("--ray", "local", "--workers", 1)])
+def test_workers_fill_the_cache_that_one_process_reads(bench, spread):
+    first, _ = bench("--defence", "jpeg", *spread)
+    second, errors = bench("--defence", "jpeg")
+    assert (second["rows"], "Reused" in errors) == (first["rows"], True)
+
+
+def test_speed_mode_accounts_for_the_guarded_time_and_keeps_to_its_own_folder(run, bench, options):
+    results, _ = bench("--speed", "--max-photos", 2)
+    assert [it["frames"] for it in results["speed"]] == ["clean photos"] * 2 + ["attacked photos"] * 2
+    single = results["speed"][-1]
+    assert {"detector", "segmenter", "experiments"} <= single["stages"].keys()
     assert 0 < sum(single["stages"].values()) <= single["guarded_ms"]
-    assert "ultralytics_ms" in single
+    status, _, errors = run("bench", *options)
+    assert (status, "holds timings" in errors) == (2, True)
 
 
-def test_every_preset_names_defences_that_exist(yolo, tmp_path, monkeypatch):
-    guard = Guard.load(yolo)
-    monkeypatch.setattr(Preparation, "guard", lambda *_, **__: STARTERS / "yolov8n.guard")
+def test_the_quick_preset_brings_its_own_patches(run, folder, tiny_onnx):
+    status, _, errors = run("bench", "--preset", "quick", *tiny_onnx, "--test", "images/0.png", "--out", "out")
+    assert status == 0, errors
+    pooled = row(read_results(folder / "out" / "results.json"), attack="patches/", defence="guard")
+    assert pooled["counts"]["attack_success"]["total"] >= 24
+    assert all(Path(it).is_file() for it in read_plan(None, {"preset": "quick"}).test)
+
+
+def test_every_preset_names_defences_that_exist(tiny, tmp_path, monkeypatch):
+    plain, picture = Guard.load(tiny), np.zeros((8, 8, 4), np.uint8)
+    canaries = [Canary(label, picture) for label in ("zebra", "giraffe", "elephant")]
+    bank = Bank(canaries, [picture], canary_framing(), woodpecker_framing())
+    guard = Guard(replace(plain.examiner, bank=bank), plain.calibration)
+    monkeypatch.setattr(Preparation, "fitted_guard", lambda *_, **__: None)
     monkeypatch.setattr(Guard, "load", lambda *_, **__: guard)
-    prepare = Preparation.of(BenchPlan(), yolo, tmp_path, no_progress)
+    prepare = Preparation.of(BenchPlan(), tiny, None, tmp_path, no_progress)
     names = {name for preset in preset_names() for name in read_plan(None, {"preset": preset}).defences}
-    keys = {name: contender(name, guard, prepare).key for name in names - {"udf", "detectorguard"}}
+    names |= {"fixed", "grey-square", "guard;without=glance+boxes", "guard;without=masks"}
+    keys = {name: named_defence(name, guard, prepare).key for name in names - {"udf", "detectorguard"}}
     assert len(set(keys.values())) == len(keys) > 40
-    for name, advice in (
-        ("guard;colour=red", "no setting 'colour'"),
-        ("udf", "--train"),
-        ("no.such:thing", "No module"),
-    ):
-        with pytest.raises(PatchcanaryError, match=advice):
-            contender(name, guard, prepare)
 
 
 @pytest.mark.parametrize(
@@ -142,3 +271,13 @@ def test_names_stay_text_in_every_format():
     assert list(csv.reader(as_csv(results["harmless"]).splitlines(True)))[1] == [f"'{name}", "-1.0"]
     assert r"| =1\|\<b\>\_\\input{x}\&% | -1.000 |" in as_markdown(results)
     assert r"=1\textbar{}\textless{}b\textgreater{}\_\textbackslash{}input\{x\}\&\% & " in as_latex(results)
+
+
+def test_results_of_the_first_release_open_whole_and_keep_their_keys(bench):
+    stored, results = json.loads(STORED.read_text()), read_results(STORED)
+    assert {key: results[key] for key in stored} == stored
+    assert BenchPlan.model_validate(stored["settings"]["plan"]).attacks == ["aware"]
+    assert as_markdown(results).count("## ") == sum(bool(stored.get(name)) for name in TABLES) == 5
+    assert "Certified victims" in render_report(results)
+    today, _ = bench("--defence", "none")
+    assert all(stored[table][0].keys() <= today[table][0].keys() for table in ("rows", "harmless"))

@@ -93,7 +93,7 @@ def tracked_walks(frames: Sequence[Pixels], detector: Detector, class_ids: Seque
 
 
 def _link(found: Sequence[Detections]) -> list[dict[int, int]]:
-    """Each track's detection, by frame number. The monitor's own tracker is under test, and so cannot give the truth."""
+    """Each track's detection, by frame number. The monitor's own tracker is under test, so it cannot give the truth."""
     tracks: list[dict[int, int]] = []
     for number, now in enumerate(found):
         alive = [track for track in tracks if number - 1 in track]

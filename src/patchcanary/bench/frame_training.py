@@ -36,7 +36,7 @@ _ABSENT = -30.0
 def train_frame(
     detector: Detector, protected: Sequence[int], victims: Sequence[Victim], patches: Sequence[Pixels], run: Run
 ) -> Tensor:
-    """A (3, size, size) frame that keeps the clean photos' objects under these patches and its rival's, and adds none."""
+    """A (3, size, size) frame that keeps the clean objects under these patches and its rival's, and adds none."""
     pictures, steps = [to_tensor(patch)[:3] for patch in patches], itertools.count(1)
     frame, rival = LearnedPicture(grey_frame(detector)), LearnedPicture(pictures[0])
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 from numpy.random import Generator
@@ -17,9 +18,11 @@ from patchcanary.evaluation.protocol import HIDDEN_IOU, RESTORED_IOU, Outcome, i
 from patchcanary.guard.examiner import Examiner
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Box, Floats, as_box
+from patchcanary.ops.pixels import shape_of
 from patchcanary.repair.completion import Mask
 from patchcanary.repair.fillers import Blanking, Filler, Inpainting
 from patchcanary.repair.regions import find_regions, scale_mask
+from patchcanary.repair.removal import Removal
 from patchcanary.training.victims import Victim
 
 _IN_A_CROWD = 0.5
@@ -143,7 +146,7 @@ def _is_labelled(boxes: Floats, labels: Sequence[Truth]) -> Mask:
 
 
 def _mask_iou(verdict: Verdict, true: Mask) -> float:
-    masks = verdict.removal.masks(true.shape) if verdict.removal else []
+    masks = cast(Removal, verdict.removal).masks(shape_of(true)) if verdict.removal else []
     ours = np.any([np.zeros_like(true), *masks], axis=0)
     return float((ours & true).sum() / max((ours | true).sum(), 1))
 

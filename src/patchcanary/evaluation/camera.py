@@ -27,7 +27,7 @@ _BOX_AGE = 2
 
 
 class Truth(BaseModel, frozen=True):
-    """For each frame of an attacked clip: the walker's box if they are in view, and whether the detector misses them."""
+    """For each frame of an attacked clip: the walker's box, if any, and whether the detector misses them."""
 
     boxes: list[Box | None]
     hidden: list[bool]

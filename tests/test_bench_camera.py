@@ -1,0 +1,128 @@
+"""The camera protocol, on drawn scenes and the tiny detector."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny as drawn
+from PIL import Image
+
+from patchcanary.attacks.clips import CONDITIONS, attack_walk, staged_walk, stretches
+from patchcanary.attacks.walkers import tracked_walks
+from patchcanary.bench.material import read_cutouts
+from patchcanary.bench.results import read_results
+from patchcanary.evaluation import camera
+from patchcanary.evaluation.protocol import grey_card
+from patchcanary.media.clips import encode_h264, timed_frames
+from patchcanary.ops import boxes as geometry
+
+
+def scene(seed, count=12):
+    return [drawn.background(np.random.default_rng(seed))] * count
+
+
+def with_walker(count):
+    """Frames in which someone walks three pixels further each time, and their boxes."""
+    frames = [it.copy() for it in scene(0, count)]
+    boxes = [drawn.draw_person(it, 20 + 3 * at, 30, 125, np.random.default_rng(1)) for at, it in enumerate(frames)]
+    return frames, np.float32(boxes)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch, tiny_patch):
+    """The current folder, with empty `scenes`, people in `images` and `masks`, and a `patch.png`."""
+    monkeypatch.chdir(tmp_path)
+    for name in ("scenes", "images", "masks"):
+        Path(name).mkdir()
+    for seed in range(3):
+        Path(f"scenes/{seed}.mp4").write_bytes(encode_h264(scene(seed, 24), 12))
+        person = np.zeros((160, 100, 3), np.uint8)
+        drawn.draw_person(person, 20, 10, 140, np.random.default_rng(seed))
+        mask = np.uint8(255) * person.any(2)
+        mask[:38] //= 2
+        Image.fromarray(person).save(f"images/{seed}.png")
+        Image.fromarray(mask).save(f"masks/{seed}.png")
+    Image.fromarray(tiny_patch).save("patch.png")
+    return tmp_path
+
+
+def test_a_video_is_taken_at_six_frames_a_second_in_stretches(tmp_path):
+    (tmp_path / "a.mp4").write_bytes(encode_h264(scene(0, 200), 25))
+    assert [len(it) for it in stretches(tmp_path / "a.mp4")] == [36, 12]
+    assert [round(time, 2) for _, time in timed_frames(tmp_path / "a.mp4", 6)][:4] == [0, 0.2, 0.36, 0.52]
+
+
+def test_a_patch_follows_a_real_person_and_counts_only_if_a_card_does_not_do_the_same(tiny, tiny_patch):
+    frames, boxes = with_walker(14)
+    [walk] = tracked_walks(frames, tiny, [0])
+    assert geometry.iou(np.array(walk.boxes), boxes).diagonal().min() > 0.7
+    outcome, clip = attack_walk(walk, tiny_patch, tiny)
+    assert (outcome, sum(clip.truth.hidden) >= 7) == ("hidden", True)
+    seen = [
+        (geometry.iou(tiny.detect(it).only([0]).boxes, boxes[[at]]) > 0.3).any() for at, it in enumerate(clip.frames)
+    ]
+    assert clip.truth.hidden == [not it for it in seen]
+    assert attack_walk(walk, grey_card(tiny_patch), tiny) == ("seen", None)
+    assert attack_walk(replace(walk, frames=scene(0, 14)), tiny_patch, tiny) == ("occluded", None)
+
+
+@pytest.mark.parametrize("condition", CONDITIONS)
+def test_a_cut_out_crosses_the_whole_scene_in_three_or_four_seconds(folder, condition):
+    walk = staged_walk(scene(0, 5), read_cutouts(["images"]), condition, 0, np.random.default_rng(0))
+    boxes, width = np.array([it for it in walk.boxes if it is not None]), walk.frames[0].shape[1]
+    assert 3 <= (len(boxes) - 1) / camera.FPS <= 4
+    assert (boxes[:, 2].min() < 3, boxes[:, 0].max() > width - 3) == (True, True)
+    assert (width, 0.08 <= walk.height <= 0.18) == ((1280, True) if condition == "far" else (256, False))
+    assert np.array_equal(walk.frames[0], scene(0)[0]) == (condition not in ("far", "crowd"))
+
+
+def test_only_an_incident_on_the_walker_counts_and_its_delay_starts_when_they_are_hidden(monkeypatch):
+    truth = camera.Truth(boxes=[None] * 3 + [(50, 0, 70, 60)] * 9, hidden=[False] * 4 + [True] * 8)
+    at = {1: (50, 0, 70, 60), 5: (100, 0, 120, 60), 7: (52, 5, 68, 58), 11: (50, 0, 70, 60)}
+    incidents = [camera.Incident(frame=frame, time=frame / 6, box=box, cause="patch") for frame, box in at.items()]
+    monkeypatch.setattr(camera, "play", lambda *_: camera.Playback(incidents, 2))
+    result = camera.play_attacked(None, [], truth)
+    assert ([it.frame for it in result.on_walker], len(result.elsewhere), result.delay) == ([7, 11], 2, 0.5)
+
+
+def test_clips_are_made_once_and_can_be_played_to_any_guard(run, folder, tiny_onnx):
+    making = "--test", "scenes", "--cutouts", "images", "--patch", "patch.png", "--condition", "near", "--max-clips", 2
+    status, _, errors = run("bench", "--camera", *tiny_onnx, *making, "--clean", "scenes", "--out", "a")
+    assert status == 0, errors
+    first = read_results(Path("a/results.json"))
+    [walkers], [clean] = first["walkers"], first["incidents"]
+    assert (walkers["counts"]["caught"]["total"], walkers["caught"] > 0) == (2, True)
+    assert (clean["false_incidents"], round(clean["minutes"], 2), round(clean["most_per_hour"], -2)) == (0, 0.1, 1800)
+    assert len([json.loads(line)["clip"] for line in Path("a/records.jsonl").read_text().splitlines()]) == 2
+
+    [clips] = Path("a/clips").iterdir()
+    made = {path: path.stat().st_mtime_ns for path in clips.glob("*.mp4")}
+    assert "Reusing the clips" in run("bench", "--camera", *tiny_onnx, *making, "--out", "a")[2]
+    assert {path: path.stat().st_mtime_ns for path in clips.glob("*.mp4")} == made
+    assert run("bench", "--camera", *tiny_onnx, "--clips", clips, "--out", "b")[0] == 0
+    assert read_results(Path("b/results.json"))["walkers"] == [walkers]
+    status, _, errors = run("bench", "--camera", *tiny_onnx, "--confidence", 0.6, "--clips", clips, "--out", "b")
+    assert (status, "a confidence of 0.25" in errors) == (2, True)
+
+
+def test_speed_is_taken_on_every_frame(run, folder, tiny_onnx):
+    assert run("bench", "--camera", "--speed", *tiny_onnx, "--test", "scenes", "--out", "a")[0] == 0
+    [speed] = read_results(Path("a/results.json"))["speed"]
+    assert (speed["count"], speed["ratio"]) == (72, pytest.approx(speed["guarded_ms"] / speed["bare_ms"]))
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        (("--test", "images"), "is not a video"),
+        (("--test", "scenes", "--condition", "garment"), "give --cutouts"),
+        (("--test", "scenes", "--cutouts", "patch.png"), "has no mask"),
+        (("--test", "scenes", "--defence", "lgs"), "would do nothing"),
+        (("--clips", "scenes"), "clips.json"),
+    ],
+)
+def test_what_cannot_be_played_is_an_error(run, folder, tiny_onnx, more, message):
+    status, _, errors = run("bench", "--camera", *tiny_onnx, "--patch", "patch.png", *more, "--out", "a")
+    assert (status, message in errors) == (2, True), errors
