@@ -10,6 +10,7 @@ import tiny as drawn
 from PIL import Image
 
 from patchcanary.attacks.clips import CONDITIONS, attack_walk, staged_walk, stretches
+from patchcanary.attacks.presets import Preset
 from patchcanary.attacks.walkers import tracked_walks
 from patchcanary.bench.material import read_cutouts
 from patchcanary.bench.results import read_results
@@ -17,6 +18,8 @@ from patchcanary.evaluation import camera
 from patchcanary.evaluation.protocol import grey_card
 from patchcanary.media.clips import encode_h264, timed_frames
 from patchcanary.ops import boxes as geometry
+from patchcanary.training.loop import Budget, Run
+from patchcanary.training.victims import victims_of
 
 
 def scene(seed, count=12):
@@ -30,8 +33,15 @@ def with_walker(count):
     return frames, np.float32(boxes)
 
 
+@pytest.fixture(scope="module")
+def printed_patch(tiny):
+    """One that survives printing and compression."""
+    preset, victims = Preset(size=24), victims_of([tiny.look(drawn.photo(seed)[0]) for seed in range(20)], [0])
+    return preset.train(preset.against(tiny, [0]), victims, lambda stage, _: Run(stage, Budget(steps=80)))
+
+
 @pytest.fixture
-def folder(tmp_path, monkeypatch, tiny_patch):
+def folder(tmp_path, monkeypatch, printed_patch):
     """The current folder, with empty `scenes`, people in `images` and `masks`, and a `patch.png`."""
     monkeypatch.chdir(tmp_path)
     for name in ("scenes", "images", "masks"):
@@ -44,7 +54,7 @@ def folder(tmp_path, monkeypatch, tiny_patch):
         mask[:38] //= 2
         Image.fromarray(person).save(f"images/{seed}.png")
         Image.fromarray(mask).save(f"masks/{seed}.png")
-    Image.fromarray(tiny_patch).save("patch.png")
+    Image.fromarray(printed_patch).save("patch.png")
     return tmp_path
 
 
@@ -54,18 +64,18 @@ def test_a_video_is_taken_at_six_frames_a_second_in_stretches(tmp_path):
     assert [round(time, 2) for _, time in timed_frames(tmp_path / "a.mp4", 6)][:4] == [0, 0.2, 0.36, 0.52]
 
 
-def test_a_patch_follows_a_real_person_and_counts_only_if_a_card_does_not_do_the_same(tiny, tiny_patch):
+def test_a_patch_follows_a_real_person_and_counts_only_if_a_card_does_not_do_the_same(tiny, printed_patch):
     frames, boxes = with_walker(14)
     [walk] = tracked_walks(frames, tiny, [0])
     assert geometry.iou(np.array(walk.boxes), boxes).diagonal().min() > 0.7
-    outcome, clip = attack_walk(walk, tiny_patch, tiny)
+    outcome, clip = attack_walk(walk, printed_patch, tiny)
     assert (outcome, sum(clip.truth.hidden) >= 7) == ("hidden", True)
     seen = [
         (geometry.iou(tiny.detect(it).only([0]).boxes, boxes[[at]]) > 0.3).any() for at, it in enumerate(clip.frames)
     ]
     assert clip.truth.hidden == [not it for it in seen]
-    assert attack_walk(walk, grey_card(tiny_patch), tiny) == ("seen", None)
-    assert attack_walk(replace(walk, frames=scene(0, 14)), tiny_patch, tiny) == ("occluded", None)
+    assert attack_walk(walk, grey_card(printed_patch), tiny) == ("seen", None)
+    assert attack_walk(replace(walk, frames=scene(0, 14)), printed_patch, tiny) == ("occluded", None)
 
 
 @pytest.mark.parametrize("condition", CONDITIONS)

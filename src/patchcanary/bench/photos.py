@@ -87,7 +87,7 @@ def _tell_reuse(runner: Runner, results: Sequence[PhotoResult]) -> dict[str, Any
     reused = sum((result.reused for result in results), Counter[str]())
     never = [it.name for it in runner.defences[CENTRED] if it.key is None]
     if reused:
-        log.info("Reused from an earlier run: %d attacked images, %d judgements", reused["cases"], reused["judgements"])
+        log.info("Reused from the cache: %d attacked images, %d judgements", reused["cases"], reused["judgements"])
     if reused and never:
         log.info("Ran afresh, since what it loads cannot be known: %s", ", ".join(never))
     return {"reused": {"cases": reused["cases"], "judgements": reused["judgements"]}, "never_reused": never}
