@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint slim
 
 demo: .venv/.base
 	$(BIN)/patchcanary demo
 
-test: .venv/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+test: .venv/.dev slim
+	SLIM_PYTHON=$(CURDIR)/.venv-slim/bin/python $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# Its wheel holds a copy of the source, so it is installed anew each time.
+slim:
+	test -d .venv-slim || $(PYTHON) -m venv .venv-slim
+	.venv-slim/bin/pip install --quiet ./slim
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

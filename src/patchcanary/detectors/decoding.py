@@ -97,7 +97,7 @@ def labels_boxes_scores(output: Output) -> Predictions:
 def region(output: Output) -> Predictions:
     """YOLOv2's (B, anchors x (5 + classes), H, W) logits. Its anchors are in cells."""
     sizes = output.constant(output.anchors).reshape(-1, 2)
-    level = by_anchor(output.first, len(sizes))
+    level = _anchors_last(output.first, len(sizes))
     boxes = _on_grid(_sigmoid(level[..., :2]), 32 * sizes * _exp(level[..., 2:4]), output)
     xp = array_namespace(level)
     shares = xp.exp(level[..., 5:] - xp.max(level[..., 5:], axis=-1, keepdims=True))
@@ -106,13 +106,16 @@ def region(output: Output) -> Predictions:
 
 
 def levels(output: Output, *, reach: Sequence[float], squared_sizes: bool = False) -> Predictions:
-    """One output for each stride, in a layout that `by_anchor` takes. Anchors are in pixels.
+    """One output for each stride, with its three anchors among the channels or on an axis of their own.
 
-    `reach` is how many cells a centre can span at each level, from the finest. Sizes are an exponential of the
-    output, or from YOLOv5 on a square of its sigmoid.
+    `reach` is how many cells a centre can span at each level, from the finest. Sizes are the anchor's, in pixels,
+    times an exponential of the output, or from YOLOv5 on a square of its sigmoid.
     """
     xp = array_namespace(output.first)
-    finest_first = sorted(map(by_anchor, output.tensors), key=lambda level: -level.shape[1])
+    # All levels are asked, since one of them may be three cells wide.
+    in_order = all(it.ndim == 5 and it.shape[3] == 3 for it in output.tensors)
+    by_anchor = output.tensors if in_order else [_anchors_last(it, 3) for it in output.tensors]
+    finest_first = sorted(by_anchor, key=lambda level: -level.shape[1])
     anchors = output.constant(output.anchors).reshape(len(finest_first), 3, 2)
     boxes, scores = [], []
     for level, sizes, span in zip(finest_first, anchors, reach, strict=False):
@@ -145,12 +148,12 @@ def _on_grid(offsets: Array, sizes: Array, output: Output) -> Array:
     return geometry.around(centres, sizes).reshape(count, -1, 4)
 
 
-def by_anchor(level: Array, anchors: int = 3) -> Array:
-    """(B, H, W, anchors, values), from that, from (B, anchors, H, W, values) or from (B, anchors x values, H, W)."""
+def _anchors_last(level: Array, anchors: int) -> Array:
+    """(B, H, W, anchors, values), from (B, anchors, H, W, values) or (B, anchors x values, H, W)."""
     xp = array_namespace(level)
-    if level.ndim == 4:
-        return xp.permute_dims(level.reshape(len(level), anchors, -1, *level.shape[2:]), (0, 3, 4, 1, 2))
-    return level if level.shape[3] == anchors else xp.permute_dims(level, (0, 2, 3, 1, 4))
+    if level.ndim == 5:
+        return xp.permute_dims(level, (0, 2, 3, 1, 4))
+    return xp.permute_dims(level.reshape(len(level), anchors, -1, *level.shape[2:]), (0, 3, 4, 1, 2))
 
 
 def _spread(scores: Array, class_ids: Array, output: Output) -> Array:
