@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from patchcanary.core.detections import Detections
+from patchcanary.monitor.dismissals import Dismissal
 from patchcanary.monitor.settings import MonitorSettings
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
@@ -34,6 +35,8 @@ class Baseline:
         self.ignored = geometry.stack([])
         """(N, 4) zones in shares of the picture. An object centred in one is never examined."""
         self.harmless: deque[Harmless] = deque(maxlen=_MOST_HARMLESS)
+        self.dismissals: list[Dismissal] = []
+        """Incidents that were judged false. It may be replaced at any time."""
         self._heights: deque[float] = deque(maxlen=_HEIGHTS_KEPT)
         self._settings = settings
 
@@ -43,6 +46,10 @@ class Baseline:
             return False
         centre = geometry.centres(_as_shares(box, shape))
         return bool(((self.ignored[:, :2] <= centre) & (centre <= self.ignored[:, 2:])).all(1).any())
+
+    def dismissal_of(self, pixels: Pixels, box: Floats) -> str | None:
+        """The dismissed incident that has the place and the look of what is in this box, if any."""
+        return next((it.incident for it in self.dismissals if it.look.is_at(pixels, box)), None)
 
     def learn(self, pixels: Pixels, box: Floats, odds: float) -> None:
         """Remember that what is in this box of the picture is harmless, though it gave these log-odds."""

@@ -56,7 +56,7 @@ class Camera:
     @property
     def incidents(self) -> list[Track]:
         """The tracks that have an open incident."""
-        return [track for track in self.tracker.tracks if track.case.incident]
+        return [track for track in self.tracker.tracks if track.case.incident and not track.case.dismissal]
 
     @property
     def is_behind(self) -> bool:
@@ -156,13 +156,14 @@ class Camera:
         starts = track.case.add(seen, self.now, self.settings)
         if track.case.is_rising and not track.case.incident:
             track.due_at, track.cleared = self.now.clock, 0
-        return [self._incident_event("incident_started", track, evidence=None)] if starts else []
+        return [self._start(track)] if starts else []
 
     def review(self, pixels: Pixels) -> list[Event]:
         """The events of a camera that goes blind or sees again, and of incidents that have gone quiet."""
         assert self.scene is not None
         is_hiding = any(it.case.is_hidden and it.suspect for it in self.incidents)
         events = self.set_blind(self.blindness.update(pixels, self.now.clock, shows_object=is_hiding))
+        events += self._apply_dismissals(pixels)
         # A frame that shows nothing, or nothing new, must not end an incident as if the attack were over.
         if not (self.blindness.blank or self.blindness.repeated):
             over = [it for it in self.incidents if it.case.is_over(self.now.clock, self.settings)]
@@ -187,6 +188,29 @@ class Camera:
         """A patch can make its wearer a teddy bear or a kite, so another class explains motion only if it is sure."""
         detections = frame.scene.detections
         return detections.is_of(frame.protected) | (detections.scores >= self.settings.sure_class)
+
+    def _start(self, track: Track) -> Event:
+        assert self.scene is not None
+        track.case.dismissal = self.baseline.dismissal_of(self.scene.source, self.box_of(track))
+        if not track.case.dismissal:
+            return self._incident_event("incident_started", track, evidence=None)
+        event = self._incident_event("alarm_suppressed", track, dismissal=track.case.dismissal)
+        del event.details["incident"]
+        return event
+
+    def _apply_dismissals(self, pixels: Pixels) -> list[Event]:
+        """End the incidents that are dismissed, and judge afresh what no longer matches its dismissal."""
+        events = []
+        for track in (it for it in self.tracker.tracks if it.case.incident):
+            case, dismissal = track.case, self.baseline.dismissal_of(pixels, self.box_of(track))
+            if case.dismissal and (not dismissal or case.is_over(self.now.clock, self.settings)):
+                track.case, track.cleared, track.due_at = Case(), 0, self.now.clock
+            elif not case.dismissal and (
+                dismissal or case.incident in (it.incident for it in self.baseline.dismissals)
+            ):
+                events.append(self._end(track, "dismissed"))
+                track.case = replace(case, dismissal=dismissal) if dismissal else Case()
+        return events
 
     def _end(self, track: Track, reason: str) -> Event:
         event = self._incident_event("incident_ended", track, reason=reason)

@@ -37,6 +37,8 @@ class Case:
     """Whether the last examination found it, with no detection since."""
     incident: str | None = None
     """The id of its open incident."""
+    dismissal: str | None = None
+    """The dismissed incident that this one repeats. It is then followed as any other, but raises no alarm."""
     began: Moment | None = None
     """The first frame of the hiding."""
     hidden: Moment | None = None

@@ -204,7 +204,8 @@ class Monitor:
                 evidence, guard.rule, camera.baseline, camera.motion, self.settings, guard.detector.confidence
             )
             events += camera.take_observation(track, seen)
-            if seen.checks and not camera.baseline.is_ignored(evidence.box, frame.scene.shape):
+            is_silenced = track.case.dismissal or camera.baseline.is_ignored(evidence.box, frame.scene.shape)
+            if seen.checks and not is_silenced:
                 weighed.append((evidence, seen.odds))
                 alarmed += [track] * (seen.odds > 0)
         if camera.is_searched:

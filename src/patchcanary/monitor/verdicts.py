@@ -21,6 +21,8 @@ from patchcanary.repair.removal import Removal
 def with_tracks(verdict: Verdict, camera: Camera, frame: Frame, alarmed: Collection[Track], filler: Filler) -> Verdict:
     """The verdict, with the tracks that are still hidden. Those that `alarmed` in this frame are in it already."""
     for track in camera.tracker.tracks:
+        if track.case.dismissal:
+            continue
         if track in alarmed or not track.suspect or not track.case.is_hidden or not track.case.latest:
             continue
         box, seen = camera.box_of(track), track.case.latest
