@@ -68,7 +68,13 @@ def paste(pixels: Pixels, picture: Pixels, box: Floats) -> Pixels:
     return result
 
 
+def encode_jpeg(pixels: Pixels, quality: int = 95) -> bytes:
+    """The content of a JPEG file of this quality, from 1 to 100."""
+    _, encoded = cv2.imencode(".jpg", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR), [cv2.IMWRITE_JPEG_QUALITY, quality])
+    return bytes(encoded)
+
+
 def through_jpeg(pixels: Pixels, quality: int) -> Pixels:
     """The image after saving it as a JPEG of this quality, from 1 to 100."""
-    _, encoded = cv2.imencode(".jpg", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR), [cv2.IMWRITE_JPEG_QUALITY, quality])
+    encoded = np.frombuffer(encode_jpeg(pixels, quality), np.uint8)
     return cv2.cvtColor(cv2.imdecode(encoded, cv2.IMREAD_COLOR), cv2.COLOR_BGR2RGB)
