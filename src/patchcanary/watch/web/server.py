@@ -1,0 +1,55 @@
+"""Serving an ASGI application on a thread."""
+
+import logging
+import socket
+import threading
+from contextlib import ExitStack
+from typing import Any
+
+from patchcanary.core.errors import PatchcanaryError, import_extra
+
+_LONGEST_STOP_SECONDS = 2
+
+
+def require_web_libraries() -> None:
+    """Raise, with the name of the extra, unless all that serving needs is installed."""
+    for module in ("starlette", "uvicorn", "itsdangerous", "jinja2", "prometheus_client"):
+        import_extra(module, "watch")
+
+
+class Server:
+    """Listens on every address of `host`, be it IPv4 or IPv6. `key` starts its settings' names, for an error."""
+
+    def __init__(self, app: Any, host: str, port: int, key: str) -> None:
+        uvicorn = import_extra("uvicorn", "watch")
+        host = host.strip("[]")
+        self.address = f"http://[{host}]:{port}/" if ":" in host else f"http://{host}:{port}/"
+        try:
+            sockets = _listen(host, port)
+        except (OSError, UnicodeError) as error:
+            cause = (getattr(error, "strerror", None) or "not a host name").partition(" (")[0]
+            raise PatchcanaryError(f"cannot serve {self.address} ({cause}): check {key}_host and {key}_port") from error
+        options = {"log_config": None, "log_level": logging.ERROR, "access_log": False, "server_header": False}
+        self._server = uvicorn.Server(
+            uvicorn.Config(app, lifespan="off", ws="none", timeout_graceful_shutdown=1, **options)
+        )
+        self._thread = threading.Thread(target=self._server.run, args=(sockets,), daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        """Stop serving, and free the port."""
+        self._server.should_exit = True
+        self._thread.join(_LONGEST_STOP_SECONDS)
+
+
+def _listen(host: str, port: int) -> list[socket.socket]:
+    # Without this flag, `localhost` would also give ::1 on a machine that has no IPv6.
+    flags = socket.AI_PASSIVE | (0 if ":" in host else socket.AI_ADDRCONFIG)
+    found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=flags)
+    with ExitStack() as stack:
+        sockets = [
+            stack.enter_context(socket.create_server(address, family=family, dualstack_ipv6=host == "::"))
+            for family, address in dict.fromkeys((it[0], it[4]) for it in found)
+        ]
+        stack.pop_all()
+    return sockets
