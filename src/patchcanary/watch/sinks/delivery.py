@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.monitor.events import Event
@@ -20,12 +20,22 @@ class Refused(PatchcanaryError):
 
 
 class Delivery:
-    """Sends in order, and tries each event again until it is taken."""
+    """Sends in order, starting with `first`, and tries each event again until it is taken or refused.
 
-    def __init__(self, name: str, send: Callable[[Event], None]) -> None:
-        self.name, self.failures, self._send = name, 0, send
-        self._waiting: deque[Event] = deque(maxlen=_MOST_WAITING)
+    `on_done` is then called with the event, before the next is sent.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        send: Callable[[Event], None],
+        first: Iterable[Event] = (),
+        on_done: Callable[[Event], None] | None = None,
+    ) -> None:
+        self.name, self.failures, self._send, self._on_done = name, 0, send, on_done
+        self._waiting: deque[Event] = deque(first, maxlen=_MOST_WAITING)
         self._added, self._hurry = threading.Event(), threading.Event()
+        self._added.set()
         self._busy = self._closed = False
         self._progress_at = time.monotonic()
         threading.Thread(target=self._keep_sending, daemon=True).start()
@@ -51,7 +61,8 @@ class Delivery:
         ):
             time.sleep(0.01)
         if self.backlog:
-            log.warning("%d events did not reach the %s; they are in events.jsonl", self.backlog, self.name)
+            fate = "the next start sends them" if self._on_done else "they are in events.jsonl"
+            log.warning("%d events did not reach the %s sink; %s", self.backlog, self.name, fate)
         self._closed = True
         self._added.set()
 
@@ -60,25 +71,29 @@ class Delivery:
             self._added.clear()
             while self._waiting and not self._closed:
                 self._busy = True
-                self._deliver(self._waiting.popleft())
+                if self._deliver(event := self._waiting.popleft()) and self._on_done:
+                    self._on_done(event)
                 self._busy, self._progress_at = False, time.monotonic()
 
-    def _deliver(self, event: Event) -> None:
+    def _deliver(self, event: Event) -> bool:
+        """False if it was closed before the receiver took or refused the event."""
         wait, told = _FIRST_WAIT, ""
         while not self._closed:
             try:
-                return self._send(event)
+                self._send(event)
+                return True
             except Exception as error:
                 self.failures += 1
                 # Another library's text might hold the address.
                 reason = str(error) if isinstance(error, PatchcanaryError) else type(error).__name__
                 if isinstance(error, Refused):
-                    return log.error("The %s refused an event (%s); it is in events.jsonl", self.name, reason)
+                    log.error("The %s sink refused an event (%s); it is in events.jsonl", self.name, reason)
+                    return True
                 # Not at the first try, which may only have come before the connection.
                 if wait > _FIRST_WAIT and reason != told:
                     told = reason
-                    log.warning("The %s does not take events (%s); trying again", self.name, reason)
+                    log.warning("The %s sink does not take events (%s); trying again", self.name, reason)
             if self._hurry.wait(wait):
                 time.sleep(_FIRST_WAIT)
             wait = min(2 * wait, _LONGEST_WAIT)
-        return None
+        return False

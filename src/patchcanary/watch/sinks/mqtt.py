@@ -29,7 +29,8 @@ class Mqtt:
 
     def __init__(self, address: str, topic: str, *, cameras: Sequence[str] = (), ca_file: Path | None = None) -> None:
         self._paho, self._address = import_extra("paho.mqtt.client", "watch"), urlsplit(address)
-        self._events_topic, self._available_topic = f"{topic}/events", f"{topic}/available"
+        self._events_topic, self.available_topic = f"{topic}/events", f"{topic}/available"
+        self.topic = topic
         self._tls = tls_context(ca_file) if self._address.scheme == "mqtts" else None
         # With the same id, a new connection replaces a broken one, whose last will would otherwise come later and stay.
         identity = hashlib.sha256(repr((socket.gethostname(), topic, sorted(cameras))).encode()).hexdigest()
@@ -38,6 +39,7 @@ class Mqtt:
         self._client: Any = None
         self._problem, self._wait = "not connected", _FIRST_WAIT
         self._available, self._announcing = True, threading.Lock()
+        self._retained: dict[str, str | bytes] = {}
         self._denials: dict[int, str] = {}
         self._closed = threading.Event()
         threading.Thread(target=self._stay_connected, daemon=True).start()
@@ -58,6 +60,14 @@ class Mqtt:
         if denial := self._denials.pop(message.mid, None):
             raise PatchcanaryError(f"the broker denies it: {denial}")
 
+    def retain(self, topic: str, payload: str | bytes) -> None:
+        """Publish a retained message if it is news, and again after each reconnection. It does not wait."""
+        with self._announcing:
+            if self._retained.get(topic) != payload:
+                self._retained[topic] = payload
+                if self.is_connected:
+                    self._client.publish(topic, payload, qos=1, retain=True)
+
     def set_available(self, available: bool) -> None:
         """Publish `online` or `offline` if that is news, and again after each reconnection."""
         if available != self._available:
@@ -77,7 +87,7 @@ class Mqtt:
     def _announce(self) -> Any:
         with self._announcing:
             state = "online" if self._available else "offline"
-            return self._client.publish(self._available_topic, state, qos=1, retain=True) if self.is_connected else None
+            return self._client.publish(self.available_topic, state, qos=1, retain=True) if self.is_connected else None
 
     def _stay_connected(self) -> None:
         """Each connection gets a new client. An old one would send again what it still holds, such as a stale state."""
@@ -103,7 +113,7 @@ class Mqtt:
             client.username_pw_set(unquote(self._address.username), unquote(self._address.password or ""))
         if self._tls:
             client.tls_set_context(self._tls)
-        client.will_set(self._available_topic, "offline", qos=1, retain=True)
+        client.will_set(self.available_topic, "offline", qos=1, retain=True)
         was_refused = False
 
         def on_connect(client: Any, data: Any, flags: Any, reason: Any, properties: Any) -> None:
@@ -122,6 +132,10 @@ class Mqtt:
     def _on_answer(self, reason: Any) -> None:
         if not reason.is_failure:
             self._problem, self._wait = "not connected", _FIRST_WAIT
+            # Before `online`, so that what an earlier run left behind is never taken for the present state.
+            with self._announcing:
+                for topic, payload in self._retained.items():
+                    self._client.publish(topic, payload, qos=1, retain=True)
             self._announce()
         elif str(reason) == _ONLY_OLDER_PROTOCOL and self._protocol == self._paho.MQTTv5:
             self._protocol = self._paho.MQTTv311
@@ -133,7 +147,8 @@ class Mqtt:
         self._denials.pop(message_id, None)
         if reason.is_failure:
             self._denials[message_id] = str(reason)
-            self._report(f"it denies a message on {self._events_topic} or {self._available_topic}: {reason}")
+            roots = sorted({self.topic, *(topic.partition("/")[0] for topic in list(self._retained))})
+            self._report(f"it denies a message under {' or '.join(roots)}: {reason}")
 
     def _report(self, problem: str) -> None:
         if problem != self._problem:

@@ -1,0 +1,102 @@
+"""Each camera as a device in Home Assistant, through MQTT discovery."""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from patchcanary.ops.pixels import Pixels, encode_jpeg, shrink
+from patchcanary.watch.camera import CameraState
+from patchcanary.watch.sinks.mqtt import Mqtt
+from patchcanary.watch.store.database import Database
+
+_PICTURE_SIDE = 1280
+_CHECKED_STATUSES = ("clean", "attacked", "behind")
+
+
+def slug(name: str) -> str:
+    """A name in the letters that a discovery topic allows. Different names stay different.
+
+    >>> slug("lobby"), slug("Loading bay")
+    ('lobby', 'Loading_bay-48a122c3')
+    """
+    plain = re.sub(r"[^A-Za-z0-9_-]", "_", name)
+    return name if plain == name else f"{plain}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
+class HomeAssistant:
+    """Announces `cameras` under the discovery `prefix`, and keeps their sensors up to date. All is retained.
+
+    `database` remembers what was announced, so that a camera that is no longer watched is withdrawn.
+    """
+
+    def __init__(self, mqtt: Mqtt, prefix: str, cameras: Sequence[str], database: Database) -> None:
+        self._mqtt, self._prefix, self._node = mqtt, prefix, slug(mqtt.topic)
+        announced = self._run_entity()
+        for camera in cameras:
+            announced |= self._camera_entities(camera)
+        known = database.note(f"home assistant {mqtt.topic}", [])
+        database.keep_note(f"home assistant {mqtt.topic}", sorted({*known, *announced}))
+        for topic in set(known) - set(announced):
+            mqtt.retain(topic, "")
+        for topic, entity in announced.items():
+            mqtt.retain(topic, json.dumps(entity))
+
+    def update(self, camera: CameraState) -> None:
+        """Publish what has changed in a camera's state."""
+        status, topic = camera.status, self._topic_of(camera.name)
+        is_attacked = bool(camera.incidents)
+        self._mqtt.retain(f"{topic}/attack", "ON" if is_attacked else "OFF")
+        self._mqtt.retain(f"{topic}/problem", "OFF" if camera.is_healthy else "ON")
+        self._mqtt.retain(f"{topic}/attributes", json.dumps({"status": status}))
+        # "No attack" is only true of a camera that is being checked.
+        self._mqtt.retain(f"{topic}/available", "online" if is_attacked or status in _CHECKED_STATUSES else "offline")
+
+    def show_evidence(self, camera: str, picture: Pixels) -> None:
+        """Publish an (H, W, 3) RGB picture as the camera's latest evidence."""
+        small = shrink(picture, min(_PICTURE_SIDE, max(picture.shape[:2])))
+        self._mqtt.retain(f"{self._topic_of(camera)}/evidence", encode_jpeg(small, quality=85))
+
+    def _run_entity(self) -> dict[str, dict[str, Any]]:
+        """A sensor that the broker itself turns on, through the last will, when the process dies."""
+        entity = {
+            "name": "Not running",
+            "device_class": "problem",
+            "state_topic": self._mqtt.available_topic,
+            "payload_on": "offline",
+            "payload_off": "online",
+            "device": {"identifiers": [self._node], "name": self._mqtt.topic, "manufacturer": "patchcanary"},
+        }
+        return self._announcement("binary_sensor", "not_running", entity)
+
+    def _camera_entities(self, camera: str) -> dict[str, dict[str, Any]]:
+        topic, name, running = self._topic_of(camera), slug(camera), {"topic": self._mqtt.available_topic}
+        device = {"identifiers": [f"{self._node}_{name}"], "name": camera, "manufacturer": "patchcanary"}
+        attack = {
+            "name": "Attack",
+            "device_class": "tamper",
+            "state_topic": f"{topic}/attack",
+            "availability": [running, {"topic": f"{topic}/available"}],
+            "availability_mode": "all",
+        }
+        problem = {
+            "name": "Problem",
+            "device_class": "problem",
+            "state_topic": f"{topic}/problem",
+            "json_attributes_topic": f"{topic}/attributes",
+            "availability": [running],
+        }
+        evidence = {"name": "Evidence", "image_topic": f"{topic}/evidence", "content_type": "image/jpeg"}
+        return (
+            self._announcement("binary_sensor", f"{name}_attack", attack | {"device": device})
+            | self._announcement("binary_sensor", f"{name}_problem", problem | {"device": device})
+            | self._announcement("image", f"{name}_evidence", evidence | {"device": device})
+        )
+
+    def _announcement(self, component: str, name: str, entity: dict[str, Any]) -> dict[str, dict[str, Any]]:
+        identity = {"unique_id": f"{self._node}_{name}", "origin": {"name": "patchcanary"}, "qos": 1}
+        return {f"{self._prefix}/{component}/{self._node}/{name}/config": entity | identity}
+
+    def _topic_of(self, camera: str) -> str:
+        return f"{self._mqtt.topic}/cameras/{slug(camera)}"
