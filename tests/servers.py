@@ -13,6 +13,7 @@ import threading
 import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 import pytest
 
@@ -142,7 +143,7 @@ class Broker(Process):
 
         messages, subscribed = [], threading.Event()
         client = paho.Client(paho.CallbackAPIVersion.VERSION2)
-        client.on_message = lambda _, __, message: messages.append((message.topic, message.payload.decode()))
+        client.on_message = lambda _, __, message: messages.append((message.topic, message.payload.decode("latin-1")))
         client.on_subscribe = lambda *_: subscribed.set()
         client.connect("127.0.0.1", self.port)
         client.subscribe("#", qos=1)
@@ -180,6 +181,65 @@ class Receiver:
         self.awake.set()
         self.server.shutdown()
         self.server.server_close()
+
+
+class Frigate:
+    """A mock of Frigate 0.18's API for manual events, written from its source. `events` maps an id to its fields.
+
+    With a `role`, it wants a login as its port 8971 does. It knows of a new event only after `lag` requests to end it.
+    """
+
+    def __init__(self, cameras, role=None, lag=0, certificate=None):
+        self.cameras, self.role, self.lag, self.events = cameras, role, lag, {}
+        frigate = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_POST(self):
+                content = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                is_json = content and self.headers.get_content_type() == "application/json"
+                words = [self.command, *map(unquote, self.path.split("/")[1:])]
+                status, answer = frigate._answer(words, json.loads(content) if is_json else None, self.headers)
+                self.send_response(status)
+                if words == ["POST", "api", "login"] and status == 200:
+                    self.send_header("Set-Cookie", "frigate_token=jwt; HttpOnly; Path=/")
+                self.end_headers()
+                self.wfile.write(json.dumps(answer).encode())
+
+            do_PUT = do_POST
+
+            def log_message(self, *arguments):
+                pass
+
+        self.server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        if certificate:
+            self.server.socket = certificate.server_context().wrap_socket(self.server.socket, server_side=True)
+        login = f"guard:{PASSWORD}@" if role else ""
+        self.address = f"{'https' if certificate else 'http'}://{login}127.0.0.1:{self.server.server_port}"
+        threading.Thread(target=self.server.serve_forever, args=(0.05,), daemon=True).start()
+
+    def close(self):
+        self.server.shutdown()
+        self.server.server_close()
+
+    def _answer(self, words, body, headers):
+        if words == ["POST", "api", "login"]:
+            return 200 if body == {"user": "guard", "password": PASSWORD} else 401, {}
+        if self.role and headers.get("Cookie") != "frigate_token=jwt":
+            return 401, {}
+        if self.role not in (None, "admin"):
+            return 403, {}
+        match words:
+            case ["POST", "api", "events", camera, label, "create"] if camera in self.cameras:
+                event_id, fields = f"{time.time()}-abc123", {"duration": 30} | (body or {})
+                self.events[event_id] = fields | {"camera": camera, "label": label, "ends": 0}
+                return 200, {"success": True, "event_id": event_id}
+            case ["PUT", "api", "events", _, "end"] if body is None:
+                return 422, {}
+            case ["PUT", "api", "events", event_id, "end"] if event_id in self.events:
+                self.lag -= 1
+                self.events[event_id]["ends"] += self.lag < 0
+                return 200 if self.lag < 0 else 404, {}
+        return 404, {"success": False}
 
 
 class WebServer:

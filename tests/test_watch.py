@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -11,16 +12,15 @@ import numpy as np
 import pytest
 from PIL import Image
 from rich.console import Console
+from servers import program
 from watching import noisy, write_clip
 
 from patchcanary import Guard, Monitor, PatchcanaryError, Update, Verdict
 from patchcanary.cli.options import DetectorOptions
-from patchcanary.cli.watch import status_table
-from patchcanary.monitor.events import Event
+from patchcanary.cli.watch_display import status_table
 from patchcanary.monitor.settings import MonitorSettings
 from patchcanary.watch import camera as camera_module
 from patchcanary.watch import loop
-from patchcanary.watch.archive import Archive
 from patchcanary.watch.camera import CameraState
 from patchcanary.watch.config import read_config
 from patchcanary.watch.readers import FileReader, Frame, Lag
@@ -47,6 +47,23 @@ def test_an_attack_in_a_video_is_one_incident_with_its_evidence(watch_files, sce
     assert next(it["event"] for it in events if it["camera"] == "cut") == "camera_offline"
     with av.open(next((tmp_path / "out" / "video").glob("door*"))) as written:
         assert [frame.time for frame in written.decode()] == [index / 2 for index in range(15)]
+
+
+def test_a_clip_ends_with_when_and_where_in_its_own_time(run, tiny, scenes, tmp_path, monkeypatch):
+    monkeypatch.setattr(DetectorOptions, "load", lambda self: tiny)
+    clean, attacked = scenes
+    source = write_clip(tmp_path / "a.mkv", [clean] * 4 + [attacked] * 4 + [clean] * 10, rate=2)
+    late = ["-c", "copy", "-output_ts_offset", "5000", tmp_path / "[b]door.ts"]
+    subprocess.run([program("ffmpeg"), "-v", "error", "-i", source, *late], check=True)
+    (tmp_path / "cut.mp4").write_bytes(b"x" * 200)
+    status, output, errors = run("watch", late[-1], tmp_path / "cut.mp4", "--seed", 0, "--out", tmp_path / "out")
+    assert (status, "Checking the video" in errors) == (1, True)
+    assert re.search(r"0:02\.0  \[b\]door  INCIDENT: a person is hidden from the detector, .*\(.*checks", output)
+    assert "[b]door: 1 incident. Checked 18 of 18 frames, in 0:08.5 of video.\n" in output
+    assert re.search(
+        r"\nFrom +To +Where +What +Incident\n0:02\.0 +0:03\.[05] +[a-z ]*(left|centre|right) +a person", output
+    )
+    assert re.search("\ncut: no incident.* NOT ALL WAS CHECKED: the video cannot be read", output)
 
 
 def test_clean_footage_is_learned_while_another_camera_is_watched(watch_files, scenes, tmp_path, monkeypatch):
@@ -126,7 +143,7 @@ def test_frames_that_queue_up_are_late_and_a_drifting_clock_is_not():
 
 @pytest.mark.parametrize(("fps", "told"), [(5, 1), (0.6, 0)])
 def test_a_camera_that_is_checked_far_under_its_budget_is_behind(tiny, monkeypatch, fps, told):
-    camera = CameraState(Monitor(Guard.load(tiny)).camera(), SimpleNamespace(is_live=True, error=None), None, fps)
+    camera = CameraState(Monitor(Guard.load(tiny)).camera(), SimpleNamespace(is_live=True, error=None), fps)
     for check in range(15):
         monkeypatch.setattr(camera_module, "time", SimpleNamespace(monotonic=lambda at=1.8 * check: at, time=lambda: 0))
         list(camera.take_in(Frame(BLACK, 45 * check, 1.8 * check, None), Update(Verdict("clean"))))
@@ -146,27 +163,13 @@ def test_a_budget_picks_other_frames_each_time_and_no_budget_drops_none(tmp_path
 
 
 def test_a_failed_check_is_told_once_and_is_not_clean(tiny, tmp_path):
-    camera = CameraState(Monitor(Guard.load(tiny)).camera("[red]a"), FileReader(tmp_path / "a.mp4", None), None)
+    camera = CameraState(Monitor(Guard.load(tiny)).camera("[red]a"), FileReader(tmp_path / "a.mp4", None))
     frame, failed = Frame(BLACK, 0, 0, 0), Update(Verdict("unchecked", error="no memory"))
     assert [it.name for _ in range(3) for it in camera.take_in(frame, failed)] == ["check_failed"]
     with (console := Console()).capture() as table:
         console.print(status_table([camera]))
     assert table.get().splitlines()[1].split()[:2] == ["[red]a", "unchecked"]
     assert [it.name for it in camera.take_in(frame, Update(Verdict("clean")))] == ["check_recovered"]
-
-
-def test_evidence_keeps_to_its_limit_and_a_cut_log_line_spoils_no_other(tmp_path):
-    (tmp_path / "evidence").mkdir()
-    (tmp_path / "evidence" / "mine.jpg").write_bytes(b"x" * 50_000)
-    (tmp_path / "events.jsonl").write_text('{"event": "cu')
-    noise = np.random.default_rng(0).integers(256, size=(100, 100, 3), dtype=np.uint8)
-    for number in range(6):
-        archive = Archive(tmp_path, 0.03)
-        archive.keep(f"{number:012x}", noise)
-        archive.record(Event("a"))
-        archive.close()
-    assert sorted(it.name[-5:] for it in (tmp_path / "evidence").iterdir()) == ["4.jpg", "5.jpg", "e.jpg"]
-    assert [json.loads(it)["event"] for it in (tmp_path / "events.jsonl").read_text().splitlines()[1:]] == ["a"] * 6
 
 
 def test_a_config_sets_up_the_guard_as_scans_options_do(run, tmp_path, monkeypatch):
@@ -238,6 +241,10 @@ def test_a_config_is_read_as_windows_saves_it(tmp_path, monkeypatch):
         ('[cameras.door]\nsource = "rtsps://u:hunter2@h"\nca_file = "no.pem"', "key 'ca_file' cannot be read"),
         ('[cameras.door]\nsource = "rtsps://u:hunter2@h"\nca_file = "c.toml"', "holds no certificate"),
         (f'[cameras.door]\nsource = "rtsp://u:hunter2@h"\npin = "{"a" * 64}"', "'door' has a .* must be rtsps"),
+        ('home_assistant = true\n[cameras.door]\nsource = "0"', "'home_assistant' needs an address under 'mqtt'"),
+        ('frigate = "u:hunter2@h"\n[cameras.door]\nsource = "0"', "key 'frigate' must be https://"),
+        ('web_host = "http://u:hunter2@h"\n[cameras.door]\nsource = "0"', "key 'web_host' must be only"),
+        ('web_host = "::"\nweb_port = 81\nmetrics_port = 81\n[cameras.a]\nsource = 0', "must be the same"),
         ("", "key 'cameras'"),
     ],
 )

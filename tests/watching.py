@@ -4,6 +4,7 @@ python tests/watching.py WEIGHTS never|native|interpreter ARGUMENTS...
 """
 
 import ctypes
+import itertools
 import json
 import subprocess
 import sys
@@ -11,17 +12,19 @@ import threading
 from contextlib import ExitStack, closing, contextmanager
 from fractions import Fraction
 from pathlib import Path
+from types import SimpleNamespace
 
 import av
 import numpy as np
 import pytest
 import tiny as drawn
-from servers import wait_for
+from servers import WebServer, wait_for
 
 from patchcanary import Guard
 from patchcanary.cli import main
 from patchcanary.cli import watch as command
 from patchcanary.cli.options import DetectorOptions
+from patchcanary.ops.pixels import encode_jpeg
 
 
 @pytest.fixture
@@ -54,6 +57,15 @@ def watch_files(run, tiny, tmp_path, monkeypatch):
         return status, [json.loads(line) for line in output.splitlines()]
 
     return call
+
+
+@pytest.fixture
+def camera(scenes, keep):
+    """A snapshot camera at `source`, which shows whatever its `picture` is, with a sensor's noise."""
+    draws = itertools.count()
+    server = keep(WebServer({"/": ("image/jpeg", lambda: encode_jpeg(noisy(live.picture, 2, next(draws))))}))
+    live = SimpleNamespace(source=server.address("/"), picture=scenes[1], close=server.close)
+    return live
 
 
 def noisy(pixels, sigma, seed):

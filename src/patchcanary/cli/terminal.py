@@ -3,10 +3,12 @@
 import logging
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from typing import TextIO
 
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
@@ -31,6 +33,14 @@ def share(count: float, total: int) -> str:
     '3 of 8 (37.5%)'
     """
     return f"{count:g} of {total} ({count / total:.1%})" if total else "0 of 0"
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], file: TextIO | None = None) -> None:
+    """Print aligned columns, by default on standard output. No cell is cut or wrapped, so that an id can be copied."""
+    lines = [headings, *([printable(cell) for cell in row] for row in rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(set_cell_size, line, widths)).rstrip(), file=file)
 
 
 class NoteHandler(logging.Handler):

@@ -5,16 +5,13 @@ import faulthandler
 import os
 import signal
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from rich.console import Console
-from rich.live import Live
-from rich.table import Table
-from rich.text import Text
 from typer import Argument, Context, Exit, Option
 
 from patchcanary.cli.options import (
@@ -27,16 +24,14 @@ from patchcanary.cli.options import (
     Protect,
     with_detector,
 )
-from patchcanary.cli.terminal import printable, show_progress
+from patchcanary.cli.terminal import show_progress
+from patchcanary.core.progress import no_progress
 
 if TYPE_CHECKING:
     from patchcanary.guard.guard import Guard
-    from patchcanary.monitor.events import Event
-    from patchcanary.watch.camera import CameraState
     from patchcanary.watch.config import WatchConfig
     from patchcanary.watch.loop import Watch
 
-_COLOURS = {"clean": "green", "attacked": "bold red", "ended": "dim"}
 _STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGBREAK")
 _LONGEST_FREEZE_SECONDS = 30
 _STANDARD_ERROR = 2
@@ -52,7 +47,7 @@ def watch(
     guard: GuardPath = None,
     as_json: AsJson = False,
     out: Annotated[
-        Path | None, Option(metavar="DIR", help="For the log and evidence. Default: patchcanary-watch.")
+        Path | None, Option(metavar="DIR", help="For the log, incidents and evidence. Default: patchcanary-watch.")
     ] = None,
     fps: Annotated[float | None, Option(help="Check about this many frames a second of each, at random.")] = None,
     video: Annotated[bool, Option("--video", help="Also write an annotated video of each camera.")] = False,
@@ -61,6 +56,12 @@ def watch(
     webhook: Annotated[str | None, Option(metavar="URL", help="POST each event here.")] = None,
     mqtt: Annotated[str | None, Option(metavar="URL", help="Publish events to mqtt://USER:PASSWORD@HOST.")] = None,
     mqtt_ca_file: Annotated[Path | None, Option(metavar="PEM", help="Trust these for mqtts://.")] = None,
+    home_assistant: Annotated[
+        bool, Option("--home-assistant", help="Announce sensors and evidence pictures on --mqtt.")
+    ] = False,
+    frigate: Annotated[str | None, Option(metavar="URL", help="Put incidents on this Frigate's timeline.")] = None,
+    web_port: Annotated[int | None, Option(help="Serve the page of cameras and incidents. It needs a token.")] = None,
+    web_host: Annotated[str | None, Option(help="The address to serve it on. Default: 127.0.0.1.")] = None,
     metrics_port: Annotated[int | None, Option(help="Serve /metrics and /health on loopback.")] = None,
     checks: Checks = None,
     protect: Protect = None,
@@ -80,6 +81,10 @@ def watch(
         "webhook": webhook,
         "mqtt": mqtt,
         "mqtt_ca_file": mqtt_ca_file,
+        "home_assistant": home_assistant,
+        "frigate": frigate,
+        "web_port": web_port,
+        "web_host": web_host,
         "metrics_port": metrics_port,
         "checks": checks,
         "protect": protect or None,
@@ -108,20 +113,20 @@ def _load_guard(config: "WatchConfig", seed: int | None) -> "Guard":
 
 
 def _run(guard: "Guard", config: "WatchConfig", context: Context, *, as_json: bool) -> None:
+    from patchcanary.cli.watch_display import Display, showing_status
     from patchcanary.watch.loop import Watch
 
-    def show(event: "Event") -> None:
-        print(event.line() if as_json else printable(_describe(event)), flush=True)
-
-    status = 2
+    display, status = Display(as_json=as_json), 2
     with ExitStack() as stack:
-        with show_progress() as progress:
-            running = Watch(guard, config, show, progress)
-            stack.callback(lambda: _abandon_hung_check(running, 1 if context.obj.attacked else status))
-            stack.enter_context(_stopped_by_signals(running))
-            stack.enter_context(_ended_if_frozen(_LONGEST_FREEZE_SECONDS))
-            stack.enter_context(running)
-        with _showing_status(running.cameras):
+        # On a terminal, the table of cameras shows the progress.
+        progress = no_progress if Console(stderr=True).is_terminal else stack.enter_context(show_progress())
+        running = Watch(guard, config, display.show, progress)
+        display.cameras = running.cameras
+        stack.callback(lambda: _abandon_hung_check(running, 1 if context.obj.attacked else status))
+        stack.enter_context(_stopped_by_signals(running))
+        stack.enter_context(_ended_if_frozen(_LONGEST_FREEZE_SECONDS))
+        stack.enter_context(running)
+        with showing_status(running.cameras):
             running.run()
         # A signal is how a live run ends. A file that it cuts short has not been checked.
         if running.stopped and any(camera.reader.is_live for camera in running.cameras):
@@ -129,6 +134,8 @@ def _run(guard: "Guard", config: "WatchConfig", context: Context, *, as_json: bo
         else:
             context.obj.attacked = any(camera.counts["incident_started"] for camera in running.cameras)
             status = 0 if all(camera.was_checked_whole for camera in running.cameras) else 2
+    with suppress(OSError):  # A closed pipe must not change the exit status.
+        display.sum_up()
     raise Exit(status)
 
 
@@ -180,32 +187,3 @@ def _ended_if_frozen(seconds: float) -> Iterator[None]:
     finally:
         finished.set()
         thread.join()
-
-
-@contextmanager
-def _showing_status(cameras: Sequence["CameraState"]) -> Iterator[None]:
-    console = Console(stderr=True)
-    if not console.is_terminal:
-        yield
-        return
-    # Lines for a pipe or a file must not be drawn on the terminal instead.
-    options = {"refresh_per_second": 2, "redirect_stdout": Console().is_terminal}
-    with Live(get_renderable=lambda: status_table(cameras), console=console, **options):  # type: ignore[arg-type]
-        yield
-
-
-def status_table(cameras: Sequence["CameraState"]) -> Table:
-    """One row for each camera."""
-    table = Table("Camera", "Status", "Checks/s", "Frames", "Incidents", "", box=None)
-    for camera in cameras:
-        status = Text(camera.status, _COLOURS.get(camera.status, "yellow"))
-        counts = f"{camera.rate:.1f}", str(camera.reader.received), str(camera.counts["incident_started"])
-        table.add_row(Text(camera.name), status, *counts, Text(camera.reader.error or ""))
-    return table
-
-
-def _describe(event: "Event") -> str:
-    shown = {key: value for key, value in event.details.items() if value is not None and key not in ("frame", "score")}
-    details = ", ".join(f"{key} {' '.join(map(str, it)) if isinstance(it, list) else it}" for key, it in shown.items())
-    name = event.name.upper() if event.name == "incident_started" else event.name
-    return "  ".join(filter(None, (f"{event.time.astimezone():%H:%M:%S}", event.camera, name, details)))

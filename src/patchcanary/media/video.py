@@ -60,6 +60,15 @@ def probe(path: Path) -> str | None:
         return None
 
 
+def video_seconds(path: Path) -> float | None:
+    """The length that the file states or FFmpeg guesses. None if there is none, or the file cannot be opened."""
+    try:
+        with _open(path) as container:
+            return container.duration / av.time_base if container.duration else None
+    except (av.FFmpegError, OSError):
+        return None
+
+
 def _open(path: Path, **options: str) -> InputContainer:
     with path.open("rb") as file:
         # Under the name of a photo, FFmpeg would read only the first of a run of JPEGs.

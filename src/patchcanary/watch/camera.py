@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from patchcanary.core.verdict import ALARM_COLOUR, Verdict
@@ -12,32 +12,31 @@ from patchcanary.monitor.monitor import Update
 from patchcanary.monitor.tracks import Track
 from patchcanary.ops.boxes import as_box
 from patchcanary.ops.drawing import Mark
-from patchcanary.ops.pixels import Pixels
+from patchcanary.ops.pixels import Pixels, shrink
 from patchcanary.watch.readers import Frame, Reader
 
+_PICTURE_SIDE = 960
 _BEHIND_AFTER = 2.0
 _CAUGHT_UP_AFTER = 5.0
 _SLOWEST_GAP, _CHECKS_TO_JUDGE_BY = 0.5, 10
 
 
 class CameraState:
-    """Turns a reader's state, and the monitor's updates on its frames, into events.
+    """Turns a reader's state, and the monitor's updates on its frames, into events."""
 
-    `keep_evidence` saves an incident's picture and gives its path.
-    """
-
-    def __init__(
-        self, view: Camera, reader: Reader, keep_evidence: Callable[[str, Pixels], str | None], fps: float | None = None
-    ) -> None:
+    def __init__(self, view: Camera, reader: Reader, fps: float | None = None) -> None:
         self.name, self.view, self.reader = view.name, view, reader
         self.counts: Counter[str] = Counter()
         """Frames by status, and events by name."""
         self.last_frame_time = 0.0
-        self.is_learning = False
-        """Whether its clean footage is still being read. Until then its own frames wait."""
+        self.share_learned = 1.0
+        """How much of its clean footage has been read."""
         self.is_being_checked = False
         """Whether the monitor has a frame of it on another thread, so that `view` must be left alone."""
-        self._keep_evidence = keep_evidence
+        self.latest: Verdict | None = None
+        """That of the latest frame which had a picture."""
+        self._latest_marks: list[Mark] = []
+        self._failure: str | None = None
         self._budget_gap = 1 / fps if fps else 0.0
         self._longest_gap = _BEHIND_AFTER + 2 * self._budget_gap
         self._indices: deque[int] = deque(maxlen=20)
@@ -63,6 +62,17 @@ class CameraState:
         if self.incidents:
             return "attacked"
         return "behind" if self._is_behind else "clean"
+
+    @property
+    def is_learning(self) -> bool:
+        """Whether its clean footage is still being read. Until then its own frames wait."""
+        return self.share_learned < 1
+
+    @property
+    def problem(self) -> str | None:
+        """Why it is offline, unchecked or blind."""
+        blind = self.view.blind and f"its picture is {self.view.blind}"
+        return self.reader.error or (self._failure if self._failing else blind)
 
     @property
     def is_healthy(self) -> bool:
@@ -101,15 +111,14 @@ class CameraState:
             if self._failing:
                 self._failing = False
                 yield self._event("check_recovered")
-        for event in self._counted(update.events):
-            if event.name == "incident_started" and verdict.image is not None:
-                event.details["evidence"] = self._keep_evidence(event.details["incident"], self.annotated(verdict))
-            yield event
+        if verdict.image is not None:
+            self.latest, self._latest_marks = verdict, self._marks()
+        yield from self._counted(update.events)
 
     def fail(self, reason: str | None) -> Iterator[Event]:
         """Its frames cannot be checked, until one is again."""
         if not self._failing and not self._ended:
-            self._failing = True
+            self._failing, self._failure = True, reason
             yield self._event("check_failed", reason=reason)
 
     def poll(self) -> Iterator[Event]:
@@ -135,8 +144,17 @@ class CameraState:
 
     def annotated(self, verdict: Verdict) -> Pixels:
         """The verdict's (H, W, 3) RGB frame, with its detections and the open incidents drawn on it."""
-        marks = [Mark(as_box(self.view.box_of(track)), "incident", ALARM_COLOUR) for track in self.incidents]
-        return replace(verdict, findings=()).plot(*marks)
+        return replace(verdict, findings=()).plot(*self._marks())
+
+    def latest_picture(self) -> Pixels | None:
+        """The latest frame, annotated and at most 960 pixels a side. Any thread may ask for it."""
+        if (verdict := self.latest) is None:
+            return None
+        picture = replace(verdict, findings=()).plot(*self._latest_marks)
+        return shrink(picture, min(_PICTURE_SIDE, max(picture.shape[:2])))
+
+    def _marks(self) -> list[Mark]:
+        return [Mark(as_box(self.view.box_of(track)), "incident", ALARM_COLOUR) for track in self.incidents]
 
     def _note_arrival(self, frame: Frame) -> Iterator[Event]:
         now = time.monotonic()

@@ -32,6 +32,12 @@ from patchcanary.monitor.blindness import FROZEN_SECONDS
 MAX_CAMERAS = 64
 _LONGEST_LIVE_CHECK, _LONGEST_FILE_CHECK = 10.0, 60.0
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
+_NEEDED_ADDRESSES = {
+    "mqtt_ca_file": ("mqtt", "mqtts://"),
+    "home_assistant": ("mqtt", "mqtt"),
+    "frigate_ca_file": ("frigate", "https://"),
+    "frigate_pin": ("frigate", "https://"),
+}
 _CREDENTIALS = re.compile(r"\w+://[^/?#]*@")
 
 
@@ -58,7 +64,7 @@ def _address(text: str, schemes: Sequence[str]) -> str:
     raise ValueError(f"must be {schemes[0]}://HOST..., with / ? and # in a password written as %2F %3F and %23")
 
 
-def _webhook(text: str) -> str:
+def _web_address(text: str) -> str:
     parts = urlsplit(_address(_expanded(text), ("https", "http")))
     # As a browser does with a space or an accent.
     path, query = (quote(it, safe=string.punctuation) for it in (parts.path, parts.query))
@@ -67,6 +73,12 @@ def _webhook(text: str) -> str:
 
 def _broker(text: str) -> str:
     return _address(_expanded(text), ("mqtt", "mqtts"))
+
+
+def _host(text: str) -> str:
+    if not re.fullmatch(r"[\w.%:\[\]-]*", text):
+        raise ValueError("must be only a host's name or IP address, such as 127.0.0.1, 0.0.0.0 or ::")
+    return text
 
 
 def _source(text: str, info: ValidationInfo) -> str:
@@ -131,6 +143,10 @@ def _writable_folder(path: Path) -> Path:
 
 LocalPath = Annotated[Path, Field(strict=False), BeforeValidator(_not_an_address), AfterValidator(_beside_the_file)]
 CaFile = Annotated[LocalPath, AfterValidator(_certificates)]
+Pin = Annotated[str, AfterValidator(_pin)]
+Host = Annotated[str, AfterValidator(_host)]
+Port = Annotated[int, Field(ge=1, le=65535)]
+Topic = Annotated[str, Field(pattern=r"^[^+#\x00]+$")]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
@@ -150,7 +166,8 @@ class Camera(_Table, frozen=True):
     """Footage from this camera with no attack in it."""
     frozen_seconds: Positive = FROZEN_SECONDS
     ca_file: CaFile | None = None
-    pin: Annotated[str, AfterValidator(_pin)] | None = None
+    pin: Pin | None = None
+    frigate_camera: Annotated[str, AfterValidator(_name)] | None = None
 
     @model_validator(mode="after")
     def _trust_applies(self) -> "Camera":
@@ -179,19 +196,39 @@ class WatchConfig(_Table, frozen=True):
     evidence_megabytes: Positive = 500
     video: bool = False
     video_megabytes: Positive = 5000
-    webhook: Annotated[str, AfterValidator(_webhook)] | None = Field(default=None, repr=False)
+    webhook: Annotated[str, AfterValidator(_web_address)] | None = Field(default=None, repr=False)
     mqtt: Annotated[str, AfterValidator(_broker)] | None = Field(default=None, repr=False)
-    mqtt_topic: str = Field(default="patchcanary", pattern=r"^[^+#\x00]+$")
+    mqtt_topic: Topic = "patchcanary"
     mqtt_ca_file: CaFile | None = None
-    metrics_port: int | None = Field(default=None, ge=1, le=65535)
-    metrics_host: str = "127.0.0.1"
+    home_assistant: bool = False
+    home_assistant_prefix: Topic = "homeassistant"
+    frigate: Annotated[str, AfterValidator(_web_address)] | None = Field(default=None, repr=False)
+    frigate_ca_file: CaFile | None = None
+    frigate_pin: Pin | None = None
+    metrics_host: Host = "127.0.0.1"
+    metrics_port: Port | None = None
+    web_host: Host = "127.0.0.1"
+    web_port: Port | None = None
 
-    @field_validator("mqtt_ca_file")
+    @field_validator(*_NEEDED_ADDRESSES)
     @classmethod
-    def _broker_has_tls(cls, path: Path | None, info: ValidationInfo) -> Path | None:
-        if path and not (info.data.get("mqtt") or "").lower().startswith("mqtts:"):
-            raise ValueError("needs an mqtt address that starts with mqtts://")
-        return path
+    def _has_its_address(cls, value: object, info: ValidationInfo) -> object:
+        key, start = _NEEDED_ADDRESSES[str(info.field_name)]
+        if value and not (info.data.get(key) or "").lower().startswith(start):
+            raise ValueError(f"needs an address under {key!r} that starts with {start}")
+        return value
+
+    @field_validator("web_port")
+    @classmethod
+    def _shares_a_host(cls, port: int | None, info: ValidationInfo) -> int | None:
+        # On one port, the metrics would be open wherever the page is.
+        if (
+            port
+            and port == info.data.get("metrics_port")
+            and info.data.get("web_host") != info.data.get("metrics_host")
+        ):
+            raise ValueError("is also the metrics_port, so web_host and metrics_host must be the same")
+        return port
 
     @property
     def longest_check(self) -> float:

@@ -21,16 +21,11 @@ from patchcanary.monitor.blindness import Blindness
 from patchcanary.monitor.events import Event
 from patchcanary.monitor.monitor import CameraFrame, Monitor, Update
 from patchcanary.ops import boxes as geometry
-from patchcanary.watch.archive import Archive
 from patchcanary.watch.camera import CameraState
 from patchcanary.watch.config import Camera, WatchConfig
 from patchcanary.watch.learning import CleanFootage
+from patchcanary.watch.outputs import Outputs
 from patchcanary.watch.readers import FileReader, Frame, LiveReader, Reader
-from patchcanary.watch.sinks.delivery import Delivery
-from patchcanary.watch.sinks.metrics import Metrics
-from patchcanary.watch.sinks.mqtt import Mqtt
-from patchcanary.watch.sinks.recording import Recording, VideoFolder
-from patchcanary.watch.sinks.webhook import Webhook
 from patchcanary.watch.worker import Worker
 
 _IDLE_SECONDS, _POLL_SECONDS = 0.05, 0.25
@@ -59,22 +54,13 @@ class Watch:
         self._footage: dict[CameraState, CleanFootage] = {}
         self._stopped_at: float | None = None
         self._frame_came = threading.Event()
-        self._deliveries: list[Delivery] = []
-        self._recordings: dict[str, Recording] = {}
-        self._metrics: Metrics | None = None
-        self._mqtt: Mqtt | None = None
         self._worker = Worker()
 
     def __enter__(self) -> "Watch":
-        config = self.config
         with ExitStack() as stack:
             stack.enter_context(closing(self._worker))
-            self._archive = stack.enter_context(closing(Archive(config.out, config.evidence_megabytes)))
-            if config.metrics_port:
-                metrics = Metrics(config.metrics_host, config.metrics_port, self.cameras, self._deliveries)
-                self._metrics = stack.enter_context(closing(metrics))
-            self._open_sinks(stack)
             self._open_cameras(stack)
+            self._outputs = Outputs(self.config, self.cameras, self._on_event, stack)
             self._stack = stack.pop_all()
         return self
 
@@ -111,35 +97,22 @@ class Watch:
             has_learned = self._learn_a_frame()
             for camera in self.cameras:
                 self._tell_of(camera, camera.poll())
+            self._outputs.refresh()
+            self._report_progress()
             if not batch and not has_learned:
                 self._frame_came.wait(_IDLE_SECONDS)
 
-    def _open_sinks(self, stack: ExitStack) -> None:
-        config = self.config
-        if config.mqtt:
-            mqtt = Mqtt(config.mqtt, config.mqtt_topic, cameras=list(config.cameras), ca_file=config.mqtt_ca_file)
-            self._mqtt = stack.enter_context(closing(mqtt))
-        webhook = Webhook(config.webhook) if config.webhook else None
-        for name, send in (("output", self._on_event), ("webhook", webhook), ("mqtt", self._mqtt)):
-            if send:
-                self._deliveries.append(stack.enter_context(closing(Delivery(name, send))))
-
     def _open_cameras(self, stack: ExitStack) -> None:
         config = self.config
-        videos = (
-            VideoFolder(config.out / "video", config.video_megabytes, len(config.cameras)) if config.video else None
-        )
         for name, camera in config.cameras.items():
             fps = camera.fps or config.fps
             reader = stack.enter_context(closing(self._reader(camera, fps)))
             view = self.monitor.camera(name)
             view.baseline.ignored = geometry.stack(camera.ignore)
             view.blindness = Blindness(frozen_seconds=camera.frozen_seconds if reader.is_live else None)
-            self.cameras.append(state := CameraState(view, reader, self._archive.keep, fps))
+            self.cameras.append(state := CameraState(view, reader, fps))
             if camera.clean:
-                self._footage[state], state.is_learning = CleanFootage(camera.clean, name, self.monitor), True
-            if videos:
-                self._recordings[name] = stack.enter_context(closing(Recording(videos, name, may_drop=reader.is_live)))
+                self._footage[state], state.share_learned = CleanFootage(camera.clean, name, self.monitor), 0.0
 
     def _reader(self, camera: Camera, fps: float | None) -> Reader:
         if not is_live(camera.source):
@@ -168,8 +141,8 @@ class Watch:
         started = time.perf_counter()
         if (updates := self._wait_for(partial(self.monitor.update_all, frames)) if frames else []) is None:
             return None
-        if self._metrics and frames:
-            self._metrics.observe("batch", time.perf_counter() - started)
+        if frames:
+            self._outputs.observe("batch", time.perf_counter() - started)
         for camera, _ in batch:
             camera.is_being_checked = False
         checked = iter(updates)
@@ -185,9 +158,8 @@ class Watch:
             return False
         footage = self._footage[camera]
         self._wait_for(footage.learn_next)
-        self._progress(f"Learning what is normal for {camera.name}", footage.share_done)
-        if footage.share_done == 1:
-            camera.is_learning = False
+        camera.share_learned = footage.share_done
+        if not camera.is_learning:
             del self._footage[camera]
         return True
 
@@ -206,18 +178,25 @@ class Watch:
                     self._tell_of(camera, camera.poll())
                 if now - started > timeout:
                     self._tell_of(camera, camera.fail(f"the detector has not answered for {timeout:g} s"))
-            if self._mqtt and now - started > timeout:
-                self._mqtt.set_available(False)
-        if self._mqtt:
-            self._mqtt.set_available(True)
+            self._outputs.set_available(now - started <= timeout)
+            self._outputs.refresh()
+        self._outputs.set_available(True)
         return answer.result()
 
     def _take_in(self, camera: CameraState, frame: Frame, update: Update) -> Iterator[Event]:
-        yield from camera.take_in(frame, update)
-        if camera.name in self._recordings and update.verdict.image is not None:
-            self._recordings[camera.name].add(camera.annotated(update.verdict), frame.clock)
-        if self._metrics and camera.reader.is_live:
-            self._metrics.observe("frame_to_verdict", time.monotonic() - frame.clock)
+        try:
+            self._outputs.take_frame(camera, update, frame.clock)
+        finally:  # A picture that cannot be drawn must not cost an incident its event.
+            yield from camera.take_in(frame, update)
+        if camera.reader.is_live:
+            self._outputs.observe("frame_to_verdict", time.monotonic() - frame.clock)
+
+    def _report_progress(self) -> None:
+        shares = [camera.reader.share_done for camera in self.cameras if camera.reader.share_done is not None]
+        if learning := next(iter(self._footage), None):
+            self._progress(f"Learning what is normal for {learning.name}", learning.share_learned)
+        elif shares and not all(camera.reader.finished for camera in self.cameras if not camera.reader.is_live):
+            self._progress("Checking the video", sum(shares) / len(shares))
 
     def _tell_of(self, camera: CameraState, events: Iterator[Event]) -> None:
         """Send a camera's events. An error in working them out costs that camera a frame, and the others nothing."""
@@ -230,6 +209,4 @@ class Watch:
 
     def _tell(self, events: Iterable[Event]) -> None:
         for event in events:
-            self._archive.record(event)
-            for delivery in self._deliveries:
-                delivery.add(event)
+            self._outputs.tell(event)

@@ -13,7 +13,7 @@ from typing import Protocol
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.media.streams import SNAPSHOTS_A_SECOND, LiveFrame, read_stream
-from patchcanary.media.video import decode_video
+from patchcanary.media.video import decode_video, video_seconds
 from patchcanary.ops.pixels import Pixels
 
 _FIRST_WAIT, _LONGEST_WAIT = 0.5, 10.0
@@ -40,9 +40,16 @@ class Reader(Protocol):
     error: str | None
     """Why no frames are coming."""
     received: int
+    position: float
+    """How many seconds of a file have been read."""
+    share_done: float | None
+    """Of a file, from 0 to 1, if its length is known."""
 
     def take(self, most: int) -> list[Frame]:
         """The frames that are due for a check. It never waits for a camera."""
+
+    def position_of(self, video_time: float | None) -> float:
+        """The `position` of a recent frame with this timestamp, or of the latest frame."""
 
     def close(self) -> None:
         """Stop reading."""
@@ -71,13 +78,19 @@ class FileReader:
     is_live = False
 
     def __init__(self, path: Path, fps: float | None) -> None:
-        self.finished, self.received = False, 0
+        self.finished, self.received, self.position = False, 0, 0.0
+        self.share_done: float | None = None
         self.error: str | None = None
+        self._stamp_at_start = 0.0
         self._frames = self._read(path, fps)
 
     def take(self, most: int) -> list[Frame]:
         """The next `most` frames that are due."""
         return list(islice(self._frames, most))
+
+    def position_of(self, video_time: float | None) -> float:
+        """Seconds from the start, as a player shows them. A file's timestamps may start anywhere."""
+        return self.position if video_time is None else max(video_time - self._stamp_at_start, 0)
 
     def close(self) -> None:
         """Close the file."""
@@ -86,24 +99,28 @@ class FileReader:
     def _read(self, path: Path, fps: float | None) -> Iterator[Frame]:
         clock, due, previous = 0.0, 0.0, None
         try:
+            length = video_seconds(path)
             for index, frame in enumerate(decode_video(path)):
                 stamp = frame.time
                 step = 0.0 if stamp is None or previous is None else stamp - previous
                 if index:
                     clock += step if step > 0 else 1 / _FRAMES_A_SECOND_IF_UNTIMED
-                self.received, previous = index + 1, stamp
+                self.received, self.position, previous = index + 1, clock, stamp
+                self._stamp_at_start = (stamp or 0.0) - clock
+                self.share_done = min(clock / length, 1.0) if length else None
                 if clock >= due or frame.damage:
                     due = max(due + random_gap(fps), clock)
                     yield _converted(frame, index, clock)
         except Exception as error:
             self.error = _cause(error)
-        self.finished = True
+        self.finished, self.share_done = True, 1.0
 
 
 class LiveReader:
     """A `Reader` of a camera, which decodes in a thread of its own and keeps only the newest frame."""
 
-    is_live, finished = True, False
+    is_live, finished, position = True, False, 0.0
+    share_done: float | None = None
 
     def __init__(
         self, source: str, fps: float | None, timeout: float, tls: ssl.SSLContext, on_frame: Callable[[], None]
@@ -125,6 +142,10 @@ class LiveReader:
         frame, self._taken, arrived = newest
         self._due = time.monotonic() + random_gap(self._fps)
         return [_converted(frame, self._taken, arrived)]
+
+    def position_of(self, video_time: float | None) -> float:
+        """A camera has no start to count from."""
+        return self.position
 
     def close(self) -> None:
         """Disconnect."""

@@ -9,16 +9,15 @@ import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
-from fractions import Fraction
 from pathlib import Path
 
 import av
 
 from patchcanary.core.errors import first_line
 from patchcanary.ops.pixels import Pixels
+from patchcanary.watch.h264 import H264Writer
 from patchcanary.watch.quota import Quota
 
-_MILLISECOND = Fraction(1, 1000)
 _PART_NAME = re.compile(r"[\w-]+-\d{8}T\d{6}-[0-9a-f]{4}-part\d+\.mkv")
 _PARTS_FOR_EACH_CAMERA = 10
 _CONTAINER_BYTES_A_FRAME = 32
@@ -66,10 +65,8 @@ class Recording:
         try:
             for number, first in enumerate(pictures, 1):
                 path = self._folder.path / f"{self._stem}-part{number:04d}.mkv"
-                quota.make_room(0)
                 self._write_part(path, first, pictures)
                 quota.add(path)
-                quota.make_room(0)
         except Exception as error:
             log.error("Cannot write the video %s: %s", self._stem, first_line(error))
             for _ in pictures:
@@ -77,19 +74,10 @@ class Recording:
 
     def _write_part(self, path: Path, first: TimedPicture, rest: Iterator[TimedPicture]) -> None:
         """Take pictures until the part is full or there are no more."""
-        first_picture, started = first
         with av.open(f"file:{path}", "w", options={"cluster_time_limit": "1000", "flush_packets": "1"}) as file:
-            stream = file.add_stream("libx264", options={"preset": "ultrafast", "tune": "zerolatency"})
-            stream.height, stream.width = (length + length % 2 for length in first_picture.shape[:2])
-            stream.codec_context.time_base = _MILLISECOND
-            timestamp, size = -1, 0
+            writer, size = H264Writer(file), 0
             for picture, clock in itertools.chain([first], rest):
-                frame = av.VideoFrame.from_ndarray(picture, format="rgb24")
-                frame.pts = timestamp = max(round((clock - started) * 1000), timestamp + 1)
-                frame.time_base = _MILLISECOND
-                packets = stream.encode(frame)
-                size += sum(packet.size for packet in packets) + _CONTAINER_BYTES_A_FRAME
-                file.mux(packets)
+                size += writer.add(picture, clock) + _CONTAINER_BYTES_A_FRAME
                 if size >= self._folder.part_bytes:
                     break
-            file.mux(stream.encode())
+            writer.finish()
