@@ -8,14 +8,21 @@ import torch
 from PIL import Image
 
 from patchcanary import Guard, PatchcanaryError
+from patchcanary.fitting import starts
+from patchcanary.fitting.dressing import Clothed
 from patchcanary.fitting.fit import fit
+from patchcanary.fitting.probes import train_canaries, train_woodpeckers
 from patchcanary.fitting.settings import FitSettings
+from patchcanary.fitting.textures import Textures
+from patchcanary.fitting.windows import ProbeWindows
 from patchcanary.guard import experiments
 from patchcanary.guard.file import GuardFile
 from patchcanary.guard.scoring import shipped_scorings
 from patchcanary.guard.settings import GuardSettings
 from patchcanary.guard.suspects import Frame, Suspect
 from patchcanary.media.images import write_image
+from patchcanary.training.loop import Budget, Run
+from patchcanary.training.victims import victims_of
 from patchcanary.training.workspace import digest
 
 SMALL = {"max_photos": 22, "trials": 3, "seed": 0}
@@ -31,24 +38,45 @@ def data(tiny_folder):
 def fitted(tiny, data, tmp_path_factory):
     """A guard with nothing at its default, and its report."""
     out = tmp_path_factory.mktemp("fitted") / "first.guard"
-    changes = {"protect": ("person", "ball"), "false_alarms": 0.25, "weak_threshold": 0.02, "steps": 260}
+    changes = {"protect": ("person", "ball"), "false_alarms": 0.25, "weak_threshold": 0.02, "steps": 40}
     return out, fit(data, tiny.with_settings(size=224, confidence=0.4), out, FitSettings(**PROBES_ONLY | changes))
 
 
-def test_a_fitted_canary_lives_on_a_person_and_dies_on_a_patch(tiny, tiny_patch, fitted):
-    examiner = Guard.load(tiny, fitted[0]).examiner
-    [canary], framing = examiner.bank.canaries, examiner.bank.canary_framing
+@pytest.fixture(scope="module")
+def untrained(tiny, tiny_patch):
+    """A bank of noise, and windows in which the only attack is the tiny detector's patch."""
+    scenes, rng = [tiny.look(drawn.photo(seed)[0]) for seed in range(20)], np.random.default_rng(0)
+    victims = victims_of(scenes, [0])
+    clothed = [Clothed(it.scene, it.box) for it in victims]
+    bank = starts.filled(starts.empty_bank(1, rng), [], ["ball"], 1, 1, rng)
+    return bank, ProbeWindows(scenes, [0], victims, clothed, Textures([tiny_patch], scenes))
 
-    def loss(pixels, box):
-        frame = Frame(tiny.look(pixels), [0], examiner.settings, np.random.default_rng(0))
-        shown = experiments.canary(frame, Suspect.at(box, examiner.settings.suspects), canary, framing)
-        return experiments.run(tiny, [shown])[0].value
 
-    photos = [drawn.photo(seed) for seed in range(100, 115)]
-    clean = np.median([loss(pixels, box) for pixels, box in photos])
-    attacked = np.median([loss(drawn.wear(pixels, box, tiny_patch), box) for pixels, box in photos])
-    assert clean < 0
-    assert attacked > clean + 1
+def outcomes(tiny, patch, experiment, probe, framing):
+    """The median value of an experiment on unseen people, who wear the patch if there is one."""
+    values = []
+    for pixels, box in map(drawn.photo, range(100, 115)):
+        scene = tiny.look(pixels if patch is None else drawn.wear(pixels, box, patch))
+        frame = Frame(scene, [0], GuardSettings(), np.random.default_rng(0))
+        shown = experiment(frame, Suspect.at(box, frame.settings.suspects), probe, framing)
+        values.append(experiments.run(tiny, [shown])[0].value)
+    return np.median(values)
+
+
+def test_a_canary_learns_to_live_on_a_person_and_die_on_a_patch(tiny, tiny_patch, untrained):
+    (bank, windows), run = untrained, Run("", Budget(steps=100))
+    [canary] = train_canaries(tiny, bank.canaries, windows, bank.canary_framing, run)
+    clean, attacked = (outcomes(tiny, it, experiments.canary, canary, bank.canary_framing) for it in (None, tiny_patch))
+    assert clean < 0 < attacked
+
+
+def test_a_woodpecker_learns_to_bring_the_victim_back(tiny, tiny_patch, untrained):
+    (bank, windows), run = untrained, Run("", Budget(steps=40))
+    # Nearly clear, since any opaque picture would cover the patch.
+    before, framing = [bank.woodpeckers[0] // np.uint8([1, 1, 1, 20])], bank.woodpecker_framing
+    after = train_woodpeckers(tiny, before, windows, framing, run)
+    first, last = (outcomes(tiny, tiny_patch, experiments.woodpecker, it, framing) for [it] in (before, after))
+    assert last > max(first + 0.1, tiny.confidence)
 
 
 def test_a_test_with_few_attacks_is_said_to_mean_nothing(fitted):
