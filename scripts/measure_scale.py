@@ -26,10 +26,8 @@ def main(detector: str, runtime: str, photos: str, count: str) -> None:
     for photo in sample:
         large = cv2.resize(photo.pixels, (3840, 2160))
         small = guard.detector.resize(large)
-        guard.check(small)
-        for index, (work, frame) in enumerate(
-            ((guard.check, large), (guard.check, small), (guard.detector.resize, large))
-        ):
+        guard(small)
+        for index, (work, frame) in enumerate(((guard, large), (guard, small), (guard.detector.resize, large))):
             started = time.process_time()
             work(frame)
             seconds[index] += time.process_time() - started

@@ -102,6 +102,15 @@ def test_another_model_is_refused_in_any_precision(shared, int8):
                 Guard.load(detector, path)
 
 
+def test_a_label_map_may_rename_the_classes_that_the_guard_does_not_use(yolo):
+    renamed = copy.copy(yolo)
+    renamed.class_names = tuple({"truck": "car", "person": "Person"}.get(name, name) for name in COCO)
+    assert Guard.load(renamed).checks == ALL_CHECKS
+    renamed.class_names = ("bicycle", "person", *COCO[2:])
+    with pytest.raises(PatchcanaryError, match="has other classes"):
+        Guard.load(renamed, GUARDS["starter"])
+
+
 def test_other_classes_are_refused(tiny):
     with pytest.raises(PatchcanaryError, match=r"another detector.*has other classes"):
         Guard.load(tiny, GUARDS["starter"])

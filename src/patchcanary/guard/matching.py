@@ -45,7 +45,7 @@ def starter_for(detector: Detector) -> GuardFile | None:
 
 def mismatch(stored: GuardFile, detector: Detector) -> str | None:
     """Why this guard is not for this detector, if it is not."""
-    if stored.header.detector.class_names != detector.class_names:
+    if not _has_its_classes(stored, detector):
         return "has other classes"
     # 8-bit arithmetic changes faint answers as much as another model would. The canaries still tell them apart,
     # since they were trained for one model.
@@ -64,6 +64,15 @@ def fit_advice(given: Any, detector: Detector, protect: Sequence[str]) -> str:
     name = os.fspath(given) if isinstance(given, str | os.PathLike) else detector.name
     options = [word for label in protect for word in ("--protect", label)]
     return shlex.join(["patchcanary", "fit", "PHOTOS", "--detector", name, *options, "--out", "my.guard"])
+
+
+def _has_its_classes(stored: GuardFile, detector: Detector) -> bool:
+    """A label map may rename any class but those that the guard protects or shows, as Frigate's calls a truck a car."""
+    own, given = stored.header.detector.class_names, detector.class_names
+    used = {*stored.header.protect, *stored.header.canaries}
+    return len(own) == len(given) and all(
+        name.casefold() == other.casefold() for name, other in zip(own, given, strict=True) if name in used
+    )
 
 
 def _require_match(detector: Detector, path: Path, stored: GuardFile) -> GuardFile:
