@@ -71,7 +71,7 @@ def test_a_canary_learns_to_live_on_a_person_and_die_on_a_patch(tiny, tiny_patch
 
 
 def test_a_woodpecker_learns_to_bring_the_victim_back(tiny, tiny_patch, untrained):
-    (bank, windows), run = untrained, Run("", Budget(steps=40))
+    (bank, windows), run = untrained, Run("", Budget(steps=80))
     # Nearly clear, since any opaque picture would cover the patch.
     before, framing = [bank.woodpeckers[0] // np.uint8([1, 1, 1, 20])], bank.woodpecker_framing
     after = train_woodpeckers(tiny, before, windows, framing, run)

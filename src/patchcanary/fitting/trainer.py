@@ -77,7 +77,7 @@ class Trainer:
         # An attacker can have the starter, so a new guard learns from an attack on that.
         known = earlier or choose_guard(self.detector, None, [self.detector.class_names[it] for it in self.protected])
         bank = self._first_bank(earlier, known, canaries, np.random.default_rng(self.workspace.seed))
-        needed = {"aware attack": known, "segmenter": self.settings.tune_segmenter}
+        needed: dict[str, object] = {"aware attack": known, "segmenter": self.settings.tune_segmenter}
         needed |= {"canaries": bank.canaries, "woodpeckers": bank.woodpeckers}
         self._shares = {stage: share for stage, share in _SHARES.items() if needed.get(stage, True)}
 

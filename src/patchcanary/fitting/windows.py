@@ -60,7 +60,7 @@ class ProbeWindows:
 
     def attacked(self, framing: Framing, rng: Generator) -> Sample:
         """Someone with a patch or in a garment, who is its one object."""
-        wearer = pick(self.clothed if rng.random() < _GARMENT_SHARE else self.victims, rng)
+        wearer: Clothed | Victim = pick(self.clothed, rng) if rng.random() < _GARMENT_SHARE else pick(self.victims, rng)
         suspect = _misjudged(wearer.box, rng, 2 if rng.random() < 0.15 else 1)
         window, place = framing.stage(suspect, wearer.scene.shape, rng)
         image, box = _cut(wearer.scene, window, rng), window.from_frame(wearer.box)
