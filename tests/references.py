@@ -7,8 +7,8 @@ from typing import Any
 
 import cv2
 import numpy as np
-import torch
 import tiny as drawn
+import torch
 import torchvision
 from torch import nn
 

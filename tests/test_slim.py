@@ -101,4 +101,5 @@ def test_both_packages_ask_for_the_same_releases():
     assert all(full[key] == slim[key] for key in ("version", "requires-python", "scripts"))
     assert set(slim["dependencies"]) <= set(full["dependencies"])
     for name, wanted in slim["optional-dependencies"].items():
-        assert set(wanted) <= {*full["dependencies"], *full["optional-dependencies"][name]}
+        extra = {it for it in full["optional-dependencies"][name] if not it.startswith("patchcanary")}
+        assert extra <= set(wanted) <= {*full["dependencies"], *extra}
