@@ -2,6 +2,7 @@
 
 import math
 import time
+import uuid
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -137,8 +138,11 @@ class Camera:
 
     def due(self) -> list[Track]:
         """The tracks whose turn it is. In an unchanged picture, only those that are still undecided."""
+        assert self.scene is not None
         tracks = [it for it in self.tracker.tracks if not (self.is_unchanged and it.is_decided(self._changed_at))]
-        chosen, self.waiting = schedule.choose(tracks, self.now.clock, self._search_gap, self.settings)
+        chosen, self.waiting = schedule.choose(
+            tracks, self.now.clock, self._search_gap, self.scene.shape, self.settings
+        )
         for track in chosen:
             schedule.reschedule(track, self.now.clock, self.settings, self.rng)
         self.counts["examined"] += len(chosen)
@@ -148,15 +152,19 @@ class Camera:
         """Add an examination to its track. The event is that of an incident which starts."""
         assert self.scene is not None
         if len(seen.sighting) and seen.is_sighted:
-            track.box = seen.sighting.boxes[0]
-            self.tracker.merge_into(track, self.now.clock)
+            self.tracker.outline(track, seen.sighting.boxes[0], self.now.clock)
         if self.baseline.is_ignored(track.box, self.scene.shape):
             return []
         self.counts["suppressed"] += seen.is_suppressed
-        starts = track.case.add(seen, self.now, self.settings)
-        if track.case.is_rising and not track.case.incident:
-            track.due_at, track.cleared = self.now.clock, 0
-        return [self._start(track)] if starts else []
+        is_enough = track.case.add(seen, self.now, self.settings)
+        if track.case.is_hidden:
+            track.hidden_box = track.box
+        if track.case.incident or not (track.case.is_rising or track.case.is_suspicious):
+            return []
+        # The open incidents are examined along with it, which shows whether it is one of their wearers.
+        for undecided in (track, *self.incidents):
+            undecided.due_at, undecided.cleared = self.now.clock, 0
+        return self._start_or_continue(track) if is_enough else []
 
     def review(self, pixels: Pixels) -> list[Event]:
         """The events of a camera that goes blind or sees again, and of incidents that have gone quiet."""
@@ -189,8 +197,23 @@ class Camera:
         detections = frame.scene.detections
         return detections.is_of(frame.protected) | (detections.scores >= self.settings.sure_class)
 
+    def _start_or_continue(self, track: Track) -> list[Event]:
+        """A wearer whose track broke goes on in an incident that is within reach and has found nobody since."""
+        assert self.scene is not None
+        for other in self.incidents:
+            if other.case.hidden is None or other.hidden_box is None:
+                continue
+            distance = np.linalg.norm(geometry.centres(other.hidden_box) - geometry.centres(track.box))
+            reach = self.settings.top_speed * max(self.scene.shape) * (self.now.clock - other.case.hidden.clock)
+            if other.case.hidden.clock < track.case.suspicious_since and distance <= reach:
+                other.case.take_over(track.case)
+                self.tracker.merge(other, track)
+                return []
+        return [self._start(track)]
+
     def _start(self, track: Track) -> Event:
         assert self.scene is not None
+        track.case.incident = uuid.uuid4().hex[:12]
         track.case.dismissal = self.baseline.dismissal_of(self.scene.source, self.box_of(track))
         if not track.case.dismissal:
             return self._incident_event("incident_started", track, evidence=None)

@@ -1,6 +1,5 @@
 """How a track's evidence adds up over time, until it is an incident and until that is over."""
 
-import uuid
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
@@ -45,6 +44,8 @@ class Case:
     """The latest frame in which it was known to be hidden."""
     latest: Observation | None = None
     """The latest in which it was sighted."""
+    suspicious_since: float = 0.0
+    """The clock when its evidence began to rise."""
     label: str | None = None
     """Its class, once a look has seen it."""
     peak: float = LEAST_ALARM
@@ -76,7 +77,7 @@ class Case:
             self.began = None
 
     def add(self, seen: Observation, now: Moment, settings: MonitorSettings) -> bool:
-        """Take in one examination. Returns whether that starts an incident."""
+        """Take in one examination. Returns whether the evidence is now enough for an incident, and there is none."""
         lowest, highest = settings.gain
         patch = min(max((seen.odds - settings.neutral_odds) / settings.odds_per_unit, lowest), highest)
         # A miss counts by how long it has lasted, and so not at all when it is first seen.
@@ -84,10 +85,15 @@ class Case:
         missed = settings.incident_at * waited / settings.missed_seconds if seen.is_clear else lowest
         cause: Cause = "patch" if patch >= min(missed, 1) else "missed"
         gain = max(patch, missed)
+        was_suspicious = self.is_suspicious
         self._gains[cause] += max(gain, 0)
         self.evidence = min(max(self.evidence + gain, 0), settings.incident_at + highest)
         self.is_rising, self._examined_at = gain > 0 or seen.is_clear, now.clock
-        self.is_hidden = (seen.is_sighted or gain > 0) and not seen.is_suppressed
+        # An incident's track may have strayed to someone who is honestly missed, and they must not keep it open.
+        is_found = seen.is_sighted and (seen.odds > settings.still_hidden_odds or seen.is_given_back)
+        self.is_hidden = (is_found or self.is_rising) and not seen.is_suppressed
+        if self.is_rising and not was_suspicious:
+            self.suspicious_since = now.clock
         if self.is_hidden:
             self.hidden, self.latest, self.peak = now, seen, max(self.peak, seen.odds)
             self.label = seen.sighting[0].label if len(seen.sighting) else self.label
@@ -95,10 +101,11 @@ class Case:
         elif not self.is_suspicious:
             self.began = now
         self.began = self.began or now
-        if self.incident or self.evidence < settings.incident_at:
-            return False
-        self.incident = uuid.uuid4().hex[:12]
-        return True
+        return not self.incident and self.evidence >= settings.incident_at
+
+    def take_over(self, other: "Case") -> None:
+        """The other case is of this one's wearer, and has the latest on them."""
+        self.hidden, self.latest, self.is_hidden = other.hidden, other.latest, other.is_hidden
 
     def is_over(self, clock: float, settings: MonitorSettings) -> bool:
         """Whether it has an incident that has been quiet for long enough."""

@@ -7,12 +7,16 @@ from numpy.random import Generator
 
 from patchcanary.monitor.settings import MonitorSettings
 from patchcanary.monitor.tracks import Track
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.pixels import Shape
 
 
-def choose(tracks: Sequence[Track], clock: float, gap: float, settings: MonitorSettings) -> tuple[list[Track], int]:
+def choose(
+    tracks: Sequence[Track], clock: float, gap: float, shape: Shape, settings: MonitorSettings
+) -> tuple[list[Track], int]:
     """The tracks to examine now, and how many more are due. `gap` is the time from one search to the next.
 
-    The suspicious go first, then those that would be late by the next search, and then the longest waiting.
+    The suspicious go first, and then the longest waiting. The likelier a suspect, the longer it counts as waiting.
     """
     due: list[tuple[float, Track]] = []
     for track in tracks:
@@ -26,7 +30,13 @@ def choose(tracks: Sequence[Track], clock: float, gap: float, settings: MonitorS
             track.due_at = clock if is_urgent or track.case.is_suspicious else clock + settings.settle_seconds
         if track.due_at <= clock:
             due.append((clock - track.due_at, track))
-    due.sort(key=lambda each: (not each[1].case.is_suspicious, -each[0]))
+
+    def urgency(each: tuple[float, Track]) -> tuple[bool, bool, float]:
+        waited, track = each
+        is_late = waited + gap > settings.turn_seconds
+        return track.case.is_suspicious, is_late, waited + settings.head_start * _likelihood(track, shape)
+
+    due.sort(key=urgency, reverse=True)
     suspicious = sum(track.case.is_suspicious for _, track in due)
     # The others are spread evenly over the searches that are left before the longest wait is too long.
     longest = max((waited for waited, _ in due[suspicious:]), default=0.0)
@@ -34,6 +44,14 @@ def choose(tracks: Sequence[Track], clock: float, gap: float, settings: MonitorS
     wanted = suspicious + max(settings.usual_suspects, math.ceil((len(due) - suspicious) / searches_left))
     count = min(wanted, math.ceil(settings.most_suspects_a_second * gap))
     return [track for _, track in due[:count]], max(len(due) - count, 0)
+
+
+def _likelihood(track: Track, shape: Shape) -> float:
+    """A rough guess that a suspect is someone hiding: tall, upright, moving, masked, or detected a moment ago."""
+    assert track.suspect is not None
+    width, height = geometry.sizes(track.box).tolist()
+    signs = bool(track.suspect.silhouette) + track.suspect.has_mask + bool(track.detections) + (height > 1.8 * width)
+    return (height / shape[0]) ** 0.5 * (1 + signs) / 2 / (1 + track.cleared)
 
 
 def is_behind(tracks: Sequence[Track], clock: float, settings: MonitorSettings) -> bool:

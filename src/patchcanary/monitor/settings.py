@@ -22,9 +22,15 @@ class MonitorSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
     """The score from which a detection of another class explains motion."""
 
     # Tracks.
-    reach: tuple[float, float] = (0.6, 2.0)
-    """How far an object may be from where it was expected, in its own sizes: at once, and for each second."""
-    growth: float = 1.0
+    reach: float = 0.35
+    """How far an outline may be from where it was expected, in its own sizes, with no time passing."""
+    top_speed: float = 0.4
+    """Of a new track, in the picture's longer sides a second."""
+    speed_error: float = 0.1
+    """The same, beside the speed that a track is known to have."""
+    longest_step: float = 0.6
+    """The reach grows for no longer than this."""
+    growth: float = 0.7
     """How much its size may have changed, in powers of two."""
     same_object: float = 0.35
     """The IoU at which two suspects are one."""
@@ -40,6 +46,8 @@ class MonitorSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
     """A new suspect waits this long, since most are a flicker of one frame."""
     turn_seconds: float = 1.0
     """A suspect that is due gets its turn within this, or the camera is behind."""
+    head_start: float = 1.0
+    """A suspect as tall as the picture counts as having waited this much longer, and more if it moves or has a mask."""
     usual_suspects: int = Field(default=1, ge=1)
     """How many a search examines, apart from those that are suspicious or would otherwise be late."""
     most_suspects_a_second: float = 40.0
@@ -58,6 +66,8 @@ class MonitorSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
     incident_at: float = 3.5
     quiet_seconds: float = 4.0
     """An incident ends when its wearer has not been found hidden for this long."""
+    still_hidden_odds: float = -5.0
+    """With these log-odds, an object that a look finds is still hiding. A first round alone gives less evidence."""
     sighted: float = 0.3
     """The score at which a second look has found the object."""
     fixed_patch: float = 0.25

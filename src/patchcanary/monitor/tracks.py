@@ -1,5 +1,6 @@
 """Following objects from frame to frame, whether the detector reports them or they are only suspects."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -12,8 +13,10 @@ from patchcanary.monitor.settings import MonitorSettings
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 
-_SMOOTHING = 0.5
+_SMOOTHING = 0.4
 """The weight of the latest step in a track's velocity."""
+_PART = 0.8
+"""The share of a box that lies in another, of which it is then a part."""
 _SURE_AFTER = 2
 """Detections, before losing an object makes it a suspect."""
 
@@ -25,12 +28,16 @@ class Track:
     box: Floats
     found_at: float
     velocity: Floats = field(default_factory=lambda: np.zeros(2, np.float32))
+    steps: int = 0
+    """How many moves its velocity rests on."""
     detections: int = 0
     is_detected: bool = False
     suspect: Suspect | None = None
     """What the latest search found on it. None while it is detected."""
     due_at: float | None = None
     """When it should next be examined. None until it is a suspect."""
+    hidden_box: Floats | None = None
+    """Where an examination last found it hiding."""
     examined_at: float = -np.inf
     cleared: int = 0
     """How many examinations in a row found nothing."""
@@ -48,8 +55,9 @@ class Track:
     def move_to(self, box: Floats, clock: float) -> None:
         """It has been found here."""
         if (seconds := clock - self.found_at) > 0:
-            speed = (geometry.centres(box) - geometry.centres(self.box)) / seconds
-            self.velocity = self.velocity + _SMOOTHING * (speed - self.velocity)
+            speed = _shift(self.box, box) / seconds
+            self.steps += 1
+            self.velocity = self.velocity + max(_SMOOTHING, 1 / self.steps) * (speed - self.velocity)
         self.box, self.found_at = box, clock
 
 
@@ -68,51 +76,71 @@ class Tracker:
         groups = geometry.cluster(suspect_boxes, order, overlap=self._settings.same_object)
         merged = [_as_one([suspects[index] for index in group]) for group in groups]
         boxes = np.concatenate([frame.seen, geometry.stack(it.box for it in merged)])
-        unmatched, continued = set(self.tracks), self._match(boxes, clock)
-        for index, box in enumerate(boxes):
-            track = continued.get(index)
-            if track is None:
-                self.tracks.append(track := Track(box, clock))
-            unmatched.discard(track)
-            track.move_to(box, clock)
-            track.is_detected = index < len(frame.seen)
-            track.detections += track.is_detected
-            track.suspect = None if track.is_detected else merged[index - len(frame.seen)]
+        continued = self._match(boxes, clock, max(frame.scene.shape))
+        unmatched = [it for it in self.tracks if it not in continued.values()]
         for track in unmatched:
             track.is_detected, track.suspect = False, self._where_lost(track, frame, clock)
         self.tracks = [it for it in self.tracks if it not in unmatched or self._is_worth_keeping(it, clock)]
+        for index, box in enumerate(boxes):
+            suspect = None if index < len(frame.seen) else merged[index - len(frame.seen)]
+            if index not in continued:
+                self.tracks.append(Track(box, clock))
+            self._continue(continued.get(index) or self.tracks[-1], box, suspect, clock)
+        self._absorb_parts()
 
-    def merge_into(self, track: Track, clock: float) -> None:
-        """Drop the other undetected tracks on the object that a look has just outlined. The weightier case goes on."""
-        for other in list(self.tracks):
-            if other is track or other.is_detected or (other.case.incident and track.case.incident):
-                continue
-            box = other.expected(clock, self._settings.lost_seconds)
-            if geometry.duplicates(box[None], track.box[None], overlap=self._settings.same_object, inside=0.8).any():
-                track.case = max(track.case, other.case, key=lambda it: (bool(it.incident), it.evidence))
-                other.suspect, other.case = None, Case()
-                self.tracks.remove(other)
+    def outline(self, track: Track, box: Floats, clock: float) -> None:
+        """A look has found the object in this box. Other undetected tracks on it go, and the weightier case goes on."""
+        track.move_to(box, clock)
+        others = [it for it in self.tracks if it is not track and not it.is_detected]
+        boxes = geometry.stack(it.expected(clock, self._settings.lost_seconds) for it in others)
+        is_same = geometry.duplicates(boxes, box[None], overlap=self._settings.same_object, inside=_PART)[:, 0]
+        for other in itertools.compress(others, is_same):
+            if not (other.case.incident and track.case.incident):
+                self.merge(other, track)
+
+    def merge(self, other: Track, track: Track) -> None:
+        """The two are one object, which `track` now follows. The weightier case goes on."""
+        track.case = max(track.case, other.case, key=lambda it: (bool(it.incident), it.evidence))
+        other.suspect, other.case = None, Case()
+        self.tracks.remove(other)
 
     def rescale(self, factors: Floats) -> None:
         """The scene's width and height have changed by these."""
         for track in self.tracks:
             track.box, track.velocity = track.box * factors[[0, 1, 0, 1]], track.velocity * factors
 
-    def _match(self, boxes: Floats, clock: float) -> dict[int, Track]:
-        """For each box that continues a track, that track."""
+    def _continue(self, track: Track, box: Floats, suspect: Suspect | None, clock: float) -> None:
+        expected = track.expected(clock, self._settings.lost_seconds)
+        if track.cleared and geometry.iou(expected[None], box[None]) < self._settings.same_object:
+            # It may have jumped to another object, which must not inherit the clearing.
+            track.cleared, track.due_at = 0, None
+        track.move_to(box, clock)
+        track.is_detected, track.suspect = suspect is None, suspect
+        track.detections += track.is_detected
+
+    def _absorb_parts(self) -> None:
+        """The head or the legs of someone who is hiding need no examination of their own."""
+        for whole in (it for it in self.tracks if it.suspect and it.case.is_suspicious):
+            others = [it for it in self.tracks if it.suspect and not it.case.is_suspicious]
+            inside = geometry.ioa(geometry.stack(it.box for it in others), whole.box[None])[:, 0]
+            for part in itertools.compress(others, inside >= _PART):
+                part.suspect = None
+
+    def _match(self, boxes: Floats, clock: float, side: int) -> dict[int, Track]:
+        """For each box that continues a track, that track. `side` is the picture's longer one."""
         if not self.tracks or not len(boxes):
             return {}
         settings = self._settings
         expected = np.array([it.expected(clock, settings.lost_seconds) for it in self.tracks])
-        seconds = np.array([min(clock - it.found_at, settings.lost_seconds) for it in self.tracks])[:, None]
+        seconds = np.array([[min(clock - it.found_at, settings.longest_step)] for it in self.tracks])
+        speed = np.array([[settings.speed_error if it.steps else settings.top_speed] for it in self.tracks]) * side
         extent = np.sqrt(geometry.areas(expected)).clip(min=1)[:, None]
-        distance = np.linalg.norm(geometry.centres(expected)[:, None] - geometry.centres(boxes), axis=-1) / extent
+        distance = np.linalg.norm(geometry.centres(expected)[:, None] - geometry.centres(boxes), axis=-1)
         growth = np.abs(np.log2(np.sqrt(geometry.areas(boxes)).clip(min=1) / extent))
-        reach = settings.reach[0] + settings.reach[1] * seconds
-        allowed = (distance < reach) & (growth < settings.growth)
+        allowed = (distance < settings.reach * extent + speed * seconds) & (growth < settings.growth)
         # Without the head start, a track that is long lost would win a box by its wider reach.
-        head_start = 1 / (1 + seconds) + np.array([it.case.is_suspicious for it in self.tracks])[:, None] / 2
-        closeness = allowed * (head_start + np.exp(-distance - growth))
+        head_start = 1 / (1 + 4 * seconds) + np.array([[it.case.is_suspicious] for it in self.tracks])
+        closeness = allowed * (head_start * np.exp(-distance / extent - growth))
         _, _, rows = lap.lapjv(closeness.max() - closeness, extend_cost=True)
         return {column: self.tracks[row] for column, row in enumerate(rows) if row >= 0 and allowed[row, column]}
 
@@ -131,6 +159,12 @@ class Tracker:
         # A cleared track is kept for longer, or a mask that only some searches find would be new each time.
         seconds = self._settings.quiet_seconds if track.cleared else self._settings.lost_seconds
         return track.case.is_suspicious or clock - track.found_at <= seconds
+
+
+def _shift(before: Floats, now: Floats) -> Floats:
+    """The (2,) move that both edges of a box agree on. An outline that gains or loses the legs has not moved."""
+    first, second = (now - before).reshape(2, 2)
+    return np.median([first, second, np.zeros(2, np.float32)], axis=0)
 
 
 def _as_one(outlines: Sequence[Suspect]) -> Suspect:
