@@ -9,7 +9,6 @@ from patchcanary.core.detections import Detections, probability
 from patchcanary.core.verdict import Candidate, Finding, Verdict
 from patchcanary.guard.checks import CANARY, REPAIR, WOODPECKER
 from patchcanary.guard.evidence import Evidence
-from patchcanary.guard.experiments import CONTROL, LOOK
 from patchcanary.guard.scoring import Rule
 from patchcanary.guard.suspects import Frame
 from patchcanary.guard.wearers import one_for_each_wearer
@@ -78,18 +77,12 @@ def _with_restored(frame: Frame, alarms: Sequence[Evidence]) -> Detections:
     return detections
 
 
-def is_found_again(evidence: Evidence, confidence: float) -> bool:
-    """Whether two looks agree on an object, surely enough to give it back with no alarm."""
-    least = max(evidence.frame.settings.looks.missed_score, confidence)
-    return sum(value > least for value in evidence.values(LOOK, REPAIR, CONTROL)) >= 2
-
-
 def _missed(frame: Frame, unexplained: Sequence[Evidence], reported: Detections, confidence: float) -> Detections:
     """Objects that were found again, and that the verdict does not hold already."""
     overlaps = frame.settings.overlaps
     missed = Detections.none(reported.class_names)
     for evidence in unexplained:
-        if not is_found_again(evidence, confidence):
+        if not evidence.is_found_again(confidence):
             continue
         sighting, known = evidence.sighting(), (reported + missed).only(frame.protected).boxes
         if not geometry.duplicates(sighting.boxes, known, overlap=overlaps.same, inside=overlaps.part).any():

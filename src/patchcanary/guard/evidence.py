@@ -58,6 +58,11 @@ class Evidence:
         sighting = self.sighting()
         return sighting.boxes[0] if len(sighting) else self.suspect.box
 
+    def is_found_again(self, confidence: float = 0.0) -> bool:
+        """Whether two looks agree on an object, surely enough to give it back with no alarm."""
+        least = max(self.frame.settings.looks.missed_score, confidence)
+        return sum(value > least for value in self.values(LOOK, REPAIR, CONTROL)) >= 2
+
     def own_score(self) -> float:
         """The score that the detector's own pass gave to this object."""
         weak = self.frame.weak

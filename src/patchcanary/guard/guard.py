@@ -180,7 +180,7 @@ class Guard(Defence):
         evidence = examiner.look_again(frames, suspects, self.checks)
 
         # 2. Why was it missed?
-        doubtful = [it for own in evidence for it in own if self.rule.scoring.passes(it)]
+        doubtful = [it for own in evidence for it in own if self.rule.is_in_doubt(it)]
         examiner.seek_causes(doubtful, self.checks)
 
         with examiner.stopwatch.stage("verdict"):

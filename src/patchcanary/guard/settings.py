@@ -97,6 +97,8 @@ class CauseSettings(_Section, frozen=True):
     """A mean loss over this is a sign of an attack."""
     canary_overlap: float = 0.5
     canary_misfit_cost: float = 6.0
+    sure_odds: float = 3.0
+    """A first round that gives this much over the threshold, and finds the wearer, needs no second."""
     clear_gain: float = 0.1
     """A score this much over the detector's own is a sign that something is there."""
     repair_window: int = Field(default=224, ge=64, le=1024, multiple_of=32)

@@ -150,7 +150,7 @@ class Monitor:
 
         # 2. Why was it missed? For an open incident that is known already.
         undecided = [it for own in examined.values() for track, it in own if not track.case.incident]
-        examiner.seek_causes([it for it in undecided if guard.rule.scoring.passes(it)], guard.checks)
+        examiner.seek_causes([it for it in undecided if guard.rule.is_in_doubt(it)], guard.checks)
 
         with examiner.stopwatch.stage("verdict"):
             return [self._conclude(camera, frames[camera], examined[camera], events[camera]) for camera in cameras]

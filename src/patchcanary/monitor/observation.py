@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from patchcanary.core.detections import Detections
 from patchcanary.guard.checks import REPAIR, WOODPECKER
-from patchcanary.guard.decision import is_found_again
 from patchcanary.guard.evidence import Evidence
 from patchcanary.guard.experiments import CONTROL, HEAD, LOOK
 from patchcanary.guard.scoring import Rule
@@ -50,7 +49,7 @@ def observe(
         odds=odds,
         is_clear=is_clear,
         is_sighted=max(evidence.values(LOOK, HEAD, REPAIR, CONTROL, WOODPECKER)) >= settings.sighted,
-        is_given_back=is_found_again(evidence, confidence),
+        is_given_back=evidence.is_found_again(confidence),
         is_suppressed=harmless is not None and odds <= settings.neutral_odds,
         checks=rule.signs(evidence),
         sighting=evidence.sighting(),
