@@ -23,6 +23,7 @@ blob = cv2.dnn.blobFromImage(cv2.imread(sys.argv[2]), 1 / 255, sides, swapRB=Tru
 print(session.run(None, {entry.name: blob})[0].shape, flush=True)
 """
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
+ENVIRONMENT["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 def megabytes_in(folder: Path) -> float:

@@ -8,7 +8,7 @@ from filelock import FileLock
 from matplotlib import cbook
 from PIL import Image
 
-os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false")
+os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false", ORT_DISABLE_TELEMETRY="1")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))

@@ -1,5 +1,6 @@
 """Each runtime gives PyTorch's answers, on the device that was asked for."""
 
+import os
 import subprocess
 import sys
 
@@ -79,10 +80,14 @@ def test_a_loaded_detector_is_not_left_on_another_device_than_was_asked_for(tiny
         Guard.load(tiny, device="cuda")
 
 
-def test_openvino_is_imported_without_its_telemetry(tiny_onnx):
+@pytest.mark.parametrize("runtime", ["onnxruntime", "openvino"])
+def test_a_runtime_is_started_without_its_telemetry(tiny_onnx, tmp_path, runtime):
+    """Each would keep an id for this machine under the home folder."""
     code = (
-        "import sys; from patchcanary import load_detector;"
-        "load_detector(sys.argv[1], names='a,b,c', runtime='openvino');"
+        "import sys; from patchcanary import Guard, load_detector;"
+        "Guard.load(load_detector(sys.argv[1], names='a,b,c', runtime=sys.argv[2]), protect='a');"
         "sys.exit(any(name.startswith('openvino_telemetry') and module for name, module in sys.modules.items()))"
     )
-    assert subprocess.run([sys.executable, "-c", code, tiny_onnx[1]]).returncode == 0
+    environment = {"HOME": str(tmp_path), "PYTHONPATH": os.environ.get("PYTHONPATH", "")}
+    assert subprocess.run([sys.executable, "-c", code, tiny_onnx[1], runtime], env=environment).returncode == 0
+    assert not list(tmp_path.iterdir())

@@ -178,7 +178,7 @@ class Detector(ABC):
         if height > full[0] or width > full[1]:
             shape = self.resized_shape(height, width)
             small = self._infer_padded(np.stack([resize(image, *shape) for image in images]))
-            gains = np.float32([width / shape[1], height / shape[0]] * 2)
+            gains = np.array([width / shape[1], height / shape[0]] * 2, np.float32)
             return Predictions(np.asarray(small.boxes) * gains, np.asarray(small.scores))
         left, top = self.padding(height, width)
         if (height, width) != full:

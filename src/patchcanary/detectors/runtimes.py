@@ -78,11 +78,19 @@ def thread_count() -> int:
 
 
 @cache
-def _onnxruntime_has_cuda() -> bool:
-    """The provider is listed even where its libraries or the GPU are missing, so an empty graph is tried on it."""
+def _onnxruntime() -> Any:
+    # It reports to its makers as it starts, unless the variable is set. The call covers Windows' own tracing.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
-    if _CUDA_PROVIDER not in onnxruntime.get_available_providers():
+    onnxruntime.disable_telemetry_events()
+    return onnxruntime
+
+
+@cache
+def _onnxruntime_has_cuda() -> bool:
+    """The provider is listed even where its libraries or the GPU are missing, so an empty graph is tried on it."""
+    if _CUDA_PROVIDER not in _onnxruntime().get_available_providers():
         return False
     from onnx import parser
 
@@ -101,10 +109,7 @@ def _no_cuda(device: str) -> PatchcanaryError:
 
 
 def _in_onnxruntime(graph: Any, device: str, half: bool) -> Runner:
-    import onnxruntime
-
-    onnxruntime.disable_telemetry_events()
-    options = onnxruntime.SessionOptions()
+    options = _onnxruntime().SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = thread_count(), 3
     # Idle threads must leave the cores to the guard's other sessions.
     options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -117,7 +122,7 @@ def _in_onnxruntime(graph: Any, device: str, half: bool) -> Runner:
         from onnxruntime.transformers.float16 import convert_float_to_float16
 
         graph = convert_float_to_float16(graph, keep_io_types=True)
-    session = onnxruntime.InferenceSession(graph.SerializeToString(), options, providers=providers)
+    session = _onnxruntime().InferenceSession(graph.SerializeToString(), options, providers=providers)
     # Left alone, it moves to the CPU when a GPU fails, at the start or later.
     session.disable_fallback()
     if device != "cpu" and _CUDA_PROVIDER not in session.get_providers():
