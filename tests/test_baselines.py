@@ -71,12 +71,12 @@ def test_the_authors_probes_work_by_the_papers_rule(yolo, shared, hidden):
 def test_a_trained_frame_shields_better_than_a_grey_one(tiny, tiny_victims, tiny_patch):
     def score(frame, victim):
         attacked = to_tensor(trials(tiny, [victim]).of(tiny_patch).pixels)
-        return float(Udf(tiny, [0], frame).predict(attacked).scores[..., 0].max())
+        return float(Udf(tiny, [0], frame).predict(attacked).scores[..., 0].max().logit(1e-6))
 
     # The tiny detector sees only so far, so the frame reaches only someone who stands near it.
     victim = min(tiny_victims, key=lambda it: it.box[0])
     frame = train_frame(tiny, [0], [victim], [tiny_patch], Run("", Budget(steps=40)))
-    assert score(frame, victim) > score(grey_frame(tiny), victim) + 0.05
+    assert score(frame, victim) > score(grey_frame(tiny), victim) + 0.5
 
 
 def test_objectseeker_finds_the_victim_and_certifies_only_what_masks_cover(tiny, tiny_victims):

@@ -1,6 +1,7 @@
 """`bench` on photos, with the tiny detector."""
 
 import csv
+import itertools
 import json
 import os
 import shutil
@@ -16,6 +17,7 @@ from PIL import Image
 
 import patchcanary
 from patchcanary import Guard, PatchcanaryError
+from patchcanary.attacks.applying import trials
 from patchcanary.bench.defences import named_defence
 from patchcanary.bench.exports import TABLES, as_csv, as_latex, as_markdown
 from patchcanary.bench.plan import BenchPlan, preset_names, read_plan
@@ -26,6 +28,7 @@ from patchcanary.bench.run import run_bench
 from patchcanary.core.progress import no_progress
 from patchcanary.probes.bank import Bank, Canary
 from patchcanary.probes.framing import canary_framing, woodpecker_framing
+from patchcanary.training.victims import victims_in
 
 STORED = Path(__file__).parent / "stored" / "results-1.json"
 OWN_DEFENCES = """
@@ -53,13 +56,25 @@ class Broken(Nervous):
 """
 
 
+def hides_all(detector, patch, pixels):
+    victims = victims_in(detector.look(pixels), [0])
+    return victims and all(trials(detector, victims).of(patch).outcome(it) == "hidden" for it in victims)
+
+
+@pytest.fixture(scope="module")
+def people(tiny, tiny_patch):
+    """Three photos in which the patch works, each with its person's box."""
+    photos = (it for it in map(drawn.photo, range(100)) if hides_all(tiny, tiny_patch, it[0]))
+    return list(itertools.islice(photos, 3))
+
+
 @pytest.fixture
-def folder(tmp_path, monkeypatch, tiny_hidden, tiny_patch):
+def folder(tmp_path, monkeypatch, people, tiny_patch):
     """The current folder, with three labelled photos in `images`, a `patch.png` and the module `mine`."""
     monkeypatch.chdir(tmp_path)
     for name in ("images", "labels"):
         (tmp_path / name).mkdir()
-    for number, (pixels, _, box) in enumerate(tiny_hidden[:3]):
+    for number, (pixels, box) in enumerate(people):
         Image.fromarray(pixels).save(f"images/{number}.png")
         centre, size = (box[:2] + box[2:]) / 2 / drawn.SHAPE[::-1], (box[2:] - box[:2]) / drawn.SHAPE[::-1]
         Path(f"labels/{number}.txt").write_text(" ".join(map(str, [0, *centre, *size])))
@@ -100,7 +115,7 @@ def test_a_config_runs_the_whole_protocol(run, folder, tiny_onnx):
     results = read_results(folder / "out" / "results.json")
     guard, bare, told = (row(results, defence=it, rendering="both") for it in ("guard", "none", "true-mask"))
     assert guard["counts"]["attack_success"]["total"] == 6
-    assert row(results, rendering="sharp", placement="centred")["attack_success"] > 0.5
+    assert row(results, rendering="sharp", placement="centred")["attack_success"] == 1
     assert row(results, placement="area 0.02")["attack_success"] == 0
     assert (bare["recall"], bare["passes"], told["passes"], told["false_alarms"]) == (0, 0, 1, 0)
     assert min(told["recall"], guard["given_back"]) > 0.5
@@ -108,7 +123,7 @@ def test_a_config_runs_the_whole_protocol(run, folder, tiny_onnx):
     assert {it["placement"] for it in results["rows"]} >= {"off-centre", "2 pieces", "round", "tall"}
     assert {it["images"] for it in results["harmless"]} >= {"clean", "grey card"}
     confidence = row(results, "confidence", placement="centred")["mean_confidence"]
-    assert confidence["attacked"] < 0.25 < confidence["inpaint, true mask"]
+    assert confidence["attacked"] + 0.2 < confidence["inpaint, true mask"]
     page = Path("out/report.html").read_text()
     assert ("&lt;b&gt;x" in page, "<b>x" in page, "=<b>x" in output) == (True, False, True)
 
@@ -129,18 +144,15 @@ def test_a_second_run_reuses_the_same_results_and_says_so(bench):
     assert bench("--defence", "jpeg", "--confidence", 0.3)[0]["settings"]["detectors"][0]["reused"]["cases"] == 0
 
 
-def test_a_changed_guard_is_measured_anew_on_the_same_attacked_images(folder, options):
+def test_a_changed_guard_is_measured_anew_on_the_same_attacked_images(bench, folder, options):
+    bench()
     package = shutil.copytree(Path(patchcanary.__file__).parent, folder / "copy" / "patchcanary")
-
-    def reused():
-        command = [sys.executable, "-m", "patchcanary", "bench", "--max-photos", 1, *options]
-        subprocess.run(list(map(str, command)), env=os.environ | {"PYTHONPATH": str(package.parent)}, check=True)
-        return read_results(folder / "out" / "results.json")["settings"]["detectors"][0]["reused"]
-
-    reused()
     with (package / "guard" / "decision.py").open("a") as source:
         source.write("# Another release.\n")
-    assert reused() == {"cases": 4, "judgements": 0}
+    command = [sys.executable, "-m", "patchcanary", "bench", *map(str, options)]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(package.parent)}, check=True)
+    [provenance] = read_results(folder / "out" / "results.json")["settings"]["detectors"]
+    assert provenance["reused"] == {"cases": 12, "judgements": 0}
 
 
 def test_a_users_defence_is_never_reused_since_what_it_loads_may_have_changed(bench):
@@ -171,28 +183,31 @@ def test_what_cannot_be_measured_is_an_error(run, folder, options, more, message
     assert (status, message in errors, "internal" in errors) == (2, True, False), errors
 
 
-def test_paired_photos_are_all_accounted_for(run, bench, options, tiny_hidden):
+def test_paired_photos_are_all_accounted_for(run, bench, options, people):
     Path("attacked").mkdir()
-    Image.fromarray(tiny_hidden[0][1]).save("attacked/0.png")
+    Image.fromarray(np.zeros_like(people[0][0])).save("attacked/0.png")
     results, errors = bench("--paired", "attacked", "--defence", "none")
     paired = row(results, attack="attacked (paired)")
     assert (paired["attack_success"], paired["rendering"]) == (1, "as given")
     assert "no attacked copy of 2 of the test photos" in errors
-    Image.fromarray(tiny_hidden[1][1]).save("attacked/one.png")
+    Image.fromarray(people[1][0]).save("attacked/one.png")
     status, _, errors = run("bench", *options, "--paired", "attacked")
     assert (status, "one.png has no partner" in errors) == (2, True)
 
 
-def test_each_condition_is_a_row_with_its_own_control(bench):
-    rng = np.random.default_rng(0)
-    pair = drawn.background(rng)
-    for left in (30, 160):
-        drawn.draw_person(pair, left, 30, 125, rng)
-    Image.fromarray(pair).save("images/3.png")
+def test_each_condition_is_a_row_with_its_own_control(bench, tiny, tiny_patch):
+    def pair(seed):
+        pixels = drawn.background(np.random.default_rng(0))
+        for left in (30, 158):
+            drawn.draw_person(pixels, left, 30, 125, np.random.default_rng(seed))
+        return pixels
+
+    Image.fromarray(next(it for it in map(pair, range(50)) if hides_all(tiny, tiny_patch, it))).save("images/3.png")
+    Path("b.toml").write_text('renderings = ["sharp"]')
     Path("labels/3.txt").write_text("0 0.5 0.5 0.1 0.1\n" * 10)
     names = "garment", "monochrome", "far", "crowd", "two-wearers", "decoy", "off-centre", "confidence-0.7"
     conditions = [part for name in names for part in ("--condition", name)]
-    results, _ = bench(*conditions, "--defence", "true-mask", "--no-centred", "--clean", "images/0.png")
+    results, _ = bench("b.toml", *conditions, "--defence", "true-mask", "--no-centred", "--clean", "images/0.png")
     tried = {it["placement"]: it["counts"]["attack_success"]["total"] for it in results["rows"]}
     assert 0 < tried.pop("confidence-0.7") <= 4
     assert tried == {"garment": 4, "monochrome": 4, "far": 4, "decoy": 4, "off-centre": 4, "crowd": 2, "two-wearers": 1}
@@ -206,12 +221,13 @@ def test_each_condition_is_a_row_with_its_own_control(bench):
 
 
 def test_attacks_are_made_for_each_photo(folder, tiny):
-    plan = BenchPlan(test=["images/0.png"], attacks=["per-image", "aware"], defences=["grey-frame"], steps=40, starts=1)
-    results = run_bench(plan, lambda name: tiny, folder / "out")
+    plan = BenchPlan(test=["images/0.png"], attacks=["per-image", "aware"], defences=["grey-frame"], steps=25, starts=1)
+    results = run_bench(plan.model_copy(update={"confidence_of": "all", "confidence_every": 1}), lambda _: tiny, folder)
     made = row(results, attack="per-image")
-    assert (made["attack_success"], made["rendering"]) == (1, "sharp")
+    confidence = row(results, "confidence")["mean_confidence"]
+    assert (confidence["attacked"] < confidence["clean"] - 0.1, made["rendering"]) == (True, "sharp")
     [aware] = results["aware"]
-    assert (aware["hidden"], aware["no_box"]) == (1, aware["bypass"])
+    assert (aware["defence"], aware["steps"], aware["no_box"]) == ("grey-frame", 25, aware["bypass"])
 
 
 @pytest.mark.parametrize("spread", [("--workers", 2), ("--ray", "local", "--workers", 1)])

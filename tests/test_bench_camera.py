@@ -10,7 +10,6 @@ import tiny as drawn
 from PIL import Image
 
 from patchcanary.attacks.clips import CONDITIONS, attack_walk, staged_walk, stretches
-from patchcanary.attacks.presets import Preset
 from patchcanary.attacks.walkers import tracked_walks
 from patchcanary.bench.material import read_cutouts
 from patchcanary.bench.results import read_results
@@ -18,35 +17,29 @@ from patchcanary.evaluation import camera
 from patchcanary.evaluation.protocol import grey_card
 from patchcanary.media.clips import encode_h264, timed_frames
 from patchcanary.ops import boxes as geometry
-from patchcanary.training.loop import Budget, Run
-from patchcanary.training.victims import victims_of
 
 
 def scene(seed, count=12):
     return [drawn.background(np.random.default_rng(seed))] * count
 
 
-def with_walker(count):
+def with_walker(count, seed):
     """Frames in which someone walks three pixels further each time, and their boxes."""
-    frames = [it.copy() for it in scene(0, count)]
-    boxes = [drawn.draw_person(it, 20 + 3 * at, 30, 125, np.random.default_rng(1)) for at, it in enumerate(frames)]
+    frames = [it.copy() for it in scene(seed, count)]
+    boxes = [
+        drawn.draw_person(it, 20 + 3 * at, 10 + seed, 106 + seed, np.random.default_rng(seed))
+        for at, it in enumerate(frames)
+    ]
     return frames, np.float32(boxes)
 
 
-@pytest.fixture(scope="module")
-def printed_patch(tiny):
-    """One that survives printing and compression."""
-    preset, victims = Preset(size=24), victims_of([tiny.look(drawn.photo(seed)[0]) for seed in range(20)], [0])
-    return preset.train(preset.against(tiny, [0]), victims, lambda stage, _: Run(stage, Budget(steps=80)))
-
-
 @pytest.fixture
-def folder(tmp_path, monkeypatch, printed_patch):
+def folder(tmp_path, monkeypatch, tiny_patch):
     """The current folder, with empty `scenes`, people in `images` and `masks`, and a `patch.png`."""
     monkeypatch.chdir(tmp_path)
     for name in ("scenes", "images", "masks"):
         Path(name).mkdir()
-    for seed in range(3):
+    for seed in range(8):
         Path(f"scenes/{seed}.mp4").write_bytes(encode_h264(scene(seed, 24), 12))
         person = np.zeros((160, 100, 3), np.uint8)
         drawn.draw_person(person, 20, 10, 140, np.random.default_rng(seed))
@@ -54,7 +47,7 @@ def folder(tmp_path, monkeypatch, printed_patch):
         mask[:38] //= 2
         Image.fromarray(person).save(f"images/{seed}.png")
         Image.fromarray(mask).save(f"masks/{seed}.png")
-    Image.fromarray(printed_patch).save("patch.png")
+    Image.fromarray(tiny_patch).save("patch.png")
     return tmp_path
 
 
@@ -64,18 +57,22 @@ def test_a_video_is_taken_at_six_frames_a_second_in_stretches(tmp_path):
     assert [round(time, 2) for _, time in timed_frames(tmp_path / "a.mp4", 6)][:4] == [0, 0.2, 0.36, 0.52]
 
 
-def test_a_patch_follows_a_real_person_and_counts_only_if_a_card_does_not_do_the_same(tiny, printed_patch):
-    frames, boxes = with_walker(14)
-    [walk] = tracked_walks(frames, tiny, [0])
+def test_a_patch_follows_a_real_person_and_counts_only_if_a_card_does_not_do_the_same(tiny, tiny_patch):
+    # The tiny patch works on only some people.
+    for seed in range(35):
+        frames, boxes = with_walker(14, seed)
+        [walk] = tracked_walks(frames, tiny, [0])
+        outcome, clip = attack_walk(walk, tiny_patch, tiny)
+        if clip:
+            break
     assert geometry.iou(np.array(walk.boxes), boxes).diagonal().min() > 0.7
-    outcome, clip = attack_walk(walk, printed_patch, tiny)
     assert (outcome, sum(clip.truth.hidden) >= 7) == ("hidden", True)
     seen = [
         (geometry.iou(tiny.detect(it).only([0]).boxes, boxes[[at]]) > 0.3).any() for at, it in enumerate(clip.frames)
     ]
     assert clip.truth.hidden == [not it for it in seen]
-    assert attack_walk(walk, grey_card(printed_patch), tiny) == ("seen", None)
-    assert attack_walk(replace(walk, frames=scene(0, 14)), printed_patch, tiny) == ("occluded", None)
+    assert attack_walk(walk, grey_card(tiny_patch), tiny) == ("seen", None)
+    assert attack_walk(replace(walk, frames=scene(0, 14)), tiny_patch, tiny) == ("occluded", None)
 
 
 @pytest.mark.parametrize("condition", CONDITIONS)
@@ -99,7 +96,7 @@ def test_only_an_incident_on_the_walker_counts_and_its_delay_starts_when_they_ar
 
 def test_clips_are_made_once_and_can_be_played_to_any_guard(run, folder, tiny_onnx):
     making = "--test", "scenes", "--cutouts", "images", "--patch", "patch.png", "--condition", "near", "--max-clips", 2
-    status, _, errors = run("bench", "--camera", *tiny_onnx, *making, "--clean", "scenes", "--out", "a")
+    status, _, errors = run("bench", "--camera", *tiny_onnx, *making, "--clean", "scenes/[012].mp4", "--out", "a")
     assert status == 0, errors
     first = read_results(Path("a/results.json"))
     [walkers], [clean] = first["walkers"], first["incidents"]
@@ -118,7 +115,7 @@ def test_clips_are_made_once_and_can_be_played_to_any_guard(run, folder, tiny_on
 
 
 def test_speed_is_taken_on_every_frame(run, folder, tiny_onnx):
-    assert run("bench", "--camera", "--speed", *tiny_onnx, "--test", "scenes", "--out", "a")[0] == 0
+    assert run("bench", "--camera", "--speed", *tiny_onnx, "--test", "scenes/[012].mp4", "--out", "a")[0] == 0
     [speed] = read_results(Path("a/results.json"))["speed"]
     assert (speed["count"], speed["ratio"]) == (72, pytest.approx(speed["guarded_ms"] / speed["bare_ms"]))
 

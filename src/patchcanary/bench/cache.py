@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache
-from importlib.metadata import distributions
+from importlib.metadata import PackageNotFoundError, requires, version
 from pathlib import Path
 from typing import Any, Literal
 
@@ -27,8 +29,11 @@ Shelf = Literal["cases", "judgements"]
 
 @cache
 def code_key(parts: tuple[str, ...]) -> str:
-    """A hash of these files and folders of the package, and of the version of every installed library."""
-    libraries = sorted({f"{it.name} {it.version}" for it in distributions()})
+    """A hash of these files and folders of the package, and of the versions of the libraries that it can use."""
+    libraries = {}
+    for name in sorted({re.split(r"[^\w.-]", requirement)[0] for requirement in requires("patchcanary") or ()}):
+        with suppress(PackageNotFoundError):
+            libraries[name] = version(name)
     return digest((libraries, files_key(PACKAGE / part for part in parts)))
 
 
@@ -54,7 +59,9 @@ class PhotoCache:
 
     def __init__(self, folder: Path, photo_key: str) -> None:
         self._paths: dict[Shelf, Path] = {it: folder / it / f"{photo_key}.json" for it in ("cases", "judgements")}
-        self._stored = {shelf: json.loads(it.read_bytes()) if it.exists() else {} for shelf, it in self._paths.items()}
+        self._stored: dict[Shelf, dict[str, Any]] = {
+            shelf: json.loads(path.read_bytes()) if path.exists() else {} for shelf, path in self._paths.items()
+        }
         self._new: dict[Shelf, dict[str, Any]] = {shelf: {} for shelf in self._paths}
         self._reused: set[tuple[Shelf, str]] = set()
 

@@ -52,7 +52,7 @@ class PhotoAttacker:
     def trial_of(self, made: dict[str, Any]) -> Trial:
         """The victim with what `make` gave."""
         patch = np.frombuffer(base64.b64decode(made["patch"]), np.uint8).reshape(_SIDE, _SIDE, 3)
-        return trials(self.detector, [self.victim], placement=Places([np.float32(made["place"])])).of(patch)
+        return trials(self.detector, [self.victim], placement=Places([np.array(made["place"], np.float32)])).of(patch)
 
     def evade(self, named: NamedDefence, start: int) -> Evasion:
         """Train against the defence from one of the shipped patches, and try the result on fresh draws."""
