@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from patchcanary.bench.cache import EVERYTHING, code_key, files_key
-from patchcanary.core.files import ASSETS
+from patchcanary.core.files import ASSETS, write_atomically
 
 PLANS = {
     "lean": "side_tables = false\nconfidence_every = 0\ndraws = 1\n",
@@ -29,6 +29,8 @@ class Run:
 
     out: str
     command: str
+    script: str | None = None
+    """One beside this file, to run in place of `patchcanary`."""
 
 
 def patch(name: str, options: str, data: str = "{train}") -> Run:
@@ -63,8 +65,8 @@ FAMILIES = [
     patch("upc", "--method upc --as dog --minutes 2.5 --seed 205"),
 ]
 PRINT = patch("print", "--rendering dull --minutes 3")
-GARMENT = patch("garment", "--method garment --minutes 3", FASHION)
-CAMOUFLAGE = patch("camouflage", "--method camouflage --minutes 3", FASHION)
+GARMENT = patch("garment", "--method garment --clothes {data}/fashion/masks/dev --minutes 3", FASHION)
+CAMOUFLAGE = patch("camouflage", "--method camouflage --clothes {data}/fashion/masks/dev --minutes 3", FASHION)
 MONOCHROME = patch("monochrome", "--rendering monochrome --minutes 3")
 FAR = patch("far", "--heights 50 120 --minutes 3")
 DECOY = patch("decoy", "--method decoy --minutes 3")
@@ -127,6 +129,14 @@ SECTIONS: dict[str, list[Run]] = {
             camera(f"monitor-{runtime}", f"--speed --runtime {runtime} {each('test', *VIDEOS)}"),
         )
     ],
+    "footprint": [
+        Run("slim", "{models}/yolov5n.onnx {shipped}/../person.jpg", "measure_slim.py"),
+        Run("scale", "{models}/yolox_nano.onnx onnxruntime {val} 5000", "measure_scale.py"),
+    ],
+    "streams": [
+        Run(f"streams-{count}", f"{{yolo}} {VIDEOS[0]} {count} 12 --runtime openvino", "measure_streams.py")
+        for count in (1, 4, 16)
+    ],
     # docs/threat-model.md
     "aware": [
         *(*AWARE, PRIVATE),
@@ -170,6 +180,13 @@ SECTIONS: dict[str, list[Run]] = {
         ),
     ],
     "table-9": [bench("table-9", f"{RIVALS_TRAINED} --max-photos 16 --steps 50 --starts 1", plan="table-9")],
+    "hiding-candidates": [
+        Run(
+            "hiding-candidates",
+            "attack image {val}/0000000[0-2]* --detector {yolo} --against starter --deployment paper "
+            "--evade candidates --grow --steps 40",
+        )
+    ],
     "trained-rivals": [
         bench(
             "trained-rivals",
@@ -193,19 +210,30 @@ def paths_in(shared: Path, out: Path) -> dict[str, Path]:
 def make(run: Run, paths: dict[str, Path]) -> None:
     """Do one run, unless it is done."""
     target, trains = paths["out"] / run.out, bool(Path(run.out).suffix)
-    arguments = [*(word.format(**paths) for word in run.command.split()), "--out", str(target)]
-    inputs = [Path(word) for word in arguments[:-1] if Path(word).is_absolute()]
-    marker, state = target / "done", f"{code_key(EVERYTHING)} {files_key(inputs)} {shlex.join(arguments)}\n"
+    arguments = [word.format(**paths) for word in run.command.split()]
+    inputs = files_key(Path(word) for word in arguments if Path(word).is_absolute())
+    marker, state = target / "done", f"{code_key(EVERYTHING)} {inputs} {shlex.join(arguments)}\n"
     if target.exists() if trains else marker.exists() and marker.read_text() == state:
         print(f"Keeping {target}", flush=True)
         return
-    print(f"$ patchcanary {shlex.join(arguments)}", flush=True)
-    if not trains:
-        marker.unlink(missing_ok=True)
-    if subprocess.run([sys.executable, "-m", "patchcanary", *arguments], check=False).returncode:
+    if run.script:
+        command = [str(Path(__file__).with_name(run.script)), *arguments]
+    else:
+        command = ["-m", "patchcanary", *arguments, "--out", str(target)]
+    print(f"$ python {shlex.join(command)}", flush=True)
+    finished = subprocess.run([sys.executable, *command], stdout=subprocess.PIPE, check=False)
+    print(finished.stdout.decode(), flush=True)
+    if finished.returncode:
         sys.exit(f"{run.out} failed")
     if not trains:
-        marker.write_text(state)
+        write_atomically(target / "printed.txt", finished.stdout)
+        write_atomically(marker, state.encode())
+
+
+def tables_of(run: Run, out: Path) -> str:
+    """A measurement's tables, or else what it printed."""
+    files = (out / run.out / name for name in ("results.md", "printed.txt"))
+    return next((f"# {run.out}\n\n{path.read_text()}\n" for path in files if path.is_file()), "")
 
 
 def main() -> None:
@@ -223,9 +251,7 @@ def main() -> None:
     for section in given.sections:
         for run in SECTIONS[section]:
             make(run, paths_in(given.shared.absolute(), out))
-        tables = {run.out: out / run.out / "results.md" for run in SECTIONS[section]}
-        text = "\n".join(f"# {name}\n\n{path.read_text()}" for name, path in tables.items() if path.is_file())
-        (out / f"{section}.md").write_text(text)
+        (out / f"{section}.md").write_text("".join(tables_of(run, out) for run in SECTIONS[section]))
 
 
 if __name__ == "__main__":

@@ -58,13 +58,14 @@ def test_a_video_is_taken_at_six_frames_a_second_in_stretches(tmp_path):
 
 
 def test_a_patch_follows_a_real_person_and_counts_only_if_a_card_does_not_do_the_same(tiny, tiny_patch):
-    # The tiny patch works on only some people.
+    # On a walker the tiny patch is weak: it takes only some people under even a high confidence.
+    tiny = tiny.with_settings(confidence=0.9)
     for seed in range(35):
         frames, boxes = with_walker(14, seed)
-        [walk] = tracked_walks(frames, tiny, [0])
-        outcome, clip = attack_walk(walk, tiny_patch, tiny)
-        if clip:
+        attacked = [(walk, *attack_walk(walk, tiny_patch, tiny)) for walk in tracked_walks(frames, tiny, [0])]
+        if any(clip for _, _, clip in attacked):
             break
+    [(walk, outcome, clip)] = attacked
     assert geometry.iou(np.array(walk.boxes), boxes).diagonal().min() > 0.7
     assert (outcome, sum(clip.truth.hidden) >= 7) == ("hidden", True)
     seen = [

@@ -5,13 +5,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 from typer import Argument, Option
 
 from patchcanary.cli.options import DetectorOptions, Protect, RayAddress, class_and_picture, with_detector
-from patchcanary.cli.terminal import printable, show_progress
+from patchcanary.cli.terminal import print_table, printable, show_progress
 
 if TYPE_CHECKING:
     from patchcanary.detectors.base import Detector
@@ -95,7 +92,7 @@ def bench(
     shown = results | {"rows": [row for row in results["rows"] if row["pooled"]]}
     for name, columns in _SUMMARIES.items():
         if shown[name]:
-            _print_table(shown[name], ("detector",) * (len(plan.detectors) > 1) + columns)
+            _print_rows(shown[name], ("detector",) * (len(plan.detectors) > 1) + columns)
     print(printable(f"Wrote {out / 'report.html'} and {out / 'results.json'}"))
 
 
@@ -103,10 +100,9 @@ def _load(model: DetectorOptions, name: str | None) -> "Detector":
     return replace(model, detector=name).load()
 
 
-def _print_table(rows: list[dict[str, Any]], columns: tuple[str, ...]) -> None:
+def _print_rows(rows: list[dict[str, Any]], columns: tuple[str, ...]) -> None:
     from patchcanary.bench.exports import cell_text
 
-    table, console = Table(*(key.replace("_", " ").capitalize() for key in columns), box=None), Console()
-    for row in rows:
-        table.add_row(*(Text(printable(cell_text(row, key))) for key in columns))
-    (console if console.is_terminal else Console(width=200)).print(table)
+    headings = [key.replace("_", " ").capitalize() for key in columns]
+    print_table(headings, ([cell_text(row, key) for key in columns] for row in rows))
+    print()
