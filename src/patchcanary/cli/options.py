@@ -50,7 +50,7 @@ class DetectorOptions:
     size: Annotated[int | None, _option("The longer side of the detector's input. Default: the guard's.", "N")] = None
     runtime: Annotated[str | None, _option("torch, onnxruntime or openvino. Default: the file's own.", "NAME")] = None
     half: Annotated[bool, _option("Half precision, where the hardware has it.", None, "--half")] = False
-    device: Annotated[str | None, _option("cpu, cuda, cuda:1, ... CUDA is used when present.")] = None
+    device: Annotated[str | None, _option("cpu, cuda, cuda:1, ... CUDA is used when present.", "NAME")] = None
     head: Annotated[str | None, _option("An ONNX file's output layout, where it is ambiguous.", "NAME")] = None
     names: Annotated[str | None, _option("An ONNX file's classes: a label file, or a,b,c.", "FILE")] = None
     anchors: Annotated[str | None, _option("The anchors of a raw YOLO head not trained on COCO.", "W,H,...")] = None
@@ -98,6 +98,7 @@ def with_detector(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def class_and_picture(text: str) -> tuple[str, Path]:
+    """The two parts of CLASS=PICTURE."""
     label, _, path = text.partition("=")
     if not label or not path:
         raise PatchcanaryError(f"give a canary as CLASS=PICTURE, such as zebra=zebra.png, not {text!r}")
