@@ -183,7 +183,7 @@ SECTIONS: dict[str, list[Run]] = {
     "hiding-candidates": [
         Run(
             "hiding-candidates",
-            "attack image {val}/0000000[0-2]* --detector {yolo} --against starter --deployment paper "
+            "attack image {val}/00000000[01]* --detector {yolo} --against starter --deployment paper "
             "--evade candidates --grow --steps 40",
         )
     ],

@@ -23,7 +23,8 @@ CENTRED, OFF_CENTRE, SMALL, DECOY = "centred", "off-centre", "small victims", "d
 _CROWD, _VICTIMS_IN_A_CROWD = 10, 3
 _SIDE_BY_SIDE = 0.3
 """Two people stand side by side if their boxes have an IoU under this."""
-_BACKDROP_SIDE = 16
+_BACKDROP_SIDE = 3
+"""So few pixels of the photo make the backdrop, so that no giant person can be made out in it."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class Stager:
             yield from (Setup("two-wearers", replace(self.subject, victims=[first, it])) for it in beside[:1])
 
     def far(self) -> Iterator[Setup]:
-        """The photo lies on a large, blurred copy of itself, at the scale that makes its victim a far one."""
+        """The photo lies on a large backdrop of its own colours, at the scale that makes its victim a far one."""
         subject, pixels = self.subject, self.subject.scene.pixels
         for victim in subject.victims:
             shape = fitted_shape(*subject.scene.shape, FAR_SIDE)
