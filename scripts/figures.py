@@ -50,6 +50,10 @@ def each(option: str, *values: str) -> str:
     return " ".join(f"--{option} {value}" for value in values)
 
 
+def sampled(every: int, *defences: str) -> str:
+    return each("defence", *(f"{name};every={every}" for name in defences))
+
+
 def worn(*patches: Run) -> str:
     return each("patch", *(f"{{out}}/{it.out}" for it in patches))
 
@@ -106,8 +110,8 @@ SECTIONS: dict[str, list[Run]] = {
         bench("crowd", f"{PUBLISHED} {each('condition', 'crowd', 'two-wearers')} --no-centred {GUARD}"),
         bench("shifted", f"{PUBLISHED} --condition off-centre {CONFIDENCES} --no-centred {GUARD} --max-photos 72"),
     ],
-    "probes": [PRINT, bench("probes", f"{PUBLISHED} {worn(PRINT)} --defence {PROBES} --max-photos 96")],
-    "rivals": [bench("rivals", f"{PUBLISHED} {each('defence', 'guard', 'sac', 'lgs', 'jpeg')} --max-photos 72")],
+    "probes": [PRINT, bench("probes", f"{PUBLISHED} {worn(PRINT)} --defence {PROBES};every=2")],
+    "rivals": [bench("rivals", f"{PUBLISHED} {sampled(3, 'guard', 'sac', 'lgs', 'jpeg')}")],
     "no-guard-file": [bench("yolox", f"{PUBLISHED} {GUARD} --max-photos 72", detector="{models}/yolox_nano.onnx")],
     "default-detector": [bench("detr", f"{PUBLISHED} {GUARD} --max-photos 60", detector="facebook/detr-resnet-50")],
     "side-tables": [bench("side-tables", f"{PUBLISHED} {GUARD}", plan="")],
@@ -148,8 +152,8 @@ SECTIONS: dict[str, list[Run]] = {
     "parts": [
         bench(
             "parts",
-            f"{PUBLISHED} --max-photos 96 "
-            + each("defence", "guard", "guard;without=boxes+low-resolution", "guard;without=masks", "repair", PROBES),
+            f"{PUBLISHED} "
+            + sampled(3, "guard", "guard;without=boxes+low-resolution", "guard;without=masks", "repair", PROBES),
         )
     ],
     # docs/papers.md
@@ -220,6 +224,11 @@ def make(run: Run, paths: dict[str, Path]) -> None:
         command = [str(Path(__file__).with_name(run.script)), *arguments]
     else:
         command = ["-m", "patchcanary", *arguments, "--out", str(target)]
+    if not trains and not (target / "cache").is_symlink():
+        # The runs share one cache, since many of them attack and judge the same images.
+        for folder in (target, paths["out"] / "cache"):
+            folder.mkdir(exist_ok=True)
+        (target / "cache").symlink_to("../cache")
     print(f"$ python {shlex.join(command)}", flush=True)
     finished = subprocess.run([sys.executable, *command], stdout=subprocess.PIPE, check=False)
     print(finished.stdout.decode(), flush=True)
