@@ -173,6 +173,7 @@ def test_mistakes_are_reported_with_no_model_library(tiny_onnx, folder):
         "cannot make the folder": [*scan_folder, "--save", str(folder / "clean" / "é 1.png")],
         "absent.jpg: no such file": ["scan", "absent.jpg", *tiny_onnx],
         "`patchcanary demo` needs PyTorch": ["demo"],
+        "`patchcanary selftest` needs PyTorch": ["selftest", "a.mp4"],
         "`patchcanary fit` needs PyTorch": ["fit", "photos", "--out", "a.guard"],
         "`patchcanary attack train` needs PyTorch": ["attack", "train", "photos", "--out", "a.png"],
     }

@@ -57,7 +57,11 @@ class Clip:
 
 def stretches(path: Path) -> Iterator[list[Pixels]]:
     """A video at `FPS` frames a second, in pieces of up to six seconds."""
-    frames = (pixels for pixels, _ in timed_frames(path, FPS))
+    return in_stretches(pixels for pixels, _ in timed_frames(path, FPS))
+
+
+def in_stretches(frames: Iterator[Pixels]) -> Iterator[list[Pixels]]:
+    """Frames that come `FPS` a second, in pieces of up to six seconds. Their sides are even, as H.264 requires."""
     while stretch := list(itertools.islice(frames, _STRETCH_SECONDS * FPS)):
         height, width = (side // 2 * 2 for side in shape_of(stretch[0]))
         yield [resize(pixels, height, width) for pixels in stretch]

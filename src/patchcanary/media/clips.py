@@ -1,7 +1,7 @@
 """Short clips at a steady frame rate, as the camera protocol reads and writes them."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import av
@@ -14,20 +14,28 @@ _UNTIMED_FPS = 25
 """What FFmpeg assumes of a stream with no times."""
 
 
-def timed_frames(path: Path, fps: float | None = None) -> Iterator[tuple[Pixels, float]]:
+def timed_frames(
+    path: Path, fps: float | None = None, *, on_damage: Callable[[str], None] | None = None
+) -> Iterator[tuple[Pixels, float]]:
     """A video's frames, each with its seconds since the first: all of them, or about `fps` a second.
 
-    A damaged frame raises, since a measurement on what is left would be of another video.
+    A damaged frame raises, since a measurement on what is left would be of another video, unless `on_damage` takes
+    its error. Where the timestamps restart, the seconds go on.
     """
-    first, turn = None, 0
+    previous, time, turn = None, 0.0, 0
     for frame in read_frames(Source(path)):
         if frame.pixels is None:
-            raise PatchcanaryError(f"{path}: {frame.error}")
-        time = frame.index / _UNTIMED_FPS if frame.time is None else frame.time
-        first = time if first is None else first
-        if fps is None or (due := int((time - first) * fps + 1e-3)) >= turn:
+            if on_damage is None:
+                raise PatchcanaryError(f"{path}: {frame.error}")
+            on_damage(str(frame.error))
+            continue
+        stamp = frame.index / _UNTIMED_FPS if frame.time is None else frame.time
+        if previous is not None:
+            time += stamp - previous if stamp > previous else 1 / _UNTIMED_FPS
+        previous = stamp
+        if fps is None or (due := int(time * fps + 1e-3)) >= turn:
             turn = 0 if fps is None else due + 1
-            yield frame.pixels, time - first
+            yield frame.pixels, time
 
 
 def encode_h264(frames: Sequence[Pixels], fps: int) -> bytes:

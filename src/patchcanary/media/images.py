@@ -62,9 +62,14 @@ def read_picture(path: Path) -> Pixels:
 
 def write_image(path: Path, pixels: Pixels) -> None:
     """Write (H, W, 3) RGB, in the format that the suffix names."""
+    write_atomically(path, encode_image(pixels, path.suffix))
+
+
+def encode_image(pixels: Pixels, suffix: str) -> bytes:
+    """(H, W, 3) RGB as the content of a file with this suffix, such as ".jpg"."""
     buffer = io.BytesIO()
-    Image.fromarray(pixels).save(buffer, Image.registered_extensions()[path.suffix.lower()], quality=92)
-    write_atomically(path, buffer.getvalue())
+    Image.fromarray(pixels).save(buffer, Image.registered_extensions()[suffix.lower()], quality=92)
+    return buffer.getvalue()
 
 
 def as_pixels(image: ImageLike, *, bgr: bool = False) -> Pixels:

@@ -1,0 +1,130 @@
+import json
+import re
+
+import numpy as np
+import pytest
+import tiny as drawn
+from clips import with_packet_changed, write_video
+from PIL import Image
+
+from patchcanary.cli.options import DetectorOptions
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.pixels import paste
+from patchcanary.selftest.pedestrian import draw_pedestrian
+from patchcanary.selftest.run import run_selftest
+
+
+@pytest.fixture
+def selftest(run, tiny, tmp_path, monkeypatch):
+    """The command with the tiny detector, and time for every wearer: its output, its results and its page."""
+    monkeypatch.setattr(DetectorOptions, "load", lambda self: tiny)
+    monkeypatch.setattr("patchcanary.selftest.wearers._ROUNDS_OF_DRAWN", 1)
+
+    def call(clip, *arguments):
+        status, output, errors = run(
+            "selftest", clip, "--out", tmp_path / "out", "--seed", 0, "--minutes", 99, *arguments
+        )
+        assert status == 0, errors
+        results = json.loads((tmp_path / "out" / "selftest.json").read_bytes())
+        return output, results, (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
+
+    return call
+
+
+def walking(seed, patch=None, seconds=3):
+    """Someone crosses a scene, ten frames a second."""
+    scene, frames = drawn.background(np.random.default_rng(seed)), []
+    for number in range(10 * seconds):
+        frames.append(scene.copy())
+        box = drawn.draw_person(frames[-1], 20 + 4 * number, 30, 130, np.random.default_rng(seed))
+        frames[-1] = frames[-1] if patch is None else drawn.wear(frames[-1], box, patch)
+    return frames
+
+
+def test_the_clips_own_people_are_attacked_and_the_report_tells(selftest, tiny_patch, tmp_path, monkeypatch):
+    monkeypatch.setattr("patchcanary.selftest.attacking.shipped_patches", lambda: {"tiny": tiny_patch})
+    monkeypatch.setattr("patchcanary.selftest.attacking._MOST_STEPS", 1)
+    frames = [frame for seed in (1, 2) for frame in walking(seed)]
+    output, results, page = selftest(write_video(tmp_path / "<b>lobby.mp4", frames, codec="libx264"))
+    attacks = results["attacks"]
+    assert any(it["wearer"] == "real" and it["caught"] for it in results["attempts"])
+    assert f"Attacks caught: {attacks['caught']} of {attacks['worked']}." in output
+    assert attacks["too_few"]
+    assert "Too few cases" in output
+    assert "Too few cases" in page
+    assert 100 < results["smallest_protected"]["pixels"] < 145
+    assert results["clean"]["seconds"] == pytest.approx(6, abs=0.2)
+    assert results["clean"]["most_per_hour"] > 1700
+    assert results["speed"]["cameras"] > 0
+    assert page.count('<img src="data:image/jpeg') >= attacks["worked"]
+    assert "&lt;b&gt;lobby.mp4" in page
+    assert not re.search("https?://", page)
+
+
+def test_an_attack_is_trained_when_no_shipped_one_works(selftest, tmp_path, monkeypatch):
+    harmless = np.full((8, 8, 3), 128, np.uint8)
+    monkeypatch.setattr("patchcanary.selftest.attacking.shipped_patches", lambda: {"harmless": harmless})
+    monkeypatch.setattr("patchcanary.selftest.attacking._MOST_STEPS", 120)
+    _, results, page = selftest(write_video(tmp_path / "a.mp4", walking(1), codec="libx264"))
+    assert results["training"] == "done"
+    assert {it["patch"] for it in results["attempts"] if it["outcome"] == "hidden"} == {"trained here"}
+    assert "was trained on this clip" in page
+
+
+def test_an_incident_in_the_clip_is_shown_and_damage_does_not_stop_the_test(selftest, tiny_patch, tmp_path):
+    whole = write_video(tmp_path / "whole.mkv", walking(1, tiny_patch, seconds=4), codec="libx264")
+    output, results, page = selftest(
+        with_packet_changed(whole, tmp_path / "a.mkv", 0, lambda _: None), "--protect", "person", "--protect", "ball"
+    )
+    assert results["clean"]["false_incidents"]
+    assert "The frame of a false incident" in page
+    assert "The clip is damaged" in output
+
+
+def test_with_nothing_to_attack_no_protection_is_claimed(selftest, tmp_path):
+    clip = write_video(tmp_path / "a.mp4", walking(1, seconds=1), codec="libx264")
+    output, results, _ = selftest(clip, "--protect", "zebra")
+    assert (results["attacks"]["tried"], results["smallest_protected"]) == (0, None)
+    assert "Attacks caught: Not shown." in output
+
+
+def test_an_empty_scene_gets_a_walker_whom_a_real_detector_sees_and_loses(yolo_guard, tmp_path, monkeypatch):
+
+    monkeypatch.setattr("patchcanary.selftest.wearers._ROUNDS_OF_DRAWN", 1)
+    monkeypatch.setattr("patchcanary.selftest.wearers.DRAWN_HEIGHTS", (0.75, 0.7))
+    scene = drawn.background(np.random.default_rng(0), (288, 640))
+    clip = write_video(tmp_path / "a.mp4", [scene] * 5, codec="libx264")
+    [attempt] = run_selftest(yolo_guard, clip, tmp_path, minutes=99).attempts
+    assert (attempt.wearer, attempt.outcome) == ("drawn", "hidden")
+
+
+def test_the_default_detector_sees_the_drawn_walker(detr):
+    rng = np.random.default_rng(0)
+    walker = draw_pedestrian(rng)
+    box = geometry.around(np.array([120, 100]), walker.size_at(140))
+    found = detr.detect(paste(drawn.background(rng), walker.picture, box)).only(detr.class_ids(["person"]))
+    assert geometry.iou(found.boxes, box[None]).max() > 0.7
+
+
+@pytest.mark.parametrize(
+    ("clip", "cause"),
+    [
+        ("absent.mp4", "no such file"),
+        ("bad.mp4", "cannot be read"),
+        ("a.png", "still picture"),
+        (".", "several files"),
+        ("rtsp://admin:hunter2@127.0.0.1/live", "record a minute"),
+        ("a.mp4", "not a selftest's"),
+    ],
+)
+def test_a_mistake_gets_one_line_before_the_detector_loads(run, tmp_path, monkeypatch, clip, cause):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "bad.mp4").write_text("not a video")
+    (tmp_path / "report.html").write_text("a benchmark's")
+    Image.new("RGB", (64, 64)).save(tmp_path / "a.png")
+    write_video(tmp_path / "a.mp4", walking(1, seconds=1))
+    status, output, errors = run("selftest", clip, "--out", ".", "--detector", "absent.pt")
+    assert (status, output, errors.count("\n")) == (2, "", 1)
+    assert cause in errors
+    assert "hunter2" not in errors
+    assert (tmp_path / "report.html").read_text() == "a benchmark's"
