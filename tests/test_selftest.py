@@ -41,14 +41,17 @@ def walking(seed, patch=None, seconds=3):
     return frames
 
 
-def test_the_clips_own_people_are_attacked_and_the_report_tells(selftest, tiny_patch, tmp_path, monkeypatch):
-    monkeypatch.setattr("patchcanary.selftest.attacking.shipped_patches", lambda: {"tiny": tiny_patch})
-    monkeypatch.setattr("patchcanary.selftest.attacking._MOST_STEPS", 1)
+def test_the_clips_people_wear_a_trained_attack_if_no_shipped_one_works(selftest, tmp_path, monkeypatch):
+    harmless = np.full((8, 8, 3), 128, np.uint8)
+    monkeypatch.setattr("patchcanary.selftest.attacking.shipped_patches", lambda: {"harmless": harmless})
+    monkeypatch.setattr("patchcanary.selftest.wearers.DRAWN_HEIGHTS", (0.7, 0.6))
     frames = [frame for seed in (1, 2) for frame in walking(seed)]
     output, results, page = selftest(write_video(tmp_path / "<b>lobby.mp4", frames, codec="libx264"))
     attacks = results["attacks"]
     assert any(it["wearer"] == "real" and it["caught"] for it in results["attempts"])
     assert f"Attacks caught: {attacks['caught']} of {attacks['worked']}." in output
+    assert {it["patch"] for it in results["attempts"] if it["outcome"] == "hidden"} == {"trained here"}
+    assert "was trained on this clip" in page
     assert attacks["too_few"]
     assert "Too few cases" in output
     assert "Too few cases" in page
@@ -59,16 +62,6 @@ def test_the_clips_own_people_are_attacked_and_the_report_tells(selftest, tiny_p
     assert page.count('<img src="data:image/jpeg') >= attacks["worked"]
     assert "&lt;b&gt;lobby.mp4" in page
     assert not re.search("https?://", page)
-
-
-def test_an_attack_is_trained_when_no_shipped_one_works(selftest, tmp_path, monkeypatch):
-    harmless = np.full((8, 8, 3), 128, np.uint8)
-    monkeypatch.setattr("patchcanary.selftest.attacking.shipped_patches", lambda: {"harmless": harmless})
-    monkeypatch.setattr("patchcanary.selftest.attacking._MOST_STEPS", 120)
-    _, results, page = selftest(write_video(tmp_path / "a.mp4", walking(1), codec="libx264"))
-    assert results["training"] == "done"
-    assert {it["patch"] for it in results["attempts"] if it["outcome"] == "hidden"} == {"trained here"}
-    assert "was trained on this clip" in page
 
 
 def test_an_incident_in_the_clip_is_shown_and_damage_does_not_stop_the_test(selftest, tiny_patch, tmp_path):
@@ -94,8 +87,9 @@ def test_an_empty_scene_gets_a_walker_whom_a_real_detector_sees_and_loses(yolo_g
     monkeypatch.setattr("patchcanary.selftest.wearers.DRAWN_HEIGHTS", (0.75, 0.7))
     scene = drawn.background(np.random.default_rng(0), (288, 640))
     clip = write_video(tmp_path / "a.mp4", [scene] * 5, codec="libx264")
-    [attempt] = run_selftest(yolo_guard, clip, tmp_path, minutes=99).attempts
-    assert (attempt.wearer, attempt.outcome) == ("drawn", "hidden")
+    results = run_selftest(yolo_guard, clip, tmp_path, minutes=99)
+    assert [(it.wearer, it.outcome) for it in results.attempts] == [("drawn", "hidden")]
+    assert results.training == "not needed"
 
 
 def test_the_default_detector_sees_the_drawn_walker(detr):

@@ -76,19 +76,20 @@ class Attacker:
             if not must_tell and deadline.left <= self._longest_seconds / 2:
                 return
             self.progress("Attacking", max(self.deadline.spent, len(self.attempts) / len(self.walks)))
-            if attempt := self._attack(self.walks[number], deadline, must_tell):
+            if attempt := self._attack(number, deadline, must_tell):
                 self.attempts[number] = attempt
             self._longest_seconds = max(self._longest_seconds, time.monotonic() - started)
 
-    def _attack(self, walk: Walk, deadline: Deadline, must_tell: bool) -> Attempt | None:
+    def _attack(self, number: int, deadline: Deadline, must_tell: bool) -> Attempt | None:
         """None if the time ran out with patches still to try, unless one `must_tell` what those so far did."""
+        walk, seed = self.walks[number], self.seed + number  # The seed says how the print hangs and how it is lit.
         wearer: Literal["real", "drawn"] = "drawn" if walk.cutout else "real"
         attempt = Attempt(wearer=wearer, height=round(height_of(walk), 3), outcome="seen")
         for tried, name in enumerate(sorted(self._patches, key=lambda it: (it != TRAINED, self._penalties[it]))):
             if tried and not deadline.left:
                 return attempt if must_tell else None
             patch, condition = self._patches[name], _condition(walk)
-            outcome, clip = attack_walk(walk, patch, self.guard.detector, condition=condition, seed=self.seed)
+            outcome, clip = attack_walk(walk, patch, self.guard.detector, condition=condition, seed=seed)
             self._penalties[name] += 2 if outcome == "seen" else 1
             if outcome != "seen":
                 played = self._play(clip) | {"patch": name} if clip else {}
