@@ -17,7 +17,7 @@ from patchcanary.selftest.run import run_selftest
 @pytest.fixture
 def selftest(run, tiny, tmp_path, monkeypatch):
     """The command with the tiny detector, and time for every wearer: its output, its results and its page."""
-    monkeypatch.setattr(DetectorOptions, "load", lambda self: tiny)
+    monkeypatch.setattr(DetectorOptions, "load", lambda self: tiny.with_settings(confidence=self.confidence))
     monkeypatch.setattr("patchcanary.selftest.wearers._ROUNDS_OF_DRAWN", 1)
 
     def call(clip, *arguments):
@@ -43,10 +43,13 @@ def walking(seed, patch=None, seconds=3):
 
 def test_the_clips_people_wear_a_trained_attack_if_no_shipped_one_works(selftest, tmp_path, monkeypatch):
     harmless = np.full((8, 8, 3), 128, np.uint8)
+    monkeypatch.setattr("patchcanary.selftest.attacking._MOST_STEPS", 150)
     monkeypatch.setattr("patchcanary.selftest.attacking.shipped_patches", lambda: {"harmless": harmless})
     monkeypatch.setattr("patchcanary.selftest.wearers.DRAWN_HEIGHTS", (0.7, 0.6))
-    frames = [frame for seed in (1, 2) for frame in walking(seed)]
-    output, results, page = selftest(write_video(tmp_path / "<b>lobby.mp4", frames, codec="libx264"))
+    frames = [frame for seed in (2, 3) for frame in walking(seed)]
+    output, results, page = selftest(
+        write_video(tmp_path / "<b>lobby.mp4", frames, codec="libx264"), "--confidence", 0.9
+    )
     attacks = results["attacks"]
     assert any(it["wearer"] == "real" and it["caught"] for it in results["attempts"])
     assert f"Attacks caught: {attacks['caught']} of {attacks['worked']}." in output

@@ -12,11 +12,9 @@ from av.format import Flags
 from av.stream import Disposition
 
 from patchcanary.core.errors import BadImageError, first_line
-from patchcanary.media.conversion import upright as upright
 from patchcanary.media.decoding import Decoder, VideoFrame
 from patchcanary.media.images import check_size
 from patchcanary.media.jpeg import JPEG_START
-from patchcanary.ops.pixels import Pixels
 
 _SLACK_SECONDS = 0.5
 _LONGEST_FRAME_SECONDS = 2
@@ -25,12 +23,6 @@ _PACKETS_READ_AHEAD = 30
 _TEXT_ART = {"tty", "bin", "adf", "idf", "xbin"}
 # Photos in the container of MP4, whose tiles and thumbnails FFmpeg shows as tracks.
 _STILLS = {"heic", "heix", "mif1", "avif", "crx "}
-
-
-def read_video(path: Path) -> Iterator[tuple[Pixels | None, float | None]]:
-    """Each frame as (H, W, 3) RGB, or None for a damaged one, and its time in seconds. Raises as `decode_video`."""
-    for frame in decode_video(path):
-        yield None if frame.damage else frame.pixels(), frame.time
 
 
 def decode_video(path: Path) -> Iterator[VideoFrame]:
