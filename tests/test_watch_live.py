@@ -123,24 +123,24 @@ def test_a_detector_that_never_answers_ends_the_run(tiny, scenes, tmp_path):
         wait_for(lambda: not watch.is_checking)
 
 
-def test_sigterm_ends_a_run_whose_detector_hangs_in_native_code(tiny_folder, scenes, tmp_path):
+def test_sigterm_ends_a_run_whose_detector_hangs_in_native_code(tiny_onnx, scenes, tmp_path):
     write_clip(tmp_path / "a.mp4", [scenes[0]] * 2)
     (tmp_path / "c.toml").write_text('check_timeout = 1\n[cameras.a]\nsource = "a.mp4"')
-    with watch_process(tiny_folder, tmp_path, tmp_path / "c.toml", hang="native") as (process, events):
+    with watch_process(tmp_path, *tiny_onnx, tmp_path / "c.toml", hang="native") as (process, events):
         wait_for(lambda: events().of("a", "check_failed"), 120)
         process.send_signal(signal.SIGTERM)
         errors = process.communicate(timeout=60)[1]
     assert (process.returncode, events()[-1]["event"], "error" in errors) == (2, "watch_stopped", False)
 
 
-def test_a_detector_that_stops_all_of_python_ends_the_process_with_a_traceback(tiny_folder, scenes, tmp_path):
+def test_a_detector_that_stops_all_of_python_ends_the_process_with_a_traceback(tiny_onnx, scenes, tmp_path):
     video = write_clip(tmp_path / "a.mp4", [scenes[0]])
-    with watch_process(tiny_folder, tmp_path, video, hang="interpreter") as (process, _):
+    with watch_process(tmp_path, *tiny_onnx, video, hang="interpreter") as (process, _):
         assert "in _hang" in process.communicate(timeout=120)[1]
     assert process.returncode
 
 
-def test_no_password_shows_and_a_hang_up_ends_the_incidents(tiny_folder, scenes, tmp_path, keep):
+def test_no_password_shows_and_a_hang_up_ends_the_incidents(tiny_onnx, scenes, tmp_path, keep):
     server, port, wrong = keep(Rtsp(tmp_path)), free_port(), "wr0ng-pw"
     Image.fromarray(scenes[1]).save(tmp_path / "attacked.png")
     keep(server.publish("a", tmp_path / "attacked.png", width=scenes[1].shape[1]))
@@ -150,7 +150,7 @@ def test_no_password_shows_and_a_hang_up_ends_the_incidents(tiny_folder, scenes,
     options = {"env": os.environ | {"PATCHCANARY_DEBUG": "1"}}
     # The tests themselves may run under nohup.
     options["preexec_fn"] = lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)
-    with watch_process(tiny_folder, tmp_path, *arguments, **options) as (process, events):
+    with watch_process(tmp_path, *tiny_onnx, *arguments, **options) as (process, events):
         wait_for(lambda: events().of("camera1", "incident_started") and events().of("camera2", "camera_offline"), 120)
         pages = fetch(port, "/metrics")[1] + fetch(port, "/health")[1]
         process.send_signal(signal.SIGHUP)

@@ -3,8 +3,6 @@
 import json
 import shutil
 import sqlite3
-import subprocess
-import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -12,8 +10,8 @@ import av
 import numpy as np
 import pytest
 from PIL import Image
-from servers import Frigate, Receiver, wait_for
-from watching import noisy, watching, write_clip
+from servers import Broker, Frigate, Receiver, wait_for
+from watching import noisy, watch_process, watching, write_clip
 
 from patchcanary.monitor.dismissals import Look
 from patchcanary.monitor.events import Event
@@ -119,26 +117,26 @@ def test_after_kill_9_the_next_start_ends_incidents_and_delivers_once_and_in_ord
     tiny_onnx, camera, watch_files, listed, scenes, tmp_path, keep
 ):
     out, receiver, frigate = tmp_path / "out", keep(Receiver()), keep(Frigate(["camera1"]))
-    sinks = ["--webhook", receiver.address, "--frigate", frigate.address]
-    program = "from patchcanary.cli import main; main()"
+    broker = keep(Broker(tmp_path))
+    messages, client = broker.subscribe()
+    sinks = ["--webhook", receiver.address, "--frigate", frigate.address, "--mqtt", f"mqtt://127.0.0.1:{broker.port}"]
     attacked, camera.picture = camera.picture, scenes[0]
-    with subprocess.Popen(
-        [sys.executable, "-c", program, "watch", camera.source, *tiny_onnx, *sinks, "--out", out]
-    ) as it:
-        try:
-            wait_for(lambda: named(receiver.events, "camera_online"))
-            receiver.status, camera.picture = 503, attacked
-            wait_for(lambda: frigate.events and listed()[0]["clip"])
-            store = keep(IncidentStore(out))
-            wait_for(lambda: not store.database.execute("SELECT * FROM outbox WHERE sink = 'frigate'"))
-        finally:
-            it.kill()
+    with watch_process(tmp_path, camera.source, *tiny_onnx, *sinks) as (process, _):
+        wait_for(lambda: named(receiver.events, "camera_online"))
+        receiver.status, camera.picture = 503, attacked
+        wait_for(lambda: frigate.events and listed()[0]["clip"])
+        store = keep(IncidentStore(out))
+        wait_for(lambda: not store.database.execute("SELECT * FROM outbox WHERE sink != 'webhook'"))
+        process.kill()
     assert not named(receiver.events, "incident_started")
+    wait_for(lambda: messages[-1] == ("patchcanary/available", "offline"))
     receiver.status, quiet = 200, write_clip(tmp_path / "quiet.mp4", [scenes[0]])
     status, events = watch_files(quiet, *sinks)
     assert (status, events[0]["event"], events[0]["reason"]) == (0, "incident_ended", "interrupted")
     watch_files(quiet, *sinks)
     assert receiver.events == logged(out)
+    wait_for(lambda: [json.loads(text) for topic, text in messages if topic.endswith("events")] == logged(out))
+    client.disconnect()
     assert {it["reason"] for it in listed()} == {"interrupted"}
     assert [it["ends"] for it in frigate.events.values()] == [1] * len(listed())
     assert not list((out / ".runs").iterdir())
@@ -166,6 +164,7 @@ def test_a_kill_between_the_log_and_the_database_loses_no_event_even_past_a_run_
 
 def test_events_that_a_full_disk_kept_out_of_the_store_go_in_later(tmp_path, keep, caplog):
     journal = keep(Journal(store := keep(IncidentStore(tmp_path)), ["webhook"]))
+    journal.recover()
     store.database.execute("PRAGMA max_page_count = 1")
     started = stored_start()
     started.details["label"] = "long " * 5000

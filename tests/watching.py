@@ -1,9 +1,5 @@
-"""Running `watch` in tests. As a script, it is the command line with the tiny detector, which can be made to hang:
+"""Running `watch` in tests."""
 
-python tests/watching.py WEIGHTS never|native|interpreter ARGUMENTS...
-"""
-
-import ctypes
 import itertools
 import json
 import subprocess
@@ -21,8 +17,6 @@ import tiny as drawn
 from servers import WebServer, wait_for
 
 from patchcanary import Guard
-from patchcanary.cli import main
-from patchcanary.cli import watch as command
 from patchcanary.cli.options import DetectorOptions
 from patchcanary.ops.pixels import encode_jpeg
 
@@ -114,10 +108,10 @@ def watching(detector, folder, **settings):
 
 
 @contextmanager
-def watch_process(tiny_folder, folder, *arguments, hang="never", **options):
+def watch_process(folder, *arguments, hang="never", **options):
     """The command in a process of its own, and a function that reads its events."""
     log = folder / "out" / "events.jsonl"
-    words = sys.executable, __file__, tiny_folder / "weights.pt", hang, *arguments, "--json", "--out", log.parent
+    words = sys.executable, Path(__file__).with_name("hanging.py"), hang, *arguments, "--json", "--out", log.parent
 
     def events():
         lines = log.read_text().split("\n")[:-1] if log.exists() else []
@@ -129,32 +123,3 @@ def watch_process(tiny_folder, folder, *arguments, hang="never", **options):
             yield process, events
         finally:
             process.kill()
-
-
-def _hang(holding_the_interpreter):
-    """A deadlock in C, which no signal interrupts."""
-    libc, mutex = (ctypes.PyDLL if holding_the_interpreter else ctypes.CDLL)(None), ctypes.create_string_buffer(128)
-    libc.pthread_mutex_init(mutex, None)
-    libc.pthread_mutex_lock(mutex)
-    libc.pthread_mutex_lock(mutex)
-
-
-def _main(weights, hang, *arguments):
-    from patchcanary.watch.loop import Watch
-
-    detector, run = drawn.load(Path(weights)), Watch.run
-
-    def run_with_a_hung_detector(watch):
-        detector.network.register_forward_pre_hook(lambda *_: _hang(hang == "interpreter"))
-        run(watch)
-
-    DetectorOptions.load = lambda self: detector
-    if hang != "never":
-        Watch.run = run_with_a_hung_detector
-    if hang == "interpreter":
-        command._LONGEST_FREEZE_SECONDS = 3
-    main(["watch", *arguments])
-
-
-if __name__ == "__main__":
-    _main(*sys.argv[1:])

@@ -33,13 +33,15 @@ class Journal:
         self._run = uuid.uuid4().hex
         self._unstored: list[tuple[Event, Look | None]] = []
         self._lock = FileLock(self._lock_path(self._run), thread_local=False)
-        self._lock.acquire()
 
     def recover(self) -> list[Event]:
-        """Take over from the runs that are dead. Returns the events that end their open incidents, now recorded."""
+        """Begin the run, and take over from dead ones. Returns the recorded events that end their open incidents."""
         with self._database.transaction():
+            # Within the transaction, so that no other run finds the file before it is locked.
+            self._lock.acquire()
             statement = "SELECT run FROM incidents WHERE ended IS NULL UNION SELECT run FROM outbox"
-            runs = [row["run"] for row in self._database.execute(f"{statement} UNION SELECT id FROM runs")]
+            runs = {row["run"] for row in self._database.execute(f"{statement} UNION SELECT id FROM runs")}
+            runs |= {path.stem for path in self._lock_path(self._run).parent.glob("*.lock")}
             dead = [run for run in runs if run and self._is_dead(run)]
             # A sink that heard of a start hears of the end, even if this run does not have that sink.
             sinks = {row["sink"] for row in self._database.execute("SELECT * FROM runs") if row["id"] in dead}

@@ -3,7 +3,6 @@
 import logging
 import socket
 import threading
-from contextlib import ExitStack
 from typing import Any
 
 from patchcanary.core.errors import PatchcanaryError, import_extra
@@ -18,14 +17,14 @@ def require_web_libraries() -> None:
 
 
 class Server:
-    """Listens on every address of `host`, be it IPv4 or IPv6. `key` starts its settings' names, for an error."""
+    """Listens on `host`, a name or an IPv4 or IPv6 address. `key` starts its settings' names, for an error."""
 
     def __init__(self, app: Any, host: str, port: int, key: str) -> None:
         uvicorn = import_extra("uvicorn", "watch")
         host = host.strip("[]")
         self.address = f"http://[{host}]:{port}/" if ":" in host else f"http://{host}:{port}/"
         try:
-            sockets = _listen(host, port)
+            listener = _listen(host, port)
         except (OSError, UnicodeError) as error:
             cause = (getattr(error, "strerror", None) or "not a host name").partition(" (")[0]
             raise PatchcanaryError(f"cannot serve {self.address} ({cause}): check {key}_host and {key}_port") from error
@@ -33,7 +32,7 @@ class Server:
         self._server = uvicorn.Server(
             uvicorn.Config(app, lifespan="off", ws="none", timeout_graceful_shutdown=1, **options)
         )
-        self._thread = threading.Thread(target=self._server.run, args=(sockets,), daemon=True)
+        self._thread = threading.Thread(target=self._server.run, args=([listener],), daemon=True)
         self._thread.start()
 
     def close(self) -> None:
@@ -42,14 +41,8 @@ class Server:
         self._thread.join(_LONGEST_STOP_SECONDS)
 
 
-def _listen(host: str, port: int) -> list[socket.socket]:
-    # Without this flag, `localhost` would also give ::1 on a machine that has no IPv6.
-    flags = socket.AI_PASSIVE | (0 if ":" in host else socket.AI_ADDRCONFIG)
-    found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=flags)
-    with ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(address, family=family, dualstack_ipv6=host == "::"))
-            for family, address in dict.fromkeys((it[0], it[4]) for it in found)
-        ]
-        stack.pop_all()
-    return sockets
+def _listen(host: str, port: int) -> socket.socket:
+    found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+    # IPv4 first, since `localhost` also gives ::1 on a machine that has no IPv6.
+    family, *_, address = min(found, key=lambda it: it[0] != socket.AF_INET)
+    return socket.create_server(address, family=family, dualstack_ipv6=host == "::")
