@@ -78,6 +78,7 @@ def test_an_operator_signs_in_sees_the_evidence_and_dismisses_an_incident(tiny, 
         page.get_by_text("Cameras and incidents").click()
         page.get_by_role("button", name="Dismiss").click()
         expect(page.locator(".summary")).to_contain_text("was dismissed as a false alarm")
+        page.locator("video").scroll_into_view_if_needed()
         wait_for(lambda: page.locator("video").evaluate("it => it.videoWidth && it.currentTime"))
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
         screenshot(page, "incident-phone")

@@ -181,6 +181,7 @@ def test_a_dismissal_acts_at_once_is_undone_and_silences_no_other_look(tiny, cam
         first = events.wait("a", "incident_started")["incident"]
         assert run("incidents", "dismiss", first, *review)[0] == 0
         assert events.wait("a", "incident_ended")["reason"] == "dismissed"
+        assert events.wait("a", "alarm_suppressed")["dismissal"] == first
         wait_for(lambda: watch.cameras[0].latest.status == "clean")
         assert (watch.cameras[0].incidents, len(events.of("a", "incident_started"))) == ([], 1)
 

@@ -200,7 +200,9 @@ class Camera:
     def _start_or_continue(self, track: Track) -> list[Event]:
         """A wearer whose track broke goes on in an incident that is within reach and has found nobody since."""
         assert self.scene is not None
-        for other in self.incidents:
+        # A dismissed thing must not take over a real incident, which would then end as dismissed.
+        track.case.dismissal = self.baseline.dismissal_of(self.scene.source, self.box_of(track))
+        for other in () if track.case.dismissal else self.incidents:
             if other.case.hidden is None or other.hidden_box is None:
                 continue
             distance = np.linalg.norm(geometry.centres(other.hidden_box) - geometry.centres(track.box))
@@ -212,11 +214,12 @@ class Camera:
         return [self._start(track)]
 
     def _start(self, track: Track) -> Event:
-        assert self.scene is not None
         track.case.incident = uuid.uuid4().hex[:12]
-        track.case.dismissal = self.baseline.dismissal_of(self.scene.source, self.box_of(track))
         if not track.case.dismissal:
             return self._incident_event("incident_started", track, evidence=None)
+        return self._suppression(track)
+
+    def _suppression(self, track: Track) -> Event:
         event = self._incident_event("alarm_suppressed", track, dismissal=track.case.dismissal)
         del event.details["incident"]
         return event
@@ -232,7 +235,9 @@ class Camera:
                 dismissal or case.incident in (it.incident for it in self.baseline.dismissals)
             ):
                 events.append(self._end(track, "dismissed"))
-                track.case = replace(case, dismissal=dismissal) if dismissal else Case()
+                if dismissal:
+                    track.case = replace(case, dismissal=dismissal)
+                    events.append(self._suppression(track))
         return events
 
     def _end(self, track: Track, reason: str) -> Event:
