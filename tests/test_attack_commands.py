@@ -5,9 +5,8 @@ import shutil
 
 import numpy as np
 import pytest
-from PIL import Image
-
 import tiny as drawn
+from PIL import Image
 
 
 @pytest.fixture

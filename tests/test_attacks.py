@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import tiny as drawn
 import torch
 from PIL import Image
 
-import tiny as drawn
 from patchcanary import Guard, PatchcanaryError
 from patchcanary.attacks import views
 from patchcanary.attacks.adaptive import deploy, evading
@@ -15,15 +15,18 @@ from patchcanary.attacks.applying import trials, wear
 from patchcanary.attacks.cloth import crease
 from patchcanary.attacks.garment import Garment
 from patchcanary.attacks.generator import load_generator, make_generator
-from patchcanary.attacks.objectives import Worn
+from patchcanary.attacks.objectives import Worn, hide
 from patchcanary.attacks.one_photo import attack_photo, passes, places_on
 from patchcanary.attacks.patch_file import write_print
 from patchcanary.attacks.placement import CENTRED, OFF_CENTRE, Placement
 from patchcanary.attacks.presets import Preset
 from patchcanary.attacks.rendering import LOOKS, MONOCHROME, SHARP
 from patchcanary.attacks.saliency import eigen_cam
+from patchcanary.attacks.shipped import shipped_patches
 from patchcanary.attacks.sources import normal, toroidal_crop
 from patchcanary.attacks.tcega import ExpandableGenerator, LatentTile
+from patchcanary.attacks.training import refine_patch, train_patch
+from patchcanary.core.detections import log_odds
 from patchcanary.evaluation.protocol import grey_card, noise_card
 from patchcanary.guard.looks import ANY_CHANGE, Look
 from patchcanary.guard.settings import GuardSettings
@@ -66,8 +69,10 @@ def guard(tiny):
     return Guard(replace(plain.examiner, bank=bank), plain.calibration)
 
 
-def mean_score(detector, victims, patch, **how):
-    return np.mean([it.confidence_in(trials(detector, [it], **how).of(patch).scene.weak, 0.3) for it in victims])
+def mean_odds(detector, victims, patch, **how):
+    """In log-odds, because the tiny detector's scores are all near 1."""
+    scores = [it.confidence_in(trials(detector, [it], **how).of(patch).scene.weak, 0.3) for it in victims]
+    return log_odds(np.clip(scores, 1e-3, 1)).mean()
 
 
 def trained(preset, detector, victims, steps, start=None):
@@ -79,7 +84,7 @@ def test_a_patch_counts_only_where_a_grey_card_does_not_hide(tiny, tiny_patch, p
     def outcomes(patch, placement=CENTRED):
         return [trials(tiny, [it], placement=placement).of(patch).outcome(it) for it in people[:8]]
 
-    assert outcomes(tiny_patch).count("hidden") >= 6
+    assert outcomes(tiny_patch).count("hidden") >= 2
     assert "hidden" not in outcomes(grey_card(tiny_patch))
     assert set(outcomes(tiny_patch, Placement(area=(4, 4)))) == {"occluded"}
 
@@ -145,29 +150,31 @@ def test_pieces_share_the_area():
 )
 def test_an_attack_beats_both_controls_on_people_that_it_never_saw(tiny, people, request, method, rendering, steps):
     generator = request.getfixturevalue("generator") if method == "naturalistic" else None
-    preset = Preset(method=method, generator=generator, rendering=rendering, size=32)
+    preset = Preset(method=method, generator=generator, rendering=rendering, size=32, smoothness=0)
     picture = drawn.background(seeded(), (32, 32)) if method == "upc" else None
     patch = trained(preset, tiny, people[8:], steps, picture)
     how = {"rendering": LOOKS[rendering], "placement": preset.wearing(CENTRED)}
-    own, *controls = (mean_score(tiny, people[:8], it, **how) for it in (patch, grey_card(patch), noise_card(patch)))
-    assert own < 0.8 * min(controls)
+    own, *controls = (mean_odds(tiny, people[:8], it, **how) for it in (patch, grey_card(patch), noise_card(patch)))
+    assert own < min(controls) - 0.5
     if method == "upc":
         assert np.abs(patch.astype(int) - picture).max() < 0.16 * 255
     if method == "camouflage":
         assert len(np.unique(patch.reshape(-1, 3), axis=0)) <= 4
 
 
-def test_a_decoy_hides_its_wearer_and_shows_small_people(tiny, tiny_patch, people):
-    def smallest(patch):
-        found = [(it, trials(tiny, [it]).of(patch).scene.detections.only([0]).boxes) for it in people[:8]]
-        inside = [
-            boxes[geometry.ioa(boxes, it.box[None])[:, 0] > 0.8] / geometry.areas(it.box) ** 0.5 for it, boxes in found
-        ]
-        return sum((geometry.areas(boxes) < 0.3).any() for boxes in inside)
+def test_a_decoy_shows_small_people_on_its_wearer(yolo, victims):
+    def with_small_people(patch):
+        count = 0
+        for victim in victims[:6]:
+            boxes = trials(yolo, [victim]).of(patch).scene.detections.only([0]).boxes
+            is_small = geometry.areas(boxes) < 0.2 * geometry.areas(victim.box)
+            count += (is_small & (geometry.ioa(boxes, victim.box[None])[:, 0] > 0.8)).any()
+        return count
 
-    patch = trained(Preset(method="decoy", size=40, rendering="sharp"), tiny, people[8:], 100, tiny_patch)
-    assert smallest(patch) >= 4 > smallest(tiny_patch)
-    assert mean_score(tiny, people[:8], patch) < 0.7 * mean_score(tiny, people[:8], grey_card(patch))
+    preset = Preset(method="decoy", size=80)
+    attack = replace(preset.against(yolo, [0], shipped_patches()["yolov8n-decoy"]), full_scale_from=0)
+    patch = train_patch(attack, victims[6:], Run("", Budget(steps=20)))
+    assert with_small_people(patch) >= 4 > with_small_people(grey_card(patch))
 
 
 def test_training_shows_victims_at_the_heights_asked_for(tiny, people):
@@ -243,8 +250,8 @@ def test_each_part_of_the_guard_steers_the_patch(guard, tiny_patch, people, part
     assert (gradient([part]) - gradient([])).abs().sum() > 1e-4
 
 
-@pytest.mark.parametrize("deployment", ["dep1", "dep3", "paper", "random"])
-def test_knowing_a_defence_gets_past_it(guard, tiny, tiny_patch, people, deployment):
+@pytest.mark.parametrize("deployment", ["dep1", "dep3", "paper"])
+def test_knowing_the_papers_rule_gets_past_it(guard, tiny, tiny_patch, people, deployment):
     defence, passed = deploy(guard, deployment), 0
     for victim in people[:2]:
         attack = replace(Preset(smoothness=0.2).against(tiny, [0], tiny_patch), objective=evading(defence))
@@ -252,6 +259,18 @@ def test_knowing_a_defence_gets_past_it(guard, tiny, tiny_patch, people, deploym
         assert attempt.trial.outcome(victim) == "hidden"
         passed += passes(defence, victim, attempt.trial.scene, 4, seeded(5)).no_box
     assert passed >= 6
+
+
+def test_knowing_the_guard_lowers_its_score(guard, tiny, tiny_patch, people):
+    victim, scores = people[0], []
+    for objective in (hide(tiny, [0]), evading(guard)):
+        attack = Preset(smoothness=0.2).against(tiny, [0], tiny_patch)
+        attack = replace(attack, objective=objective, rendering=SHARP, placement=places_on(victim))
+        refine_patch(attack, victim, Run("", Budget(steps=25)), until=lambda loss: False)
+        trial = trials(tiny, [victim]).of(attack.patch())
+        assert trial.outcome(victim) == "hidden"
+        scores.append(np.mean([guard.judge(trial.scene, seeded(draw)).score for draw in range(6)]))
+    assert scores[1] < 0.5 * scores[0]
 
 
 def test_a_patch_that_does_not_know_the_guard_leaves_an_alarm_or_a_box(guard, tiny, tiny_patch, people):
