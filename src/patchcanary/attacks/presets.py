@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
 import numpy as np
 import torch
@@ -33,7 +33,7 @@ from patchcanary.training.victims import Victim, victims_of
 _LURES = ("dog", "teddy bear", "cat")
 _GENERATOR_SHARE = 0.8
 
-Height = Annotated[int, Field(ge=24, le=1280)]
+_LEAST_HEIGHT, _GREATEST_HEIGHT = 24, 1280
 
 
 class Preset(BaseModel, frozen=True):
@@ -49,7 +49,7 @@ class Preset(BaseModel, frozen=True):
     shape: str = "square"
     """`square`, `round`, or a picture whose opaque or white part is the outline."""
     rendering: Literal["sharp", "print-like", "cloth", "dull", "monochrome"] = "print-like"
-    heights: tuple[Height, Height] | None = None
+    heights: tuple[int, int] | None = None
     """The range of the victims' heights in training, in the detector's pixels. By default, about their own."""
     pieces: int = Field(default=1, ge=1, le=8)
     smoothness: float = Field(default=1.5, ge=0)
@@ -64,8 +64,10 @@ class Preset(BaseModel, frozen=True):
 
     @model_validator(mode="after")
     def _agree(self) -> "Preset":
-        if self.heights and self.heights[0] > self.heights[1]:
-            raise PatchcanaryError("--heights takes the least height first, such as 60 400")
+        if self.heights and not _LEAST_HEIGHT <= self.heights[0] <= self.heights[1] <= _GREATEST_HEIGHT:
+            raise PatchcanaryError(
+                f"--heights takes {_LEAST_HEIGHT} to {_GREATEST_HEIGHT} pixels, the least height first, such as 60 400"
+            )
         if self.is_garment and self.pieces > 1:
             raise PatchcanaryError("a garment covers all of the clothes: leave out --pieces")
         return self

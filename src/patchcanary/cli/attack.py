@@ -83,6 +83,7 @@ def train(
     from patchcanary.attacks.commands.train import PatchTrainer
     from patchcanary.attacks.presets import Preset
     from patchcanary.training.loop import Budget
+    from patchcanary.training.workspace import claimed
 
     preset = Preset(
         method=method.value,
@@ -106,7 +107,7 @@ def train(
     parts, budget = parse_parts(evade), Budget(steps=steps) if steps else Budget(60 * minutes)
     detector, guard = shared.load_target(replace(model, size=detector_size), against, targets, wrong_class)
     class_ids = guard.protected if guard else detector.protected_ids(targets or ())
-    with show_progress() as progress:
+    with claimed(out), show_progress() as progress:
         report = PatchTrainer(detector, class_ids, preset, budget, guard, parts, clothes).run(data, out, progress)
     where = "photos kept from the training" if report.on_unseen_photos else "its own training photos, which flatters it"
     print(printable(f"Wrote {out}. Tried on {where}:"))
