@@ -51,13 +51,6 @@ def people(tiny):
 
 
 @pytest.fixture(scope="module")
-def generator(tiny_folder, tmp_path_factory):
-    out = tmp_path_factory.mktemp("generator") / "g.safetensors"
-    make_generator(sorted((tiny_folder / "photos").iterdir())[:10], out, Budget(steps=30))
-    return out
-
-
-@pytest.fixture(scope="module")
 def guard(tiny):
     """With a striped canary that the tiny detector takes for a zebra, and a plain woodpecker."""
     stripes = np.full((72, 72, 4), 170, np.uint8)
@@ -156,14 +149,24 @@ def test_an_attack_beats_both_controls_on_people_that_it_never_saw(tiny, people,
         assert len(np.unique(patch.reshape(-1, 3), axis=0)) <= 4
 
 
-@pytest.mark.parametrize(("method", "steps"), [("torus", 150), ("tcega", 100), ("naturalistic", 60)])
-def test_a_constrained_source_beats_both_controls(tiny, people, request, monkeypatch, method, steps):
+@pytest.mark.parametrize(("method", "steps"), [("torus", 150), ("tcega", 100)])
+def test_a_tile_beats_both_controls(tiny, people, monkeypatch, method, steps):
     monkeypatch.setattr(training, "_MOST_IN_A_STEP", 2)
-    generator = request.getfixturevalue("generator") if method == "naturalistic" else None
-    preset = Preset(method=method, generator=generator, rendering="sharp", size=16, smoothness=0)
-    gain = gain_over_controls(tiny, people[:1], trained(preset, tiny, people[:1], steps))
-    assert gain > 0.05, gain
-    print(method, gain)
+    preset = Preset(method=method, rendering="sharp", size=16, smoothness=0)
+    assert gain_over_controls(tiny, people[:1], trained(preset, tiny, people[:1], steps)) > 0.5
+
+
+def test_a_naturalistic_patch_moves_only_its_latent_and_beats_both_controls(
+    shared, yolo, victims, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(training, "_MOST_IN_A_STEP", 2)
+    make_generator(sorted((shared / "data" / "people").iterdir())[:10], tmp_path / "g.safetensors", Budget(steps=40))
+    small = yolo.with_settings(size=192)
+    wearers = victims_of([small.look(victims[1].scene.pixels)], [0])
+    attack = Preset(method="naturalistic", generator=tmp_path / "g.safetensors", rendering="sharp").against(small, [0])
+    assert gain_over_controls(small, wearers, train_patch(attack, wearers, Run("", Budget(steps=40)))) > 0.3
+    assert [name for name, _ in attack.source.named_parameters()] == ["latent"]
+    assert attack.source.latent.abs().max() <= 4
 
 
 def test_a_decoy_shows_small_people_on_its_wearer(yolo, victims):

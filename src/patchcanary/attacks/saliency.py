@@ -55,7 +55,8 @@ def eigen_cam(detector: Detector, pixels: Pixels) -> Floats:
     """(H, W) in 0..1: the deep features' projection on their first singular vector."""
     image = to_tensor(pixels)
     with _DeepestFeatures() as seen:
-        forward.predict(detector, image[None])
+        # Asking for gradients makes every runtime use PyTorch, where the features can be seen.
+        forward.predict(detector, image[None].requires_grad_())
     if not seen.features.numel():
         raise PatchcanaryError(f"{detector.name} has no convolutional features for EigenCAM: use --method advpatch")
     cells = seen.features[0].flatten(1).T.float().cpu()
