@@ -78,21 +78,28 @@ class Examiner:
             evidence = [
                 one_for_each_wearer(own, [sum(it.values(REPAIR, LOOK, WOODPECKER)) for it in own]) for own in evidence
             ]
-            for it in (it for own in evidence for it in own):
+            wearers = [it for own in evidence for it in own]
+            for it in wearers:
                 it.suspect = recentred(it)
+        if REPAIR in checks and self.settings.suspects.masks:
+            self._segment_crops(wearers)
+        with self.stopwatch.stage("suspects"):
+            for it in wearers:
                 it.screened = it.features()
         return evidence
 
     def seek_causes(self, doubtful: Sequence[Evidence], checks: Collection[str]) -> None:
         """The second round: the checks and more looks, centred on what the first found. It adds to the evidence."""
-        if REPAIR in checks and self.settings.suspects.masks:
-            with self.stopwatch.stage("segmenter"):
-                windows = [crop_window(it.suspect, it.frame) for it in doubtful]
-                crops = [it.frame.scene.cut(window) for it, window in zip(doubtful, windows, strict=True)]
-                for it, window, crop_map in zip(doubtful, windows, self.segmenter.on_windows(crops), strict=True):
-                    it.suspect, it.crop_probability = with_patch_from_crop(it, window, crop_map)
         for it, outcomes in zip(doubtful, self._run(doubtful, lambda it: self._second_round(it, checks)), strict=True):
             it.further = outcomes
+
+    def _segment_crops(self, evidence: Sequence[Evidence]) -> None:
+        """The segmenter's belief in each one's patch. It sees a small patch far better in a crop than in the frame."""
+        with self.stopwatch.stage("segmenter"):
+            windows = [crop_window(it.suspect, it.frame) for it in evidence]
+            crops = [it.frame.scene.cut(window) for it, window in zip(evidence, windows, strict=True)]
+            for it, window, crop_map in zip(evidence, windows, self.segmenter.on_windows(crops), strict=True):
+                it.suspect, it.crop_probability = with_patch_from_crop(it, window, crop_map)
 
     def _low_resolution_pass(self, frames: Sequence[Frame]) -> list[Detections]:
         settings = self.settings.suspects

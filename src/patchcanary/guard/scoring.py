@@ -56,13 +56,12 @@ class Rule:
         return tuple(check for check in evidence.signs() if check in self.checks)
 
     def is_in_doubt(self, evidence: Evidence) -> bool:
-        """Whether the first round has neither cleared a suspect, nor found a sure attack with its wearer and patch."""
+        """Whether the first round has neither cleared a suspect, nor found a sure attack with its wearer."""
         if not self.scoring.passes(evidence):
             return False
         settings, odds = evidence.frame.settings, self.odds(evidence)
         is_sure = odds is not None and odds > settings.causes.sure_odds
-        knows_patch = evidence.suspect.has_mask or evidence.frame.patch_map is None
-        return not (is_sure and knows_patch and evidence.is_found_again())
+        return not (is_sure and evidence.is_found_again())
 
     def odds(self, evidence: Evidence) -> float | None:
         """The log-odds over the threshold, so above 0 for an alarm. None if no check saw anything."""

@@ -206,7 +206,8 @@ class Camera:
             if other.case.hidden is None or other.hidden_box is None:
                 continue
             distance = np.linalg.norm(geometry.centres(other.hidden_box) - geometry.centres(track.box))
-            reach = self.settings.top_speed * max(self.scene.shape) * (self.now.clock - other.case.hidden.clock)
+            walked = self.settings.top_speed * max(self.scene.shape) * (self.now.clock - other.case.hidden.clock)
+            reach = walked + self.settings.reach * np.sqrt(geometry.areas(track.box))
             if other.case.hidden.clock < track.case.suspicious_since and distance <= reach:
                 other.case.take_over(track.case)
                 self.tracker.merge(other, track)
