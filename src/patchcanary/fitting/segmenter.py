@@ -27,6 +27,8 @@ from patchcanary.training.workspace import Workspace, claimed
 
 _SELF_ATTACK_STEP = 0.02
 _ADVERSARIAL_PATCH_WEIGHT, _OVERLAP_WEIGHT, _BORDER_WEIGHT = 0.04, 0.15, 3
+_PRIOR_SHIFT = 1.0
+"""Patches are far commoner in training than in use. Adding log-odds in training alone keeps that out of the weights."""
 _MOST_PHOTOS = 2000
 
 
@@ -66,7 +68,7 @@ def train_segmenter(
             worn, worn_masks = map(torch.stack, zip(*(batches.draw(rng, it) for it in adversaries()), strict=True))
             images, masks = torch.cat([images, worn]), torch.cat([masks, worn_masks])
         with in_bfloat16(device, wanted=True):
-            logits = network.train(not settings.freeze_statistics)(images)
+            logits = network.train(not settings.freeze_statistics)(images) + _PRIOR_SHIFT
         loss = mask_loss(logits[: settings.batch], masks[: settings.batch])
         if adversaries:
             loss = loss + _ADVERSARIAL_PATCH_WEIGHT * miss_loss(logits[settings.batch :], masks[settings.batch :])
