@@ -38,7 +38,7 @@ MARGIN = 0.4
 _BOX_ERROR = 0.06
 """How far a suspect's box lies from the victim's, as a share of its size."""
 _LOW_RESOLUTION_DRAWS = 2
-_SUSPECT_WEIGHT, _CANARY_WEIGHT, _SCORING_WEIGHT, _SIGHTING_WEIGHT = 0.5, 0.15, 0.15, 0.05
+_SUSPECT_WEIGHT, _CROP_WEIGHT, _CANARY_WEIGHT, _SCORING_WEIGHT, _SIGHTING_WEIGHT = 0.5, 0.5, 0.15, 0.15, 0.05
 _NUDGE = 0.02
 
 Planned = list[tuple[str, View]]
@@ -102,7 +102,7 @@ class GuardEvasion:
         if SEGMENTER in self.parts:
             window = crop_window(evidence.suspect, frame)
             logits = self.segmenter(cut(window, image)[None])
-            loss = loss + 0.5 * exposure(logits, cut(window, worn.masks[index][None], beyond=0)).mean()
+            loss = _CROP_WEIGHT * exposure(logits, cut(window, worn.masks[index][None], beyond=0)).mean()
         first, further = self._rounds(image, evidence.suspect, frame)
         if planned := first + further:
             kinds = [kind for kind, _ in planned]
@@ -164,7 +164,8 @@ class GuardEvasion:
         def odds_with(nudged: int | None) -> float:
             each = [replace(it, value=it.value + _NUDGE * (index == nudged)) for index, it in enumerate(outcomes)]
             features = replace(evidence, first=each[:first_round], further=each[first_round:]).features()
-            return max(branch(features) for branch in self.guard.rule.scoring.branches.values())
+            # A soft maximum, because the attacker must get under every branch.
+            return np.logaddexp.reduce([branch(features) for branch in self.guard.rule.scoring.branches.values()])
 
         unchanged = odds_with(None)
         return [(odds_with(index) - unchanged) / _NUDGE for index in range(len(outcomes))]
