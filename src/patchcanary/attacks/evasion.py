@@ -4,6 +4,7 @@ There are two ways to pass, and it trains for both: to leave no suspect at all, 
 miss in every experiment.
 """
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -28,7 +29,7 @@ from patchcanary.guard.wearers import crop_window
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.sampling import pick
 from patchcanary.training.segmenter import SegmenterNetwork, exposure
-from patchcanary.training.tensors import cut, resize, to_pixels
+from patchcanary.training.tensors import cut, in_bfloat16, resize, to_pixels
 
 CANDIDATES, SEGMENTER, LOOKS = "candidates", "segmenter", "looks"
 PARTS = (CANARY, WOODPECKER, CANDIDATES, SEGMENTER, LOOKS)
@@ -38,8 +39,11 @@ MARGIN = 0.4
 _BOX_ERROR = 0.06
 """How far a suspect's box lies from the victim's, as a share of its size."""
 _LOW_RESOLUTION_DRAWS = 2
-_SUSPECT_WEIGHT, _CROP_WEIGHT, _CANARY_WEIGHT, _SCORING_WEIGHT, _SIGHTING_WEIGHT = 0.5, 0.5, 0.15, 0.15, 0.05
+_SUSPECT_WEIGHT, _CROP_WEIGHT, _CANARY_WEIGHT, _SCORING_WEIGHT, _SIGHTING_WEIGHT = 0.5, 0.5, 0.25, 0.25, 0.05
 _NUDGE = 0.02
+"""The step of the finite differences."""
+_HIDDEN_SHARE, _BALANCING_RATE, _WEIGHTS = 0.7, 0.03, (0.1, 4.0)
+"""The weight of evading moves, within these limits, so that about this share of the victims stays hidden."""
 
 Planned = list[tuple[str, View]]
 """Views, each with the kind of its experiment."""
@@ -53,22 +57,32 @@ class GuardEvasion:
         needs = {CANARY: CANARY, WOODPECKER: WOODPECKER, SEGMENTER: REPAIR}
         self.parts = {part for part in parts if part not in needs or needs[part] in guard.checks}
         self.segmenter = SegmenterNetwork.from_weights(guard.examiner.segmenter.weights).requires_grad_(False)
+        self.weight = 1.0
 
     def __call__(self, worn: Worn) -> Tensor:
         detector = self.guard.detector
         odds = best_odds(predict(detector, worn.images), worn.victims, self.guard.protected)
-        loss = excess(odds, MARGIN * detector.confidence).mean()
+        self._rebalance(hidden_share=(odds.sigmoid() < detector.confidence).float().mean().item())
+        return excess(odds, MARGIN * detector.confidence).mean() + self.weight * self._evasion(worn, odds)
+
+    def _rebalance(self, hidden_share: float) -> None:
+        """Evading gets as much weight as hiding can spare: a patch that hides nobody passes any guard."""
+        weight = self.weight * math.exp(_BALANCING_RATE * (hidden_share - _HIDDEN_SHARE))
+        self.weight = float(np.clip(weight, *_WEIGHTS))
+
+    def _evasion(self, worn: Worn, odds: Tensor) -> Tensor:
+        """The loss from the guard, for victims with these (B,) log-odds in the detector's own pass."""
+        loss = self._masks(worn) if SEGMENTER in self.parts else torch.zeros(())
         is_suspect = torch.full((len(odds),), CANDIDATES not in self.parts)
         if CANDIDATES in self.parts:
             for source_odds, threshold in self._box_sources(worn, odds):
                 loss = loss + _SUSPECT_WEIGHT * excess(source_odds, MARGIN * threshold).mean()
                 is_suspect |= (source_odds.sigmoid() > threshold).any(0)
-        if SEGMENTER in self.parts:
-            loss = loss + self._masks(worn)
-        # The experiments cost several times the rest, so one victim stands for all who are still suspects.
-        if is_suspect.any():
-            loss = loss + is_suspect.float().mean() * self._examination(worn, int(is_suspect.int().argmax()))
-        return loss
+        if not is_suspect.any():
+            return loss
+        # The experiments cost several times the rest, so the best hidden of the suspects stands for them all.
+        chosen = int(odds.where(is_suspect, torch.inf).argmin())
+        return loss + is_suspect.float().mean() * self._examination(worn, chosen)
 
     def _box_sources(self, worn: Worn, odds: Tensor) -> list[tuple[Tensor, float]]:
         """For weak boxes and for the low-resolution pass: (draws, B) log-odds, and the score that makes a suspect."""
@@ -88,8 +102,12 @@ class GuardEvasion:
         """How plainly the segmenter sees the patches, at the scale that it sees a whole frame at."""
         zoom = self.segmenter.size / self.guard.detector.size
         height, width = (round(zoom * length) for length in worn.shape)
-        logits = self.segmenter(torch.stack([resize(image, height, width) for image in worn.images]))
-        return exposure(logits, worn.masks).mean()
+        return self._exposure(torch.stack([resize(image, height, width) for image in worn.images]), worn.masks)
+
+    def _exposure(self, images: Tensor, masks: Tensor) -> Tensor:
+        with in_bfloat16("cpu", wanted=True):
+            logits = self.segmenter(images)
+        return exposure(logits, masks).mean()
 
     def _examination(self, worn: Worn, index: int) -> Tensor:
         """The loss from both rounds of experiments on one victim."""
@@ -101,8 +119,8 @@ class GuardEvasion:
         loss = torch.zeros(())
         if SEGMENTER in self.parts:
             window = crop_window(evidence.suspect, frame)
-            logits = self.segmenter(cut(window, image)[None])
-            loss = _CROP_WEIGHT * exposure(logits, cut(window, worn.masks[index][None], beyond=0)).mean()
+            mask = cut(window, worn.masks[index][None], beyond=0)
+            loss = _CROP_WEIGHT * self._exposure(cut(window, image)[None], mask)
         first, further = self._rounds(image, evidence.suspect, frame)
         if planned := first + further:
             kinds = [kind for kind, _ in planned]
