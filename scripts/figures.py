@@ -59,7 +59,6 @@ def worn(*patches: Run) -> str:
 
 
 TRAINING = "{train} {data}/voc {data}/people"
-FASHION = "{data}/fashion/images/dev"
 ADVPATCH = patch("advpatch", "--minutes 7 --seed 201", TRAINING)
 GENERATOR = Run("generator.safetensors", "attack train-generator {train} --minutes 1.5")
 FAMILIES = [
@@ -68,12 +67,12 @@ FAMILIES = [
     patch("tcega", "--method tcega --minutes 3.5 --seed 204"),
     patch("upc", "--method upc --as dog --minutes 2.5 --seed 205"),
 ]
-PRINT = patch("print", "--rendering dull --minutes 3")
-GARMENT = patch("garment", "--method garment --clothes {data}/fashion/masks/dev --minutes 3", FASHION)
-CAMOUFLAGE = patch("camouflage", "--method camouflage --clothes {data}/fashion/masks/dev --minutes 3", FASHION)
-MONOCHROME = patch("monochrome", "--rendering monochrome --minutes 3")
-FAR = patch("far", "--heights 50 120 --minutes 3")
-DECOY = patch("decoy", "--method decoy --minutes 3")
+# scripts/make_patches.py remakes the patches for the field conditions, which ship.
+PRINT, GARMENT, CAMOUFLAGE, MONOCHROME, FAR, DECOY = (
+    f"--patch {{shipped}}/yolov8n-{name}.png"
+    for name in ("print", "garment", "camouflage", "monochrome", "far", "decoy")
+)
+CROSS_ARCHITECTURE, TCEGA = (f"--patch {{published}}/{name}.png" for name in ("crossarch_yolov8n", "tcega_yolov2"))
 AWARE = [
     patch(f"aware-{start}", f"--against starter --picture {{shipped}}/yolov8n-{start}.png --minutes 30 --seed 306")
     for start in ("dog", "lure", "naturalistic")
@@ -96,33 +95,35 @@ SECTIONS: dict[str, list[Run]] = {
         for name, folder in (("coco", "{val}"), ("fashion", "{data}/fashion/images/test"), ("cctv", "{data}/cctv/test"))
     ],
     "conditions": [
-        *(GARMENT, CAMOUFLAGE, MONOCHROME, FAR, DECOY),
         bench(
             "garment",
-            f"{worn(GARMENT, CAMOUFLAGE)} --condition garment --no-centred {GUARD} --max-photos 100",
+            f"{GARMENT} {CAMOUFLAGE} {TCEGA} --condition garment --no-centred {GUARD} --max-photos 100",
             plan="printed",
             test="{data}/fashion/images/test",
         ),
         *(
-            bench(name, f"{worn(it)} --condition {name} --no-centred {GUARD}", plan="printed")
-            for name, it in (("monochrome", MONOCHROME), ("far", FAR), ("decoy", DECOY))
+            bench(name, f"{patches} --condition {name} --no-centred {GUARD}", plan="printed")
+            for name, patches in (
+                ("monochrome", f"{MONOCHROME} {CROSS_ARCHITECTURE}"),
+                ("far", f"{FAR} {CROSS_ARCHITECTURE}"),
+                ("decoy", DECOY),
+            )
         ),
         bench("crowd", f"{PUBLISHED} {each('condition', 'crowd', 'two-wearers')} --no-centred {GUARD}"),
         bench("shifted", f"{PUBLISHED} --condition off-centre {CONFIDENCES} --no-centred {GUARD} --max-photos 72"),
     ],
-    "probes": [PRINT, bench("probes", f"{PUBLISHED} {worn(PRINT)} --defence {PROBES};every=2")],
+    "probes": [bench("probes", f"{PUBLISHED} {PRINT} --defence {PROBES};every=2")],
     "rivals": [bench("rivals", f"{PUBLISHED} {sampled(3, 'guard', 'sac', 'lgs', 'jpeg')}")],
     "no-guard-file": [bench("yolox", f"{PUBLISHED} {GUARD} --max-photos 72", detector="{models}/yolox_nano.onnx")],
     "default-detector": [bench("detr", f"{PUBLISHED} {GUARD} --max-photos 60", detector="facebook/detr-resnet-50")],
     "side-tables": [bench("side-tables", f"{PUBLISHED} {GUARD}", plan="")],
     "families": [ADVPATCH, GENERATOR, *FAMILIES, bench("families", f"{worn(ADVPATCH, *FAMILIES)} {GUARD}")],
     "camera": [
-        *(PRINT, GARMENT, MONOCHROME, FAR),
-        camera("walkers-near", f"{WALKERS} {worn(PRINT)} {PUBLISHED} {each('condition', 'near', 'crowd')}"),
-        camera("walkers-night", f"{WALKERS} {worn(MONOCHROME)} --condition night"),
-        camera("walkers-garment", f"{WALKERS} {worn(GARMENT)} --condition garment"),
-        camera("walkers-far", f"{WALKERS} {worn(FAR)} --condition far"),
-        camera("walkers-tracked", f"{each('test', *VIDEOS)} {worn(PRINT)} {PUBLISHED} --condition near"),
+        camera("walkers-near", f"{WALKERS} {PRINT} {PUBLISHED} {each('condition', 'near', 'crowd')}"),
+        camera("walkers-night", f"{WALKERS} {MONOCHROME} --condition night"),
+        camera("walkers-garment", f"{WALKERS} {GARMENT} --condition garment"),
+        camera("walkers-far", f"{WALKERS} {FAR} --condition far"),
+        camera("walkers-tracked", f"{each('test', *VIDEOS)} {PRINT} {PUBLISHED} --condition near"),
         camera("false-incidents", each("clean", *VIDEOS, "{data}/cctv/test")),
     ],
     "speed": [
