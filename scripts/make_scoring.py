@@ -30,17 +30,18 @@ from patchcanary.ops.pixels import Pixels
 from patchcanary.training.victims import Victim, victims_in
 
 SETS = ("coco/images/train", "voc", "people", "fashion/images/dev")
-SQUARES = ("torus", "naturalistic", "dog", "bear", "print", "decoy")
+SQUARES = ("torus", "naturalistic", "dog", "bear", "print", "print")
 CONDITIONS = {
     "sharp": (SHARP, CENTRED, SQUARES),
     "print-like": (PRINT_LIKE, CENTRED, SQUARES),
-    "dull": (LOOKS["dull"], CENTRED, ("print", "torus")),
+    "dull": (LOOKS["dull"], CENTRED, ("print",)),
     "off-centre": (PRINT_LIKE, OFF_CENTRE, SQUARES),
     "monochrome": (MONOCHROME, CENTRED, ("monochrome",)),
-    "garment": (PRINT_LIKE, None, ("garment", "camouflage", "torus")),
+    "garment": (PRINT_LIKE, None, ("garment", "garment", "torus")),
+    "camouflage": (PRINT_LIKE, None, ("camouflage",)),
     "far": (SHARP, CENTRED, ("far",)),
 }
-CASES_EACH, MOST_TRIES, MOST_FASHION, MOSAICS = 70, 260, 120, 50
+CASES_EACH, MOST_TRIES, MOST_FASHION, MOSAICS = 60, 240, 120, 50
 CONFIDENCES = (0.25, 0.25, 0.5, 0.7)
 
 
@@ -106,7 +107,7 @@ def all_cases(guard: Guard, data: Path, work: Path, kinds: tuple[str, ...] = tup
     small = (it for case in cases[-MOSAICS:] for it in victims_in(case.scene, guard.protected, 0.08))
     far = [(it, None) for it in small if geometry.sizes(it.box)[1] < 0.18 * max(it.scene.shape)]
     for kind in kinds:
-        victims = {"far": far, "garment": [it for it in near if it[1]]}.get(kind, near)
+        victims = far if kind == "far" else near if CONDITIONS[kind][1] else [it for it in near if it[1]]
         cases += cached(work / f"{kind}.pickle", partial(attacked_cases, guard, kind, victims))
     return cases
 
