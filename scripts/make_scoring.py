@@ -39,6 +39,7 @@ CONDITIONS = {
     "monochrome": (MONOCHROME, CENTRED, ("monochrome",)),
     "garment": (PRINT_LIKE, None, ("garment", "garment", "torus")),
     "camouflage": (PRINT_LIKE, None, ("camouflage",)),
+    "crowd": (PRINT_LIKE, CENTRED, SQUARES),
     "far": (SHARP, CENTRED, ("far",)),
 }
 CASES_EACH, MOST_TRIES, MOST_FASHION, MOSAICS = 60, 240, 120, 50
@@ -106,8 +107,11 @@ def all_cases(guard: Guard, data: Path, work: Path, kinds: tuple[str, ...] = tup
     near = [(it, mask) for case, mask in as_they_are for it in victims_in(case.scene, guard.protected)[:1]]
     small = (it for case in cases[-MOSAICS:] for it in victims_in(case.scene, guard.protected, 0.08))
     far = [(it, None) for it in small if geometry.sizes(it.box)[1] < 0.18 * max(it.scene.shape)]
+    busy = (case.scene for case in cases[: 2 * len(masks) : 2] if len(case.scene.detections.only(guard.protected)) >= 4)
+    crowd = [(it, None) for scene in busy for it in victims_in(scene, guard.protected)]
+    dressed = [it for it in near if it[1]]
     for kind in kinds:
-        victims = far if kind == "far" else near if CONDITIONS[kind][1] else [it for it in near if it[1]]
+        victims = {"far": far, "crowd": crowd, "garment": dressed, "camouflage": dressed}.get(kind, near)
         cases += cached(work / f"{kind}.pickle", partial(attacked_cases, guard, kind, victims))
     return cases
 

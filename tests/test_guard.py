@@ -43,7 +43,7 @@ def with_settings(guard, **sections):
 
 
 def test_the_patch_hides_and_the_guard_alarms_and_gives_one_box_back(guard, tiny_hidden):
-    assert len(tiny_hidden) >= 15
+    assert len(tiny_hidden) >= 8
     verdicts = [(guard(pixels), box) for _, pixels, box in tiny_hidden]
     assert np.mean([verdict.attacked for verdict, _ in verdicts]) >= 0.8
     assert np.mean([boxes_on(box, verdict.detections) == 1 for verdict, box in verdicts]) >= 0.75

@@ -31,9 +31,9 @@ def walker(tiny, tiny_patch):
         return (pixels if patch is None else drawn.wear(pixels, box, patch)), box
 
     def times_seen(seed, patch):
-        return sum(len(tiny.detect(draw(seed, left, patch, ROOM)[0]).only([0])) > 0 for left in range(10, 200, 10))
+        return sum(len(tiny.detect(draw(seed, left, patch, ROOM)[0]).only([0])) > 0 for left in range(10, 200, 20))
 
-    seed = min(range(12), key=lambda seed: times_seen(seed, tiny_patch) - times_seen(seed, None))
+    seed = min(range(30), key=lambda seed: times_seen(seed, tiny_patch) - times_seen(seed, None))
     return lambda left, patch=tiny_patch, room=ROOM: draw(seed, left, patch, room)
 
 

@@ -31,6 +31,8 @@ _PENALTY = 1.0
 """On the squared weights of standardised features. It spreads the weight over features that agree."""
 _TAIL = 0.01
 """Each branch is shifted so that this share of the clean photos, its worst, scores 0 on average."""
+_HANDICAP = {"looks": 1.5}
+"""In log-odds. Looks alone also find whoever is honestly missed, so their branch gets less of the false alarms."""
 _SCREEN_KEEPS, _SCREEN_PASSES = 0.985, 0.03
 """A screen passes this share of the attacks that its branch catches, and at least that share of clean suspects."""
 
@@ -71,7 +73,7 @@ def _fit_scoring(examples: Sequence[Example], checks: Sequence[str]) -> Scoring:
         chosen = _one_for_each_attack(examples, bounds)
         is_attack = np.array([it.is_attack for it in chosen])
         branch = _regression([it.features for it in chosen], is_attack, bounds)
-        branch = branches[name] = _shifted(branch, _clean_tail(branch, chosen))
+        branch = branches[name] = _shifted(branch, _clean_tail(branch, chosen) + _HANDICAP.get(name, 0))
         screen = _regression([it.screened for it in chosen], is_attack, bounds)
         caught = [screen(it.screened) for it in chosen if it.is_attack and branch(it.features) > 0]
         clean = [screen(it.screened) for it in chosen if not it.is_attack]

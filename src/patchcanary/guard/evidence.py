@@ -121,15 +121,14 @@ class Evidence:
         frame, box = self.frame, self.box
         height, width = frame.scene.shape
         borders = np.abs(box - geometry.whole(height, width)) < 0.01 * max(height, width)
-        others = frame.scene.detections.where(~frame.scene.detections.is_of(frame.protected))
-        in_place = geometry.iou(others.boxes, box[None])[:, 0] >= frame.settings.overlaps.same
+        # Little people in a patch are no crowd.
+        in_patch = geometry.ioa(frame.seen, self.suspect.patch.box[None])[:, 0] >= frame.settings.overlaps.part
         return {
             "size": float(np.log(max(geometry.sizes(box).max(), 1) / max(height, width))),
             "tallness": float(np.log(max(box[3] - box[1], 1) / max(box[2] - box[0], 1))),
             "uncovered": 1 - frame.covered(self.suspect.patch.box),
-            "crowded": min(float(geometry.ioa(box[None], frame.seen).sum()), 1.0),
+            "crowded": min(float(geometry.ioa(box[None], frame.seen[~in_patch]).sum()), 1.0),
             "at_border": float(borders.mean()),
-            "other_class": float(others.scores[in_place].max(initial=0)),
         }
 
 
