@@ -40,11 +40,11 @@ def captioned(pixels: Pixels, text: str, colour: tuple[int, int, int]) -> Pixels
 
 
 def main(detector: str) -> None:
-    guard, patch = Guard.load(detector, seed=0), shipped_patches()["yolov8n-print"]
-    rngs = map(np.random.default_rng, range(40))
+    guard = Guard.load(detector, seed=0)
+    rngs = map(np.random.default_rng, range(20))
     walks = (crossing([room()], draw_pedestrian(rng), 260, guard.protected[0], rng) for rng in rngs)
-    clips = (attack_walk(walk, patch, guard.detector)[1] for walk in walks)
-    clip = next(it for it in clips if it and sum(it.truth.hidden) >= 15)
+    clips = (attack_walk(walk, patch, guard.detector)[1] for walk in walks for patch in shipped_patches().values())
+    clip = next(it for it in clips if it and sum(it.truth.hidden) >= 14)
     monitor, pictures = Monitor(guard), []
     for number, pixels in enumerate(clip.frames):
         verdict = monitor.update(pixels, time=number / FPS).verdict

@@ -21,6 +21,7 @@ from patchcanary.monitor.events import Event, as_text
 from patchcanary.monitor.incidents import Case, Moment
 from patchcanary.monitor.motion import Motion, has_changed
 from patchcanary.monitor.observation import Observation
+from patchcanary.monitor.search import Scenery
 from patchcanary.monitor.settings import MonitorSettings
 from patchcanary.monitor.tracks import Track, Tracker
 from patchcanary.ops import boxes as geometry
@@ -37,6 +38,7 @@ class Camera:
     def __init__(self, name: str, settings: MonitorSettings, rng: Generator) -> None:
         self.name, self.settings, self.rng = name, settings, rng
         self.baseline, self.motion, self.tracker = Baseline(settings), Motion(settings), Tracker(settings)
+        self._scenery = Scenery(self.motion, settings)
         self.blindness = Blindness(frozen_seconds=None)
         self.blind: BlindReason | None = None
         """Why it shows nothing, or None while it sees."""
@@ -110,17 +112,11 @@ class Camera:
             self.tracker.rescale(np.divide(scene.shape, self.scene.shape, dtype=np.float32)[::-1])
         self.scene = scene
 
-    def moving_suspects(self, frame: Frame) -> list[Suspect]:
-        """Motion that no detection explains."""
-        settings = frame.settings.suspects
-        explained = frame.scene.detections.boxes[self._explains_motion(frame)]
-        blobs = self.motion.blobs(explained, frame.scene.shape, settings.smallest)
-        return [Suspect.at(blob.box, settings, blob) for blob in blobs]
-
     def follow(self, frame: Frame, suspects: Sequence[Suspect]) -> None:
         """Move the tracks on to a new pass of the detector and its suspects."""
         shape = frame.scene.shape
         self.baseline.note(frame.scene.detections.only(frame.protected), shape)
+        suspects = self._scenery.without(suspects, shape, self.now.clock)
         self.tracker.update(
             frame, [it for it in suspects if not self.baseline.is_ignored(it.box, shape)], self.now.clock
         )
@@ -151,6 +147,9 @@ class Camera:
     def take_observation(self, track: Track, seen: Observation) -> list[Event]:
         """Add an examination to its track. The event is that of an incident which starts."""
         assert self.scene is not None
+        if track.suspect and not (seen.is_sighted or seen.odds > self.settings.still_hidden_odds):
+            until = self.now.clock + self.rng.uniform(*self.settings.scenery_retry)
+            self._scenery.add(track.suspect, self.scene.shape, until)
         if len(seen.sighting) and seen.is_sighted:
             self.tracker.outline(track, seen.sighting.boxes[0], self.now.clock)
         if self.baseline.is_ignored(track.box, self.scene.shape):
@@ -191,11 +190,6 @@ class Camera:
         self.tracker = Tracker(self.settings)
         self.forget_picture()
         return events
-
-    def _explains_motion(self, frame: Frame) -> np.ndarray:
-        """A patch can make its wearer a teddy bear or a kite, so another class explains motion only if it is sure."""
-        detections = frame.scene.detections
-        return detections.is_of(frame.protected) | (detections.scores >= self.settings.sure_class)
 
     def _start_or_continue(self, track: Track) -> list[Event]:
         """A wearer whose track broke goes on in an incident that is within reach and has found nobody since."""

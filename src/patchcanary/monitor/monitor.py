@@ -20,6 +20,7 @@ from patchcanary.monitor.blindness import Blindness
 from patchcanary.monitor.camera import Camera
 from patchcanary.monitor.events import Event
 from patchcanary.monitor.observation import observe
+from patchcanary.monitor.search import moving_suspects
 from patchcanary.monitor.settings import MonitorSettings
 from patchcanary.monitor.tracks import Track
 from patchcanary.monitor.verdicts import with_tracks
@@ -182,7 +183,7 @@ class Monitor:
             frames |= dict(zip(group, examiner.frames(scenes, rngs, segment=segment), strict=True))
             searched = [camera for camera in group if camera.is_searched and not camera.is_unchanged]
             with examiner.stopwatch.stage("motion"):
-                moving = [camera.moving_suspects(frames[camera]) for camera in searched]
+                moving = [moving_suspects(frames[camera], camera.motion, self.settings) for camera in searched]
             found = examiner.find_suspects([frames[it] for it in searched], moving, low_resolution=is_thorough)
             with examiner.stopwatch.stage("tracks"):
                 for camera, suspects in zip(searched, found, strict=True):
@@ -200,9 +201,8 @@ class Monitor:
         for track, evidence in examined:
             if track not in camera.tracker.tracks:  # It was another outline of one that came before it.
                 continue
-            seen = observe(
-                evidence, guard.rule, camera.baseline, camera.motion, self.settings, guard.detector.confidence
-            )
+            was_detected = bool(track.detections) and not track.case.incident
+            seen = observe(evidence, guard, camera.baseline, camera.motion, self.settings, was_detected=was_detected)
             events += camera.take_observation(track, seen)
             is_silenced = track.case.dismissal or camera.baseline.is_ignored(evidence.box, frame.scene.shape)
             if seen.checks and not is_silenced:

@@ -7,7 +7,7 @@ from patchcanary.core.detections import Detections
 from patchcanary.guard.checks import REPAIR, WOODPECKER
 from patchcanary.guard.evidence import Evidence
 from patchcanary.guard.experiments import CONTROL, HEAD, LOOK
-from patchcanary.guard.scoring import Rule
+from patchcanary.guard.guard import Guard
 from patchcanary.monitor.baseline import Baseline
 from patchcanary.monitor.motion import Motion
 from patchcanary.monitor.settings import MonitorSettings
@@ -33,25 +33,34 @@ class Observation:
 
 
 def observe(
-    evidence: Evidence, rule: Rule, baseline: Baseline, motion: Motion, settings: MonitorSettings, confidence: float
+    evidence: Evidence,
+    guard: Guard,
+    baseline: Baseline,
+    motion: Motion,
+    settings: MonitorSettings,
+    *,
+    was_detected: bool,
 ) -> Observation:
-    """Weigh the evidence as the guard does, and then forgive what is scenery or known to be harmless."""
-    odds = rule.odds(evidence)
+    """Weigh the evidence as the guard does, and then forgive what is scenery or known to be harmless.
+
+    `was_detected` says that the detector has followed this object, and has lost it only now.
+    """
+    odds = guard.rule.odds(evidence)
     odds = -math.inf if odds is None else odds
     is_clear = _is_clear(evidence, baseline, settings)
     counts = is_clear or odds > settings.neutral_odds
     harmless = baseline.discount(evidence.frame.scene.pixels, evidence.box) if counts else None
     if harmless is not None:
         odds, is_clear = odds - harmless, False
-    elif counts and _is_behind_scenery(evidence, motion, settings):
+    elif counts and _is_behind_scenery(evidence, motion, settings, was_detected):
         odds, is_clear = odds - settings.scenery_discount, False
     return Observation(
         odds=odds,
         is_clear=is_clear,
         is_sighted=max(evidence.values(LOOK, HEAD, REPAIR, CONTROL, WOODPECKER)) >= settings.sighted,
-        is_given_back=evidence.is_found_again(confidence),
+        is_given_back=evidence.is_found_again(guard.detector.confidence),
         is_suppressed=harmless is not None and odds <= settings.neutral_odds,
-        checks=rule.signs(evidence),
+        checks=guard.rule.signs(evidence),
         sighting=evidence.sighting(),
     )
 
@@ -68,11 +77,12 @@ def _is_clear(evidence: Evidence, baseline: Baseline, settings: MonitorSettings)
     )
 
 
-def _is_behind_scenery(evidence: Evidence, motion: Motion, settings: MonitorSettings) -> bool:
+def _is_behind_scenery(evidence: Evidence, motion: Motion, settings: MonitorSettings, was_detected: bool) -> bool:
     """A patch moves with its wearer, while a sign stays where it is as someone passes behind it."""
     shape, patch = evidence.frame.scene.shape, evidence.suspect.patch.grown(evidence.frame.settings.masks.core).box
     on_patch = motion.share_moving(patch, shape)
-    return on_patch < settings.fixed_patch <= _share_moving_around(evidence.box, patch, on_patch, motion, shape)
+    around = _share_moving_around(evidence.box, patch, on_patch, motion, shape)
+    return on_patch < settings.fixed_patch and (was_detected or around >= settings.fixed_patch)
 
 
 def _share_moving_around(box: Floats, patch: Floats, on_patch: float, motion: Motion, shape: tuple[int, int]) -> float:

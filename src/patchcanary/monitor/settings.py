@@ -20,6 +20,8 @@ class MonitorSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
     """The least share of its box that a blob covers. Rain and shaking edges cover less."""
     sure_class: float = 0.6
     """The score from which a detection of another class explains motion."""
+    upright: float = 1.4
+    """The height over the width from which no such detection explains a blob."""
 
     # Tracks.
     reach: float = 0.35
@@ -54,6 +56,8 @@ class MonitorSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
     retry: tuple[float, float] = (0.4, 1.0)
     """The range of the time after which a cleared suspect is due again. It doubles while it stays clear."""
     most_doublings: int = 2
+    scenery_retry: tuple[float, float] = (2.0, 8.0)
+    """The same for one that stands still, and in which nothing was seen."""
     incident_retry: float = 0.5
 
     # Evidence.
@@ -72,7 +76,7 @@ class MonitorSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
     """The score at which a second look has found the object."""
     fixed_patch: float = 0.25
     """A patch is part of the scenery if less of it than this moves, while its wearer does."""
-    scenery_discount: float = 2.5
+    scenery_discount: float = 3.5
 
     # A clear object that stays missed.
     missed_seconds: float = 1.0
