@@ -79,6 +79,11 @@ class Frame:
         """The masks other than the one that this patch is, or was cut from."""
         return [it for it in self.masks if geometry.ioa(patch.box[None], it.box[None]) < self.settings.overlaps.part]
 
+    def is_large_enough(self, boxes: Floats) -> NDArray[np.bool_]:
+        """(N,): which boxes could be suspects, by their size."""
+        sizes, (shorter, longer) = geometry.sizes(boxes), self.settings.suspects.smallest
+        return (sizes.min(1) > shorter) & (sizes.max(1) > longer)
+
     def is_detected(self, boxes: Floats) -> NDArray[np.bool_]:
         """(N,): which boxes are just another outline, or a part, of an object that is already detected."""
         overlaps = self.settings.overlaps
@@ -104,9 +109,8 @@ def find_suspects(frame: Frame, low_resolution: Detections, given: Sequence[Susp
 
 def voted_boxes(frame: Frame, found: Detections) -> list[Floats]:
     """Each cluster of boxes that no detection explains votes for one. An enclosing box would drift off in a crowd."""
-    overlaps, (shorter, longer) = frame.settings.overlaps, frame.settings.suspects.smallest
-    sizes = geometry.sizes(found.boxes)
-    found = found.where((sizes.min(1) > shorter) & (sizes.max(1) > longer) & ~frame.is_detected(found.boxes))
+    overlaps = frame.settings.overlaps
+    found = found.where(frame.is_large_enough(found.boxes) & ~frame.is_detected(found.boxes))
     # By area too, so that a whole person outvotes the little ones in their patch.
     weights = found.scores * geometry.areas(found.boxes)
     voted = []

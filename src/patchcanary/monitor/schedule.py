@@ -26,7 +26,7 @@ def choose(
             continue
         if track.due_at is None:
             # Where the next search is far off, or the suspect came with a mask that it will lack, it cannot wait.
-            is_urgent = gap > 2 * settings.settle_seconds or track.suspect.has_mask
+            is_urgent = gap > settings.settle_seconds or track.suspect.has_mask
             track.due_at = clock if is_urgent or track.case.is_suspicious else clock + settings.settle_seconds
         if track.due_at <= clock:
             due.append((clock - track.due_at, track))

@@ -44,8 +44,8 @@ class MonitorSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
     """The range of the least time between two searches for suspects. Faster frames get only the detector."""
     segmenter_seconds: float = 0.9
     """The mean time between the searches that also run the segmenter and the low-resolution pass."""
-    settle_seconds: float = 0.15
-    """A new suspect waits this long, since most are a flicker of one frame."""
+    settle_seconds: float = 0.3
+    """A new suspect waits this long, since most are a flicker, or someone who passes behind a post."""
     turn_seconds: float = 1.0
     """A suspect that is due gets its turn within this, or the camera is behind."""
     head_start: float = 1.0

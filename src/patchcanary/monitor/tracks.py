@@ -151,7 +151,8 @@ class Tracker:
             return None
         box = track.expected(clock, self._settings.lost_seconds)
         visible = geometry.clip(box, *frame.scene.shape)
-        if geometry.areas(visible) <= geometry.areas(box) / 2 or frame.is_detected(visible[None])[0]:
+        is_leaving = geometry.areas(visible) <= geometry.areas(box) / 2
+        if is_leaving or not frame.is_large_enough(visible[None])[0] or frame.is_detected(visible[None])[0]:
             return None
         return Suspect.at(visible, frame.settings.suspects)
 
