@@ -32,7 +32,7 @@ graph() {
 }
 
 segmenter() {
-    with_fashion patchcanary train-segmenter --detector "$yolo" --clothes "$data/fashion/masks/dev" --minutes 30 \
+    with_fashion patchcanary train-segmenter --detector "$yolo" --clothes "$data/fashion/masks/dev" --minutes 22 \
         --start "$assets/segmenter.safetensors" --out "$assets/segmenter.safetensors"
 }
 

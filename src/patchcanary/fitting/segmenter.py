@@ -27,8 +27,7 @@ from patchcanary.training.workspace import Workspace, claimed
 
 _SELF_ATTACK_STEP = 0.02
 _ADVERSARIAL_PATCH_WEIGHT, _OVERLAP_WEIGHT, _BORDER_WEIGHT = 0.04, 0.15, 3
-_PRIOR_SHIFT = 1.0
-"""Patches are far commoner in training than in use. Adding log-odds in training alone keeps that out of the weights."""
+_FINISHING_SHARE = 0.22
 _MOST_PHOTOS = 2000
 
 
@@ -47,8 +46,13 @@ class SegmenterTraining(BaseModel, frozen=True):
     freeze_statistics: bool = False
     """Keep batch norm's statistics, which a short training on small batches would upset."""
 
+    def finishing(self) -> "SegmenterTraining":
+        """For the last steps. A network that has seen only small windows makes false masks in the middle of a frame."""
+        changes = {"rate": self.rate / 3, "batch": max(self.batch // 3, 5), "window": max(self.window, 288)}
+        return SegmenterTraining(**changes, adversarial_patches=0, adversarial_share=0, freeze_statistics=True)
 
-TUNING = SegmenterTraining(rate=1e-4, batch=8, freeze_statistics=True)
+
+TUNING = SegmenterTraining(rate=1e-4, batch=4, window=256, adversarial_patches=2, freeze_statistics=True)
 """How `fit` tunes a trained segmenter to a user's photos and detector."""
 
 
@@ -68,7 +72,7 @@ def train_segmenter(
             worn, worn_masks = map(torch.stack, zip(*(batches.draw(rng, it) for it in adversaries()), strict=True))
             images, masks = torch.cat([images, worn]), torch.cat([masks, worn_masks])
         with in_bfloat16(device, wanted=True):
-            logits = network.train(not settings.freeze_statistics)(images) + _PRIOR_SHIFT
+            logits = network.train(not settings.freeze_statistics)(images)
         loss = mask_loss(logits[: settings.batch], masks[: settings.batch])
         if adversaries:
             loss = loss + _ADVERSARIAL_PATCH_WEIGHT * miss_loss(logits[settings.batch :], masks[settings.batch :])
@@ -138,9 +142,13 @@ def make_segmenter(
         scenes = look_at(photos, detector, progress)
         clothed = clothed_in(photos, scenes, clothes, victims_of(scenes, range(len(detector.class_names)), per_scene=3))
         textures = Textures(list(training_patches().values()), scenes)
-        batches = SegmenterBatches(scenes, clothed, textures, size=network.size, side=settings.window)
         job = digest_of(photos), network.to_weights(), clothes, settings, budget, seed
         workspace = Workspace(out, job, seed, progress)
-        train_segmenter(network.to(detector.device), batches, workspace.run("Training the segmenter", budget), settings)
+        for title, share, stage in (
+            ("Training the segmenter", 1 - _FINISHING_SHARE, settings),
+            ("Finishing on larger windows", _FINISHING_SHARE, settings.finishing()),
+        ):
+            batches = SegmenterBatches(scenes, clothed, textures, size=network.size, side=stage.window)
+            train_segmenter(network.to(detector.device), batches, workspace.run(title, budget.share(share)), stage)
         network.to_weights().save(out)
         workspace.clear()
