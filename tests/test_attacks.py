@@ -174,8 +174,7 @@ def test_a_decoy_shows_small_people_on_its_wearer(yolo, victims):
         count = 0
         for victim in victims[:6]:
             boxes = trials(yolo, [victim]).of(patch).scene.detections.only([0]).boxes
-            is_small = geometry.areas(boxes) < 0.2 * geometry.areas(victim.box)
-            count += (is_small & (geometry.ioa(boxes, victim.box[None])[:, 0] > 0.8)).any()
+            count += (geometry.ioa(boxes, CENTRED.box_on(victim.box, seeded())[None]) > 0.9).any()
         return count
 
     preset = Preset(method="decoy", size=80)

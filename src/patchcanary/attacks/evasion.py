@@ -115,7 +115,7 @@ class GuardEvasion:
         pixels, nothing = to_pixels(image), Detections.none(self.guard.detector.class_names)
         frame = Frame(Scene(pixels, nothing, nothing, pixels), self.guard.protected, self.settings, rng)
         error = rng.uniform(-_BOX_ERROR, _BOX_ERROR, 4) * np.tile(geometry.sizes(victim), 2)
-        evidence = Evidence(frame, Suspect.at(np.float32(victim + error), self.settings.suspects))
+        evidence = Evidence(frame, Suspect.at((victim + error).astype(np.float32), self.settings.suspects))
         loss = torch.zeros(())
         if SEGMENTER in self.parts:
             window = crop_window(evidence.suspect, frame)
