@@ -36,7 +36,8 @@ def with_packet_changed(whole, path, number, change):
         for index, packet in enumerate(source.demux()):
             content = change(bytes(packet)) if index == number else bytes(packet)
             if content:
-                packet.update(content)
-                packet.stream = stream
-                out.mux(packet)
+                changed = av.Packet(content)
+                changed.pts, changed.dts, changed.time_base = packet.pts, packet.dts, packet.time_base
+                changed.stream, changed.is_keyframe, changed.duration = stream, packet.is_keyframe, packet.duration
+                out.mux(changed)
     return path

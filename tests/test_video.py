@@ -69,6 +69,17 @@ def test_a_camera_that_skips_frames_before_encoding_is_not_damaged(tmp_path, pho
     assert [it.error for it in frames] == [None] * 27
 
 
+def test_an_end_marker_inside_the_last_frame_is_not_damage(tmp_path, photo):
+    def with_end_marker(content):
+        unit = content[4:] + b"\0\0\0\1\x0a"
+        return len(unit).to_bytes(4) + unit
+
+    whole = write_video(tmp_path / "whole.mp4", moving(photo, 3), codec="libx264")
+    assert [it.error for it in frames_of(with_packet_changed(whole, tmp_path / "a.mp4", 2, with_end_marker))] == [
+        None
+    ] * 3
+
+
 @pytest.mark.parametrize("mirrored", [False, True])
 @pytest.mark.parametrize("turns", range(4))
 def test_a_videos_display_matrix_is_applied(tmp_path, photo, seen, turns, mirrored):

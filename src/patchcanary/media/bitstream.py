@@ -4,12 +4,15 @@ In H.264, each slice header holds `frame_num`, which goes up by one after every 
 (ITU-T H.264, sections 7.3.2.1.1 and 7.4.3). A jump in it tells a lost frame from a frame rate that varies.
 """
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
 _SLICE, _IDR_SLICE, _SEQUENCE_PARAMETERS, _PICTURE_PARAMETERS = 1, 5, 7, 8
 _HEVC_SLICE_TYPES = 32
+# Zeros may pad a unit's end, and some muxers leave a start code and one more unit there.
+_ZEROS = re.compile(rb"\x00\x00\x00[^\x00\x01]")
 _PROFILES_WITH_CHROMA_FORMAT = {44, 83, 86, 100, 110, 118, 122, 128, 134, 135, 138, 139, 244}
 _SLICE_HEADER_BYTES, _PARAMETER_BYTES = 24, 1024
 
@@ -67,7 +70,7 @@ class Bitstream:
 
     def is_partly_zeroed(self, packet: bytes) -> bool:
         """Whether its picture data holds three zero bytes in a row, which both standards forbid."""
-        return any(self._is_slice(unit) and b"\0\0\0" in unit.rstrip(b"\0") for unit in self._units(packet) if unit)
+        return any(self._is_slice(unit) and _ZEROS.search(unit) for unit in self._units(packet) if unit)
 
     def _is_slice(self, unit: bytes) -> bool:
         return unit[0] & 31 in (_SLICE, _IDR_SLICE) if self._is_h264 else unit[0] >> 1 < _HEVC_SLICE_TYPES

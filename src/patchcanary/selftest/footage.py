@@ -55,6 +55,14 @@ class Watched:
     seconds_per_check: float
 
 
+@dataclass(frozen=True)
+class Stretch:
+    """Up to six seconds of the clip. `tallest` is the height of the tallest protected object halfway, or 0."""
+
+    frames: list[Pixels]
+    tallest: float
+
+
 def watch_clip(guard: Guard, footage: Footage, seconds: float, progress: Progress) -> Watched:
     """Show the clip to a monitor. After `seconds`, it stops once the machine is behind the clip's own time."""
     first = footage.first_frame()
@@ -97,8 +105,8 @@ def _with_pictures(incidents: Sequence[Incident], footage: Footage) -> list[Fals
     ]
 
 
-def best_stretches(guard: Guard, footage: Footage, deadline: Deadline, progress: Progress) -> list[list[Pixels]]:
-    """A few pieces of the clip, of up to six seconds each: those with the tallest protected objects come first."""
+def best_stretches(guard: Guard, footage: Footage, deadline: Deadline, progress: Progress) -> list[Stretch]:
+    """The few pieces of the clip with the tallest protected objects, tallest first."""
     side = max(_LONGEST_SIDE, guard.detector.size)
     frames = (shrink(pixels, side) if max(shape_of(pixels)) > side else pixels for pixels, _ in footage.frames())
 
@@ -108,4 +116,5 @@ def best_stretches(guard: Guard, footage: Footage, deadline: Deadline, progress:
         return max((it.box[3] - it.box[1] for it in victims_in(scene, guard.protected, min_height=0)), default=0)
 
     numbered = takewhile(lambda it: it[0] == 0 or deadline.left > 0, enumerate(in_stretches(frames)))
-    return heapq.nlargest(_STRETCHES_KEPT, (stretch for _, stretch in numbered), key=tallest_in)
+    measured = (Stretch(stretch, tallest_in(stretch)) for _, stretch in numbered)
+    return heapq.nlargest(_STRETCHES_KEPT, measured, key=lambda it: it.tallest)

@@ -10,7 +10,8 @@ from patchcanary.attacks.walkers import Walk, crossing, tracked_walks
 from patchcanary.core.progress import Progress
 from patchcanary.evaluation.camera import FPS
 from patchcanary.guard.guard import Guard
-from patchcanary.ops.pixels import Pixels, shape_of
+from patchcanary.ops.pixels import shape_of
+from patchcanary.selftest.footage import Stretch
 from patchcanary.selftest.pedestrian import draw_pedestrian
 from patchcanary.selftest.timing import Deadline
 
@@ -27,25 +28,25 @@ def height_of(walk: Walk) -> float:
     return min(walk.height * max(shape) / shape[0], 1)
 
 
-def real_walks(guard: Guard, stretches: Sequence[list[Pixels]], deadline: Deadline, progress: Progress) -> list[Walk]:
+def real_walks(guard: Guard, stretches: Sequence[Stretch], deadline: Deadline, progress: Progress) -> list[Walk]:
     """The protected objects that the detector follows for two seconds or more, tallest first."""
     walks: list[Walk] = []
     for number, stretch in enumerate(stretches):
-        if number and not deadline.left:
+        if not stretch.tallest or (number and not deadline.left):
             break
         progress("Following people", number / len(stretches))
-        walks += [_shortened(it) for it in tracked_walks(stretch, guard.detector, guard.protected)]
+        walks += [_shortened(it) for it in tracked_walks(stretch.frames, guard.detector, guard.protected)]
     return sorted((it for it in walks if len(it.in_view) >= FPS), key=height_of, reverse=True)[:_MOST_REAL]
 
 
-def drawn_walks(guard: Guard, stretches: Sequence[list[Pixels]], rng: Generator) -> list[Walk]:
+def drawn_walks(guard: Guard, stretches: Sequence[Stretch], rng: Generator) -> list[Walk]:
     """Rounds of walkers who cross the scene, each round from large to small. None if people are not protected."""
     people = [it for it in guard.protected if guard.detector.class_names[it].casefold() in ("person", "pedestrian")]
     if not people:
         return []
     walks = []
     for turn in range(_ROUNDS_OF_DRAWN):
-        scene = stretches[-1 - turn % len(stretches)]  # The emptiest come last.
+        scene = stretches[-1 - turn % len(stretches)].frames  # The emptiest come last.
         for most, least in pairwise(DRAWN_HEIGHTS):
             height = rng.uniform(least, most) * shape_of(scene[0])[0]
             walks.append(crossing(scene, draw_pedestrian(rng), height, people[0], rng))
