@@ -27,7 +27,7 @@ def from_format_1(header: dict[str, Any]) -> dict[str, Any]:
     size = header.pop("segmenter")["size"]
     return header | {
         "format": 2,
-        "settings": {"suspects": suspects},
+        "settings": {"suspects": suspects, "masks": {"share_of_peak": 0.5}},
         "calibration": calibration,
         "segmenter_size": size,
     }

@@ -18,7 +18,7 @@ class MaskSettings(BaseModel, frozen=True, extra="forbid"):
 
     faintest: float = Field(default=0.2, gt=0, lt=1)
     """Cells above this probability form blobs."""
-    share_of_peak: float = Field(default=0.5, gt=0, lt=1)
+    share_of_peak: float = Field(default=0.65, gt=0, lt=1)
     """A blob is cut at this share of its own peak: an unfamiliar patch scores low, and a sure one must not swell."""
     fewest_cells: int = Field(default=4, ge=1)
     lowest: float = Field(default=0.3, gt=0, lt=1)
