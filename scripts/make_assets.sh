@@ -46,7 +46,10 @@ starter() {
 }
 
 starters() {
-    starter yolov8n 12 --detector "$yolo" --max-photos 1129
+    starter yolov8n 12 --detector "$yolo" --max-photos 1129 --false-alarms 0.007
+    # The scoring is fitted with those probes, and the thresholds must then be set again.
+    python "$(dirname "$0")/make_scoring.py" "$data" "$yolo" "$work/scoring"
+    starter yolov8n 0 --detector "$yolo" --max-photos 1129
     starter detr-resnet-50 10 --max-photos 260
 }
 

@@ -1,7 +1,7 @@
-"""Remake assets/scoring.json: python scripts/make_scoring.py SHARED WORK
+"""Remake assets/scoring.json: python scripts/make_scoring.py DATA yolov8n.pt WORK
 
-SHARED holds models/ and data/, and WORK keeps the attacked photos between runs. Only photos that `fit` keeps aside are
-used, and only patches that neither the segmenter nor the probes were trained on.
+DATA is as for make_assets.sh, and WORK keeps the attacked photos between runs. Only photos that `fit` keeps aside are
+used, and only patches that are left out of the training of the segmenter and the probes.
 """
 
 import pickle
@@ -129,10 +129,10 @@ def examples_of(guard: Guard, cases: list[Case]) -> Iterator[Example]:
             yield Example(number, case.victim is not None, it.screened, it.features(), it.signs())
 
 
-def main(shared: str, work: str) -> None:
+def main(data: str, detector: str, work: str) -> None:
     Path(work).mkdir(exist_ok=True)
-    guard = Guard.load(load_detector(Path(shared, "models/yolov8n.pt"), runtime="openvino", half=True))
-    examples = list(examples_of(guard, all_cases(guard, Path(shared, "data"), Path(work))))
+    guard = Guard.load(load_detector(detector, runtime="openvino", half=True))
+    examples = list(examples_of(guard, all_cases(guard, Path(data), Path(work))))
     SHIPPED_SCORING.write_bytes(SCORINGS.dump_json(fit_scorings(examples), indent=1) + b"\n")
 
 
