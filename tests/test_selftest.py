@@ -14,11 +14,17 @@ from patchcanary.selftest.pedestrian import draw_pedestrian
 from patchcanary.selftest.run import run_selftest
 
 
+@pytest.fixture(autouse=True)
+def small_plan(monkeypatch):
+    """Bounds the work by counts, so that no result depends on the clock."""
+    monkeypatch.setattr("patchcanary.selftest.wearers._ROUNDS_OF_DRAWN", 1)
+    monkeypatch.setattr("patchcanary.selftest.attacking._MOST_STEPS", 1)
+
+
 @pytest.fixture
 def selftest(run, tiny, tmp_path, monkeypatch):
     """The command with the tiny detector, and time for every wearer: its output, its results and its page."""
     monkeypatch.setattr(DetectorOptions, "load", lambda self: tiny.with_settings(confidence=self.confidence))
-    monkeypatch.setattr("patchcanary.selftest.wearers._ROUNDS_OF_DRAWN", 1)
 
     def call(clip, *arguments):
         status, output, errors = run(
@@ -86,7 +92,6 @@ def test_with_nothing_to_attack_no_protection_is_claimed(selftest, tmp_path):
 
 def test_an_empty_scene_gets_a_walker_whom_a_real_detector_sees_and_loses(yolo_guard, tmp_path, monkeypatch):
 
-    monkeypatch.setattr("patchcanary.selftest.wearers._ROUNDS_OF_DRAWN", 1)
     monkeypatch.setattr("patchcanary.selftest.wearers.DRAWN_HEIGHTS", (0.75, 0.7))
     scene = drawn.background(np.random.default_rng(0), (288, 640))
     clip = write_video(tmp_path / "a.mp4", [scene] * 5, codec="libx264")

@@ -46,7 +46,7 @@ def _smallest(results: Results) -> Answer:
     detail = f"In height, which is {smallest.height:.0%} of the picture's. "
     smaller = [it for it in results.sizes if it.most < smallest.height]
     if any(it.worked for it in smaller):
-        detail += "At the next size down, under two attacks in three were caught."
+        detail += "At a smaller size, under two attacks in three were caught."
     else:
         detail += f"Below it, {'no attack worked' if smaller else 'none was tried'}, so protection there is unknown."
     caveat = "Too few cases at that size to be sure." if smallest.too_few else ""
@@ -55,7 +55,7 @@ def _smallest(results: Results) -> Answer:
 
 def _false_incidents(results: Results) -> Answer:
     clean = results.clean
-    detail = f"In {'all' if clean.is_whole_clip else 'the first'} {clip_time(clean.seconds, 0)} of your clip, as it is."
+    detail = f"In {'the whole' if clean.is_whole_clip else 'the first'} {clip_time(clean.seconds, 0)} of your clip, as it is."
     bound = f"shows only that there are fewer than {clean.most_per_hour:,.0f} an hour."
     figure = str(len(clean.false_incidents))
     if clean.too_few:

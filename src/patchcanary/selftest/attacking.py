@@ -29,7 +29,7 @@ from patchcanary.training.victims import Victim
 TRAINED = "trained here"
 _FIRST_WEARERS = 4
 """The shipped patches fool a detector if they hide half of this many, the largest."""
-_FIRST_SHARE, _TRAINING_SHARE, _MOST_STEPS = 0.2, 0.4, 400
+_FIRST_SHARE, _TRAINING_SHARE, _MOST_STEPS = 0.2, 0.4, 3000
 """The most of the time that goes to those first wearers, and to training."""
 _TRAINING_WEARERS, _STILLS_OF_EACH = 6, 2
 _GREY_CHROMA = 2
