@@ -192,9 +192,7 @@ def test_help_shows_flags_with_no_type(run, name):
     assert "bool" not in output
 
 
-def test_ray_gives_the_same_lines_and_outlives_a_deadly_file(
-    tiny_folder, tiny_onnx, folder, monkeypatch
-):
+def test_ray_gives_the_same_lines_and_outlives_a_deadly_file(tiny_folder, tiny_onnx, folder, monkeypatch):
     def load():
         path, names = tiny_folder / "tiny.onnx", drawn_names
         return Guard.load(load_detector(path, names=names, size=256, convention="rgb", device="cpu"), seed=0)

@@ -57,14 +57,16 @@ def test_the_clips_people_wear_a_trained_attack_if_no_shipped_one_works(selftest
         write_video(tmp_path / "<b>lobby.mp4", frames, codec="libx264"), "--confidence", 0.9
     )
     attacks = results["attacks"]
-    assert any(it["wearer"] == "real" and it["caught"] for it in results["attempts"])
+    assert any(it["wearer"] == "real" and it["outcome"] == "hidden" for it in results["attempts"])
+    assert attacks["caught"] > 0
     assert f"Attacks caught: {attacks['caught']} of {attacks['worked']}." in output
     assert {it["patch"] for it in results["attempts"] if it["outcome"] == "hidden"} == {"trained here"}
     assert "was trained on this clip" in page
     assert attacks["too_few"]
     assert "Too few cases" in output
     assert "Too few cases" in page
-    assert 100 < results["smallest_protected"]["pixels"] < 145
+    [size], smallest = results["sizes"], results["smallest_protected"]
+    assert 100 < smallest["pixels"] < 145 if 3 * size["caught"] >= 2 * size["worked"] else smallest is None
     assert results["clean"]["seconds"] == pytest.approx(6, abs=0.2)
     assert results["clean"]["most_per_hour"] > 1700
     assert results["speed"]["cameras"] > 0

@@ -55,7 +55,8 @@ def _smallest(results: Results) -> Answer:
 
 def _false_incidents(results: Results) -> Answer:
     clean = results.clean
-    detail = f"In {'the whole' if clean.is_whole_clip else 'the first'} {clip_time(clean.seconds, 0)} of your clip, as it is."
+    part = "whole" if clean.is_whole_clip else "first"
+    detail = f"In the {part} {clip_time(clean.seconds, 0)} of your clip, as it is."
     bound = f"shows only that there are fewer than {clean.most_per_hour:,.0f} an hour."
     figure = str(len(clean.false_incidents))
     if clean.too_few:
