@@ -38,11 +38,12 @@ MARGIN = 0.4
 
 _BOX_ERROR = 0.06
 """How far a suspect's box lies from the victim's, as a share of its size."""
-_LOW_RESOLUTION_DRAWS = 2
+_LOW_RESOLUTION_DRAWS = 3
+"""Each counts as much as the weak boxes: this pass is the cheapest to train against, and the hardest to beat."""
 _SUSPECT_WEIGHT, _CROP_WEIGHT, _CANARY_WEIGHT, _SCORING_WEIGHT, _SIGHTING_WEIGHT = 0.5, 0.5, 0.25, 0.25, 0.05
 _NUDGE = 0.02
 """The step of the finite differences."""
-_HIDDEN_SHARE, _BALANCING_RATE, _WEIGHTS = 0.7, 0.03, (0.1, 4.0)
+_HIDDEN_SHARE, _BALANCING_RATE, _WEIGHTS = 0.55, 0.03, (0.1, 4.0)
 """The weight of evading moves, within these limits, so that about this share of the victims stays hidden."""
 
 Planned = list[tuple[str, View]]
@@ -76,7 +77,7 @@ class GuardEvasion:
         is_suspect = torch.full((len(odds),), CANDIDATES not in self.parts)
         if CANDIDATES in self.parts:
             for source_odds, threshold in self._box_sources(worn, odds):
-                loss = loss + _SUSPECT_WEIGHT * excess(source_odds, MARGIN * threshold).mean()
+                loss = loss + _SUSPECT_WEIGHT * excess(source_odds, MARGIN * threshold).mean(1).sum()
                 is_suspect |= (source_odds.sigmoid() > threshold).any(0)
         if not is_suspect.any():
             return loss
