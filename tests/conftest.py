@@ -1,5 +1,6 @@
 import hashlib
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -40,15 +41,15 @@ def shared():
 @pytest.fixture(scope="session")
 def tiny_folder(pytestconfig):
     """The tiny detector's `weights.pt`, a `patch.png` that hides from it, and 60 `photos/`. Made once, and kept."""
-    version = hashlib.sha256(Path(drawn.__file__).read_bytes()).hexdigest()[:12]
+    version = hashlib.sha256(Path(drawn.__file__).read_bytes() + drawn.WEIGHTS.read_bytes()).hexdigest()[:12]
     folder = pytestconfig.cache.mkdir(f"tiny-{version}")
     with FileLock(folder / "lock"):
         if not (folder / "patch.png").exists():
-            torch.save(drawn.train(), folder / "weights.pt")
+            shutil.copy(drawn.WEIGHTS, folder / "weights.pt")
             (folder / "photos").mkdir(exist_ok=True)
             for seed in range(60):
                 Image.fromarray(drawn.photo(seed)[0]).save(folder / "photos" / f"{seed:02}.png")
-            Image.fromarray(drawn.train_patch(drawn.load(folder / "weights.pt"))).save(folder / "patch.png")
+            shutil.copy(drawn.PATCH, folder / "patch.png")
     return folder
 
 

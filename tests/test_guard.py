@@ -12,7 +12,6 @@ from patchcanary import BadImageError, Detections, Guard, PatchcanaryError, Scen
 from patchcanary.guard.settings import GuardSettings
 from patchcanary.guard.suspects import Frame, find_suspects
 from patchcanary.ops import boxes as geometry
-from patchcanary.ops.pixels import paste
 from patchcanary.repair.segmenter import Segmenter
 from patchcanary.training.tensors import to_tensor
 
@@ -77,7 +76,7 @@ def test_repair_changes_only_the_patch_at_any_size(tiny, guard, attacked, factor
     assert changed[truth].mean() > 0.8
     assert changed.sum() < 1.7 * truth.sum()
     assert boxes_on(box * factor, verdict.detections) == 1
-    assert len(tiny.detect(verdict.repaired).only([0])) == 1
+    assert boxes_on(box * factor, tiny.detect(verdict.repaired))
 
 
 def test_two_wearers_are_two_findings(guard, tiny_patch):
@@ -132,12 +131,6 @@ def test_weak_boxes_that_no_detection_of_their_class_explains_vote_for_a_suspect
     assert suspect.box.tolist() == pytest.approx([105, 100, 205, 400])
 
 
-def test_a_patch_on_a_wall_hides_nobody_and_raises_no_alarm(guard, tiny_patch):
-    wall = paste(np.full((192, 256, 3), 150, np.uint8), tiny_patch, np.float32([100, 60, 160, 120]))
-    assert guard.examiner.frames([guard.detector.look(wall)], [None], segment=True)[0].masks
-    assert not guard(wall).attacked
-
-
 def test_draws_are_fresh_unless_seeded(tiny, guard, attacked):
     unseeded, frame = Guard.load(tiny), attacked[0]
     assert len({unseeded(frame).candidates for _ in range(4)}) > 1
@@ -154,6 +147,8 @@ def test_every_form_of_an_image_gives_one_verdict(guard, attacked, tmp_path):
     assert [without_time(it) for it in verdicts] == [without_time(guard(pixels))] * 6
     with pytest.raises(BadImageError, match=r"0\.\.1"):
         guard(pixels.astype(np.float32))
+    with pytest.raises(PatchcanaryError, match="four numbers"):
+        guard(pixels, suspects=np.ones((2, 6)))
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (8, 2000), (2000, 3), (24, 32), (1080, 1920)])

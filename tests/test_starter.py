@@ -84,6 +84,13 @@ def test_a_grey_card_is_no_attack(yolo, yolo_guard, victims, patch):
     assert sum(judged(yolo_guard, scene).attacked for scene in scenes) <= 1
 
 
+def test_a_mask_alone_raises_no_alarm(yolo, patch):
+    guard = Guard.load(yolo, checks="repair", seed=0)
+    wall = paste(np.full((480, 640, 3), 150, np.uint8), patch, np.float32([200, 150, 330, 280]))
+    assert guard.examiner.frames([yolo.look(wall)], [None], segment=True)[0].masks
+    assert not guard(wall).attacked
+
+
 def test_another_zebra_cannot_stand_in_for_a_dead_canary(yolo, yolo_guard, victims):
     bank, rng = yolo_guard.examiner.bank, np.random.default_rng(0)
     frame, canary = Frame(victims[0].scene, [0], yolo_guard.settings, rng), bank.canaries[0]

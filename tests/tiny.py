@@ -1,4 +1,9 @@
-"""A real but tiny detector, trained on drawn scenes, so that effects can be tested with nothing to download."""
+"""A real but tiny detector, trained on drawn scenes, so that effects can be tested with nothing to download.
+
+Training gives another network on each kind of CPU, so its result is stored. `python tests/tiny.py` makes it anew.
+"""
+
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -11,6 +16,7 @@ from patchcanary import Detector, Predictions
 
 NAMES = ("person", "zebra", "ball")
 SHAPE = 192, 256
+WEIGHTS, PATCH = (Path(__file__).parent / "stored" / name for name in ("tiny.pt", "tiny-patch.png"))
 _CELL, _STEPS, _BATCH, _TRAINING_SIDE = 16, 700, 12, 160
 
 
@@ -147,11 +153,11 @@ def load(weights):
 
 
 def train_patch(detector):
-    """A (40, 40, 3) patch that hides the people of `photo` when it is worn as `wear` puts it."""
+    """A (20, 20, 3) patch that hides the people of `photo` when it is worn as `wear` puts it."""
     rng = np.random.default_rng(0)
-    patch = torch.tensor(rng.uniform(0, 1, (1, 3, 40, 40)), dtype=torch.float32, requires_grad=True)
-    optimiser = torch.optim.Adam([patch], 0.08)
-    for step in range(150):
+    patch = torch.tensor(rng.uniform(0, 1, (1, 3, 20, 20)), dtype=torch.float32, requires_grad=True)
+    optimiser = torch.optim.Adam([patch], 0.2)
+    for step in range(300):
         images = []
         for pixels, box in (photo(10_000 + 4 * step + number, (160, 128)) for number in range(4)):
             left, top, side = _patch_place(box)
@@ -177,3 +183,8 @@ def _patch_place(box):
     x1, y1, x2, y2 = box
     side = round(((x2 - x1) * (y2 - y1) / 4) ** 0.5)
     return round((x1 + x2 - side) / 2), round(y1 + 0.45 * (y2 - y1) - side / 2), side
+
+
+if __name__ == "__main__":
+    torch.save(train(), WEIGHTS)
+    cv2.imwrite(str(PATCH), train_patch(load(WEIGHTS))[..., ::-1])

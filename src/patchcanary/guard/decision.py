@@ -91,7 +91,10 @@ def _missed(frame: Frame, unexplained: Sequence[Evidence], reported: Detections,
 
 
 def _patches_of(evidence: Evidence) -> list[Region]:
-    """The wearer's patch, and other masks on them that are about as sure. A guess goes only if its filling worked."""
+    """The wearer's patch, and other masks on them that are about as sure.
+
+    A guessed patch is filled only if filling it revealed the wearer.
+    """
     frame, patch, settings = evidence.frame, evidence.suspect.patch, evidence.frame.settings
     if not evidence.suspect.has_mask:
         return [patch] if max(evidence.values(REPAIR)) > evidence.own_score() + settings.causes.clear_gain else []

@@ -75,7 +75,7 @@ class Evidence:
         return fmean([min(max(value, healthy), dead) for value in self.values(CANARY)] or [healthy])
 
     def signs(self) -> tuple[str, ...]:
-        """The checks that saw something. With none there is no alarm, however sure the mask."""
+        """The checks that saw something. With none there is no alarm: the segmenter alone never raises one."""
         settings = self.frame.settings.causes
         clear = self.own_score() + settings.clear_gain
         saw = {

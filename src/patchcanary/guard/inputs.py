@@ -32,6 +32,6 @@ def as_boxes(suspects: Any) -> Floats | None:
         return None
     # `tolist` also brings a tensor back from its GPU.
     boxes = np.array(suspects.tolist() if hasattr(suspects, "tolist") else suspects, np.float32)
-    if boxes.size % 4 or not np.isfinite(boxes).all():
+    if (boxes.size and boxes.shape[-1:] != (4,)) or not np.isfinite(boxes).all():
         raise PatchcanaryError("suspects must be boxes of four numbers each: x1, y1, x2, y2")
     return boxes.reshape(-1, 4)

@@ -1,4 +1,4 @@
-"""Places where an object may be hidden. No source of suspects gates another."""
+"""Places where an object may be hidden. Any one source of suspects is enough."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from patchcanary.repair.regions import Region, find_regions
 
 @dataclass(frozen=True)
 class Suspect:
-    """An object that may be hidden, and the patch that may hide it. One was seen, and the other is a guess."""
+    """An object that may be hidden, and the patch that may hide it. One of them is guessed from the other."""
 
     box: Floats
     patch: Region

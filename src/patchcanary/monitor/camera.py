@@ -12,6 +12,7 @@ import numpy as np
 from numpy.random import Generator
 
 from patchcanary.core.detections import probability
+from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.scene import Scene
 from patchcanary.guard.suspects import Frame, Suspect
 from patchcanary.monitor import schedule
@@ -74,10 +75,13 @@ class Camera:
 
     def advance(self, number: int | None, source_time: float | None, stamp: float | None) -> None:
         """A frame has come. `stamp` is on any clock, by default the source's own or else this machine's."""
-        stamp = next(it for it in (stamp, source_time, time.monotonic()) if it is not None)
+        stamp = float(next(it for it in (stamp, source_time, time.monotonic()) if it is not None))
+        if not math.isfinite(stamp):
+            raise PatchcanaryError(f"a frame's time must be a number of seconds, not {stamp}")
+        source_time = None if source_time is None else float(source_time)
         step = 0.0 if self._stamp is None else stamp - self._stamp if stamp > self._stamp else _UNTIMED_GAP
         self._stamp = stamp
-        number = self.now.frame + 1 if number is None else number
+        number = self.now.frame + 1 if number is None else int(number)
         self.now = Moment(number, source_time, self.now.clock + step, datetime.now(UTC))
         for track in self.tracker.tracks:
             track.case.fade(step, self.settings)
@@ -92,6 +96,8 @@ class Camera:
         self.is_thorough = is_overdue or (changed and self.is_searched and clock >= self._next_thorough)
         self.counts["unchanged"] += self.is_unchanged
         if not self.is_searched:
+            # The detector's pass will be of this frame, so an earlier picture that comes back must not keep it.
+            self._checked = None if changed else self._checked
             return
         self._search_gap = max(clock - self._searched_at, settings.search_gap[0])
         self._searched_at, self._next_search = clock, clock + rng.uniform(*settings.search_gap)
@@ -103,8 +109,11 @@ class Camera:
             self._next_full_check = clock + rng.uniform(*settings.full_check)
 
     def forget_picture(self) -> None:
-        """The frame could not be checked, so the next must not pass as unchanged."""
+        """The frame could not be checked, so the next must not pass as unchanged, nor its suspects as cleared."""
         self._next_full_check = -math.inf
+        for track in self.tracker.tracks:
+            if track.examined_at == self.now.clock:  # Its turn was lost.
+                track.cleared, track.due_at = 0, self.now.clock
 
     def take_scene(self, scene: Scene) -> None:
         """Keep the detector's pass. A camera may come back at another size."""
@@ -117,9 +126,8 @@ class Camera:
         shape = frame.scene.shape
         self.baseline.note(frame.scene.detections.only(frame.protected), shape)
         suspects = self._scenery.without(suspects, shape, self.now.clock)
-        self.tracker.update(
-            frame, [it for it in suspects if not self.baseline.is_ignored(it.box, shape)], self.now.clock
-        )
+        watched = [it for it in suspects if not self.baseline.is_ignored(it.box, shape)]
+        self.tracker.update(frame, watched, self.now.clock, is_thorough=self.is_thorough)
         for track in self.tracker.tracks:
             track.case.note(self.now, is_detected=track.is_detected)
 
@@ -147,7 +155,7 @@ class Camera:
     def take_observation(self, track: Track, seen: Observation) -> list[Event]:
         """Add an examination to its track. The event is that of an incident which starts."""
         assert self.scene is not None
-        if track.suspect and not (seen.is_sighted or seen.odds > self.settings.still_hidden_odds):
+        if track.suspect and seen.is_empty:
             until = self.now.clock + self.rng.uniform(*self.settings.scenery_retry)
             self._scenery.add(track.suspect, self.scene.shape, until)
         if len(seen.sighting) and seen.is_sighted:
@@ -163,7 +171,7 @@ class Camera:
         # The open incidents are examined along with it, which shows whether it is one of their wearers.
         for undecided in (track, *self.incidents):
             undecided.due_at, undecided.cleared = self.now.clock, 0
-        return self._start_or_continue(track) if is_enough else []
+        return self._start_or_continue(track) if is_enough and not self.blind else []
 
     def review(self, pixels: Pixels) -> list[Event]:
         """The events of a camera that goes blind or sees again, and of incidents that have gone quiet."""

@@ -34,6 +34,8 @@ class Case:
     """Whether the last examination added to it."""
     is_hidden: bool = False
     """Whether the last examination found it, with no detection since."""
+    misses: int = 0
+    """How many examinations in a row have not."""
     incident: str | None = None
     """The id of its open incident."""
     dismissal: str | None = None
@@ -92,6 +94,7 @@ class Case:
         # An incident's track may have strayed to someone who is honestly missed, and they must not keep it open.
         is_found = seen.is_sighted and (seen.odds > settings.still_hidden_odds or seen.is_given_back)
         self.is_hidden = (is_found or self.is_rising) and not seen.is_suppressed
+        self.misses = 0 if self.is_hidden else self.misses + 1
         if self.is_rising and not was_suspicious:
             self.suspicious_since = now.clock
         if self.is_hidden:

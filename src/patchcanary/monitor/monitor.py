@@ -1,7 +1,6 @@
 """The monitor: cameras' frames in, verdicts and incidents out."""
 
 import logging
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from time import perf_counter
@@ -75,21 +74,22 @@ class Monitor:
         self, frame: ImageLike, *, camera: str = "camera", time: float | None = None, bgr: bool = False
     ) -> Update:
         """Check the next frame of a camera: any image that a guard takes. `time` is in seconds, by default now."""
-        if time is not None and not math.isfinite(time):
-            raise PatchcanaryError(f"a frame's time must be a number of seconds, not {time}")
-        if time is None and camera not in self._cameras:
+        if time is None and self.camera(camera).now.frame < 0:
             # Only a live camera can freeze: a recording may be meant to stand still.
             self.camera(camera).blindness = Blindness()
         pixels, source, error = read_input(frame, bgr)
         if pixels is None:
             self.camera(camera).advance(None, time, None)
-            number = self.camera(camera).now.frame
-            return Update(Verdict("unchecked", error=error, source=source, frame=number, time=time))
-        [update] = self.update_all([CameraFrame(pixels, camera, None if time is None else float(time))])
+            now = self.camera(camera).now
+            return Update(Verdict("unchecked", error=error, source=source, frame=now.frame, time=now.time))
+        [update] = self.update_all([CameraFrame(pixels, camera, time)])
         return replace(update, verdict=replace(update.verdict, source=source)) if source else update
 
     def update_all(self, frames: Sequence[CameraFrame]) -> list[Update]:
-        """Check one frame each of several cameras, in shared batches. A failure makes a frame unchecked."""
+        """Check one frame each of several cameras, in shared batches. A failure makes a frame unchecked.
+
+        The pixels are not copied, so leave them unchanged for as long as you use the verdicts' images.
+        """
         cameras = [self.camera(frame.camera) for frame in frames]
         if len(set(cameras)) < len(cameras):
             raise PatchcanaryError("a batch takes one frame of each camera")
@@ -100,7 +100,10 @@ class Monitor:
         verdicts = self._check_safely(cameras, [frame.pixels for frame in frames], events)
         ms = 1000 * (perf_counter() - started) / max(len(frames), 1)
         return [
-            Update(replace(verdict, frame=camera.now.frame, time=frame.time, image=frame.pixels, ms=ms), events[camera])
+            Update(
+                replace(verdict, frame=camera.now.frame, time=camera.now.time, image=frame.pixels, ms=ms),
+                events[camera],
+            )
             for verdict, camera, frame in zip(verdicts, cameras, frames, strict=True)
         ]
 
@@ -136,7 +139,7 @@ class Monitor:
     def _check(
         self, cameras: Sequence[Camera], pictures: Sequence[Pixels], events: dict[Camera, list[Event]]
     ) -> list[Verdict]:
-        """The camera's diagram in the architecture page."""
+        """The steps under 'On a camera' in the architecture page."""
         guard, examiner = self.guard, self.guard.examiner
         self._detect_where_changed(cameras, pictures)
         frames = self._follow_suspects(cameras)
@@ -201,8 +204,8 @@ class Monitor:
         for track, evidence in examined:
             if track not in camera.tracker.tracks:  # It was another outline of one that came before it.
                 continue
-            was_detected = bool(track.detections) and not track.case.incident
-            seen = observe(evidence, guard, camera.baseline, camera.motion, self.settings, was_detected=was_detected)
+            was_walking = track.was_walking and not track.case.incident
+            seen = observe(evidence, guard, camera.baseline, camera.motion, self.settings, was_walking=was_walking)
             events += camera.take_observation(track, seen)
             is_silenced = track.case.dismissal or camera.baseline.is_ignored(evidence.box, frame.scene.shape)
             if seen.checks and not is_silenced:

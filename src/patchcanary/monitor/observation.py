@@ -24,6 +24,8 @@ class Observation:
     is_clear: bool = False
     """Whether it is an object that this camera's detector should not miss."""
     is_sighted: bool = False
+    is_empty: bool = False
+    """Whether nothing at all was seen: no object, no sign and no patch."""
     is_given_back: bool = False
     """Whether the looks are sure enough to report it with no alarm."""
     is_suppressed: bool = False
@@ -39,11 +41,11 @@ def observe(
     motion: Motion,
     settings: MonitorSettings,
     *,
-    was_detected: bool,
+    was_walking: bool,
 ) -> Observation:
     """Weigh the evidence as the guard does, and then forgive what is scenery or known to be harmless.
 
-    `was_detected` says that the detector has followed this object, and has lost it only now.
+    `was_walking` says that the detector lost this object as it walked.
     """
     odds = guard.rule.odds(evidence)
     odds = -math.inf if odds is None else odds
@@ -52,12 +54,15 @@ def observe(
     harmless = baseline.discount(evidence.frame.scene.pixels, evidence.box) if counts else None
     if harmless is not None:
         odds, is_clear = odds - harmless, False
-    elif counts and _is_behind_scenery(evidence, motion, settings, was_detected):
+    elif counts and _is_behind_scenery(evidence, motion, settings, was_walking):
         odds, is_clear = odds - settings.scenery_discount, False
+    is_sighted = max(evidence.values(LOOK, HEAD, REPAIR, CONTROL, WOODPECKER)) >= settings.sighted
+    has_patch = evidence.crop_probability > evidence.frame.settings.masks.sure
     return Observation(
         odds=odds,
         is_clear=is_clear,
-        is_sighted=max(evidence.values(LOOK, HEAD, REPAIR, CONTROL, WOODPECKER)) >= settings.sighted,
+        is_sighted=is_sighted,
+        is_empty=not (is_sighted or has_patch or odds > settings.still_hidden_odds),
         is_given_back=evidence.is_found_again(guard.detector.confidence),
         is_suppressed=harmless is not None and odds <= settings.neutral_odds,
         checks=guard.rule.signs(evidence),
@@ -77,12 +82,12 @@ def _is_clear(evidence: Evidence, baseline: Baseline, settings: MonitorSettings)
     )
 
 
-def _is_behind_scenery(evidence: Evidence, motion: Motion, settings: MonitorSettings, was_detected: bool) -> bool:
+def _is_behind_scenery(evidence: Evidence, motion: Motion, settings: MonitorSettings, was_walking: bool) -> bool:
     """A patch moves with its wearer, while a sign stays where it is as someone passes behind it."""
     shape, patch = evidence.frame.scene.shape, evidence.suspect.patch.grown(evidence.frame.settings.masks.core).box
     on_patch = motion.share_moving(patch, shape)
     around = _share_moving_around(evidence.box, patch, on_patch, motion, shape)
-    return on_patch < settings.fixed_patch and (was_detected or around >= settings.fixed_patch)
+    return on_patch < settings.fixed_patch and (was_walking or around >= settings.fixed_patch)
 
 
 def _share_moving_around(box: Floats, patch: Floats, on_patch: float, motion: Motion, shape: tuple[int, int]) -> float:

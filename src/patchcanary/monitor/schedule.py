@@ -25,8 +25,8 @@ def choose(
             track.due_at = track.due_at if track.due_at is not None and track.due_at > clock else None
             continue
         if track.due_at is None:
-            # Where the next search is far off, or the suspect came with a mask that it will lack, it cannot wait.
-            is_urgent = gap > settings.settle_seconds or track.suspect.has_mask
+            # Where the next search is far off, or will not find it, it cannot wait.
+            is_urgent = gap > settings.settle_seconds or track.is_owed_a_turn
             track.due_at = clock if is_urgent or track.case.is_suspicious else clock + settings.settle_seconds
         if track.due_at <= clock:
             due.append((clock - track.due_at, track))
@@ -61,7 +61,7 @@ def is_behind(tracks: Sequence[Track], clock: float, settings: MonitorSettings) 
 
 def reschedule(track: Track, clock: float, settings: MonitorSettings, rng: Generator) -> None:
     """Set when a track is due again, unless its evidence rises. That is at random, so that nobody can time it."""
-    track.examined_at = clock
+    track.examined_at, track.is_owed_a_turn = clock, False
     if track.case.incident:
         track.due_at = clock + rng.uniform(0.5, 1.5) * settings.incident_retry
     else:

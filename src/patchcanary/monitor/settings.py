@@ -74,6 +74,8 @@ class MonitorSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
     """With these log-odds, an object that a look finds is still hiding. A first round alone gives less evidence."""
     sighted: float = 0.3
     """The score at which a second look has found the object."""
+    walking: float = 0.15
+    """The speed from which an object is on the move, in its own heights a second."""
     fixed_patch: float = 0.25
     """A patch is part of the scenery if less of it than this moves, while its wearer does."""
     scenery_discount: float = 3.5

@@ -32,10 +32,14 @@ class Track:
     """How many moves its velocity rests on."""
     detections: int = 0
     is_detected: bool = False
+    was_walking: bool = False
+    """Whether it was on the move when the detector last reported it."""
     suspect: Suspect | None = None
     """What the latest search found on it. None while it is detected."""
     due_at: float | None = None
     """When it should next be examined. None until it is a suspect."""
+    is_owed_a_turn: bool = False
+    """Whether a thorough search found it and it still waits. The next searches cannot find it again."""
     hidden_box: Floats | None = None
     """Where an examination last found it hiding."""
     examined_at: float = -np.inf
@@ -44,8 +48,8 @@ class Track:
     case: Case = field(default_factory=Case)
 
     def is_decided(self, since: float) -> bool:
-        """Whether it was examined since this time, and is cleared or an incident."""
-        return self.examined_at >= since and bool(self.cleared or self.case.incident)
+        """Whether it was examined since this time, and is cleared, or is an incident whose wearer was found."""
+        return self.examined_at >= since and (self.case.is_hidden if self.case.incident else bool(self.cleared))
 
     def expected(self, clock: float, longest: float) -> Floats:
         """Its box at this time, if it walked on for at most `longest` seconds."""
@@ -68,7 +72,7 @@ class Tracker:
         self.tracks: list[Track] = []
         self._settings = settings
 
-    def update(self, frame: Frame, suspects: Sequence[Suspect], clock: float) -> None:
+    def update(self, frame: Frame, suspects: Sequence[Suspect], clock: float, *, is_thorough: bool) -> None:
         """Give each of the frame's detections and suspects to a track, and make suspects of the lost tracks."""
         suspect_boxes = geometry.stack(it.box for it in suspects)
         # A mask says where the patch is, and little about its wearer's outline.
@@ -85,11 +89,14 @@ class Tracker:
             suspect = None if index < len(frame.seen) else merged[index - len(frame.seen)]
             if index not in continued:
                 self.tracks.append(Track(box, clock))
-            self._continue(continued.get(index) or self.tracks[-1], box, suspect, clock)
+            self._continue(continued.get(index) or self.tracks[-1], box, suspect, frame, clock, is_thorough)
         self._absorb_parts()
 
     def outline(self, track: Track, box: Floats, clock: float) -> None:
         """A look has found the object in this box. Other undetected tracks on it go, and the weightier case goes on."""
+        expected = track.expected(clock, self._settings.lost_seconds)
+        if track.case.is_suspicious and _is_part(box, expected):
+            box = expected
         track.move_to(box, clock)
         others = [it for it in self.tracks if it is not track and not it.is_detected]
         boxes = geometry.stack(it.expected(clock, self._settings.lost_seconds) for it in others)
@@ -109,14 +116,22 @@ class Tracker:
         for track in self.tracks:
             track.box, track.velocity = track.box * factors[[0, 1, 0, 1]], track.velocity * factors
 
-    def _continue(self, track: Track, box: Floats, suspect: Suspect | None, clock: float) -> None:
+    def _continue(
+        self, track: Track, box: Floats, suspect: Suspect | None, frame: Frame, clock: float, is_thorough: bool
+    ) -> None:
         expected = track.expected(clock, self._settings.lost_seconds)
         if track.cleared and geometry.iou(expected[None], box[None]) < self._settings.same_object:
             # It may have jumped to another object, which must not inherit the clearing.
             track.cleared, track.due_at = 0, None
+        if suspect and track.case.is_suspicious and _is_part(box, expected):
+            box = expected + np.tile(_shift(expected, box), 2)
+            suspect = replace(Suspect.at(box, frame.settings.suspects), silhouette=suspect.silhouette)
         track.move_to(box, clock)
         track.is_detected, track.suspect = suspect is None, suspect
-        track.detections += track.is_detected
+        track.is_owed_a_turn = not track.is_detected and not track.cleared and (is_thorough or track.is_owed_a_turn)
+        if track.is_detected:
+            track.detections += 1
+            track.was_walking = bool(np.linalg.norm(track.velocity) > self._settings.walking * (box[3] - box[1]))
 
     def _absorb_parts(self) -> None:
         """The head or the legs of someone who is hiding need no examination of their own."""
@@ -147,6 +162,8 @@ class Tracker:
     def _where_lost(self, track: Track, frame: Frame, clock: float) -> Suspect | None:
         """An object that was there a moment ago, unless it has walked out of the picture or behind a detected one."""
         is_recent = clock - track.found_at <= self._settings.lost_seconds
+        if track.is_owed_a_turn and is_recent:
+            return track.suspect
         if not (track.case.is_suspicious or (track.detections >= _SURE_AFTER and is_recent)):
             return None
         box = track.expected(clock, self._settings.lost_seconds)
@@ -160,6 +177,12 @@ class Tracker:
         # A cleared track is kept for longer, or a mask that only some searches find would be new each time.
         seconds = self._settings.quiet_seconds if track.cleared else self._settings.lost_seconds
         return track.case.is_suspicious or clock - track.found_at <= seconds
+
+
+def _is_part(box: Floats, whole: Floats) -> bool:
+    """Whether a box is only the top or the legs of an object. A track that shrank to that would lose the patch."""
+    is_smaller = geometry.areas(box) < _PART**2 * geometry.areas(whole)
+    return bool(is_smaller and geometry.ioa(box[None], whole[None])[0, 0] >= _PART**2)
 
 
 def _shift(before: Floats, now: Floats) -> Floats:

@@ -17,13 +17,17 @@ from patchcanary.ops.boxes import as_box
 from patchcanary.repair.fillers import Filler
 from patchcanary.repair.removal import Removal
 
+_MISSES_FORGIVEN = 2
+
 
 def with_tracks(verdict: Verdict, camera: Camera, frame: Frame, alarmed: Collection[Track], filler: Filler) -> Verdict:
     """The verdict, with the tracks that are still hidden. Those that `alarmed` in this frame are in it already."""
     for track in camera.tracker.tracks:
         if track.case.dismissal:
             continue
-        if track in alarmed or not track.suspect or not track.case.is_hidden or not track.case.latest:
+        # One look that fails must not make a frame clean in the middle of an incident.
+        is_hidden = track.case.is_hidden or (track.case.incident and track.case.misses < _MISSES_FORGIVEN)
+        if track in alarmed or not track.suspect or not is_hidden or not track.case.latest:
             continue
         box, seen = camera.box_of(track), track.case.latest
         known = (verdict.detections + verdict.missed).only(frame.protected).boxes
