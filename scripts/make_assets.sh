@@ -24,7 +24,8 @@ with_fashion() {
 patches() {
     patchcanary attack train-generator "$data/coco/images/train" --minutes 1.5 --out "$work/generator.safetensors"
     rm "$assets"/patches/*.png
-    on_photos python "$(dirname "$0")/make_patches.py" "$models" "$work/generator.safetensors"
+    on_photos python "$(dirname "$0")/make_patches.py" "$models" "$work/generator.safetensors" \
+        --standing "$data/fashion/images/dev" --clothes "$data/fashion/masks/dev"
 }
 
 graph() {
@@ -36,21 +37,27 @@ segmenter() {
         --start "$assets/segmenter.safetensors" --out "$assets/segmenter.safetensors"
 }
 
-# Trains the probes of the starter $1 for $2 minutes, and calibrates them beside the shipped segmenter.
-starter() {
-    file=$assets/starters/$1.guard minutes=$2
-    shift 2
-    with_fashion patchcanary fit "$@" --start "$file" --out "$file" --minutes "$minutes" --seed 0 \
-        --segmenter "$assets/segmenter.safetensors" --keep-segmenter --clothes "$data/fashion/masks/dev"
+# Fits the starter $1 on from itself, with the shipped segmenter and the options that follow.
+refit() {
+    file=$assets/starters/$1.guard
+    shift
+    with_fashion patchcanary fit "$@" --start "$file" --out "$file" --seed 0 \
+        --segmenter "$assets/segmenter.safetensors" --keep-segmenter
     chmod a+r "$file"
 }
 
-starters() {
-    starter yolov8n 12 --detector "$yolo" --max-photos 1129 --false-alarms 0.007
-    # The scoring is fitted with those probes, and the thresholds must then be set again.
+probes() {
+    refit yolov8n --detector "$yolo" --max-photos 1129 --minutes 12 --clothes "$data/fashion/masks/dev"
+    refit detr-resnet-50 --half --max-photos 260 --minutes 7 --clothes "$data/fashion/masks/dev"
+}
+
+scoring() {
     python "$(dirname "$0")/make_scoring.py" "$data" "$yolo" "$work/scoring"
-    starter yolov8n 0 --detector "$yolo" --max-photos 1129
-    starter detr-resnet-50 10 --max-photos 260
+}
+
+thresholds() {
+    refit yolov8n --detector "$yolo" --max-photos 1129 --minutes 0 --false-alarms 0.007
+    refit detr-resnet-50 --half --max-photos 260 --minutes 0 --false-alarms 0.02 --trials 1
 }
 
 demo() {
@@ -58,10 +65,10 @@ demo() {
     python "$(dirname "$0")/make_demo_patch.py" "$yolo"
 }
 
-[ $# -gt 0 ] || set -- patches graph segmenter starters demo
+[ $# -gt 0 ] || set -- patches graph segmenter probes scoring thresholds demo
 for step; do
     case $step in
-        patches | graph | segmenter | starters | demo) $step ;;
-        *) echo "there is no step $step: choose from patches, graph, segmenter, starters and demo" >&2 && exit 2 ;;
+        patches | graph | segmenter | probes | scoring | thresholds | demo) $step ;;
+        *) echo "there is no step $step: choose from those in $0" >&2 && exit 2 ;;
     esac
 done
