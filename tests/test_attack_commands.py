@@ -79,7 +79,19 @@ def test_a_garment_is_trained_and_worn_on_the_white_of_the_masks(attack, few, cl
 
 
 def test_algorithm_one_hides_with_a_round_patch_and_draws_its_stages(attack, few, tmp_path):
-    options = "--method", "saliency", "--shape", "round", "--area", 0.4, "--size", 32, "--json", "--out", tmp_path / "out"
+    options = (
+        "--method",
+        "saliency",
+        "--shape",
+        "round",
+        "--area",
+        0.4,
+        "--size",
+        32,
+        "--json",
+        "--out",
+        tmp_path / "out",
+    )
     status, output, _ = attack("image", few / "01.png", *options)
     [result] = lines(output)
     assert (status, result["outcome"], result["hidden_by_noise"]) == (0, "hidden", False)
