@@ -1,7 +1,7 @@
 """Remake assets/scoring.json: python scripts/make_scoring.py DATA yolov8n.pt WORK
 
 DATA is as for make_assets.sh, and WORK keeps the attacked photos between runs. Only photos that `fit` keeps aside are
-used, and only patches that are left out of the training of the segmenter and the probes.
+used. The patches are left out of the training of the segmenter and the probes, except for dog and bear.
 """
 
 import pickle
