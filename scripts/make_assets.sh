@@ -34,7 +34,9 @@ graph() {
 
 segmenter() {
     with_fashion patchcanary train-segmenter --detector "$yolo" --clothes "$data/fashion/masks/dev" --minutes 22 \
-        --start "$assets/segmenter.safetensors" --out "$assets/segmenter.safetensors"
+        --start "$assets/segmenter.safetensors" --out "$work/trained.safetensors"
+    python "$(dirname "$0")/average_segmenters.py" "$assets/segmenter.safetensors" "$work/trained.safetensors" 0.55 \
+        "$assets/segmenter.safetensors"
 }
 
 # Fits the starter $1 on from itself, with the shipped segmenter and the options that follow.
@@ -56,7 +58,7 @@ scoring() {
 }
 
 thresholds() {
-    refit yolov8n --detector "$yolo" --max-photos 1129 --minutes 0 --false-alarms 0.007
+    refit yolov8n --detector "$yolo" --max-photos 1129 --minutes 0 --false-alarms 0.008
     refit detr-resnet-50 --half --max-photos 260 --minutes 0 --false-alarms 0.02 --trials 1
 }
 

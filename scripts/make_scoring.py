@@ -27,6 +27,8 @@ from patchcanary.guard.scoring import SCORINGS, SHIPPED_SCORING
 from patchcanary.media.photos import Photo, load_photos, split_photos
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import Pixels
+from patchcanary.ops.sampling import pick
+from patchcanary.ops.windows import Window
 from patchcanary.training.victims import Victim, victims_in
 
 SETS = ("coco/images/train", "voc", "people", "fashion/images/dev")
@@ -43,6 +45,7 @@ CONDITIONS = {
     "far": (SHARP, CENTRED, ("far",)),
 }
 CASES_EACH, MOST_TRIES, MOST_FASHION, MOSAICS = 60, 240, 120, 50
+PICTURE_TRIES = 1400
 CONFIDENCES = (0.25, 0.25, 0.5, 0.7)
 
 
@@ -89,6 +92,21 @@ def attacked_cases(guard: Guard, kind: str, victims: list[tuple[Victim, Path | N
                 return
 
 
+def picture_cases(guard: Guard, victims: list[tuple[Victim, Path | None]]) -> Iterator[Case]:
+    """Plain pictures of objects, where they hide someone. They stand for the weakest, most natural patches."""
+    scenes, rng = [victim.scene for victim, _ in victims], np.random.default_rng(1)
+    boxes = ((it, box) for it in scenes for box in it.detections.where(~it.detections.is_of(guard.protected)).boxes)
+    pictures = [Window(box, 96, 96).cut(it.pixels) for it, box in boxes if geometry.sizes(box).min() > 70]
+    unsure = [it for it, _ in victims if it.confidence_in(it.scene.detections, 0.9) < 0.88]
+    proven: list[Pixels] = []
+    for attempt in range(PICTURE_TRIES):
+        victim, picture = pick(unsure, rng), pick(proven if len(proven) > 8 and attempt % 2 else pictures, rng)
+        trial = trials(guard.detector, [victim], attempt, rendering=pick((SHARP, PRINT_LIKE), rng)).of(picture)
+        if trial.hides(victim) and trial.outcome(victim) == "hidden":
+            proven.append(picture)
+            yield Case("picture", trial.scene, replace(victim, scene=trial.scene))
+
+
 def cached(path: Path, make: partial[Iterator[Case]]) -> list[Case]:
     if not path.exists():
         path.write_bytes(pickle.dumps(list(make())))
@@ -113,7 +131,7 @@ def all_cases(guard: Guard, data: Path, work: Path, kinds: tuple[str, ...] = tup
     for kind in kinds:
         victims = {"far": far, "crowd": crowd, "garment": dressed, "camouflage": dressed}.get(kind, near)
         cases += cached(work / f"{kind}.pickle", partial(attacked_cases, guard, kind, victims))
-    return cases
+    return cases + cached(work / "picture.pickle", partial(picture_cases, guard, near))
 
 
 def examples_of(guard: Guard, cases: list[Case]) -> Iterator[Example]:

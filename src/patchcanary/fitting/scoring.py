@@ -31,8 +31,8 @@ _PENALTY = 1.0
 """On the squared weights of standardised features. It spreads the weight over features that agree."""
 _TAIL = 0.01
 """Each branch is shifted so that this share of the clean photos, its worst, scores 0 on average."""
-_HANDICAP = {"looks": 1.5}
-"""In log-odds. Looks alone also find whoever is honestly missed, so their branch gets less of the false alarms."""
+_HANDICAP = {"probes": 1.0, "probes_and_looks": 1.0, "looks": 1.5}
+"""In log-odds. The branch that reads everything catches most for each false alarm, so it gets most of them."""
 _SCREEN_KEEPS, _SCREEN_PASSES = 0.985, 0.03
 """A screen passes this share of the attacks that its branch catches, and at least that share of clean suspects."""
 

@@ -62,7 +62,7 @@ class MonitorSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
 
     # Evidence.
     half_life: float = 4.0
-    neutral_odds: float = -1.5
+    neutral_odds: float = -0.8
     """Log-odds over the guard's threshold at which one examination neither adds evidence nor takes any away."""
     odds_per_unit: float = 2.0
     gain: tuple[float, float] = (-0.7, 2.5)
@@ -70,7 +70,7 @@ class MonitorSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
     incident_at: float = 3.5
     quiet_seconds: float = 4.0
     """An incident ends when its wearer has not been found hidden for this long."""
-    still_hidden_odds: float = -5.0
+    still_hidden_odds: float = -4.5
     """With these log-odds, an object that a look finds is still hiding. A first round alone gives less evidence."""
     sighted: float = 0.3
     """The score at which a second look has found the object."""
