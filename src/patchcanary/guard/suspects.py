@@ -1,7 +1,7 @@
 """Places where an object may be hidden. Any one source of suspects is enough."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -26,6 +26,8 @@ class Suspect:
     patch: Region
     silhouette: Region | None = None
     """Its outline, where a camera has seen it move."""
+    needs_thorough_search: bool = False
+    """Whether it comes from the segmenter or the low-resolution pass, which a camera runs only at times."""
 
     @classmethod
     def at(cls, box: Floats, settings: SuspectSettings, silhouette: Region | None = None) -> "Suspect":
@@ -38,7 +40,9 @@ class Suspect:
     def wearing(cls, mask: Region, shape: Shape, settings: SuspectSettings) -> "Suspect":
         """A wearer guessed around the segmenter's mask, in a frame of `shape`."""
         size = np.sqrt(geometry.areas(mask.box)) * np.array(settings.wearer_size, np.float32)
-        return cls(geometry.clip(geometry.around(geometry.centres(mask.box), size), *shape), mask)
+        return cls(
+            geometry.clip(geometry.around(geometry.centres(mask.box), size), *shape), mask, needs_thorough_search=True
+        )
 
     @property
     def has_mask(self) -> bool:
@@ -101,7 +105,9 @@ def find_suspects(frame: Frame, low_resolution: Detections, given: Sequence[Susp
     weak = frame.weak.where(frame.weak.scores > settings.weak_score) if settings.weak_boxes else Detections.none()
     undetected = ~frame.is_detected(geometry.stack(it.box for it in given))
     boxed = [it for it, keep in zip(given, undetected, strict=True) if keep]
-    boxed += [Suspect.at(box, settings) for found in (low_resolution, weak) for box in voted_boxes(frame, found)]
+    glimpsed = (Suspect.at(box, settings) for box in voted_boxes(frame, low_resolution))
+    boxed += [replace(it, needs_thorough_search=True) for it in glimpsed]
+    boxed += [Suspect.at(box, settings) for box in voted_boxes(frame, weak)]
     boxes = geometry.stack(it.box for it in boxed)
     groups = geometry.cluster(boxes, -np.arange(len(boxes)), overlap=frame.settings.overlaps.voters)
     return (_mask_suspects(frame) if settings.masks else []) + [boxed[group[0]] for group in groups]

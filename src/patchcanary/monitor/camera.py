@@ -127,7 +127,7 @@ class Camera:
         self.baseline.note(frame.scene.detections.only(frame.protected), shape)
         suspects = self._scenery.without(suspects, shape, self.now.clock)
         watched = [it for it in suspects if not self.baseline.is_ignored(it.box, shape)]
-        self.tracker.update(frame, watched, self.now.clock, is_thorough=self.is_thorough)
+        self.tracker.update(frame, watched, self.now.clock)
         for track in self.tracker.tracks:
             track.case.note(self.now, is_detected=track.is_detected)
 

@@ -72,7 +72,7 @@ class Tracker:
         self.tracks: list[Track] = []
         self._settings = settings
 
-    def update(self, frame: Frame, suspects: Sequence[Suspect], clock: float, *, is_thorough: bool) -> None:
+    def update(self, frame: Frame, suspects: Sequence[Suspect], clock: float) -> None:
         """Give each of the frame's detections and suspects to a track, and make suspects of the lost tracks."""
         suspect_boxes = geometry.stack(it.box for it in suspects)
         # A mask says where the patch is, and little about its wearer's outline.
@@ -89,7 +89,7 @@ class Tracker:
             suspect = None if index < len(frame.seen) else merged[index - len(frame.seen)]
             if index not in continued:
                 self.tracks.append(Track(box, clock))
-            self._continue(continued.get(index) or self.tracks[-1], box, suspect, frame, clock, is_thorough)
+            self._continue(continued.get(index) or self.tracks[-1], box, suspect, frame, clock)
         self._absorb_parts()
 
     def outline(self, track: Track, box: Floats, clock: float) -> None:
@@ -116,9 +116,7 @@ class Tracker:
         for track in self.tracks:
             track.box, track.velocity = track.box * factors[[0, 1, 0, 1]], track.velocity * factors
 
-    def _continue(
-        self, track: Track, box: Floats, suspect: Suspect | None, frame: Frame, clock: float, is_thorough: bool
-    ) -> None:
+    def _continue(self, track: Track, box: Floats, suspect: Suspect | None, frame: Frame, clock: float) -> None:
         expected = track.expected(clock, self._settings.lost_seconds)
         if track.cleared and geometry.iou(expected[None], box[None]) < self._settings.same_object:
             # It may have jumped to another object, which must not inherit the clearing.
@@ -128,7 +126,8 @@ class Tracker:
             suspect = replace(Suspect.at(box, frame.settings.suspects), silhouette=suspect.silhouette)
         track.move_to(box, clock)
         track.is_detected, track.suspect = suspect is None, suspect
-        track.is_owed_a_turn = not track.is_detected and not track.cleared and (is_thorough or track.is_owed_a_turn)
+        is_fleeting = suspect is not None and (suspect.needs_thorough_search or track.is_owed_a_turn)
+        track.is_owed_a_turn = is_fleeting and not track.cleared
         if track.is_detected:
             track.detections += 1
             track.was_walking = bool(np.linalg.norm(track.velocity) > self._settings.walking * (box[3] - box[1]))
