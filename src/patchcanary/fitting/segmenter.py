@@ -48,8 +48,10 @@ class SegmenterTraining(BaseModel, frozen=True):
 
     def finishing(self) -> "SegmenterTraining":
         """For the last steps. A network that has seen only small windows makes false masks in the middle of a frame."""
-        changes = {"rate": self.rate / 3, "batch": max(self.batch // 3, 5), "window": max(self.window, 288)}
-        return SegmenterTraining(**changes, adversarial_patches=0, adversarial_share=0, freeze_statistics=True)
+        rate, batch, window = self.rate / 3, max(self.batch // 3, 5), max(self.window, 288)
+        return SegmenterTraining(
+            rate=rate, batch=batch, window=window, adversarial_patches=0, adversarial_share=0, freeze_statistics=True
+        )
 
 
 TUNING = SegmenterTraining(rate=1e-4, batch=4, window=256, adversarial_patches=2, freeze_statistics=True)

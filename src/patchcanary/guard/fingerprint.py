@@ -83,7 +83,7 @@ def unseen_canaries(detector: Detector, bank: Bank) -> list[str]:
 def _answers(detector: Detector, scenes: Pixels, side: int) -> Floats:
     height, width = (max(min(length, side), _SHOWN_SIDE) for length in detector.fixed_shape or (side, side))
     # On the grid of the coarsest cells, whatever the square's size.
-    corner = (np.float32([width, height]) - _SHOWN_SIDE) // 64 * 32
+    corner = (np.array([width, height], np.float32) - _SHOWN_SIDE) // 64 * 32
     shown, grey = np.concatenate([corner, corner + _SHOWN_SIDE]), np.full((height, width, 3), GREY, np.uint8)
     found = (detector.on_windows([paste(grey, scene, shown)])[0] for scene in scenes)
     best = [(it.scores * (geometry.ioa(it.boxes, shown[None]) > 0.5)).max(0) for it in found]

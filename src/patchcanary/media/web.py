@@ -26,7 +26,7 @@ def _check_next_address(current: str, following: str) -> None:
 
 
 class _Redirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *arguments: Any) -> urllib.request.Request | None:  # type: ignore[override]
+    def redirect_request(self, *arguments: Any) -> urllib.request.Request | None:
         request, *_, address = arguments
         _check_next_address(request.full_url, address)
         return super().redirect_request(*arguments)

@@ -235,7 +235,7 @@ class Camera:
             if case.dismissal and (not dismissal or case.is_over(self.now.clock, self.settings)):
                 track.case, track.cleared, track.due_at = Case(), 0, self.now.clock
             elif not case.dismissal and (
-                dismissal or case.incident in (it.incident for it in self.baseline.dismissals)
+                dismissal or any(it.incident == case.incident for it in self.baseline.dismissals)
             ):
                 events.append(self._end(track, "dismissed"))
                 if dismissal:

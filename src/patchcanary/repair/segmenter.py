@@ -1,7 +1,7 @@
 """The patch segmenter, after Segment and Complete (Liu et al. 2022), as an ONNX graph that needs no PyTorch."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -61,9 +61,7 @@ class Segmenter:
 
     def __init__(self, weights: SegmenterWeights, runtime: str = ONNXRUNTIME) -> None:
         self.weights = weights
-        self._run: Callable[[Pixels], list[Floats]] = runner_for(
-            _graph_with(weights), OPENVINO if runtime == OPENVINO else ONNXRUNTIME, "cpu"
-        )
+        self._run = runner_for(_graph_with(weights), OPENVINO if runtime == OPENVINO else ONNXRUNTIME, "cpu")
 
     def on_frames(self, frames: Sequence[Pixels]) -> list[Floats]:
         """For each frame, a coarse (rows, columns) map that spans it."""

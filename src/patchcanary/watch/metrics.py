@@ -11,6 +11,7 @@ _STATUSES = ("clean", "attacked", "unchecked", "blind")
 _COUNTERS: dict[str, tuple[str, Callable[[CameraState], float]]] = {
     "frames_dropped": ("Frames that were not checked", lambda it: it.counts["dropped"]),
     "incidents": ("Incidents that started", lambda it: it.counts["incident_started"]),
+    "examinations_suppressed": ("Evidence that clean footage explained", lambda it: it.view.counts["suppressed"]),
     "alarms_suppressed": ("Incidents that a dismissal silenced", lambda it: it.counts["alarm_suppressed"]),
     "reconnects": ("Returns after a break", lambda it: max(it.counts["camera_online"] - 1, 0)),
 }
