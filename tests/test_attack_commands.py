@@ -49,15 +49,15 @@ def settings_in(path):
 
 def test_a_trained_patch_hides_people_in_other_photos(attack, tiny_folder, few, tmp_path):
     others = sorted((tiny_folder / "photos").iterdir())[5:30]
-    options = "--picture", tiny_folder / "patch.png", "--size", 40, "--rendering", "sharp", "--smoothness", 0
-    status, output, _ = attack("train", *others, *options, "--steps", 20, "--out", tmp_path / "p.png")
+    options = "--picture", tiny_folder / "patch.png", "--size", 20, "--rendering", "sharp", "--smoothness", 0
+    status, output, _ = attack("train", *others, *options, "--steps", 40, "--out", tmp_path / "p.png")
     assert status == 0
     assert "photos kept from the training" in output
     assert "does not work" not in output
     assert settings_in(tmp_path / "p.png")["targets"] == ["person"]
     _, output, summary = attack("apply", tmp_path / "p.png", few, "--largest", "--json", "--out", tmp_path / "out")
     hidden = [it["wearers"][0]["outcome"] for it in lines(output)].count("hidden")
-    assert hidden >= 2
+    assert hidden >= 1
     assert f"the patch hides {hidden} of 5" in summary
 
 

@@ -262,7 +262,7 @@ def test_knowing_the_papers_rule_gets_past_it(guard, tiny, tiny_patch, people, d
     defence, passed = deploy(guard, deployment), 0
     for victim in people[:2]:
         attack = replace(Preset(smoothness=0.2).against(tiny, [0], tiny_patch), objective=evading(defence))
-        attempt = attack_photo(attack, tiny, victim, places_on(victim), Run("", Budget(steps=60)), defence=defence)
+        attempt = attack_photo(attack, tiny, victim, places_on(victim), Run("", Budget(steps=120)), defence=defence)
         assert attempt.trial.outcome(victim) == "hidden"
         passed += passes(defence, victim, attempt.trial.scene, 4, seeded(5)).no_box
     assert passed >= 6

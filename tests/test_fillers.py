@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -102,6 +103,8 @@ def test_the_guard_uses_the_filler_and_is_unchecked_when_it_fails(tiny_pipeline,
     guard, attacked = Guard.load(tiny, filler=tiny_pipeline, seed=0), tiny_hidden[0][1]
     assert guard(attacked).repaired.shape == attacked.shape
     pipeline = guard.examiner.filler.pipeline
+    # A first round that is sure would not need the filler.
+    guard.rule = replace(guard.rule, threshold=99)
     monkeypatch.setattr(pipeline, "run_safety_checker", lambda image, *_: (torch.zeros_like(image), [True]))
     assert guard(attacked).status == "unchecked"
 

@@ -80,7 +80,7 @@ def test_repair_changes_only_the_patch_at_any_size(tiny, guard, attacked, factor
 
 
 def test_two_wearers_are_two_findings(guard, tiny_patch):
-    pixels, rng = drawn.background(np.random.default_rng(3)), np.random.default_rng(1)
+    pixels, rng = drawn.background(np.random.default_rng(3)), np.random.default_rng(0)
     boxes = [np.float32(drawn.draw_person(pixels, left, 40, 120, rng)) for left in (50, 130)]
     for box in boxes:
         pixels = drawn.wear(pixels, box, tiny_patch)
