@@ -1,11 +1,10 @@
-import re
-
 """`bench` on photos, with the tiny detector."""
 
 import csv
 import itertools
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
