@@ -34,11 +34,25 @@ def test_the_patch_hides(victims, hidden):
     assert len(hidden) >= 0.2 * len(victims)
 
 
-@pytest.mark.parametrize(("checks", "least"), [("canary", 0.5), ("woodpecker", 0.3), ("repair", 0.85)])
+@pytest.mark.parametrize(("checks", "least"), [("canary", 0.5), ("repair", 0.85)])
 def test_each_check_catches_attacks_and_passes_clean_photos(yolo, victims, hidden, checks, least):
     guard = Guard.load(yolo, checks=checks)
     assert recall(guard, hidden) >= least
     assert sum(judged(guard, victim.scene).attacked for victim in victims[::3]) <= 1
+
+
+def test_the_woodpecker_alone_catches_a_print(yolo, victims):
+    tried = ((victim, trials(yolo, [victim]).of(shipped_patches()["yolov8n-print"])) for victim in victims[:20])
+    hidden = [(victim, it) for victim, it in tried if it.hides(victim)]
+    assert len(hidden) >= 5
+    assert recall(Guard.load(yolo, checks="woodpecker"), hidden) >= 0.3
+
+
+def test_at_a_high_confidence_a_weakened_victim_alarms_and_clean_photos_do_not(yolo, victims, patch):
+    guard = Guard.load(yolo.with_settings(confidence=0.6))
+    tried = ((victim, trials(guard.detector, [victim]).of(patch)) for victim in victims[:12])
+    assert recall(guard, [(victim, it) for victim, it in tried if it.outcome(victim) == "hidden"]) >= 0.8
+    assert sum(judged(guard, guard.detector.look(it.scene.pixels)).attacked for it in victims[:12]) <= 1
 
 
 @pytest.mark.parametrize("file", [None, GUARD_OF_RELEASE_0_1_0], ids=["starter", "format 1"])

@@ -40,7 +40,9 @@ class Scoring(BaseModel, frozen=True):
     def odds(self, evidence: Evidence) -> float:
         """The log-odds of an attack, before the threshold."""
         features = evidence.features() if self.passes(evidence) else evidence.screened
-        return max(branch(features) for branch in self.branches.values())
+        settings = evidence.frame.settings.causes
+        half_seen = max(features["own_score"] - settings.usual_confidence, 0.0)
+        return max(branch(features) for branch in self.branches.values()) - settings.half_seen_cost * half_seen
 
 
 @dataclass(frozen=True)

@@ -99,6 +99,10 @@ class CauseSettings(_Section, frozen=True):
     canary_misfit_cost: float = 6.0
     sure_odds: float = 3.0
     """A first round that gives this much over the threshold, and finds the wearer, needs no second."""
+    usual_confidence: float = 0.25
+    half_seen_cost: float = 10.0
+    """Log-odds for each unit of the detector's own score over `usual_confidence`. At a high confidence, many
+    people are missed with no patch, and all of them are easily found again."""
     clear_gain: float = 0.1
     """A score this much over the detector's own is a sign that something is there."""
     repair_window: int = Field(default=224, ge=64, le=1024, multiple_of=32)
