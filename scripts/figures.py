@@ -92,7 +92,11 @@ SECTIONS: dict[str, list[Run]] = {
     "published": [bench("published", f"{PUBLISHED} {GUARD}")],
     "false-alarms": [
         bench(f"clean-{name}", f"--clean {folder} {CONFIDENCES} {GUARD}", test="")
-        for name, folder in (("coco", "{val}"), ("fashion", "{data}/fashion/images/test"), ("cctv", "{data}/cctv/test"))
+        for name, folder in (
+            ("coco", "{val}"),
+            ("fashion", "{data}/fashion/images/test"),
+            ("cctv", "{data}/cctv/test --max-photos 75"),
+        )
     ],
     "conditions": [
         bench(
