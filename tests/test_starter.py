@@ -45,7 +45,7 @@ def test_the_woodpecker_alone_catches_a_print(yolo, victims):
     tried = ((victim, trials(yolo, [victim]).of(shipped_patches()["yolov8n-print"])) for victim in victims[:20])
     hidden = [(victim, it) for victim, it in tried if it.hides(victim)]
     assert len(hidden) >= 5
-    assert recall(Guard.load(yolo, checks="woodpecker"), hidden) >= 0.3
+    assert recall(Guard.load(yolo, checks="woodpecker", false_alarms=0.05), hidden) >= 0.3
 
 
 def test_at_a_high_confidence_a_weakened_victim_alarms_and_clean_photos_do_not(yolo, victims, patch):
