@@ -143,8 +143,7 @@ SECTIONS: dict[str, list[Run]] = {
         Run("scale", "{models}/yolox_nano.onnx onnxruntime {val} 5000", "measure_scale.py"),
     ],
     "streams": [
-        Run(f"streams-{count}", f"{{yolo}} {VIDEOS[0]} {count} 12 --runtime openvino", "measure_streams.py")
-        for count in (1, 4, 16)
+        Run("streams", f"{{yolo}} {VIDEOS[0]} 8 1800 --kill --runtime openvino --half --fps 5", "measure_streams.py")
     ],
     # docs/threat-model.md
     "aware": [

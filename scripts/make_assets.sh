@@ -59,7 +59,7 @@ scoring() {
 
 thresholds() {
     refit yolov8n --detector "$yolo" --max-photos 1129 --minutes 0 --false-alarms 0.008
-    refit detr-resnet-50 --half --max-photos 260 --minutes 0 --false-alarms 0.02 --trials 1
+    refit detr-resnet-50 --half --max-photos 260 --minutes 0 --false-alarms 0.03 --trials 1
 }
 
 demo() {
