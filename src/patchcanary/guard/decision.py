@@ -50,15 +50,14 @@ def decide(frame: Frame, weighed: Weighed, rule: Rule, filler: Filler, confidenc
 def _one_for_each_patch(alarms: Weighed, frame: Frame) -> Weighed:
     """The upper half of a wearer is not a second wearer of the same patch. The largest box stands for them.
 
-    Nor are their legs: inside another wearer, only someone with a mask of their own counts.
+    Nor are their legs, though a garment gives those a mask of their own.
     """
     boxes = geometry.stack(it.box for it, _ in alarms)
-    is_smaller = geometry.areas(boxes)[:, None] < geometry.areas(boxes)
-    is_part = (is_smaller & (geometry.ioa(boxes, boxes) >= frame.settings.overlaps.part)).any(1)
-    alarms = [alarm for alarm, part in zip(alarms, is_part, strict=True) if alarm[0].suspect.has_mask or not part]
+    heights, overlaps = geometry.sizes(boxes)[:, 1], frame.settings.overlaps
+    is_part = ((heights[:, None] < overlaps.part * heights) & (geometry.ioa(boxes, boxes) >= overlaps.part)).any(1)
+    alarms = [alarm for alarm, part in zip(alarms, is_part, strict=True) if not part]
     patches = geometry.stack(it.suspect.patch.box for it, _ in alarms)
     areas = [float(geometry.areas(it.box)) for it, _ in alarms]
-    overlaps = frame.settings.overlaps
     groups = geometry.cluster(patches, areas, overlap=overlaps.partly_seen, inside=overlaps.worn)
     return [(alarms[group[0]][0], max(alarms[index][1] for index in group)) for group in sorted(groups, key=min)]
 
