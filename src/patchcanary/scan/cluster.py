@@ -70,7 +70,9 @@ class _Pool:
                     jobs.popleft()
 
     def _start(self, job: _Job, worker: Any) -> None:
-        job.worker, job.stream = worker, worker.scan.remote(job.source)
+        # The worker waits until each line is taken, since one that is still on its way is lost in a crash.
+        scan = worker.scan.options(_generator_backpressure_num_objects=1)
+        job.worker, job.stream = worker, scan.remote(job.source)
         self._running.append(job)
 
     def _receive(self, job: _Job) -> None:
