@@ -144,7 +144,7 @@ def examples_of(guard: Guard, cases: list[Case]) -> Iterator[Example]:
 
         [evidence] = gather_evidence(guard.examiner, [case.scene], rng, is_wanted)
         for it in filter(is_wanted, evidence):
-            yield Example(number, case.victim is not None, it.screened, it.features(), it.signs())
+            yield Example(number, case.victim is not None, it.screened, it.features())
 
 
 def main(data: str, detector: str, work: str) -> None:

@@ -83,7 +83,7 @@ def test_the_scoring_learns_what_tells_attacks_apart_and_never_counts_evidence_a
         is_attack = photo % 4 == 0
         features = {name: rng.random() for name in branches_of(CHECKS)["all"]}
         features |= {"woodpecker": rng.normal(is_attack, 0.2), "repair": rng.normal(-is_attack, 0.2)}
-        examples.append(Example(photo, is_attack, features, features, CHECKS))
+        examples.append(Example(photo, is_attack, features, features))
     branch = fit_scorings(examples)[",".join(CHECKS)].branches["all"]
     assert np.mean([(branch(it.features) > 0) == it.is_attack for it in examples]) > 0.95
     assert "repair" not in branch.weights

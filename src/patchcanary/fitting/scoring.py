@@ -47,7 +47,6 @@ class Example:
     is_attack: bool
     screened: Features
     features: Features
-    signs: tuple[str, ...]
 
 
 def fit_scorings(examples: Sequence[Example]) -> dict[str, Scoring]:

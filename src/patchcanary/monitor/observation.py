@@ -72,7 +72,7 @@ def observe(
 
 def _is_clear(evidence: Evidence, baseline: Baseline, settings: MonitorSettings) -> bool:
     """Large, upright, in the open, and plain to two second looks. Detectors honestly miss the rest."""
-    if sum(value >= settings.clear_score for value in evidence.values(LOOK, REPAIR, CONTROL)) < 2:
+    if not evidence.is_found_again(settings.clear_score):
         return False
     features, (width, height) = evidence.features(), geometry.sizes(evidence.box)
     is_upright = evidence.sighting()[0].label.casefold() != "person" or height >= settings.clear_tallness * width
