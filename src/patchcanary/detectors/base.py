@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from patchcanary.core.detections import Detections, Predictions
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.scene import WEAK_FLOOR, Scene
+from patchcanary.detectors.weight_change import WeightChange
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.packing import in_batches, pack
 from patchcanary.ops.pixels import GREY, Pixels, Shape, pad, resize, shape_of
@@ -42,6 +43,8 @@ class Detector(ABC):
     pad_value = GREY
     exportable = True
     """Whether tracing `predict` gives a graph that holds for every image."""
+    rows_are_cells = True
+    """Whether each row of its predictions belongs to a fixed place. Only then can a hardened copy learn row by row."""
     runtime = "torch"
     half = False
     nms_iou: float | None = 0.7
@@ -105,6 +108,12 @@ class Detector(ABC):
         other.defaults = {name: offered[name] for name, value in self.defaults.items() if getattr(self, name) == value}
         vars(other).update(other.defaults)
         return other
+
+    def with_change(self, change: WeightChange) -> "Detector | None":
+        """A copy with changed weights, or None if it lacks a layer that the change is for."""
+        from patchcanary.detectors.exported import with_change
+
+        return with_change(self, change)
 
     def _note_defaults(self) -> None:
         self.defaults = {"size": self.size, "confidence": self.confidence}

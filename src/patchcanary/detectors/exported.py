@@ -1,4 +1,4 @@
-"""A PyTorch detector on another runtime, or in half precision."""
+"""A PyTorch detector on another runtime, in half precision, or with changed weights."""
 
 import io
 import warnings
@@ -13,8 +13,9 @@ from patchcanary.core.detections import Predictions
 from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.detectors.base import Detector
 from patchcanary.detectors.graphs import OPSET
-from patchcanary.detectors.pytorch import as_input
+from patchcanary.detectors.pytorch import as_input, convolutions, with_own_networks
 from patchcanary.detectors.runtimes import TORCH, Runner, runner_for
+from patchcanary.detectors.weight_change import WeightChange
 from patchcanary.ops.pixels import Pixels, Shape
 
 
@@ -29,6 +30,21 @@ def on_runtime(detector: Detector, runtime: str, half: bool) -> Detector:
         # As tensors, since a subclass's own `select` was written for those.
         moved.infer = lambda images: Predictions(*map(torch.from_numpy, run(images)))  # type: ignore[method-assign]
     return moved
+
+
+def with_change(detector: Detector, change: WeightChange) -> Detector | None:
+    """A copy on the same runtime with changed weights, or None if it lacks a layer that the change is for."""
+    changed = with_own_networks(detector)
+    layers = convolutions(changed)
+    if (matched := change.matched([layer.weight.detach().cpu().numpy() for layer in layers])) is None:
+        return None
+    for index, added in matched:
+        for parameter, values in ((layers[index].weight, added.weight), (layers[index].bias, added.bias)):
+            if parameter is not None:
+                parameter.data += torch.from_numpy(values).to(parameter)
+    vars(changed).pop("infer", None)
+    changed.runtime, changed.half = TORCH, False
+    return on_runtime(changed, detector.runtime, detector.half)
 
 
 class _Whole(nn.Module):

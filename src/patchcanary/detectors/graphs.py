@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from patchcanary.core.errors import PatchcanaryError, first_line, import_extra
+from patchcanary.detectors.weight_change import WeightChange
 
 if TYPE_CHECKING:
     from torch import nn
@@ -77,6 +78,24 @@ def fix_input(graph: Graph, entry: Any, values: Any) -> None:
     data_type = entry.type.tensor_type.elem_type
     graph.graph.initializer.add(name=entry.name, data_type=data_type, dims=array.shape, raw_data=array.tobytes())
     graph.graph.input.remove(entry)
+
+
+def with_change(graph: Graph, change: WeightChange) -> Graph | None:
+    """A copy with changed weights, or None if it does not hold every layer that the change is for as plain floats."""
+    from onnx import numpy_helper
+
+    changed = type(graph)()
+    changed.CopyFrom(graph)
+    stored = {tensor.name: tensor for tensor in changed.graph.initializer}
+    parameters = (node.input[1:] for node in changed.graph.node if node.op_type == "Conv")
+    layers = [[stored[name] for name in names] for names in parameters if set(names) <= stored.keys()]
+    if (matched := change.matched([numpy_helper.to_array(layer[0]) for layer in layers])) is None:
+        return None
+    for index, added in matched:
+        for tensor, values in zip(layers[index], (added.weight, added.bias), strict=False):
+            original = numpy_helper.to_array(tensor)
+            tensor.CopyFrom(numpy_helper.from_array((original + values).astype(original.dtype), tensor.name))
+    return changed
 
 
 def as_module(graph: Graph) -> "nn.Module":

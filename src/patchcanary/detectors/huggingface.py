@@ -23,6 +23,7 @@ class HuggingFaceDetector(Detector):
 
     stride = 1
     nms_iou = None
+    rows_are_cells = False
 
     def __init__(self, name: str, network: Any, device: str) -> None:
         config = network.config

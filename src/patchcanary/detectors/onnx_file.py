@@ -1,6 +1,7 @@
 """A detector that was exported to ONNX. Only its `predict`, for training, needs PyTorch."""
 
 import ast
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -18,6 +19,7 @@ from patchcanary.detectors.decoding import Output
 from patchcanary.detectors.heads import NMS_FREE, recognise
 from patchcanary.detectors.names import COCO, COCO_BY_ID, Names, for_classes
 from patchcanary.detectors.runtimes import runner_for
+from patchcanary.detectors.weight_change import WeightChange
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.arrays import array_namespace
 from patchcanary.ops.boxes import Array
@@ -84,6 +86,14 @@ class OnnxDetector(Detector):
             outputs = [torch.from_numpy(it).to(images.device) for it in arrays]
         return self._decode(outputs, images.shape[2:])
 
+    def with_change(self, change: WeightChange) -> Detector | None:
+        if (graph := graphs.with_change(self.graph, change)) is None:
+            return None
+        changed = copy.copy(self)
+        vars(changed).pop("_with_gradients", None)
+        changed.graph, changed.run = graph, runner_for(graph, self.runtime, self.device, half=self.half)
+        return changed
+
     def resized_shape(self, height: int, width: int) -> Shape:
         if self.head.placing == "stretch":
             return self.padded_shape(self.size, self.size)
@@ -126,9 +136,9 @@ class OnnxDetector(Detector):
     def _with_gradients(self) -> Callable[["Tensor"], list["Tensor"]]:
         import torch
 
-        from patchcanary.detectors.pytorch import differentiable
+        from patchcanary.detectors.pytorch import Differentiable
 
-        run, shape = differentiable(self.graph, self.device), self.fixed_shape or (_TRIAL_SIDE, _TRIAL_SIDE)
+        run, shape = Differentiable(self.graph, self.device), self.fixed_shape or (_TRIAL_SIDE, _TRIAL_SIDE)
         trial = torch.full((1, 3, *shape), float(GREY), requires_grad=True)
         advice = "fit or attack the checkpoint that it came from, whose guard serves the export too"
         try:
@@ -166,6 +176,7 @@ class OnnxDetector(Detector):
             raise PatchcanaryError(f"{self.name} does not hold its anchors: give them with --anchors W,H,W,H,...")
         self.anchors = output.anchors or self.head.anchors
         self.nms_iou, self.centred = self.head.nms_iou, self.head.placing != "corner"
+        self.rows_are_cells = self.head.nms_iou is not None and not self.quantised
         self.confidence, self.multi_label = self.head.confidence, self.head.multi_label
         try:
             boxes = self._decode(output.tensors, output.shape).boxes

@@ -1,12 +1,12 @@
 """PyTorch as a runtime: a detector's `predict`, or an ONNX graph, on NumPy images."""
 
+import copy
 import warnings
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from patchcanary.core.detections import Predictions
 from patchcanary.core.errors import PatchcanaryError, first_line
@@ -47,22 +47,40 @@ def cpu_has_half() -> bool:
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
-def differentiable(graph: Any, device: str) -> Callable[[Tensor], list[Tensor]]:
-    """An ONNX graph as a function from a tensor to all its outputs, in float32."""
-    module = as_module(graph).float().to(device)
+def with_own_networks(detector: "Detector") -> "Detector":
+    """A copy of a detector whose networks can be changed."""
+    other = copy.copy(detector)
+    vars(other).update(copy.deepcopy(_networks(detector)))
+    return other
 
-    def run(batch: Tensor) -> list[Tensor]:
+
+def convolutions(detector: "Detector") -> list[nn.Conv2d]:
+    """The convolutions of a detector's networks. One with a single output only decodes boxes, and is left out."""
+    layers = nn.ModuleDict(_networks(detector)).modules()
+    return [layer for layer in layers if isinstance(layer, nn.Conv2d) and layer.out_channels > 1]
+
+
+def _networks(detector: "Detector") -> dict[str, nn.Module]:
+    return {name: value for name, value in vars(detector).items() if isinstance(value, nn.Module)}
+
+
+class Differentiable(nn.Module):
+    """An ONNX graph as a function from a tensor to all its outputs, in float32."""
+
+    def __init__(self, graph: Any, device: str) -> None:
+        super().__init__()
+        self.converted, self.device = as_module(graph).float().to(device), device
+
+    def forward(self, batch: Tensor) -> list[Tensor]:
         # onnx2torch indexes in a way that PyTorch warns of.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            outputs = module(batch.to(device).float())
-        return [it.float() for it in ([outputs] if isinstance(outputs, Tensor) else outputs)]
-
-    return run
+            outputs = self.converted(batch.to(self.device).float())
+        return [output.float() for output in ([outputs] if isinstance(outputs, Tensor) else outputs)]
 
 
 def runner_for(graph: Any, device: str, half: bool) -> Runner:
     """An ONNX graph as a function of NumPy arrays."""
-    function = differentiable(graph, device)
+    function = Differentiable(graph, device)
 
     @torch.no_grad()
     def run(batch: Any) -> list[Any]:

@@ -29,7 +29,7 @@ class FasterRcnnDetector(Detector):
     """A Faster R-CNN, run stage by stage so that every proposal keeps every score."""
 
     stride = 1
-    exportable = False
+    exportable = rows_are_cells = False
 
     def __init__(self, name: str, network: Any, names: Sequence[str], device: str) -> None:
         transform, heads = network.transform, network.roi_heads

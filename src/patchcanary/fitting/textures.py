@@ -3,6 +3,7 @@
 Every texture is a (3, SIDE, SIDE) image in 0..1.
 """
 
+import copy
 import string
 from collections.abc import Sequence
 
@@ -43,6 +44,12 @@ class Textures:
         self.objects = [
             (scene, box) for scene in scenes for box in scene.detections.boxes if geometry.sizes(box).min() > SIDE / 2
         ] or [(scene, geometry.whole(*scene.shape)) for scene in scenes]
+
+    def with_patches(self, patches: Sequence[Tensor]) -> "Textures":
+        """A copy that draws from these textures too."""
+        other = copy.copy(self)
+        other.patches = [*self.patches, *patches]
+        return other
 
     def potent(self, rng: Generator) -> Tensor:
         """Mostly near enough to a trained patch to keep its effect on the detector."""

@@ -8,39 +8,62 @@ import numpy as np
 from pydantic import BaseModel, Field, FiniteFloat
 
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.guard.scoring import Rule, Scoring, shipped_scorings
+from patchcanary.detectors.base import Detector
+from patchcanary.guard.scoring import Fitted, Rule
 from patchcanary.media.photos import ASIDE_SHARE, MAX_PHOTOS
 
 CONFIDENCE = 0.9
 MAX_RATE = 0.25
 
 
-class Calibration(BaseModel, frozen=True):
-    """The scoring, and what it gave on clean photos. The default, with no photos, has a threshold of 0."""
+class CleanScores(BaseModel, frozen=True):
+    """What the clean photos scored, with the detector at one size and confidence."""
 
-    scorings: dict[str, Scoring] = Field(default_factory=shipped_scorings)
-    """For each set of checks, by their names joined with commas."""
+    size: int
+    confidence: float
+    highest: dict[str, list[FiniteFloat]]
+    """For each set of checks, the highest log-odds of the clean views, in falling order."""
+
+
+class Calibration(BaseModel, frozen=True):
+    """The scoring, and what it gave on clean photos. With no photos, the threshold is 0."""
+
+    fitted: Fitted
     false_alarms: float = Field(default=0.02, gt=0, le=MAX_RATE)
     photos: int = Field(default=0, ge=0)
     views: int = Field(default=0, ge=0)
     """How many times each clean photo was checked."""
-    clean: dict[str, list[FiniteFloat]] = {}
-    """For each set of checks, the highest log-odds of the clean views, in falling order."""
-    lowest_threshold: FiniteFloat = -4.0
+    clean: list[CleanScores] = []
+    is_estimate: bool = False
+    """Whether the clean scores come from an earlier release's scoring."""
+    lowest_threshold: FiniteFloat = -3.0
     """Weaker evidence raises no alarm, however quiet the clean photos were."""
 
-    def rule(self, checks: tuple[str, ...], rate: float | None = None) -> Rule:
-        """How these checks decide, at this false-alarm rate or the guard's own."""
-        return Rule(checks, self.scorings[",".join(checks)], self.threshold(checks, rate))
-
-    def threshold(self, checks: Sequence[str], rate: float | None = None) -> float:
-        """The lowest whose false-alarm rate is within `rate` at 90% confidence, or else above every clean view."""
+    def rule(self, checks: tuple[str, ...], detector: Detector, rate: float | None = None) -> Rule:
+        """How these checks decide for a detector, at this false-alarm rate or the guard's own."""
         rate = self.false_alarms if rate is None else check_rate(rate)
-        if not self.photos:
-            return 0.0
-        scores = self.clean.get(",".join(checks), [])
+        name = ",".join(checks)
+        thresholds = [self.threshold(scores.highest.get(name, []), rate) for scores in self._around(detector)]
+        return Rule(checks, self.fitted.scorings[name], max(thresholds, default=0.0))
+
+    def threshold(self, scores: Sequence[float], rate: float) -> float:
+        """The lowest whose false-alarm rate is within `rate` at 90% confidence, or else above all the clean scores."""
         allowed = math.floor(allowed_alarms(self.photos, rate) * self.views)
         return max(scores[allowed] + 1e-3 if allowed < len(scores) else -math.inf, self.lowest_threshold)
+
+    def covers(self, detector: Detector) -> bool:
+        """Whether the rate was set at the detector's size, and at its confidence or at one on each side of it."""
+        confidences = [scores.confidence for scores in self.clean if scores.size == detector.size]
+        is_between = bool(confidences) and min(confidences) <= round(detector.confidence, 6) <= max(confidences)
+        return is_between and not self.is_estimate
+
+    def _around(self, detector: Detector) -> list[CleanScores]:
+        """The clean scores of the nearest size, at the nearest confidence on each side of the detector's."""
+        size = min((scores.size for scores in self.clean), key=lambda size: abs(size - detector.size), default=0)
+        rising = sorted((scores for scores in self.clean if scores.size == size), key=lambda scores: scores.confidence)
+        below = [scores for scores in rising if scores.confidence <= round(detector.confidence, 6)]
+        above = [scores for scores in rising if scores.confidence >= round(detector.confidence, 6)]
+        return below[-1:] + above[:1]
 
     def require_support(self, rate: float) -> None:
         """Raise if there were too few photos for this rate. One no stricter than the guard's own always passes."""

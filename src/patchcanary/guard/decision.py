@@ -1,7 +1,7 @@
-"""From weighed evidence to a verdict, with the hidden objects put back."""
+"""From each suspect's evidence to a judgement, and from those to a verdict with the hidden objects put back."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,101 +9,132 @@ from patchcanary.core.detections import Detections, probability
 from patchcanary.core.verdict import Candidate, Finding, Verdict
 from patchcanary.guard.checks import CANARY, REPAIR, WOODPECKER
 from patchcanary.guard.evidence import Evidence
+from patchcanary.guard.experiments import FILL, LOOK, on_wearer
 from patchcanary.guard.scoring import Rule
 from patchcanary.guard.suspects import Frame
-from patchcanary.guard.wearers import one_for_each_wearer
 from patchcanary.ops import boxes as geometry
-from patchcanary.ops.boxes import as_box
+from patchcanary.ops.boxes import Floats, as_box
 from patchcanary.repair.fillers import Filler
 from patchcanary.repair.regions import Region
 from patchcanary.repair.removal import Removal
 
-Weighed = Sequence[tuple[Evidence, float]]
-"""Evidence, each with its log-odds over the threshold."""
+
+@dataclass(frozen=True)
+class Judgement:
+    """The answers to both questions for one suspect. Boxes are in the scene's pixels."""
+
+    box: Floats
+    sighting: Detections
+    """The object in that box, or none if no experiment brought one out."""
+    presence: float
+    """Is something there? The probability that the sighting is a real object."""
+    odds: float
+    """Does its look hide it? The log-odds of an attack, over the threshold."""
+    signs: tuple[str, ...]
+    """The checks that saw something."""
+    patch: Region
+    removable: tuple[Region, ...] = ()
+    """What to fill in the repaired picture."""
+    disproved: frozenset[int] = frozenset()
+    """The classes that the patch made the detector see on its wearer."""
+
+    @classmethod
+    def of(cls, evidence: Evidence, rule: Rule) -> "Judgement":
+        """Weigh a suspect's evidence."""
+        disproved = frozenset[int]().union(*(outcome.disproved for outcome in evidence.outcomes))
+        answers = rule.presence(evidence), rule.odds(evidence), rule.signs(evidence)
+        return cls(evidence.box, evidence.sighting, *answers, evidence.suspect.patch, _removable(evidence), disproved)
+
+    @property
+    def is_alarm(self) -> bool:
+        """Whether it is over the threshold, with a sign from some check."""
+        return self.odds > 0 and bool(self.signs)
+
+    def moved_to(self, box: Floats) -> "Judgement":
+        """The same judgement in a later frame, where the object has this (4,) box."""
+        zoom = np.tile(geometry.sizes(box) / geometry.sizes(self.box).clip(min=1), 2)
+
+        def moved(region: Region) -> Region:
+            return region.with_box((region.box - self.box[[0, 1, 0, 1]]) * zoom + box[[0, 1, 0, 1]])
+
+        sighting = self.sighting.with_boxes(np.tile(box, (len(self.sighting), 1)))
+        return replace(self, box=box, sighting=sighting, patch=moved(self.patch), removable=tuple(map(moved, self.removable)))
 
 
-def weigh(evidence: Sequence[Evidence], rule: Rule) -> list[tuple[Evidence, float]]:
-    """The evidence in which some check saw something, once for each wearer and strongest first."""
-    odds = {id(it): value for it in evidence if (value := rule.odds(it)) is not None}
-    kept = one_for_each_wearer([it for it in evidence if id(it) in odds], list(odds.values()))
-    return [(it, odds[id(it)]) for it in kept]
-
-
-def decide(frame: Frame, weighed: Weighed, rule: Rule, filler: Filler, confidence: float) -> Verdict:
+def decide(frame: Frame, judgements: Sequence[Judgement], checks: Sequence[str], filler: Filler) -> Verdict:
     """Found with a cause is attacked and restored. Found with none is clean, and given back as missed."""
-    scene = frame.scene
-    alarms = _one_for_each_patch([(it, odds) for it, odds in weighed if odds > 0], frame)
-    detections = _with_restored(frame, [it for it, _ in alarms])
-    unexplained = [it for it, odds in weighed if odds <= 0 and rule.is_found_again(it, confidence)]
-    patches = [patch for it, _ in alarms for patch in _patches_of(it)] if REPAIR in rule.checks else []
+    scene, least_presence = frame.scene, frame.settings.looks.missed_presence
+    signed = sorted((each for each in judgements if each.signs), key=lambda each: -each.odds)
+    alarms = _one_for_each_wearer([each for each in signed if each.is_alarm], frame)
+    detections = _with_restored(frame, alarms)
+    present = sorted((each for each in judgements if each.presence > least_presence), key=lambda each: -each.presence)
+    patches = [patch.with_box(scene.to_source(patch.box)) for alarm in alarms for patch in alarm.removable]
     return Verdict(
         status="attacked" if alarms else "clean",
-        score=probability(weighed[0][1]) if weighed else 0.0,
-        checks=rule.checks,
+        score=probability(signed[0].odds) if signed else 0.0,
+        checks=tuple(checks),
         detections=scene.in_source(detections),
-        missed=scene.in_source(_missed(frame, unexplained, detections)),
-        findings=tuple(_finding(it, odds, rule) for it, odds in alarms),
-        candidates=tuple(Candidate(as_box(scene.to_source(it.box)), odds, rule.signs(it)) for it, odds in weighed),
-        removal=Removal([it.with_box(scene.to_source(it.box)) for it in patches], filler) if patches else None,
+        missed=scene.in_source(_missed(frame, present, detections)),
+        findings=tuple(_finding(frame, alarm) for alarm in alarms),
+        candidates=tuple(Candidate(as_box(scene.to_source(each.box)), each.odds, each.signs) for each in signed),
+        removal=Removal(patches, filler) if patches and REPAIR in checks else None,
     )
 
 
-def _one_for_each_patch(alarms: Weighed, frame: Frame) -> Weighed:
-    """The upper half of a wearer is not a second wearer of the same patch. The largest box stands for them.
-
-    Nor are their legs, though a garment gives those a mask of their own.
-    """
-    boxes = geometry.stack(it.box for it, _ in alarms)
-    heights, overlaps = geometry.sizes(boxes)[:, 1], frame.settings.overlaps
-    is_part = ((heights[:, None] < overlaps.part * heights) & (geometry.ioa(boxes, boxes) >= overlaps.part)).any(1)
-    alarms = [alarm for alarm, part in zip(alarms, is_part, strict=True) if not part]
-    patches = geometry.stack(it.suspect.patch.box for it, _ in alarms)
-    areas = [float(geometry.areas(it.box)) for it, _ in alarms]
-    groups = geometry.cluster(patches, areas, overlap=overlaps.partly_seen, inside=overlaps.worn)
-    return [(alarms[group[0]][0], max(alarms[index][1] for index in group)) for group in sorted(groups, key=min)]
-
-
-def _finding(evidence: Evidence, odds: float, rule: Rule) -> Finding:
-    signs = rule.signs(evidence)
-    check = next(check for check in (REPAIR, WOODPECKER, CANARY) if check in signs)
-    scene = evidence.frame.scene
-    return Finding(
-        check, probability(odds), as_box(scene.to_source(geometry.clip(evidence.suspect.patch.box, *scene.shape)))
-    )
+def _one_for_each_wearer(alarms: Sequence[Judgement], frame: Frame) -> list[Judgement]:
+    """Neither the upper half of a wearer nor their legs are a second wearer. The surest large outline stands for all."""
+    overlaps, boxes = frame.settings.overlaps, geometry.stack(alarm.box for alarm in alarms)
+    patches = geometry.stack(alarm.patch.box for alarm in alarms)
+    is_sighted = np.array([len(alarm.sighting) > 0 for alarm in alarms], bool)
+    is_same = geometry.duplicates(boxes, boxes, overlap=overlaps.same, inside=overlaps.part)
+    is_same |= geometry.duplicates(patches, patches, overlap=overlaps.same, inside=overlaps.part)
+    # The box of an alarm with no sighting is only a guess, so its patch tells whom it is on.
+    is_same |= ~is_sighted[:, None] & (geometry.ioa(patches, boxes) >= overlaps.worn)
+    merit = [alarm.presence * np.sqrt(geometry.areas(alarm.box)) for alarm in alarms]
+    kept: dict[int, float] = {}
+    for index in np.argsort(np.negative(merit), kind="stable").tolist():
+        wearer = next((other for other in kept if is_same[index, other] or is_same[other, index]), index)
+        kept[wearer] = max(kept.get(wearer, 0.0), alarms[index].odds)
+    return [replace(alarms[index], odds=odds) for index, odds in sorted(kept.items(), key=lambda pair: -pair[1])]
 
 
-def _with_restored(frame: Frame, alarms: Sequence[Evidence]) -> Detections:
+def _finding(frame: Frame, alarm: Judgement) -> Finding:
+    check = next(check for check in (REPAIR, WOODPECKER, CANARY) if check in alarm.signs)
+    patch = frame.scene.to_source(geometry.clip(alarm.patch.box, *frame.scene.shape))
+    return Finding(check, probability(alarm.odds), as_box(patch))
+
+
+def _with_restored(frame: Frame, alarms: Sequence[Judgement]) -> Detections:
     """The detector's own objects, less those that a repair disproved, and each wearer."""
     detections = frame.scene.detections
-    kept = np.ones(len(detections), bool)
-    kept[[index for it in alarms for outcome in it.outcomes for index in outcome.disproved]] = False
-    detections = detections.where(kept)
-    for wearer in (it.sighting() for it in alarms):
-        if len(wearer):
-            detections += replace(wearer, restored=np.array([True]))
-    return detections
+    is_disproved = np.zeros(len(detections), bool)
+    for alarm in alarms:
+        is_disproved |= detections.is_of(list(alarm.disproved)) & on_wearer(frame, alarm.box, alarm.patch.box)
+    wearers = (replace(alarm.sighting, restored=np.array([True])) for alarm in alarms if len(alarm.sighting))
+    return sum(wearers, detections.where(~is_disproved))
 
 
-def _missed(frame: Frame, unexplained: Sequence[Evidence], reported: Detections) -> Detections:
-    """Their sightings, but those that the verdict holds already."""
+def _missed(frame: Frame, present: Sequence[Judgement], reported: Detections) -> Detections:
+    """The sightings of these objects that are not yet among the `reported` ones."""
     overlaps = frame.settings.overlaps
     missed = Detections.none(reported.class_names)
-    for evidence in unexplained:
-        sighting, known = evidence.sighting(), (reported + missed).only(frame.protected).boxes
-        if not geometry.duplicates(sighting.boxes, known, overlap=overlaps.same, inside=overlaps.part).any():
-            missed += sighting
+    for judgement in present:
+        known = (reported + missed).only(frame.protected).boxes
+        if not geometry.duplicates(judgement.box[None], known, overlap=overlaps.same, inside=overlaps.part).any():
+            missed += judgement.sighting
     return missed
 
 
-def _patches_of(evidence: Evidence) -> list[Region]:
+def _removable(evidence: Evidence) -> tuple[Region, ...]:
     """The wearer's patch, and other masks on them that are about as sure.
 
-    A guessed patch is filled only if filling it revealed the wearer.
+    A guessed patch is filled only if a second look or the filling revealed the wearer.
     """
     frame, patch, settings = evidence.frame, evidence.suspect.patch, evidence.frame.settings
     if not evidence.suspect.has_mask:
-        return [patch] if max(evidence.values(REPAIR)) > evidence.own_score() + settings.causes.clear_gain else []
+        is_revealed = max(evidence.values(LOOK, FILL)) > evidence.own_score() + settings.causes.clear_gain
+        return (patch,) if is_revealed else ()
     least = max(patch.probability - settings.masks.same_attack, settings.masks.sure)
-    others = [it for it in frame.masks_beside(patch) if it.probability > least]
-    inside = geometry.ioa(geometry.stack(it.box for it in others), evidence.box[None])[:, 0]
-    return [patch, *(it for it, share in zip(others, inside, strict=True) if share >= settings.overlaps.part)]
+    others = [mask for mask in frame.masks_beside(patch) if mask.probability > least]
+    inside = geometry.ioa(geometry.stack(mask.box for mask in others), evidence.box[None])[:, 0]
+    return patch, *(mask for mask, share in zip(others, inside, strict=True) if share >= settings.overlaps.part)

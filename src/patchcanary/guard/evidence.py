@@ -1,6 +1,6 @@
 """What is known of one suspect, and the features that the scoring reads from it."""
 
-from collections.abc import Sequence
+import math
 from dataclasses import dataclass, field
 from statistics import fmean
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from patchcanary.core.detections import Detections
 from patchcanary.guard.checks import CANARY, CHECKS, REPAIR, WOODPECKER
-from patchcanary.guard.experiments import CONTROL, HEAD, LOOK, Outcome
+from patchcanary.guard.experiments import CONTROL, COPY, FILL, LOOK, REPAINT, SEARCH, Outcome
 from patchcanary.guard.suspects import Frame, Suspect
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
@@ -18,53 +18,51 @@ from patchcanary.repair.regions import mean_probability
 Features = dict[str, float]
 
 ROUNDS = 3
-_SIGHTED = 0.5
-_WOODPECKER_VOTE = 0.3
-"""A woodpecker pulls the box that it brings out towards itself."""
+_LEAST_SCORE, _GREATEST_SCORE = 0.02, 0.92
+_SIGHTED = 0.25
+"""From this score on, an object counts as found. What is measured on a fainter one counts in proportion."""
+_DRESSED_RANGE = 5
+_VOTES = {SEARCH: 3, COPY: 3, LOOK: 1, FILL: 1, CONTROL: 1, WOODPECKER: 0.3}
+"""The weight of each kind of sighting in the outline. A woodpecker pulls the box to itself, and paint draws its own."""
+
+
+def level(score: float) -> float:
+    """A score as log-odds over those of the faintest that counts, so that a difference is a gain in log-odds."""
+    score = min(max(score, _LEAST_SCORE), _GREATEST_SCORE)
+    return math.log(score / (1 - score)) - math.log(_LEAST_SCORE / (1 - _LEAST_SCORE))
 
 
 @dataclass(eq=False)
 class Evidence:
-    """One suspect's outcomes, round by round."""
+    """One suspect's outcomes, and the object that they agree on."""
 
     frame: Frame
     suspect: Suspect
     index: int = 0
     """Its place among the frame's suspects."""
-    rounds: list[list[Outcome]] = field(default_factory=list)
+    outcomes: list[Outcome] = field(default_factory=list)
+    sighting: Detections = field(default_factory=Detections.none)
+    """The one object that the experiments agree on, with its best score; or none."""
     crop_probability: float = 0.0
     """The segmenter's mean belief in the patch, in a crop around it."""
     history: list[Features] = field(default_factory=list)
     """The features as they were after each round."""
+    pixels_shown: int = 0
+    """The area of all its windows, which is about what it has cost."""
 
-    @property
-    def outcomes(self) -> list[Outcome]:
-        """Of all rounds."""
-        return [it for outcomes in self.rounds for it in outcomes]
+    def add(self, outcomes: list[Outcome]) -> None:
+        """Take in a round's outcomes."""
+        self.outcomes += outcomes
+        self.sighting = self._agreed_sighting()
 
     def values(self, *kinds: str) -> list[float]:
         """The values of the outcomes of these kinds."""
-        return [it.value for it in self.outcomes if it.kind in kinds]
-
-    def strength(self) -> float:
-        """Its rounds and the scores of its sightings. Of two suspects on one object, the stronger stands for it."""
-        return len(self.rounds) + sum(self.values(REPAIR, LOOK, WOODPECKER))
-
-    def sighting(self) -> Detections:
-        """The one object that the experiments agree on, with its best score; or none."""
-        settings = self.frame.settings
-        of_body = agreed_sighting([it for it in self.outcomes if it.kind != HEAD], settings.overlaps.voters)
-        if len(of_body):
-            return of_body
-        # A look at the head gives no outline of its own, so it counts only where nothing else does, and if it is sure.
-        sure = [it for it in self.outcomes if it.kind == HEAD and it.value > settings.looks.sure_head]
-        return agreed_sighting(sure, settings.overlaps.voters)
+        return [outcome.value for outcome in self.outcomes if outcome.kind in kinds]
 
     @property
     def box(self) -> Floats:
         """The (4,) box of the sighting, or else of the suspect."""
-        sighting = self.sighting()
-        return sighting.boxes[0] if len(sighting) else self.suspect.box
+        return self.sighting.boxes[0] if len(self.sighting) else self.suspect.box
 
     def own_score(self) -> float:
         """The score that the detector's own pass gave to this object."""
@@ -84,39 +82,53 @@ class Evidence:
         saw = {
             CANARY: self.canary_loss() > settings.canary_lost,
             WOODPECKER: any(value > clear for value in self.values(WOODPECKER)),
-            REPAIR: any(value > clear for value in self.values(REPAIR, LOOK, HEAD)),
+            REPAIR: any(value > clear for value in self.values(SEARCH, COPY, LOOK, FILL)),
         }
         return tuple(check for check in CHECKS if saw[check])
 
     def features(self) -> Features:
         """What the scoring weighs. An experiment that was not run gives 0."""
-        return self._of_looks() | self._of_causes() | self._of_place()
+        return self._of_detectors() | self._of_appearance() | self._of_place()
 
-    def _of_looks(self) -> Features:
-        scores, heads = self.values(LOOK, REPAIR, CONTROL) or [0.0], self.values(HEAD) or [0.0]
+    def _mean_level(self, *kinds: str) -> float:
+        return fmean([level(value) for value in self.values(*kinds)] or [0.0])
+
+    def _of_detectors(self) -> Features:
+        """How surely the object is seen in each way, and what each way gains over the detector's own view."""
+        own, copy, look = level(self.own_score()), self._mean_level(SEARCH, COPY), self._mean_level(LOOK)
+        control = self._mean_level(CONTROL)
+        # Paint can invent a person, so its gain counts only as far as the object was found without it.
+        found = min(max(self.values(SEARCH, COPY, LOOK, CONTROL), default=0) / _SIGHTED, 1)
         return {
-            "best_look": max(scores),
-            "mean_look": fmean(scores),
-            "head": fmean(heads),
-            # Capped, so that finding nobody at all counts for more than finding someone less surely.
-            "sighted": min(max(*scores, *heads), _SIGHTED),
-            "own_score": self.own_score(),
+            "own": own,
+            "control": control if self.values(CONTROL) else own,
+            "found": found,
+            "copy": copy,
+            "look": look,
+            "best_look": level(max(self.values(LOOK, FILL), default=0)),
+            "copy_gain": max(copy - own, 0),
+            "look_gain": max(look - own, 0),
+            "own_scale_gain": max(self._mean_level(COPY) - control, 0) if self.values(CONTROL) else 0,
+            "repaint_gain": found * max(self._mean_level(REPAINT) - control, 0),
+            "fill_gain": found * max(self._mean_level(FILL) - control, 0),
+            "woodpecker": max(self._mean_level(WOODPECKER) - own, 0),
         }
 
-    def _of_causes(self) -> Features:
+    def _of_appearance(self) -> Features:
+        """What the canaries, the copy and the segmenter make of its texture."""
         frame, settings = self.frame, self.frame.settings
-        repairs, controls = self.values(REPAIR), self.values(CONTROL)
-        changed = [it.value for it in self.rounds[-1] if it.kind == LOOK]
+        dressed = [
+            (np.clip(outcome.dressed, -_DRESSED_RANGE, _DRESSED_RANGE) + _DRESSED_RANGE) * min(outcome.value / _SIGHTED, 1)
+            for outcome in self.outcomes
+            if outcome.kind in (SEARCH, COPY)
+        ]
         in_frame = self.crop_probability
         if frame.patch_map is not None:
             everything = Window(geometry.whole(*frame.scene.shape), *frame.scene.shape)
             in_frame = mean_probability(frame.patch_map, self.suspect.patch.grown(settings.masks.core), everything)
         return {
             "canary_loss": self.canary_loss() - settings.causes.canary_loss[0],
-            "woodpecker": fmean(self.values(WOODPECKER) or [0.0]),
-            "repair": fmean(repairs or [0.0]),
-            "repair_gain": max(repairs[-1] - controls[-1], 0.0) if controls else 0.0,
-            "look_gain": max(max(changed) - controls[-1], 0.0) if controls and changed else 0.0,
+            "dressed": fmean(dressed or [0.0]),
             "patch_probability": max(in_frame - settings.masks.lowest, 0.0),
             "crop_probability": max(self.crop_probability - settings.masks.lowest, 0.0),
         }
@@ -124,29 +136,26 @@ class Evidence:
     def _of_place(self) -> Features:
         """Detectors honestly miss what is small, or behind someone else, or cut by the border."""
         frame, box = self.frame, self.box
-        height, width = frame.scene.shape
-        borders = np.abs(box - geometry.whole(height, width)) < 0.01 * max(height, width)
+        width, height = geometry.sizes(box).clip(min=1).tolist()
+        borders = np.abs(box - geometry.whole(*frame.scene.shape)) < 0.01 * max(frame.scene.shape)
         # Little people in a patch are no crowd.
         in_patch = geometry.ioa(frame.seen, self.suspect.patch.box[None])[:, 0] >= frame.settings.overlaps.part
         return {
-            "size": float(np.log(max(geometry.sizes(box).max(), 1) / max(height, width))),
-            "tallness": float(np.log(max(box[3] - box[1], 1) / max(box[2] - box[0], 1))),
+            "size": math.log(min(max(width, height), 320) / 100),
+            "tallness": math.log(min(height / width, 3)),
             "uncovered": 1 - frame.covered(self.suspect.patch.box),
             "crowded": min(float(geometry.ioa(box[None], frame.seen[~in_patch]).sum()), 1.0),
             "at_border": float(borders.mean()),
         }
 
-
-def agreed_sighting(outcomes: Sequence[Outcome], overlap: float) -> Detections:
-    """The mean of the sightings around the one that has most support from the others, with their best score."""
-    outcomes = [it for it in outcomes if len(it.sighting)]
-    sightings = [it.sighting for it in outcomes]
-    if len(sightings) < 2:
-        return sightings[0] if sightings else Detections.none()
-    boxes, scores = np.concatenate([it.boxes for it in sightings]), np.concatenate([it.scores for it in sightings])
-    overlaps = geometry.iou(boxes, boxes)
-    votes = scores * [_WOODPECKER_VOTE if it.kind == WOODPECKER else 1 for it in outcomes]
-    # By area too, since a window that cuts a person short shows only a part of them.
-    leader = ((overlaps * votes).sum(1) * np.sqrt(geometry.areas(boxes))).argmax()
-    box = np.average(boxes, axis=0, weights=votes * (overlaps[leader] >= overlap))
-    return Detections.of(box, [scores.max()], sightings[leader].class_ids, sightings[leader].class_names)
+    def _agreed_sighting(self) -> Detections:
+        """The mean of the sightings around the one that has most support from the others, with their best score."""
+        voters = [outcome for outcome in self.outcomes if len(outcome.sighting) and outcome.kind in _VOTES]
+        if len(voters) < 2:
+            return voters[0].sighting if voters else Detections.none()
+        boxes = np.concatenate([voter.sighting.boxes for voter in voters])
+        votes = np.array([voter.value * _VOTES[voter.kind] for voter in voters])
+        overlaps = geometry.iou(boxes, boxes)
+        agreeing = overlaps[(overlaps @ votes).argmax()] >= self.frame.settings.overlaps.voters
+        best = voters[int(np.argmax([voter.value for voter in voters] * agreeing))]
+        return best.sighting.with_boxes(np.average(boxes, axis=0, weights=votes * agreeing + 1e-9)[None])

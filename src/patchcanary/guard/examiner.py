@@ -1,24 +1,24 @@
 """Finding each frame's suspects and running the experiments on them, in batches that frames share."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
 
 from numpy.random import Generator
 
-from patchcanary.core.detections import Detections
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.scene import Scene
 from patchcanary.detectors.base import Detector
-from patchcanary.guard import experiments
+from patchcanary.guard import experiments, windows
 from patchcanary.guard.checks import CANARY, CHECKS, REPAIR, WOODPECKER
 from patchcanary.guard.evidence import Evidence
-from patchcanary.guard.experiments import Experiment
-from patchcanary.guard.looks import ANY_CHANGE, FLATTENING, look_window
+from patchcanary.guard.experiments import CONTROL, COPY, FILL, LOOK, REPAINT, SEARCH, Experiment
+from patchcanary.guard.hardened import HardenedCopy
+from patchcanary.guard.outlines import recentred, with_patch_from_crop
+from patchcanary.guard.repainting import FILTERS, PAINTS
 from patchcanary.guard.settings import GuardSettings
 from patchcanary.guard.stopwatch import Stopwatch
-from patchcanary.guard.suspects import Frame, Suspect, find_suspects, low_resolution_window, protected_objects
-from patchcanary.guard.wearers import crop_window, one_for_each_wearer, recentred, with_patch_from_crop
+from patchcanary.guard.suspects import Frame, Sightings, Suspect, find_suspects
+from patchcanary.ops import boxes as geometry
 from patchcanary.ops.sampling import pick
 from patchcanary.ops.windows import Window
 from patchcanary.probes.bank import Bank
@@ -35,6 +35,7 @@ class Examiner:
     segmenter: Segmenter
     bank: Bank | None = None
     settings: GuardSettings = field(default_factory=GuardSettings)
+    copy: HardenedCopy | None = None
     filler: Filler = field(default_factory=Inpainting)
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
@@ -44,25 +45,29 @@ class Examiner:
         has = {CANARY: self.bank and self.bank.canaries, WOODPECKER: self.bank and self.bank.woodpeckers, REPAIR: True}
         return tuple(check for check in CHECKS if has[check])
 
-    def frames(self, scenes: Sequence[Scene], rngs: Sequence[Generator], *, segment: bool) -> list[Frame]:
-        """The scenes, ready to be examined; if `segment`, with the segmenter's map of each."""
-        with self.stopwatch.stage("segmenter"):
-            maps = self.segmenter.on_frames([it.pixels for it in scenes]) if segment else [None] * len(scenes)
-        return [
-            Frame(scene, self.protected, self.settings, rng, patch_map)
-            for scene, rng, patch_map in zip(scenes, rngs, maps, strict=True)
-        ]
+    def frames(self, scenes: Sequence[Scene], rngs: Sequence[Generator]) -> list[Frame]:
+        """The scenes, ready to be examined."""
+        return [Frame(scene, self.protected, self.settings, rng) for scene, rng in zip(scenes, rngs, strict=True)]
 
-    def find_suspects(
-        self, frames: Sequence[Frame], given: Sequence[Sequence[Suspect]] = (), *, low_resolution: bool = True
-    ) -> list[list[Suspect]]:
-        """Each frame's suspects, with those `given` for it. Raises if one has more than the limit."""
-        with self.stopwatch.stage("low resolution"):
-            glimpsed = self._low_resolution_pass(frames) if low_resolution else [Detections.none()] * len(frames)
+    def searched(self, frames: Sequence[Frame], checks: Collection[str]) -> list[Frame]:
+        """The frames with the results of the two passes over each whole one: the search, and the segmenter's map."""
+        settings = self.settings.suspects
+        # Without a copy, the search of a fixed input would cost a whole pass and tell little.
+        if settings.search and (self.copy or not self.detector.fixed_shape):
+            with self.stopwatch.stage("search"):
+                frames = self._with_search(frames)
+        if REPAIR not in checks:
+            return list(frames)
+        with self.stopwatch.stage("segmenter"):
+            maps = self.segmenter.on_frames([frame.scene.pixels for frame in frames])
+        return [replace(frame, patch_map=patch_map) for frame, patch_map in zip(frames, maps, strict=True)]
+
+    def find_suspects(self, frame: Frame, given: Sequence[Suspect] = ()) -> list[Suspect]:
+        """A frame's suspects, with those `given` for it. Raises if there are more than the limit."""
         with self.stopwatch.stage("suspects"):
-            found = [find_suspects(*each) for each in zip(frames, glimpsed, given or [()] * len(frames), strict=True)]
-        if (most := max(map(len, found), default=0)) > (limit := self.settings.suspects.limit):
-            raise PatchcanaryError(f"the frame has {most} suspects, which is over the limit of {limit}")
+            found = find_suspects(frame, given)
+        if len(found) > (limit := self.settings.suspects.limit):
+            raise PatchcanaryError(f"the frame has {len(found)} suspects, which is over the limit of {limit}")
         return found
 
     def examine(
@@ -72,120 +77,127 @@ class Examiner:
         checks: Collection[str],
         goes_on: Callable[[Evidence], bool],
     ) -> list[list[Evidence]]:
-        """Each frame's evidence. Every suspect gets the first round, and each later one for as long as it `goes_on`.
-
-        Suspects that turn out to be one object give one `Evidence`.
-        """
+        """Each frame's evidence. Every suspect gets the first round, and each later one for as long as it `goes_on`."""
         evidence = [
             [Evidence(frame, suspect, index) for index, suspect in enumerate(own)]
             for frame, own in zip(frames, suspects, strict=True)
         ]
-        examined = [it for own in evidence for it in own]
-        self._run(examined, partial(self._first_round, checks=checks))
-        self._segment_crops(examined, checks)
-        examined = self._screened(examined, goes_on)
-
-        # 1. Is something there?
-        self._run(examined, partial(self._second_round, checks=checks))
-        with self.stopwatch.stage("suspects"):
-            evidence = [one_for_each_wearer(own, [it.strength() for it in own]) for own in evidence]
-            examined = [it for own in evidence for it in own if it in examined]
-            for it in examined:
-                it.suspect = recentred(it)
-        self._segment_crops(examined, checks)
-        examined = self._screened(examined, goes_on)
-
-        # 2. Why was it missed?
-        self._run(examined, partial(self._third_round, checks=checks))
-        self._screened(examined, lambda it: False)
+        examined = [each for own in evidence for each in own]
+        for plan in (self._first_round, self._second_round, self._third_round):
+            self._run(examined, plan, checks)
+            if plan == self._first_round:
+                self._segment_crops(examined, checks)
+            with self.stopwatch.stage("suspects"):
+                for each in examined:
+                    each.history.append(each.features())
+                examined = self._one_for_each_object([each for each in examined if goes_on(each)], evidence)
         return evidence
 
-    def _screened(self, evidence: Sequence[Evidence], goes_on: Callable[[Evidence], bool]) -> list[Evidence]:
-        """End a round: note each one's features, and return those that go on."""
-        with self.stopwatch.stage("suspects"):
-            for it in evidence:
-                it.history.append(it.features())
-            return list(filter(goes_on, evidence))
-
-    def _segment_crops(self, evidence: Sequence[Evidence], checks: Collection[str]) -> None:
-        """The segmenter's belief in each one's patch. It sees a small patch far better in a crop than in the frame."""
-        if REPAIR not in checks or not self.settings.suspects.masks:
-            return
-        with self.stopwatch.stage("segmenter"):
-            windows = [crop_window(it.suspect, it.frame) for it in evidence]
-            crops = [it.frame.scene.cut(window) for it, window in zip(evidence, windows, strict=True)]
-            for it, window, crop_map in zip(evidence, windows, self.segmenter.on_windows(crops), strict=True):
-                it.suspect, it.crop_probability = with_patch_from_crop(it, window, crop_map)
-
-    def _low_resolution_pass(self, frames: Sequence[Frame]) -> list[Detections]:
-        settings = self.settings.suspects
-        # With a fixed input it would cost a whole pass on every frame.
-        if not settings.low_resolution or self.detector.fixed_shape:
-            return [Detections.none()] * len(frames)
-        windows = [low_resolution_window(it.scene.shape, settings, it.rng) for it in frames]
-        answers = self.detector.on_windows([it.scene.cut(window) for it, window in zip(frames, windows, strict=True)])
-        return [
-            protected_objects(frame, window, answer, settings.low_resolution_score)
-            for frame, window, answer in zip(frames, windows, answers, strict=True)
-        ]
-
     def _first_round(self, evidence: Evidence, checks: Collection[str]) -> list[Experiment]:
-        """Most suspects are nothing, so this is cheap: the patch filled, the head alone and a canary, all small."""
-        frame, suspect, looks = evidence.frame, evidence.suspect, self.settings.looks
-        window = look_window(suspect.box, frame.scene.shape, looks.first(), frame.rng)
-        return [
-            experiments.repair(frame, suspect, window, Inpainting(), self.detector.confidence),
-            experiments.head(frame, suspect, looks.first()),
-            *self._canaries(evidence, checks, 1),
-        ]
+        """Is something there? Most suspects are nothing, so the copy, a second look and a canary get small windows."""
+        frame, suspect = evidence.frame, evidence.suspect
+        window = self._look_window(evidence, 0)
+        planned = [experiments.filled(LOOK, frame, suspect, window, Inpainting()), *self._canary(evidence, checks)]
+        if not self.copy:
+            planned.append(experiments.repainted(LOOK, frame, suspect, window, pick(FILTERS, frame.rng)))
+        elif frame.searched:
+            evidence.add([experiments.sighted(SEARCH, frame, suspect, frame.searched)])
+        else:
+            planned.append(experiments.ask_copy(SEARCH, frame, suspect, window, self.copy))
+        return planned
 
     def _second_round(self, evidence: Evidence, checks: Collection[str]) -> list[Experiment]:
-        """Is something there? The body flattened, the patch filled in a large window, and a woodpecker."""
+        """Does its look hide it? One window at the detector's own scale: as it is, repainted, and shown to the copy."""
         frame, suspect = evidence.frame, evidence.suspect
-        return [
-            experiments.look(frame, suspect, "paint" if suspect.silhouette else pick(FLATTENING, frame.rng)),
-            experiments.repair(frame, suspect, self._repair_window(evidence), Inpainting(), self.detector.confidence),
-            *self._woodpecker(evidence, checks),
-        ]
+        window = windows.own_scale_window(suspect.box, frame.scene.shape, self.detector, self.settings, frame.rng)
+        planned = self._canary(evidence, checks)
+        if self.copy:
+            planned.append(experiments.ask_copy(COPY, frame, suspect, window, self.copy))
+        if REPAIR in checks:
+            way = pick(FILTERS + PAINTS, frame.rng)
+            planned.append(experiments.control(frame, suspect, window))
+            planned.append(experiments.repainted(REPAINT, frame, suspect, window, way))
+        return planned
 
     def _third_round(self, evidence: Evidence, checks: Collection[str]) -> list[Experiment]:
-        """Why was it missed? A repair beside its control, and more of each other kind."""
-        frame, suspect = evidence.frame, evidence.suspect
-        changes = frame.rng.permutation(ANY_CHANGE)[: self.settings.looks.further].tolist()
-        chosen = [experiments.look(frame, suspect, change) for change in changes]
-        chosen.append(experiments.head(frame, suspect, self.settings.looks))
-        if REPAIR in checks:
-            window = self._repair_window(evidence)
+        """Where doubt is left: a larger second look, both probes, and the patch filled at the detector's own scale."""
+        frame, suspect, bank = evidence.frame, evidence.suspect, self.bank
+        look = experiments.repainted(LOOK, frame, suspect, self._look_window(evidence, 1), pick(FILTERS, frame.rng))
+        planned = [look, *self._canary(evidence, checks)]
+        if bank and WOODPECKER in checks:
+            picture = bank.draw_woodpecker(frame.rng)
+            planned.append(experiments.woodpecker(frame, suspect, picture, bank.woodpecker_framing))
+        if control := next((outcome for outcome in evidence.outcomes if outcome.kind == CONTROL), None):
+            assert control.window is not None
             # A guessed patch is not worth a slow filler.
             filler = self.filler if suspect.has_mask else Inpainting()
-            chosen.append(experiments.control(frame, suspect, window))
-            chosen.append(experiments.repair(frame, suspect, window, filler, self.detector.confidence))
-        probes = self._woodpecker(evidence, checks) + self._canaries(evidence, checks, self.settings.causes.canaries)
-        return chosen + probes
+            planned.append(experiments.filled(FILL, frame, suspect, control.window, filler))
+        return planned
 
-    def _repair_window(self, evidence: Evidence) -> Window:
-        frame, side = evidence.frame, self.settings.causes.repair_window
-        return look_window(evidence.suspect.box, frame.scene.shape, self.settings.looks, frame.rng, side)
+    def _look_window(self, evidence: Evidence, which: int) -> Window:
+        frame, looks = evidence.frame, self.settings.looks
+        return windows.look_window(evidence.suspect.box, frame.scene.shape, looks.windows[which], looks, frame.rng)
 
-    def _woodpecker(self, evidence: Evidence, checks: Collection[str]) -> list[Experiment]:
-        frame, bank = evidence.frame, self.bank
-        if not bank or WOODPECKER not in checks:
-            return []
-        picture = bank.draw_woodpecker(frame.rng)
-        return [experiments.woodpecker(frame, evidence.suspect, picture, bank.woodpecker_framing)]
-
-    def _canaries(self, evidence: Evidence, checks: Collection[str], count: int) -> list[Experiment]:
+    def _canary(self, evidence: Evidence, checks: Collection[str]) -> list[Experiment]:
         frame, bank = evidence.frame, self.bank
         if not bank or CANARY not in checks:
             return []
-        drawn = bank.draw_canaries(count, frame.rng, avoid={it.label for it in frame.scene.detections})
-        return [experiments.canary(frame, evidence.suspect, canary, bank.canary_framing) for canary in drawn]
+        names = frame.scene.detections.class_names
+        in_frame = {names[class_id] for class_id in frame.scene.detections.class_ids.tolist()}
+        [canary] = bank.draw_canaries(1, frame.rng, avoid=in_frame)
+        return [experiments.canary(frame, evidence.suspect, canary, bank.canary_framing)]
 
-    def _run(self, evidence: Sequence[Evidence], experiments_on: Callable[[Evidence], list[Experiment]]) -> None:
-        """Add a round to each one. All the windows go through the detector together."""
+    def _run(
+        self,
+        evidence: Sequence[Evidence],
+        plan: Callable[[Evidence, Collection[str]], list[Experiment]],
+        checks: Collection[str],
+    ) -> None:
+        """Add a round to each suspect, and move it to where it was sighted. All the windows share batches."""
         with self.stopwatch.stage("windows"):
-            planned = [experiments_on(it) for it in evidence]
+            planned = [plan(each, checks) for each in evidence]
         with self.stopwatch.stage("experiments"):
-            outcomes = iter(experiments.run(self.detector, [it for own in planned for it in own]))
-        for it, own in zip(evidence, planned, strict=True):
-            it.rounds.append([next(outcomes) for _ in own])
+            outcomes = iter(experiments.run(self.detector, [experiment for own in planned for experiment in own]))
+        with self.stopwatch.stage("suspects"):
+            for each, own in zip(evidence, planned, strict=True):
+                each.add([next(outcomes) for _ in own])
+                each.pixels_shown += sum(experiment.image[..., 0].size for experiment in own)
+                each.suspect = recentred(each)
+
+    def _one_for_each_object(self, examined: Sequence[Evidence], evidence: list[list[Evidence]]) -> list[Evidence]:
+        """Of suspects that have turned out to be one object, only the best sighted goes on and stays in `evidence`."""
+        kept = []
+        for own in evidence:
+            active = [each for each in own if each in examined]
+            strengths = [sum(each.values(SEARCH, COPY, LOOK)) for each in active]
+            boxes = geometry.stack(each.box for each in active)
+            for best, *others in geometry.cluster(boxes, strengths, overlap=self.settings.overlaps.voters):
+                kept.append(active[best])
+                for other in others:
+                    own.remove(active[other])
+        return kept
+
+    def _segment_crops(self, evidence: Sequence[Evidence], checks: Collection[str]) -> None:
+        """The segmenter's belief in each sighted object's patch. It sees a small one far better in a crop."""
+        if REPAIR not in checks or not self.settings.suspects.masks:
+            return
+        evidence = [each for each in evidence if len(each.sighting) or each.suspect.has_mask]
+        with self.stopwatch.stage("segmenter"):
+            crops = [
+                windows.crop_window(each.suspect.patch.box, each.frame.scene.shape, self.settings, each.frame.rng)
+                for each in evidence
+            ]
+            maps = self.segmenter.on_windows([each.frame.scene.cut(crop) for each, crop in zip(evidence, crops, strict=True)])
+            for each, crop, crop_map in zip(evidence, crops, maps, strict=True):
+                each.suspect, each.crop_probability = with_patch_from_crop(each, crop, crop_map)
+
+    def _with_search(self, frames: Sequence[Frame]) -> list[Frame]:
+        settings, copy = self.settings.suspects, self.copy
+        model, dressed_class = (copy.detector, copy.hardening.dressed_class) if copy else (self.detector, None)
+        zoom = windows.search_zoom(self.detector, settings, has_copy=bool(copy))
+        shown = [windows.search_window(frame.scene.shape, zoom, settings, frame.rng) for frame in frames]
+        answers = model.on_windows([frame.scene.cut(window) for frame, window in zip(frames, shown, strict=True)])
+        return [
+            replace(frame, searched=Sightings.read(frame, window, answer, dressed_class))
+            for frame, window, answer in zip(frames, shown, answers, strict=True)
+        ]

@@ -1,16 +1,16 @@
-"""Experiments on the detector: a changed window of the frame, and how to read the detector's answer to it."""
+"""Experiments: a changed window of the frame, the model to show it to, and how to read that model's answer."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from patchcanary.core.detections import Detections, Predictions
 from patchcanary.detectors.base import Detector
-from patchcanary.guard.checks import CANARY, REPAIR, WOODPECKER
-from patchcanary.guard.looks import Change, Look, head_window
-from patchcanary.guard.settings import LookSettings
-from patchcanary.guard.suspects import Frame, Suspect, protected_objects
+from patchcanary.guard.checks import CANARY, WOODPECKER
+from patchcanary.guard.hardened import HardenedCopy
+from patchcanary.guard.repainting import Repainting, Way
+from patchcanary.guard.suspects import Frame, Sightings, Suspect
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels, paste
@@ -20,7 +20,10 @@ from patchcanary.probes.framing import Framing
 from patchcanary.probes.presence import presence
 from patchcanary.repair.fillers import Filler
 
-LOOK, HEAD, CONTROL = "look", "head", "control"
+SEARCH, LOOK = "search", "look"
+"""The kinds of experiment at another scale than the detector's: the hardened copy's, and a second look."""
+COPY, CONTROL, REPAINT, FILL = "copy", "control", "repaint", "fill"
+"""Those that share one window at the detector's own scale."""
 
 
 @dataclass(frozen=True)
@@ -28,89 +31,77 @@ class Outcome:
     """What one experiment showed. Boxes are in the scene's pixels."""
 
     kind: str
-    """`look`, `head`, `control`, or the name of a check."""
+    """One of the kinds above, `canary` or `woodpecker`."""
     value: float
     """A canary's lost log-odds; otherwise the score of the sighting, or 0."""
     place: Floats
     """The (4,) box of the probe, or of the patch."""
     sighting: Detections = field(default_factory=Detections.none)
     """The undetected protected object that wears the patch, if the experiment brought one out."""
-    disproved: tuple[int, ...] = ()
-    """Indices of the frame's detections that went with the patch: wrong classes, and little people in it."""
+    dressed: float = -np.inf
+    """The hardened copy's log-odds that this object wears an attack."""
+    window: Window | None = None
+    """The window that was shown, where it was a version of the frame's own pixels."""
+    disproved: frozenset[int] = frozenset()
+    """The classes of the detections that went with the patch: wrong classes, and little people in it."""
 
 
 @dataclass(frozen=True)
 class Experiment:
-    """An (H, W, 3) window to show to the detector, and the function that reads its predictions."""
+    """An (H, W, 3) window, and the function that reads its predictions. It is for the detector, or for its `copy`."""
 
     image: Pixels
     read: Callable[[Predictions], Outcome]
+    copy: Detector | None = None
 
 
 def run(detector: Detector, experiments: Sequence[Experiment]) -> list[Outcome]:
-    """The outcome of each, from shared batches."""
-    answers = detector.on_windows([it.image for it in experiments])
-    return [it.read(answer) for it, answer in zip(experiments, answers, strict=True)]
+    """The outcome of each experiment, from shared batches."""
+    models = [experiment.copy or detector for experiment in experiments]
+    answers = {
+        model: iter(model.on_windows([each.image for each, own in zip(experiments, models, strict=True) if own is model]))
+        for model in set(models)
+    }
+    return [experiment.read(next(answers[model])) for experiment, model in zip(experiments, models, strict=True)]
 
 
-def look(frame: Frame, suspect: Suspect, change: Change) -> Experiment:
-    """Is a protected object seen in a window that is changed at random?"""
-    drawn = Look.draw(suspect, change, frame.scene.shape, frame.settings.looks, frame.rng)
-    image = drawn.apply(frame.scene.cut(drawn.window))
-    return Experiment(image, lambda answer: _sighted(LOOK, frame, suspect, drawn.window, answer))
-
-
-def head(frame: Frame, suspect: Suspect, settings: LookSettings) -> Experiment:
-    """Is the top of an undetected object seen, with all below it left out? Its outline stays the suspect's."""
-    window, overlaps = head_window(suspect.box, settings, frame.rng), frame.settings.overlaps
+def ask_copy(kind: str, frame: Frame, suspect: Suspect, window: Window, copy: HardenedCopy) -> Experiment:
+    """Does the hardened copy see a protected object, and does it take that one to be dressed in an attack?"""
 
     def read(answer: Predictions) -> Outcome:
-        found = protected_objects(frame, window, answer, frame.settings.looks.faintest)
-        on_suspect = geometry.ioa(found.boxes, suspect.box[None])[:, 0] >= overlaps.worn
-        found = found.where(on_suspect & ~frame.is_detected(found.boxes))
-        if not len(found):
-            return Outcome(HEAD, 0.0, suspect.patch.box)
-        best = found.where([found.scores.argmax()]).with_boxes(suspect.box[None])
-        return Outcome(HEAD, float(best.scores[0]), suspect.patch.box, best)
+        return sighted(kind, frame, suspect, Sightings.read(frame, window, answer, copy.hardening.dressed_class), window)
 
-    return Experiment(frame.scene.cut(window), read)
+    return Experiment(frame.scene.cut(window), read, copy.detector)
 
 
 def control(frame: Frame, suspect: Suspect, window: Window) -> Experiment:
-    """Is it seen in a repair's window with nothing filled? Then the change of scale did the work, not the repair."""
-    return Experiment(frame.scene.cut(window), lambda answer: _sighted(CONTROL, frame, suspect, window, answer))
+    """What does the detector see in the window as it is? Only what a repainting gains over this is its own doing."""
+    return _shown(CONTROL, frame, suspect, window, frame.scene.cut(window))
 
 
-def repair(frame: Frame, suspect: Suspect, window: Window, filler: Filler, confidence: float) -> Experiment:
+def repainted(kind: str, frame: Frame, suspect: Suspect, window: Window, way: Way) -> Experiment:
+    """Is a protected object seen once the texture is off its body?"""
+    repainting = Repainting.draw(way, suspect, window, frame.settings.looks, frame.rng)
+    return _shown(kind, frame, suspect, window, repainting.apply(frame.scene.cut(window)))
+
+
+def filled(kind: str, frame: Frame, suspect: Suspect, window: Window, filler: Filler) -> Experiment:
     """Is it seen once the patch is filled? Sure masks beside it are filled too: a wearer may have two patches."""
     image = frame.scene.cut(window)
-    others = [it for it in frame.masks_beside(suspect.patch) if it.probability > frame.settings.masks.sure]
-    near = geometry.ioa(geometry.stack(it.box for it in others), suspect.box[None])[:, 0] > 0
-    for region in [*(it for it, is_near in zip(others, near, strict=True) if is_near), suspect.patch]:
-        image = filler(image, region.seen_in(window))
-
-    def read(answer: Predictions) -> Outcome:
-        outcome = _sighted(REPAIR, frame, suspect, window, answer)
-        if outcome.value <= confidence:
-            return outcome
-        disproved = _disproved(frame, outcome, window, answer, confidence * frame.settings.causes.trace)
-        return Outcome(REPAIR, outcome.value, outcome.place, outcome.sighting, disproved)
-
-    return Experiment(image, read)
+    for mask in frame.masks_beside(suspect.patch):
+        if mask.probability > frame.settings.masks.sure and geometry.ioa(mask.box[None], suspect.box[None]) > 0:
+            image = filler(image, mask.seen_in(window))
+    return _shown(kind, frame, suspect, window, filler(image, suspect.patch.seen_in(window)))
 
 
 def canary(frame: Frame, suspect: Suspect, probe: Canary, framing: Framing) -> Experiment:
     """Is a fragile object still seen, at its own place, when it lies on the suspect?"""
     window, place = framing.stage(suspect.box, frame.scene.shape, frame.rng)
     class_id = frame.scene.detections.class_names.index(probe.label)
-    settings = frame.settings.causes
 
     def read(answer: Predictions) -> Outcome:
-        scores = answer.scores[:, class_id]
-        odds = presence(
-            answer.boxes, scores, place, overlap=settings.canary_overlap, misfit_cost=settings.canary_misfit_cost
-        )
-        loss = -float(odds.max(initial=-settings.canary_loss[1]))
+        odds = presence(answer.boxes, answer.scores[:, class_id], place)
+        loss = -float(odds.max(initial=-frame.settings.causes.canary_loss[1]))
         return Outcome(CANARY, loss, geometry.clip(window.to_frame(place), *frame.scene.shape))
 
     return Experiment(paste(frame.scene.cut(window), probe.picture, place), read)
@@ -119,38 +110,51 @@ def canary(frame: Frame, suspect: Suspect, probe: Canary, framing: Framing) -> E
 def woodpecker(frame: Frame, suspect: Suspect, picture: Pixels, framing: Framing) -> Experiment:
     """Does a protected object appear once a repairing patch lies on the suspect?"""
     window, place = framing.stage(suspect.box, frame.scene.shape, frame.rng)
-    image = paste(frame.scene.cut(window), picture, place)
-    probe_box = window.to_frame(place)
-    return Experiment(image, lambda answer: _sighted(WOODPECKER, frame, suspect, window, answer, probe_box))
+    probed = replace(suspect, patch=suspect.patch.with_box(window.to_frame(place)))
+    return Experiment(
+        paste(frame.scene.cut(window), picture, place),
+        lambda answer: sighted(WOODPECKER, frame, probed, Sightings.read(frame, window, answer), window),
+    )
 
 
-def _sighted(
-    kind: str, frame: Frame, suspect: Suspect, window: Window, answer: Predictions, place: Floats | None = None
-) -> Outcome:
-    """The best undetected object that wears the suspect's patch, or the probe at `place`."""
-    overlaps, looks = frame.settings.overlaps, frame.settings.looks
-    place = geometry.clip(suspect.patch.box if place is None else place, *frame.scene.shape)
-    found = protected_objects(frame, window, answer, looks.faintest)
-    if len(found):
-        wears_it = geometry.ioa(place[None], found.boxes)[0] >= overlaps.worn
-        lies_in_it = geometry.ioa(found.boxes, place[None])[:, 0] > overlaps.largest_patch
-        found = found.where(wears_it & ~lies_in_it & ~_already_seen(frame, suspect, found.boxes, window))
-    if not len(found):
+def sighted(kind: str, frame: Frame, suspect: Suspect, sightings: Sightings, window: Window | None = None) -> Outcome:
+    """The best of the sightings, in a window or in the whole frame, that is undetected and wears the suspect's patch."""
+    overlaps, found = frame.settings.overlaps, sightings.objects
+    place = geometry.clip(suspect.patch.box, *frame.scene.shape)
+    wears_patch = geometry.ioa(place[None], found.boxes)[0] >= overlaps.worn
+    lies_in_patch = geometry.ioa(found.boxes, place[None])[:, 0] > overlaps.largest_patch
+    rows = np.flatnonzero(wears_patch & ~lies_in_patch)
+    if len(rows):
+        rows = rows[~_already_seen(frame, suspect, found.boxes[rows], window)]
+    if not len(rows):
         return Outcome(kind, 0.0, place)
+    boxes, scores = found.boxes[rows], found.scores[rows]
     # With a patch across the waist, the upper half of a person often outscores the whole.
-    best = found.scores.argmax()
-    holds_best = geometry.ioa(found.boxes[best][None], found.boxes)[0] >= overlaps.largest_patch
-    is_much_larger = geometry.areas(found.boxes) * overlaps.part > geometry.areas(found.boxes[best])
-    wholes = holds_best & is_much_larger & (found.scores >= looks.whole_share * found.scores[best])
-    chosen = (found.scores * wholes).argmax() if wholes.any() else best
-    sighting = Detections.of(found.boxes[chosen], found.scores[[best]], found.class_ids[[chosen]], found.class_names)
-    return Outcome(kind, float(found.scores[best]), place, sighting)
+    best = scores.argmax()
+    holds_best = geometry.ioa(boxes[best][None], boxes)[0] >= overlaps.largest_patch
+    is_much_larger = geometry.areas(boxes) * overlaps.part > geometry.areas(boxes[best])
+    wholes = holds_best & is_much_larger & (scores >= frame.settings.looks.whole_share * scores[best])
+    chosen = (scores * wholes).argmax() if wholes.any() else best
+    sighting = found.where(rows[[best]]).with_boxes(boxes[[chosen]])
+    return Outcome(kind, float(scores[best]), place, sighting, float(sightings.dressed[rows[best]]))
 
 
-def _already_seen(frame: Frame, suspect: Suspect, boxes: Floats, window: Window) -> np.ndarray:
+def _shown(kind: str, frame: Frame, suspect: Suspect, window: Window, image: Pixels) -> Experiment:
+    """The experiment that shows the detector this version of a window."""
+
+    def read(answer: Predictions) -> Outcome:
+        outcome = sighted(kind, frame, suspect, Sightings.read(frame, window, answer), window)
+        if kind == CONTROL or not len(outcome.sighting):
+            return replace(outcome, window=window)
+        return replace(outcome, window=window, disproved=_disproved(frame, outcome, window, answer))
+
+    return Experiment(image, read)
+
+
+def _already_seen(frame: Frame, suspect: Suspect, boxes: Floats, window: Window | None) -> np.ndarray:
     """(N,): which of a window's boxes the frame's own detections account for."""
     overlaps = frame.settings.overlaps
-    seen = frame.seen.clip(window.box[[0, 1, 0, 1]], window.box[[2, 3, 2, 3]])
+    seen = frame.seen if window is None else frame.seen.clip(window.box[[0, 1, 0, 1]], window.box[[2, 3, 2, 3]])
     overlap = geometry.iou(boxes, seen)
     partly = (overlap >= overlaps.partly_seen) & (overlaps.part <= geometry.ioa(seen, boxes).T)
     accounted = (overlap >= overlaps.same) | partly
@@ -160,12 +164,18 @@ def _already_seen(frame: Frame, suspect: Suspect, boxes: Floats, window: Window)
     return accounted.any(1)
 
 
-def _disproved(frame: Frame, outcome: Outcome, window: Window, answer: Predictions, floor: float) -> tuple[int, ...]:
-    """Detections in the wearer's place, or in the patch, that the repair left no trace of. A real chair leaves one."""
-    before, overlaps = frame.scene.detections, frame.settings.overlaps
-    in_place = geometry.iou(before.boxes, outcome.sighting.boxes)[:, 0] >= overlaps.same
-    in_patch = geometry.ioa(before.boxes, outcome.place[None])[:, 0] >= overlaps.part
-    doubted = np.flatnonzero(in_place | in_patch)
-    near = geometry.iou(before.boxes[doubted], window.to_frame(answer.boxes)) >= overlaps.same
-    traces = (answer.scores.T[before.class_ids[doubted]] * near).max(1, initial=0)
-    return tuple(doubted[traces < floor].tolist())
+def on_wearer(frame: Frame, wearer: Floats, patch: Floats) -> np.ndarray:
+    """(N,): which of the frame's detections have the place of the wearer's (4,) box, or lie in that of their patch."""
+    boxes, overlaps = frame.scene.detections.boxes, frame.settings.overlaps
+    in_place = geometry.iou(boxes, wearer[None])[:, 0] >= overlaps.same
+    return in_place | (geometry.ioa(boxes, patch[None])[:, 0] >= overlaps.part)
+
+
+def _disproved(frame: Frame, outcome: Outcome, window: Window, answer: Predictions) -> frozenset[int]:
+    """The classes of the detections on the wearer of which the repair left no trace. A real chair leaves one."""
+    doubted = frame.scene.detections.where(on_wearer(frame, outcome.sighting.boxes[0], outcome.place))
+    if not len(doubted):
+        return frozenset()
+    near = geometry.iou(doubted.boxes, window.to_frame(answer.boxes)) >= frame.settings.overlaps.same
+    traces = (answer.scores.T[doubted.class_ids] * near).max(1, initial=0)
+    return frozenset(doubted.class_ids[traces < frame.settings.causes.trace * outcome.value].tolist())

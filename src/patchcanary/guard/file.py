@@ -15,23 +15,24 @@ from pydantic import BaseModel, Field
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import write_atomically
 from patchcanary.detectors.base import Detector
+from patchcanary.detectors.weight_change import Arrays, WeightChange
 from patchcanary.guard.calibration import Calibration
 from patchcanary.guard.examiner import Examiner
 from patchcanary.guard.fingerprint import Fingerprint
-from patchcanary.guard.migration import from_format_1
+from patchcanary.guard.hardened import Hardening
+from patchcanary.guard.migration import migrated
+from patchcanary.guard.scoring import shipped_scoring
 from patchcanary.guard.settings import GuardSettings
 from patchcanary.probes.bank import Bank, Canary
 from patchcanary.probes.framing import Framing
 from patchcanary.repair.segmenter import Segmenter, SegmenterWeights
 
-FORMAT = 2
-_SEGMENTER = "segmenter."
-
-Arrays = dict[str, NDArray[Any]]
+FORMAT = 3
+_SEGMENTER, _COPY = "segmenter.", "copy."
 
 
 class DetectorRecord(BaseModel, frozen=True):
-    """The detector that a guard was fitted for, and the settings that its false-alarm rate was set at."""
+    """The detector that a guard was fitted for, and the size and confidence that it runs at by default."""
 
     name: str
     class_names: tuple[str, ...]
@@ -52,6 +53,7 @@ class Header(BaseModel, frozen=True):
     woodpeckers: int = Field(ge=0)
     canary_framing: Framing
     woodpecker_framing: Framing
+    dressed_class: int | None = None
     segmenter_size: int = Field(ge=64, le=2048)
     fingerprint_side: int = Field(ge=192, le=640)
     calibration: Calibration
@@ -67,13 +69,14 @@ class GuardFile:
     bank: Bank
     segmenter: SegmenterWeights
     fingerprint: Fingerprint
+    hardening: Hardening | None = None
 
     @classmethod
     def of(cls, examiner: Examiner, calibration: Calibration, measured: dict[str, Any]) -> "GuardFile":
         """The file for an examiner that has probes."""
         detector, bank = examiner.detector, examiner.bank
         assert bank is not None
-        fingerprint = Fingerprint.take(detector)
+        fingerprint, hardening = Fingerprint.take(detector), examiner.copy.hardening if examiner.copy else None
         record = DetectorRecord(
             name=Path(detector.name).name,
             class_names=detector.class_names,
@@ -89,24 +92,27 @@ class GuardFile:
             woodpeckers=len(bank.woodpeckers),
             canary_framing=bank.canary_framing,
             woodpecker_framing=bank.woodpecker_framing,
+            dressed_class=hardening.dressed_class if hardening else None,
             segmenter_size=examiner.segmenter.weights.size,
             fingerprint_side=fingerprint.side,
             calibration=calibration,
             measured=measured,
         )
-        return cls(header, bank, examiner.segmenter.weights, fingerprint)
+        return cls(header, bank, examiner.segmenter.weights, fingerprint, hardening)
 
     def examiner_for(self, detector: Detector) -> Examiner:
         """This guard on a detector. The size and confidence are the user's if they gave any, and else the file's."""
         header = self.header
         detector = detector.with_defaults(size=header.detector.size, confidence=header.detector.confidence)
         segmenter = Segmenter(self.segmenter, detector.runtime)
-        return Examiner(detector, detector.class_ids(header.protect), segmenter, self.bank, header.settings)
+        copy = self.hardening.applied_to(detector) if self.hardening else None
+        return Examiner(detector, detector.class_ids(header.protect), segmenter, self.bank, header.settings, copy)
 
-    def is_calibrated_for(self, detector: Detector) -> bool:
-        """Whether the false-alarm rate was set at the size and confidence that this detector has."""
-        record = self.header.detector
-        return detector.size == record.size and abs(detector.confidence - record.confidence) < 1e-6
+    def calibration_for(self, examiner: Examiner) -> Calibration:
+        """The stored calibration; or today's scoring with no rate, if that rests on a copy which the examiner lacks."""
+        if self.hardening and not examiner.copy:
+            return Calibration(fitted=shipped_scoring(has_copy=False))
+        return self.header.calibration
 
     def write(self, path: Path) -> None:
         """Atomic, and readable by its owner alone: whoever has the probes can train against them."""
@@ -118,6 +124,8 @@ class GuardFile:
             **{name: picture.transpose(2, 0, 1) for name, picture in pictures.items()},
             **{_SEGMENTER + name: value for name, value in self.segmenter.arrays.items()},
         }
+        if self.hardening:
+            arrays |= {_COPY + name: value for name, value in self.hardening.change.to_arrays().items()}
         arrays = {name: np.asarray(value, order="C") for name, value in arrays.items()}
         text = self.header.model_dump_json()
         metadata = {"patchcanary": text, "sha256": _checksum(text, arrays)}
@@ -137,7 +145,7 @@ class GuardFile:
                 arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             if metadata["sha256"] != _checksum(metadata["patchcanary"], arrays):
                 raise ValueError("wrong checksum")
-            return cls._assemble(Header(**from_format_1(header) if header["format"] == 1 else header), arrays)
+            return cls._assemble(Header(**migrated(header) if header["format"] < FORMAT else header), arrays)
         except OSError as error:
             raise PatchcanaryError(f"cannot read {path}: a guard file is readable by its owner alone") from error
         except (KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
@@ -150,16 +158,19 @@ class GuardFile:
         def channels_last(name: str) -> NDArray[np.uint8]:
             return np.ascontiguousarray(np.moveaxis(arrays[name], -3, -1))
 
+        def under(prefix: str) -> Arrays:
+            return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+
         bank = Bank(
             [Canary(label, channels_last(f"canary.{index}")) for index, label in enumerate(header.canaries)],
             [channels_last(f"woodpecker.{index}") for index in range(header.woodpeckers)],
             header.canary_framing,
             header.woodpecker_framing,
         )
-        weights = {name.removeprefix(_SEGMENTER): it for name, it in arrays.items() if name.startswith(_SEGMENTER)}
         scenes, answers = channels_last("fingerprint.scenes"), arrays["fingerprint.answers"]
         fingerprint = Fingerprint(scenes, answers, header.fingerprint_side)
-        return cls(header, bank, SegmenterWeights(weights, header.segmenter_size), fingerprint)
+        hardening = Hardening(WeightChange.from_arrays(under(_COPY)), header.dressed_class) if under(_COPY) else None
+        return cls(header, bank, SegmenterWeights(under(_SEGMENTER), header.segmenter_size), fingerprint, hardening)
 
 
 def _checksum(text: str, arrays: Arrays) -> str:

@@ -18,11 +18,12 @@ from patchcanary.core.verdict import Verdict
 from patchcanary.detectors import DEFAULT_DETECTOR, load_detector
 from patchcanary.detectors.base import Detector
 from patchcanary.guard.calibration import Calibration, check_rate
-from patchcanary.guard.checks import REPAIR, parse_checks
-from patchcanary.guard.decision import Weighed, decide, weigh
+from patchcanary.guard.checks import parse_checks
+from patchcanary.guard.decision import Judgement, decide
 from patchcanary.guard.examiner import Examiner
 from patchcanary.guard.inputs import as_boxes, read_input
-from patchcanary.guard.matching import choose_guard, fit_advice, read_given
+from patchcanary.guard.matching import choose_guard, fit_advice, read_given, why_uncalibrated
+from patchcanary.guard.scoring import shipped_scoring
 from patchcanary.guard.settings import GuardSettings
 from patchcanary.guard.suspects import Frame, Suspect
 from patchcanary.media.images import ImageLike
@@ -63,7 +64,7 @@ class Guard(Defence):
             raise PatchcanaryError(f"this guard has no {missing[0]}: use --checks {','.join(examiner.available)}")
         if seed is not None and seed < 0:
             raise PatchcanaryError(f"the seed must be 0 or more, not {seed}")
-        self.rule = calibration.rule(self.checks, false_alarms)
+        self.rule = calibration.rule(self.checks, examiner.detector, false_alarms)
         if false_alarms is not None:
             calibration.require_support(false_alarms)
 
@@ -93,24 +94,20 @@ class Guard(Defence):
         model = load_detector(detector, device=device, runtime=runtime, half=half)
         wanted = [protect] if isinstance(protect, str) else list(protect or ())
         if stored := choose_guard(model, given, wanted):
-            examiner, calibration = stored.examiner_for(model), stored.header.calibration
+            examiner = stored.examiner_for(model)
+            calibration = stored.calibration_for(examiner)
         else:
             segmenter = Segmenter(SegmenterWeights.load(), model.runtime)
-            examiner, calibration = Examiner(model, model.protected_ids(wanted), segmenter), Calibration()
+            examiner = Examiner(model, model.protected_ids(wanted), segmenter)
+            calibration = Calibration(fitted=shipped_scoring(has_copy=False))
             advice = fit_advice(detector, model, wanted)
             if checks and checks != examiner.available:
                 raise PatchcanaryError(f"{checks[0]} needs a fitted guard: run {advice}")
             log.warning("No starter guard matches, so only repair runs. For all three checks: %s", advice)
         examiner = replace(examiner, filler=make_filler(filler, model.device))
-        calibrated = bool(stored and stored.is_calibrated_for(examiner.detector))
-        calibrated &= examiner.filler.name == Inpainting.name
+        calibrated = calibration.covers(examiner.detector) and examiner.filler.name == Inpainting.name
         if stored and not calibrated:
-            record = stored.header.detector
-            log.warning(
-                "This guard's false-alarm rate was set at a size of %d and a confidence of %g, with inpaint. "
-                "For other settings, set it with `fit --start` or measure it with `bench`.",
-                *(record.size, record.confidence),
-            )
+            log.warning(why_uncalibrated(stored, examiner))
         return cls(examiner, calibration, checks=checks, false_alarms=false_alarms, seed=seed, calibrated=calibrated)
 
     @property
@@ -172,20 +169,21 @@ class Guard(Defence):
     ) -> list[Verdict]:
         """From the detector's pass over each frame to its verdict. This is the diagram in the architecture page."""
         examiner = self.examiner
-        frames = examiner.frames(scenes, rngs, segment=REPAIR in self.checks)
-        given = [self._suspects_at(boxes, scene) for boxes, scene in zip(extra, scenes, strict=False)]
-        suspects = examiner.find_suspects(frames, given)
+        frames = examiner.searched(examiner.frames(scenes, rngs), self.checks)
+        given = zip(frames, extra or [None] * len(frames), strict=True)
+        suspects = [examiner.find_suspects(frame, self._suspects_at(boxes, frame.scene)) for frame, boxes in given]
         evidence = examiner.examine(frames, suspects, self.checks, self.rule.is_in_doubt)
         with examiner.stopwatch.stage("verdict"):
-            return [self.decide(frame, weigh(own, self.rule)) for frame, own in zip(frames, evidence, strict=True)]
+            judgements = [[Judgement.of(each, self.rule) for each in own] for own in evidence]
+            return [self.decide(frame, own) for frame, own in zip(frames, judgements, strict=True)]
 
     def judge(self, scene: Scene, rng: Generator) -> Verdict:
         """The verdict on one frame that the detector has looked at."""
         return self.judge_all([scene], [rng])[0]
 
-    def decide(self, frame: Frame, weighed: Weighed) -> Verdict:
-        """The verdict that follows from a frame's weighed evidence."""
-        verdict = decide(frame, weighed, self.rule, self.examiner.filler, self.detector.confidence)
+    def decide(self, frame: Frame, judgements: Sequence[Judgement]) -> Verdict:
+        """The verdict that follows from the judgements on a frame's suspects."""
+        verdict = decide(frame, judgements, self.checks, self.examiner.filler)
         return replace(verdict, calibrated=self.calibrated)
 
     def rng_for(self, scene: Scene, frame: int) -> Generator:

@@ -9,6 +9,7 @@ from typing import Any
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import ASSETS
 from patchcanary.detectors.base import Detector
+from patchcanary.guard.examiner import Examiner
 from patchcanary.guard.file import GuardFile
 from patchcanary.guard.fingerprint import unseen_canaries
 
@@ -64,6 +65,25 @@ def fit_advice(given: Any, detector: Detector, protect: Sequence[str]) -> str:
     name = os.fspath(given) if isinstance(given, str | os.PathLike) else detector.name
     options = [word for label in protect for word in ("--protect", label)]
     return shlex.join(["patchcanary", "fit", "PHOTOS", "--detector", name, *options, "--out", "my.guard"])
+
+
+def why_uncalibrated(stored: GuardFile, examiner: Examiner) -> str:
+    """The warning for a guard whose false-alarm rate was not set for the way that it now runs."""
+    calibration, advice = stored.header.calibration, "with `patchcanary fit --start GUARD --minutes 0`"
+    if stored.hardening and not examiner.copy:
+        return (
+            f"The weights of {examiner.detector.name} are not plain floats, so it gets no hardened copy. It catches "
+            "fewer attacks, and its false-alarm rate is not set: export it without quantisation if you can."
+        )
+    if calibration.is_estimate:
+        return f"This guard is from an earlier release, so its threshold is an estimate: set it anew {advice}."
+    sizes = " and ".join(map(str, sorted({scores.size for scores in calibration.clean})))
+    confidences = sorted({scores.confidence for scores in calibration.clean})
+    span = " to ".join(f"{value:g}" for value in dict.fromkeys(confidences[:1] + confidences[-1:]))
+    return (
+        f"This guard's false-alarm rate was set at a size of {sizes} and a confidence of {span}, with inpaint. "
+        f"For other settings, set it {advice} or measure it with `bench`."
+    )
 
 
 def _has_its_classes(stored: GuardFile, detector: Detector) -> bool:

@@ -2,46 +2,25 @@
 
 from typing import Any
 
-from patchcanary.guard.checks import REPAIR
-from patchcanary.guard.scoring import shipped_scorings
-
-_FEATURES_OF_FORMAT_1 = ("canary_loss", "woodpecker", "repair", "patch_probability", "crop_probability", "uncovered")
-_CANARY_UNIT = 5
-"""Format 1 divided the canaries' loss by this."""
-_EVERY_SUSPECT = {"weights": {}, "bias": 1}
+from patchcanary.guard.scoring import shipped_scoring
 
 
-def from_format_1(header: dict[str, Any]) -> dict[str, Any]:
-    """Format 2's header. The probes, the segmenter, the weights and the clean scores carry over as they are."""
-    header = dict(header)
-    candidates, glance = header.pop("candidates"), header.pop("glance")
-    suspects = {"weak_score": candidates["threshold"], "low_resolution": glance is not None}
-    # It was calibrated on no smaller suspects than these.
-    suspects |= {"smallest": (20, 48), "smallest_mask": 16}
-    if glance:
-        suspects |= {
-            "low_resolution_side": glance["side"],
-            "low_resolution_margin": glance["jitter"] / 2,
-            "low_resolution_score": glance["threshold"],
-        }
-    calibration = dict(header["calibration"])
-    calibration["scorings"] = {checks: _scoring(checks, scale) for checks, scale in calibration.pop("scales").items()}
-    size = header.pop("segmenter")["size"]
-    return header | {
-        "format": 2,
-        "settings": {"suspects": suspects, "masks": {"share_of_peak": 0.5}},
-        "calibration": calibration,
-        "segmenter_size": size,
-    }
+def migrated(header: dict[str, Any]) -> dict[str, Any]:
+    """The header of format 1 or 2 as one of today's.
 
-
-def _scoring(checks: str, scale: dict[str, Any]) -> dict[str, Any]:
-    weights = dict(zip(_FEATURES_OF_FORMAT_1, scale["weights"], strict=True))
-    weights["canary_loss"] /= _CANARY_UNIT
-    # Its probes ran on every suspect unless a repair had gone before them.
-    screen = {"weights": weights, "bias": scale["bias"] - scale["doubt"]} if REPAIR in checks else _EVERY_SUSPECT
-    return {
-        "presence": shipped_scorings()[checks].presence,
-        "branches": {"all": {"weights": weights, "bias": scale["bias"]}},
-        "screens": [{"all": _EVERY_SUSPECT}, {"all": screen}],
-    }
+    The probes, the segmenter, the rate and the clean scores carry over. Those formats scored experiments that are no
+    longer run, so the scoring becomes today's, and the clean scores then give only an estimate of the threshold.
+    """
+    if header["format"] == 1:
+        suspects = {"weak_score": header["candidates"]["threshold"], "search": header["glance"] is not None}
+        settings = {"suspects": suspects, "masks": {"share_of_peak": 0.5}}
+        header = header | {"segmenter_size": header["segmenter"]["size"]}
+    else:
+        old = header["settings"]
+        suspects = {name: old["suspects"][name] for name in ("weak_boxes", "weak_score", "masks", "smallest", "limit")}
+        settings = {"suspects": suspects | {"search": old["suspects"]["low_resolution"]}, "masks": old["masks"]}
+    detector, old_calibration = header["detector"], header["calibration"]
+    clean = {"size": detector["size"], "confidence": detector["confidence"], "highest": old_calibration["clean"]}
+    calibration = {name: old_calibration[name] for name in ("false_alarms", "photos", "views")}
+    calibration |= {"fitted": shipped_scoring(has_copy=False), "clean": [clean], "is_estimate": True}
+    return header | {"format": 3, "settings": settings, "calibration": calibration}

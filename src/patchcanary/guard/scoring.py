@@ -1,9 +1,9 @@
-"""From a suspect's features to the log-odds of an attack, by weights that were fitted on attacks and clean photos."""
+"""Weighing a suspect's evidence into the log-odds of an attack, and into the probability that something is there."""
 
 from dataclasses import dataclass
 from functools import cache
 
-from pydantic import BaseModel, Field, FiniteFloat, TypeAdapter
+from pydantic import BaseModel, Field, FiniteFloat
 
 from patchcanary.core.detections import probability
 from patchcanary.core.files import ASSETS
@@ -15,7 +15,7 @@ SHIPPED_SCORING = ASSETS / "scoring.json"
 class Linear(BaseModel, frozen=True):
     """A logistic regression's log-odds.
 
-    >>> Linear(weights={"repair": 8.0}, bias=-5.0)({"repair": 0.75, "size": -1.0})
+    >>> Linear(weights={"copy_gain": 2.0}, bias=-5.0)({"copy_gain": 3.0, "size": -1.0})
     1.0
     """
 
@@ -36,20 +36,61 @@ class Scoring(BaseModel, frozen=True):
     screens: list[dict[str, Linear]] = Field(min_length=ROUNDS - 1, max_length=ROUNDS - 1)
     """For each round but the last. Only a suspect that one of them puts above 0 gets the next."""
 
-    def passes(self, evidence: Evidence) -> bool:
+    def passes(self, history: list[Features]) -> bool:
         """Whether every round so far has left enough doubt for another."""
-        return self._stopped_at(evidence) is None
+        return self._stopped_at(history) is None
 
-    def odds(self, evidence: Evidence) -> float:
-        """The log-odds of an attack, before the threshold."""
-        features, settings = self._stopped_at(evidence) or evidence.history[-1], evidence.frame.settings.causes
-        half_seen = max(features["own_score"] - settings.usual_confidence, 0.0)
-        return max(branch(features) for branch in self.branches.values()) - settings.half_seen_cost * half_seen
+    def odds(self, history: list[Features]) -> float:
+        """The log-odds of an attack, before the threshold, from a suspect's features after each of its rounds."""
+        features = self._stopped_at(history) or history[-1]
+        return max(branch(features) for branch in self.branches.values())
 
-    def _stopped_at(self, evidence: Evidence) -> Features | None:
+    def _stopped_at(self, history: list[Features]) -> Features | None:
         """The features that no screen passed. Later rounds may have been run for another set of checks."""
-        rounds = zip(evidence.history, self.screens, strict=False)
-        return next((it for it, screens in rounds if all(screen(it) <= 0 for screen in screens.values())), None)
+        for features, screens in zip(history, self.screens, strict=False):
+            if all(screen(features) <= 0 for screen in screens.values()):
+                return features
+        return None
+
+
+class SequentialTest(BaseModel, frozen=True):
+    """How a camera adds a track's examinations up: a sum of log-likelihood ratios that never falls under 0 (CUSUM)."""
+
+    ratio: Linear
+    """One examination's log-likelihood ratio, from the guard's `odds` and from what the camera knows of the track."""
+    limits: tuple[FiniteFloat, FiniteFloat]
+    """The range of that ratio. The upper limit lies under the threshold, so one frame is never enough."""
+    threshold: FiniteFloat = Field(gt=0)
+
+    def step(self, total: float, features: Features) -> float:
+        """The sum after one more examination.
+
+        >>> test = SequentialTest(ratio=Linear(weights={"odds": 1}, bias=0), limits=(-2, 3), threshold=5)
+        >>> test.step(1.0, {"odds": 9.0}), test.step(1.0, {"odds": -9.0})
+        (4.0, 0.0)
+        """
+        return max(total + min(max(self.ratio(features), self.limits[0]), self.limits[1]), 0.0)
+
+
+class Fitted(BaseModel, frozen=True):
+    """All that is fitted for a guard: a scoring for each set of checks, by their names joined with commas."""
+
+    scorings: dict[str, Scoring]
+    sequential_test: SequentialTest
+
+
+class ShippedScoring(BaseModel, frozen=True):
+    """What `fit` puts in a guard, and what a detector with no guard file gets."""
+
+    with_copy: Fitted
+    without_copy: Fitted
+
+
+@cache
+def shipped_scoring(*, has_copy: bool) -> Fitted:
+    """The weights for a guard that has a hardened copy, or for one that has none."""
+    shipped = ShippedScoring.model_validate_json(SHIPPED_SCORING.read_bytes())
+    return shipped.with_copy if has_copy else shipped.without_copy
 
 
 @dataclass(frozen=True)
@@ -65,33 +106,17 @@ class Rule:
         return tuple(check for check in evidence.signs() if check in self.checks)
 
     def presence(self, evidence: Evidence) -> float:
-        """The probability that the looks have found a real object, which the detector's own pass did not report."""
-        if len(evidence.rounds) == 1 or not len(evidence.sighting()):  # The first round's windows are too small.
-            return 0.0
-        return probability(self.scoring.presence(evidence.history[-1]))
+        """The probability that the experiments have found a real object, which the detector did not report."""
+        return probability(self.scoring.presence(evidence.history[-1])) if len(evidence.sighting) else 0.0
 
-    def is_found_again(self, evidence: Evidence, confidence: float = 0.0) -> bool:
-        """Whether it is there surely enough to give it back with no alarm, with a score over `confidence`."""
-        is_there = self.presence(evidence) > evidence.frame.settings.looks.missed_presence
-        return is_there and bool(evidence.sighting().scores[0] > confidence)
+    def odds(self, evidence: Evidence) -> float:
+        """The log-odds over the threshold, so above 0 for an alarm if some check saw a sign."""
+        return self.scoring.odds(evidence.history) - self.threshold
 
     def is_in_doubt(self, evidence: Evidence) -> bool:
         """Whether the rounds so far have neither cleared a suspect, nor found a sure attack with its wearer."""
-        if not self.scoring.passes(evidence):
+        settings = evidence.frame.settings
+        if not self.scoring.passes(evidence.history):
             return False
-        is_sure = (self.odds(evidence) or 0) > evidence.frame.settings.causes.sure_odds
-        return not (is_sure and self.is_found_again(evidence))
-
-    def odds(self, evidence: Evidence) -> float | None:
-        """The log-odds over the threshold, so above 0 for an alarm. None if no check saw anything."""
-        return self.scoring.odds(evidence) - self.threshold if self.signs(evidence) else None
-
-
-SCORINGS = TypeAdapter(dict[str, Scoring])
-"""One for each set of checks, by their names joined with commas."""
-
-
-@cache
-def shipped_scorings() -> dict[str, Scoring]:
-    """Those that `fit` puts in a guard, and that a detector with no guard gets."""
-    return SCORINGS.validate_json(SHIPPED_SCORING.read_bytes())
+        is_sure = self.odds(evidence) > settings.causes.sure_odds and self.signs(evidence)
+        return not (is_sure and self.presence(evidence) > settings.looks.missed_presence)

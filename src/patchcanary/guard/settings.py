@@ -20,12 +20,15 @@ class SuspectSettings(_Section, frozen=True):
     weak_score: float = Field(default=0.01, ge=WEAK_FLOOR, lt=1)
     """A box of a protected class above this score, and under the detector's confidence, is a weak box."""
     masks: bool = True
-    low_resolution: bool = True
-    """One more pass over the whole frame, small and mirrored. A patch that was fitted to the first seldom survives."""
+    search: bool = True
+    """One more pass over the whole frame, smaller and mirrored: by the hardened copy, or else by the detector."""
+    search_side: int = Field(default=384, ge=64, le=1024)
+    """The longer side of the copy's search, for a detector of 640 pixels or less. A larger one gets the same share."""
     low_resolution_side: int = Field(default=160, ge=64, le=1024)
-    low_resolution_margin: float = Field(default=0.06, ge=0, le=0.5)
-    """The largest random margin on each side of that pass, as a share of the frame."""
-    low_resolution_score: float = Field(default=0.1, gt=0, lt=1)
+    """The longer side of the search where there is no copy. Few patches survive so small a picture."""
+    search_margin: float = Field(default=0.06, ge=0, le=0.5)
+    """The largest random margin on each side of the search, as a share of the frame."""
+    search_score: float = Field(default=0.1, gt=0, lt=1)
     smallest: tuple[float, float] = (12, 40)
     """The least shorter and longer side of a box that is a suspect."""
     smallest_mask: float = 12
@@ -57,73 +60,45 @@ class OverlapSettings(_Section, frozen=True):
 
 
 class LookSettings(_Section, frozen=True):
-    """Second looks: is something there?"""
+    """The first question: is something there?"""
 
-    window: int = Field(default=160, ge=64, le=1024, multiple_of=32)
-    fill: tuple[float, float] = (0.62, 0.85)
-    """The range of the share of the window's side that the suspect takes up."""
-    stretch: float = Field(default=0.1, ge=0, le=0.5)
-    """The largest random change of the aspect."""
+    windows: tuple[int, int] = (128, 192)
+    """The height of a second look's window in the first round, and in the last."""
+    fill: tuple[float, float] = (0.7, 0.9)
+    """The range of the share of the window that the suspect spans."""
     shift: float = Field(default=0.05, ge=0, le=0.5)
-    """The largest random move, as a share of the suspect's size."""
+    """The largest random move of the window, as a share of the suspect's size."""
     most_zoom: float = Field(default=4, gt=0)
-    body: tuple[float, float] = (0.19, 0.8)
-    """Texture is flattened between these shares of the suspect's height: from shoulders to shins."""
+    body: tuple[float, float] = (0.19, 0.85)
+    """Texture is repainted between these shares of the suspect's height: from shoulders to shins."""
     kernel: tuple[float, float] = (0.06, 0.1)
     """The range of a filter's side, as a share of the suspect's longer side."""
-    head_window: int = Field(default=128, ge=64, le=1024, multiple_of=32)
-    head: tuple[float, float] = (0.22, 0.3)
-    """The range of the share of the suspect's height that a look at the head shows."""
-    head_margin: tuple[float, float] = (1.2, 1.6)
-    """That look spans at least this many times the suspect's width, and the height that it shows."""
-    first_window: int = Field(default=128, ge=64, le=1024, multiple_of=32)
-    first_fill: tuple[float, float] = (0.72, 0.9)
-    first_head_window: int = Field(default=96, ge=64, le=1024, multiple_of=32)
-    """The first round's own, smaller windows."""
-    further: int = Field(default=2, ge=0, le=16)
-    """How many looks the third round has."""
     faintest: float = 0.03
     """A lower score is no sighting."""
     whole_share: float = 0.5
     """A box that holds the best one is taken instead if it has this share of the best score."""
-    sure_head: float = 0.4
-    """From this score, a head that is seen counts as a sighting of the whole suspect."""
-    missed_presence: float = 0.95
+    missed_presence: float = 0.9
     """With no alarm, an object is given back if it is real with this probability."""
-
-    def first(self) -> "LookSettings":
-        """As they are in the first round."""
-        smaller = {"window": self.first_window, "fill": self.first_fill, "head_window": self.first_head_window}
-        return self.model_copy(update=smaller)
 
 
 class CauseSettings(_Section, frozen=True):
-    """The checks: why was it missed?"""
+    """The second question: does its look hide it?"""
 
-    canaries: int = Field(default=3, ge=1, le=16)
-    """In the third round. The first has one."""
+    margin: tuple[float, float] = (0.06, 0.16)
+    """The range of the context on each side of a window at the detector's own scale, as a share of the suspect."""
     canary_loss: tuple[float, float] = (-3.0, 8.0)
     """A canary's lost log-odds count within this range: from healthy to dead."""
     canary_lost: float = -1.0
     """A mean loss over this is a sign of an attack."""
-    canary_overlap: float = 0.5
-    canary_misfit_cost: float = 6.0
     sure_odds: float = 3.0
-    """Two rounds that give this much over the threshold, and find the wearer, need no third."""
-    usual_confidence: float = 0.25
-    half_seen_cost: float = 10.0
-    """Log-odds for each unit of the detector's own score over `usual_confidence`. At a high confidence, many
-    people are missed with no patch, and all of them are easily found again."""
+    """A suspect with these log-odds over the threshold, and a wearer who is found, needs no further round."""
     clear_gain: float = 0.1
     """A score this much over the detector's own is a sign that something is there."""
-    repair_window: int = Field(default=224, ge=64, le=1024, multiple_of=32)
-    """Of the later repairs and their control. Someone who is barely detected needs more pixels."""
     crop_window: int = Field(default=160, ge=64, le=1024, multiple_of=32)
     crop_patch_side: tuple[float, float] = (64, 76)
     """The segmenter judges a patch best at this size, so it gets a crop that shows it so."""
-    crop_most_zoom: float = 4
     trace: float = 0.25
-    """After a repair, a detection on the patch that keeps less than this share of the confidence was the patch's."""
+    """After a repair, a detection on the wearer that scores under this share of the wearer was the patch's doing."""
 
 
 class GuardSettings(_Section, frozen=True):

@@ -1,7 +1,7 @@
 """Places where an object may be hidden. Any one source of suspects is enough."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from patchcanary.core.detections import Detections, Predictions
 from patchcanary.core.scene import Scene
+from patchcanary.guard.hardened import dressed_odds
 from patchcanary.guard.settings import GuardSettings, SuspectSettings
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
-from patchcanary.ops.pixels import Shape, fitted_shape
+from patchcanary.ops.pixels import Shape
 from patchcanary.ops.windows import Window
 from patchcanary.repair.regions import Region, find_regions
 
@@ -26,28 +27,50 @@ class Suspect:
     patch: Region
     silhouette: Region | None = None
     """Its outline, where a camera has seen it move."""
-    needs_thorough_search: bool = False
-    """Whether it comes from the segmenter or the low-resolution pass, which a camera runs only at times."""
+    strength: float = 1.0
+    """How sure its source is, in 0..1. A camera examines the stronger suspects sooner."""
 
     @classmethod
-    def at(cls, box: Floats, settings: SuspectSettings, silhouette: Region | None = None) -> "Suspect":
+    def at(
+        cls, box: Floats, settings: SuspectSettings, silhouette: Region | None = None, strength: float = 1.0
+    ) -> "Suspect":
         """The object in this (4,) box, with a patch guessed in its middle."""
         centre = geometry.centres(box) - geometry.sizes(box) * np.array([0, settings.patch_raise], np.float32)
         side = max(float(np.sqrt(settings.patch_area * geometry.areas(box))), 1.0)
-        return cls(box, Region.filling(geometry.around(centre, side)), silhouette)
+        return cls(box, Region.filling(geometry.around(centre, side)), silhouette, strength)
 
     @classmethod
     def wearing(cls, mask: Region, shape: Shape, settings: SuspectSettings) -> "Suspect":
         """A wearer guessed around the segmenter's mask, in a frame of `shape`."""
         size = np.sqrt(geometry.areas(mask.box)) * np.array(settings.wearer_size, np.float32)
-        return cls(
-            geometry.clip(geometry.around(geometry.centres(mask.box), size), *shape), mask, needs_thorough_search=True
-        )
+        box = geometry.clip(geometry.around(geometry.centres(mask.box), size), *shape)
+        return cls(box, mask, strength=mask.probability)
 
     @property
     def has_mask(self) -> bool:
         """Whether its patch is the segmenter's and not a guess."""
         return self.patch.probability > 0
+
+
+@dataclass(frozen=True)
+class Sightings:
+    """The protected objects in a window, before NMS and in the frame's pixels."""
+
+    objects: Detections
+    dressed: Floats
+    """(N,): the hardened copy's log-odds that each one wears an attack, or minus infinity."""
+
+    @classmethod
+    def read(cls, frame: "Frame", window: Window, answer: Predictions, dressed_class: int | None = None) -> "Sightings":
+        """From a model's answer to a window of the frame."""
+        scores = answer.scores[:, frame.protected]
+        rows = np.flatnonzero(scores.max(1) > frame.settings.looks.faintest)
+        boxes = geometry.clip(window.to_frame(geometry.clip(answer.boxes[rows], *window.shape)), *frame.scene.shape)
+        class_ids = np.asarray(frame.protected)[scores[rows].argmax(1)]
+        objects = Detections.of(boxes, scores[rows].max(1), class_ids, frame.scene.detections.class_names)
+        if dressed_class is None:
+            return cls(objects, np.full(len(rows), -np.inf))
+        return cls(objects, dressed_odds(answer.scores[rows, dressed_class]))
 
 
 @dataclass(frozen=True)
@@ -60,6 +83,8 @@ class Frame:
     rng: Generator
     patch_map: Floats | None = None
     """The segmenter's coarse map of patch probability, if it ran on this frame."""
+    searched: Sightings | None = None
+    """What the search of the whole frame found, if there was one."""
 
     @cached_property
     def seen(self) -> Floats:
@@ -77,11 +102,12 @@ class Frame:
         if self.patch_map is None:
             return []
         regions = find_regions(self.patch_map, self.scene.shape, self.settings.masks)
-        return [it for it in regions if geometry.sizes(it.box).min() >= self.settings.suspects.smallest_mask]
+        return [mask for mask in regions if geometry.sizes(mask.box).min() >= self.settings.suspects.smallest_mask]
 
     def masks_beside(self, patch: Region) -> list[Region]:
         """The masks other than the one that this patch is, or was cut from."""
-        return [it for it in self.masks if geometry.ioa(patch.box[None], it.box[None]) < self.settings.overlaps.part]
+        part = self.settings.overlaps.part
+        return [mask for mask in self.masks if geometry.ioa(patch.box[None], mask.box[None]) < part]
 
     def is_large_enough(self, boxes: Floats) -> NDArray[np.bool_]:
         """(N,): which boxes could be suspects, by their size."""
@@ -99,31 +125,33 @@ class Frame:
         return float(geometry.ioa(box[None], larger).max(initial=0))
 
 
-def find_suspects(frame: Frame, low_resolution: Detections, given: Sequence[Suspect] = ()) -> list[Suspect]:
-    """The frame's masks, the caller's own suspects, its weak boxes and what the low-resolution pass shows."""
+def find_suspects(frame: Frame, given: Sequence[Suspect] = ()) -> list[Suspect]:
+    """What the search found, the caller's own suspects, the weak boxes and the masks. The best outlines come first."""
     settings = frame.settings.suspects
-    weak = frame.weak.where(frame.weak.scores > settings.weak_score) if settings.weak_boxes else Detections.none()
-    undetected = ~frame.is_detected(geometry.stack(it.box for it in given))
-    boxed = [it for it, keep in zip(given, undetected, strict=True) if keep]
-    glimpsed = (Suspect.at(box, settings) for box in voted_boxes(frame, low_resolution))
-    boxed += [replace(it, needs_thorough_search=True) for it in glimpsed]
-    boxed += [Suspect.at(box, settings) for box in voted_boxes(frame, weak)]
-    boxes = geometry.stack(it.box for it in boxed)
+    is_detected = frame.is_detected(geometry.stack(suspect.box for suspect in given))
+    boxed = [suspect for suspect, detected in zip(given, is_detected, strict=True) if not detected]
+    if frame.searched:
+        found = frame.searched.objects
+        boxed = _voted(frame, found.where(found.scores > settings.search_score)) + boxed
+    if settings.weak_boxes:
+        boxed += _voted(frame, frame.weak.where(frame.weak.scores > settings.weak_score))
+    boxes = geometry.stack(suspect.box for suspect in boxed)
     groups = geometry.cluster(boxes, -np.arange(len(boxes)), overlap=frame.settings.overlaps.voters)
-    return (_mask_suspects(frame) if settings.masks else []) + [boxed[group[0]] for group in groups]
+    return [boxed[group[0]] for group in groups] + (_mask_suspects(frame) if settings.masks else [])
 
 
-def voted_boxes(frame: Frame, found: Detections) -> list[Floats]:
+def _voted(frame: Frame, found: Detections) -> list[Suspect]:
     """Each cluster of boxes that no detection explains votes for one. An enclosing box would drift off in a crowd."""
     overlaps = frame.settings.overlaps
     found = found.where(frame.is_large_enough(found.boxes) & ~frame.is_detected(found.boxes))
-    # By area too, so that a whole person outvotes the little ones in their patch.
-    weights = found.scores * geometry.areas(found.boxes)
-    voted = []
+    # The area counts too, so that a whole person outvotes the little ones in their patch.
+    weights = found.scores * np.sqrt(geometry.areas(found.boxes))
+    suspects = []
     for group in geometry.cluster(found.boxes, weights, overlap=overlaps.voters, inside=overlaps.part):
         voters = group[geometry.iou(found.boxes[group], found.boxes[group[:1]])[:, 0] >= overlaps.voters]
-        voted.append(np.average(found.boxes[voters], axis=0, weights=weights[voters]))
-    return voted
+        box = np.average(found.boxes[voters], axis=0, weights=weights[voters])
+        suspects.append(Suspect.at(box, frame.settings.suspects, strength=float(found.scores[voters].max())))
+    return suspects
 
 
 def _mask_suspects(frame: Frame) -> list[Suspect]:
@@ -134,25 +162,3 @@ def _mask_suspects(frame: Frame) -> list[Suspect]:
         for mask in frame.masks
         if mask.probability > settings.masks.sure or frame.covered(mask.box) < settings.overlaps.part
     ]
-
-
-def low_resolution_window(shape: Shape, settings: SuspectSettings, rng: Generator, size: int | None = None) -> Window:
-    """All of a frame of `shape`, mirrored and with a random margin. Its own shape is steady, so that frames batch.
-
-    `size` is the frame's longer side, where `shape` is only a part of it.
-    """
-    height, width = shape
-    margins = rng.uniform(0, settings.low_resolution_margin, 4) * [-width, -height, width, height]
-    box = (geometry.whole(height, width) + margins).round().astype(np.float32)
-    side = round(settings.low_resolution_side * max(shape) / (size or max(shape)))
-    return Window(box, *fitted_shape(height, width, side), mirrored=True)
-
-
-def protected_objects(frame: Frame, window: Window, predictions: Predictions, floor: float) -> Detections:
-    """The boxes of a window whose best protected class scores over `floor`, in the frame's pixels and before NMS."""
-    scores = predictions.scores[:, frame.protected]
-    rows = np.flatnonzero(scores.max(1) > floor)
-    boxes = window.to_frame(geometry.clip(predictions.boxes[rows], *window.shape))
-    class_ids = np.asarray(frame.protected)[scores[rows].argmax(1)]
-    names = frame.scene.detections.class_names
-    return Detections.of(geometry.clip(boxes, *frame.scene.shape), scores[rows].max(1), class_ids, names)

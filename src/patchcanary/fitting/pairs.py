@@ -1,0 +1,186 @@
+"""What the hardened copy learns from: a window with an object dressed in a texture, and the same window undressed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+import torch
+from numpy.random import Generator
+from torch import Tensor
+
+from patchcanary.attacks.placement import Placement
+from patchcanary.core.scene import Scene
+from patchcanary.fitting.cutouts import Cutout
+from patchcanary.fitting.dressing import wear_garment, wear_patch
+from patchcanary.fitting.textures import Textures, harmless
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.boxes import Floats
+from patchcanary.ops.pixels import Pixels, Shape, fitted_shape, shape_of
+from patchcanary.ops.pixels import resize as resize_pixels
+from patchcanary.ops.sampling import pick
+from patchcanary.ops.windows import Window
+from patchcanary.repair.completion import Mask
+from patchcanary.training.augmentation import log_uniform, photograph, smooth_noise
+from patchcanary.training.tensors import resize, to_tensor
+
+_KINDS = {"garment": 0.42, "patch": 0.2, "harmless": 0.08, "undressed": 0.1, "empty": 0.08, "nobody": 0.12}
+"""`harmless` is a garment or a print with an ordinary pattern, and `nobody` an attack texture that no one wears."""
+_ADVERSARIAL_SHARE = 0.6
+_PLACEMENT = Placement(area=(0.12, 0.4), offset=0.12)
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Two (3, H, W) windows that differ only in the texture, and the (4,) box of whoever wears an attack, if anyone."""
+
+    undressed: Tensor
+    dressed: Tensor
+    attacker: Floats
+
+
+@dataclass(frozen=True)
+class _Staged:
+    """A window, and the box and the (H, W) clothes of the object that it was made around."""
+
+    pixels: Pixels
+    box: Floats
+    clothes: Mask
+
+
+class Pairs:
+    """Draws windows from the objects and the backgrounds of the training photos."""
+
+    def __init__(self, cutouts: Sequence[Cutout], scenes: Sequence[Scene], textures: Textures) -> None:
+        self.scenes, self.textures = scenes, textures
+        # Photos with masks are mostly of one standing person, and must not crowd out the other poses.
+        masked = [cutout for cutout in cutouts if cutout.clothes is not None]
+        guessed = [cutout for cutout in cutouts if cutout.clothes is None]
+        self.groups = [group for group in (masked, guessed) if group]
+
+    def draw(self, shape: Shape, sides: tuple[float, float], adversarial: Tensor, rng: Generator) -> Pair:
+        """A window of `shape` with an object whose longer side is in this range. `adversarial` is (N, 3, h, w)."""
+        kind = rng.choice(list(_KINDS), p=list(_KINDS.values()))
+        is_garment = kind == "garment" or (kind != "patch" and rng.random() < 0.7)
+        side = log_uniform(rng, *sides)
+        staged = self._without_wearer(shape, side, rng) if kind in ("empty", "nobody") else self._stage(shape, side, rng)
+        undressed = dressed = to_tensor(staged.pixels)
+        if kind not in ("empty", "undressed"):
+            texture = harmless(rng) if kind == "harmless" else self._attack(adversarial, is_garment, rng)
+            if is_garment:
+                dressed, _ = wear_garment(undressed, texture, staged.clothes, staged.box, rng)
+            else:
+                dressed, _ = wear_patch(undressed, texture, _PLACEMENT.box_on(staged.box, rng), rng)
+        camera = int(rng.integers(2**32))
+        attacker = geometry.clip(staged.box, *shape) * (kind in ("garment", "patch"))
+        return Pair(_filmed(undressed, camera), _filmed(dressed, camera), attacker)
+
+    def _attack(self, adversarial: Tensor, is_garment: bool, rng: Generator) -> Tensor:
+        if rng.random() < _ADVERSARIAL_SHARE:
+            return adversarial[int(rng.integers(len(adversarial)))]
+        return self.textures.for_garment(rng) if is_garment else self.textures.for_patch(rng)
+
+    def _stage(self, shape: Shape, side: float, rng: Generator) -> _Staged:
+        """An object in its own photo or cut out of it, at times in a crowd or half hidden."""
+        cutout, pixels = self._cutout(rng), self._background(shape, rng)
+        slack = np.maximum(np.array(shape[::-1]) - side * np.array([0.5, 1]), 0.3 * side)
+        centre = np.array(shape[::-1]) / 2 + rng.uniform(-0.5, 0.5, 2) * slack
+        is_cut_out = rng.random() < (0.3 if cutout.clothes is None else 0.7)
+        if is_cut_out and rng.random() < 0.3:
+            pixels = self._with_neighbour(pixels, centre, side, rng)[0]
+        pixels, box, silhouette, clothes = _placed(cutout, pixels, centre, side, is_cut_out, rng)
+        clothes = _garment_area(silhouette, clothes, box, rng)
+        if (chance := rng.random()) < 0.15:
+            pixels, in_front = self._with_neighbour(pixels, centre, side, rng)
+            clothes &= ~in_front
+        elif chance < 0.25:
+            counter = round(max(box[1] + rng.uniform(0.45, 0.8) * (box[3] - box[1]), 0))
+            pixels[counter:], clothes[counter:] = self._background(shape, rng)[counter:], False
+        return _Staged(pixels, box, clothes)
+
+    def _without_wearer(self, shape: Shape, side: float, rng: Generator) -> _Staged:
+        """A rack of clothes or a blot, on any background."""
+        pixels, centre = self._background(shape, rng), rng.uniform(0.3, 0.7, 2) * shape[::-1]
+        box = geometry.around(centre, side * rng.uniform((0.3, 0.5), (0.9, 1))).astype(np.float32)
+        if rng.random() < 0.6:
+            rows, columns = np.indices(shape)
+            reach = np.stack([columns, rows], -1) - centre
+            power = pick((2, 3, 8), rng)
+            distance = (np.abs(2 * reach / geometry.sizes(box)) ** power).sum(-1) ** (1 / power)
+            wobble = smooth_noise(rng, 1, 6, max(shape))[0, : shape[0], : shape[1]].numpy() * rng.uniform(0, 0.25)
+            return _Staged(pixels, box, distance + wobble < 1)
+        for step in np.linspace(-0.4, 0.4, rng.integers(2, 5)):
+            hung, box, silhouette, clothes = _placed(self._cutout(rng), pixels, centre + [step * side, 0], side, True, rng)
+            area = (silhouette if clothes is None else clothes) & _between(box, 0.22, rng.uniform(0.5, 0.8), shape)
+            pixels = np.where(area[..., None], hung, pixels)
+        return _Staged(pixels, box, area)
+
+    def _with_neighbour(self, pixels: Pixels, centre: Floats, side: float, rng: Generator) -> tuple[Pixels, Mask]:
+        beside = centre + side * np.array([pick((-1, 1), rng) * rng.uniform(0.15, 0.45), rng.uniform(-0.15, 0.25)])
+        pixels, _, silhouette, _ = _placed(self._cutout(rng), pixels, beside, side * rng.uniform(0.8, 1.1), True, rng)
+        return pixels, silhouette
+
+    def _cutout(self, rng: Generator) -> Cutout:
+        return pick(pick(self.groups, rng), rng)
+
+    def _background(self, shape: Shape, rng: Generator) -> Pixels:
+        """A crop of any photo. Of a few, the one with the smallest objects is taken, as cameras mostly show places."""
+        scene = min((pick(self.scenes, rng) for _ in range(4)), key=_largest_object)
+        zoom = max(log_uniform(rng, 0.4, 1.6), *np.divide(shape, scene.shape))
+        centre = rng.uniform(0, 1, 2) * scene.shape[::-1]
+        return Window.around(centre, zoom, shape, scene.shape, mirrored=rng.random() < 0.5).cut(scene.pixels).copy()
+
+
+def _largest_object(scene: Scene) -> float:
+    return float(geometry.areas(scene.detections.boxes).max(initial=0)) / scene.pixels.size
+
+
+def _placed(
+    cutout: Cutout, background: Pixels, centre: Floats, side: float, is_cut_out: bool, rng: Generator
+) -> tuple[Pixels, Floats, Mask, Mask | None]:
+    """The background with the object on it, turned and squashed as high cameras see it; its box and its two masks."""
+    shape, photo = shape_of(background), cutout.pixels
+    zoom = side / geometry.sizes(cutout.box).max()
+    degrees = rng.uniform(-80, 80) if rng.random() < 0.08 else rng.normal(0, 6)
+    stretch = np.diag([pick((-1, 1), rng) * log_uniform(rng, 0.85, 1.35), 1])
+    linear = cv2.getRotationMatrix2D((0, 0), degrees, zoom)[:, :2] @ stretch
+    shift = centre - linear @ geometry.centres(cutout.box)
+
+    def warped(image: np.ndarray, coarseness: float = 1) -> np.ndarray:
+        return cv2.warpAffine(image, np.column_stack([linear * coarseness, shift]), shape[::-1])
+
+    # An affine warp does not average pixels, so a photo that shrinks is scaled down first.
+    small = resize_pixels(photo, *fitted_shape(*shape_of(photo), round(max(photo.shape) * min(zoom, 1))))
+    opacity = warped(cutout.silhouette.astype(np.float32))
+    silhouette = opacity > 0.5
+    if not is_cut_out:
+        opacity = warped(np.ones(shape_of(photo), np.float32))
+    pixels = cv2.blendLinear(warped(small, max(photo.shape) / max(small.shape)), background, opacity, 1 - opacity)
+    size = np.sqrt(linear**2 @ geometry.sizes(cutout.box) ** 2)
+    clothes = None if cutout.clothes is None else warped(cutout.clothes.view(np.uint8)) > 0
+    return pixels, geometry.around(centre, size).astype(np.float32), silhouette, clothes
+
+
+def _garment_area(silhouette: Mask, clothes: Mask | None, box: Floats, rng: Generator) -> Mask:
+    """Their clothes, or all of them from shoulders to ankles; at times loose, or with a hat."""
+    shape = shape_of(silhouette)
+    if clothes is None or rng.random() < 0.6:
+        clothes = silhouette & _between(box, rng.uniform(0.1, 0.22), rng.uniform(0.85, 1.05), shape)
+    if rng.random() < 0.15:
+        clothes = clothes | (silhouette & _between(box, -0.05, rng.uniform(0.06, 0.15), shape))
+    looseness = 1 + 2 * round(geometry.sizes(box).max() * max(rng.uniform(-0.02, 0.035), 0))
+    return cv2.dilate(clothes.view(np.uint8), np.ones((looseness, looseness), np.uint8)) > 0
+
+
+def _between(box: Floats, top: float, bottom: float, shape: Shape) -> Mask:
+    """The (H, 1) rows between these shares of a box's height."""
+    shares = (np.arange(shape[0])[:, None] - box[1]) / (box[3] - box[1])
+    return (shares >= top) & (shares < bottom)
+
+
+def _filmed(image: Tensor, seed: int) -> Tensor:
+    """The window as one random camera gives it. Many have fewer pixels than the detector's input."""
+    rng, (height, width) = np.random.default_rng(seed), image.shape[1:]
+    if (coarseness := rng.uniform(-1.5, 2.2)) > 1.2:
+        image = resize(resize(image, round(height / coarseness), round(width / coarseness)), height, width)
+    return photograph(image, rng).contiguous(memory_format=torch.contiguous_format)

@@ -1,0 +1,96 @@
+"""Ways to take the texture off a suspect. None depends on what a patch looks like, and each is drawn at random."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import cv2
+import numpy as np
+from numpy.random import Generator
+
+from patchcanary.guard.settings import LookSettings
+from patchcanary.guard.suspects import Suspect
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.pixels import Pixels
+from patchcanary.ops.windows import Window
+from patchcanary.repair.completion import Mask
+from patchcanary.repair.regions import Region
+
+Way = Literal["median", "erosion", "two tones", "dark"]
+FILTERS: tuple[Way, ...] = ("median", "erosion")
+"""These keep what is under the texture, so they can show that something is there. Real prints yield to them."""
+PAINTS: tuple[Way, ...] = ("two tones", "dark")
+"""These leave an attacker no say, but can invent a person: a dark ellipse on a column of balloons is one."""
+
+_ELLIPSE = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (15, 15)).astype(bool)
+_DARK_TONES = (25, 70)
+_LARGEST_KERNEL = 7
+"""A wider median filter is slow, so it is run on a smaller picture."""
+
+
+@dataclass(frozen=True)
+class Repainting:
+    """One draw: the way, the (H, W) part of the window that changes, a filter's side in pixels and a paint's tone."""
+
+    way: Way
+    area: Mask
+    kernel: int
+    tone: int
+
+    @classmethod
+    def draw(cls, way: Way, suspect: Suspect, window: Window, settings: LookSettings, rng: Generator) -> "Repainting":
+        """A random repainting of a suspect, in a window of its frame."""
+        extent = geometry.sizes(window.from_frame(suspect.box)).max()
+        kernel = max(int(extent * rng.uniform(*settings.kernel)) | 1, 3)
+        return cls(way, _area(way, suspect, window, settings), kernel, int(rng.integers(*_DARK_TONES)))
+
+    def apply(self, view: Pixels) -> Pixels:
+        """A repainted copy of the window's pixels."""
+        if not self.area.any():
+            return view
+        left, top, width, height = cv2.boundingRect(self.area.view(np.uint8))
+        part = np.s_[top : top + height, left : left + width]
+        result = view.copy()
+        np.copyto(result[part], self._repainted(view[part], self.area[part]), where=self.area[part][..., None])
+        return result
+
+    def _repainted(self, pixels: Pixels, area: Mask) -> Pixels:
+        match self.way:
+            case "median":
+                return _median(pixels, self.kernel)
+            case "erosion":
+                return _median(cv2.erode(pixels, None), self.kernel)
+            case "two tones":
+                return _two_tones(pixels, area)
+            case "dark":
+                return np.full_like(pixels, self.tone)
+
+
+def _area(way: Way, suspect: Suspect, window: Window, settings: LookSettings) -> Mask:
+    """The body, without the head by which a person is known. Paint needs an outline to keep."""
+    x1, y1, x2, y2 = suspect.box
+    shoulders, shins = (y1 + share * (y2 - y1) for share in settings.body)
+    body = Region.filling(np.array([x1, shoulders, x2, shins], np.float32))
+    patch = suspect.patch.seen_in(window) & suspect.has_mask
+    if way in FILTERS:
+        return body.seen_in(window) | patch
+    if suspect.silhouette is None:
+        return Region(body.box, _ELLIPSE).seen_in(window) | patch
+    below_head = Region.filling(np.array([x1, shoulders, x2, y2], np.float32))
+    return suspect.silhouette.seen_in(window) & below_head.seen_in(window)
+
+
+def _median(pixels: Pixels, kernel: int) -> Pixels:
+    if kernel <= _LARGEST_KERNEL:
+        return cv2.medianBlur(pixels, kernel)
+    height, width = pixels.shape[:2]
+    small = cv2.resize(pixels, (1 + width * 5 // kernel, 1 + height * 5 // kernel), interpolation=cv2.INTER_AREA)
+    return cv2.resize(cv2.medianBlur(small, 5), (width, height))
+
+
+def _two_tones(pixels: Pixels, area: Mask) -> Pixels:
+    """A plain top in the area's mean colour, over darker trousers."""
+    colour = np.array(cv2.mean(pixels, area.view(np.uint8))[:3])
+    painted = np.empty_like(pixels)
+    waist = len(pixels) // 2
+    painted[:waist], painted[waist:] = 0.8 * colour, 0.4 * colour
+    return painted
