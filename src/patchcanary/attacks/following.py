@@ -22,6 +22,8 @@ _SAME_PERSON = 0.3
 """The IoU that links a person's box to where they are expected."""
 _LONGEST_GAP, _SPEED_SECONDS, _STEADYING = 2.0, 0.5, 0.15
 """In seconds: how long a wearer may be lost, how far back their speed is measured, and the reach of a box's mean."""
+_SIDEWAYS_SPEED = 0.6
+"""In their own heights a second. Boxes are widened by this before they are linked, since a person is narrow."""
 _FOLLOWED_FROM = 0.1
 """A box that is too faint for a detection still tells where its wearer is."""
 _ROUNDING = 1e-6
@@ -56,7 +58,7 @@ class Track:
 class Linker:
     """Links each frame's detections to tracks. One ends when it has been lost for over `longest_gap` seconds."""
 
-    longest_gap: float = 0
+    longest_gap: float
     tracks: list[Track] = field(default_factory=list)
     """Those that have not ended."""
     _latest: float = 0
@@ -65,9 +67,11 @@ class Linker:
     def add(self, found: Detections, time: float) -> list[Track]:
         """The track of each of the next frame's detections."""
         # Someone who was lost may have stopped, or gone on.
-        places = [geometry.stack(it.boxes[-1] for it in self.tracks)]
-        places += [geometry.stack(it.expected_at(time) for it in self.tracks)] if self.longest_gap else []
-        overlaps = np.max([geometry.iou(boxes, found.boxes) for boxes in places], axis=0)
+        last_seen = geometry.stack(track.boxes[-1] for track in self.tracks)
+        expected = geometry.stack(track.expected_at(time) for track in self.tracks)
+        margin = _SIDEWAYS_SPEED * min(time - self._latest, _SPEED_SECONDS)
+        detected = _widened(found.boxes, margin)
+        overlaps = np.max([geometry.iou(_widened(boxes, margin), detected) for boxes in (last_seen, expected)], axis=0)
         # A lost track must not take a box from one that is being followed, or one person would have both.
         is_current = np.array([it.times[-1] == self._latest for it in self.tracks], bool)
         preference = (overlaps + is_current[:, None]) * (overlaps >= _SAME_PERSON)
@@ -84,6 +88,11 @@ class Linker:
         self.tracks = [it for it in self.tracks if time - it.times[-1] <= self.longest_gap]
         self._latest = time
         return linked
+
+
+def _widened(boxes: Floats, margin: float) -> Floats:
+    """(N, 4) boxes with this share of their height added to the left and to the right."""
+    return boxes + margin * geometry.sizes(boxes)[:, 1:] * [-1, 0, 1, 0]
 
 
 @dataclass(frozen=True)
@@ -104,12 +113,11 @@ def followed_frames(
     With `largest`, only the benchmark's victim is given, for as long as they are followed, and then the next.
     """
     (start, end), chosen = span, None
-    sensitive = detector.with_settings(confidence=min(_FOLLOWED_FROM, detector.confidence))
 
     def detected() -> Iterator[tuple[Detections, float]]:
         for pixels, time in timed_frames(path):
             is_needed = start - _LONGEST_GAP <= time <= end + _LONGEST_GAP
-            yield _one_each(sensitive.detect(pixels).only(class_ids)) if is_needed else Detections.none(), time
+            yield detect_faintly(detector, pixels, class_ids) if is_needed else Detections.none(), time
 
     # The video is read twice, once ahead for the boxes, so that no frame has to be held.
     for (pixels, time), wearers in zip(timed_frames(path), follow(detected()), strict=True):
@@ -120,8 +128,9 @@ def followed_frames(
         yield pixels, time, wearers
 
 
-def _one_each(found: Detections) -> Detections:
-    """Without the faint boxes that lie on a surer one, such as a second box on a person's upper half."""
+def detect_faintly(detector: Detector, pixels: Pixels, class_ids: Sequence[int]) -> Detections:
+    """Detections and faint boxes, except those that lie on a surer one, such as a box on a person's upper half."""
+    found = detector.with_settings(confidence=min(_FOLLOWED_FROM, detector.confidence)).detect(pixels).only(class_ids)
     repeats = geometry.duplicates(found.boxes, found.boxes, overlap=0.5, inside=0.8)
     is_repeat = (repeats & (found.scores[:, None] < found.scores)).any(1)
     return found.where(~is_repeat | (found.scores >= VICTIM_CONFIDENCE))

@@ -1,31 +1,24 @@
 """Someone who moves through a clip: a real, tracked person, or a cut-out who crosses a real scene."""
 
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import cv2
 import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
-from scipy.ndimage import uniform_filter1d
 
-from patchcanary.attacks.following import Linker, Track
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.detectors.base import Detector
 from patchcanary.evaluation.camera import FPS
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels, Shape, paste, shape_of
-from patchcanary.training.victims import VICTIM_CONFIDENCE
 
 _CROSSING_SECONDS = 3.0, 4.0
 _SECONDS_BEFORE, _SECONDS_AFTER = 1.5, 0.5
 """The scene alone, so that a monitor has seen its background."""
 _STEPS_A_SECOND, _BOB, _SWAY = 1.8, 0.012, 0.04
 """With each step, a walker rises by this share of their height, and widens by this share of their width."""
-_LEAST_SECONDS = 2.0
-"""The shortest track that is worth attacking."""
 _BYSTANDER_SPEED = 0.4
 """At most, in their own heights a second."""
 
@@ -56,13 +49,14 @@ class Cutout:
 class Walk:
     """Clean `frames`, `FPS` a second, and the walker's (4,) box in each, or None.
 
-    A real person is in the frames already. A `cutout` is still to be pasted there.
+    A real person is in the frames already, with `silhouettes` by frame number. A `cutout` is still to be pasted.
     """
 
     frames: Sequence[Pixels]
     boxes: Sequence[Floats | None]
     class_id: int
     cutout: Cutout | None = None
+    silhouettes: Mapping[int, NDArray[np.bool_]] = field(default_factory=dict)
 
     @property
     def in_view(self) -> list[int]:
@@ -76,23 +70,6 @@ class Walk:
         """The walker's median height, as a share of the frame's longer side."""
         heights = [box[3] - box[1] for box in self.boxes if box is not None]
         return float(np.median(heights)) / max(shape_of(self.frames[0]))
-
-
-def tracked_walks(frames: Sequence[Pixels], detector: Detector, class_ids: Sequence[int]) -> list[Walk]:
-    """The real people whom the detector follows for two seconds or more without a gap, longest first."""
-    linker, scores = Linker(), defaultdict[Track, list[float]](list)
-    for number, pixels in enumerate(frames):
-        found = detector.detect(pixels).only(class_ids)
-        for track, score in zip(linker.add(found, number), found.scores, strict=True):
-            scores[track].append(score)
-    walks = []
-    for track in sorted(scores, key=lambda it: len(it.times), reverse=True):
-        if len(track.times) >= _LEAST_SECONDS * FPS and np.median(scores[track]) >= VICTIM_CONFIDENCE:
-            # A detector's boxes shake, and a real print does not.
-            steady = uniform_filter1d(geometry.stack(track.boxes), 3, axis=0, mode="nearest")
-            boxes = dict(zip(track.times, steady, strict=True))
-            walks.append(Walk(frames, [boxes.get(number) for number in range(len(frames))], track.class_id))
-    return walks
 
 
 def crossing(scene: Sequence[Pixels], cutout: Cutout, height: float, class_id: int, rng: Generator) -> Walk:

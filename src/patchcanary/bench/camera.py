@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from patchcanary.attacks.clips import CONDITIONS, REAL_CONDITIONS
+from patchcanary.attacks.clips import CONDITIONS, REAL_CONDITIONS, Condition
 from patchcanary.bench.cache import ATTACKING, code_key, detector_key, files_key
-from patchcanary.bench.clips import ClipIndex, ClipMaker, described
+from patchcanary.bench.clips import ClipIndex, ClipMaker, Walker, described
 from patchcanary.bench.defences import check_name, named_defence
 from patchcanary.bench.factories import failures_located
 from patchcanary.bench.material import read_cutouts, read_patches, video_files
@@ -28,6 +28,8 @@ from patchcanary.media.clips import decode_h264, timed_frames
 from patchcanary.training.workspace import digest
 
 log = logging.getLogger(__name__)
+
+_USUAL_ON_REAL_PEOPLE = "patch", "garment"
 
 
 def run_camera(plan: BenchPlan, load: Load, out: Path, progress: Progress = no_progress) -> dict[str, Any]:
@@ -77,18 +79,28 @@ def _made_clips(plan: BenchPlan, guard: Guard, name: str | None, out: Path, prog
     """The folder of the clips that are made from the `test` videos, if there are any."""
     if not plan.test:
         return []
-    possible = CONDITIONS if plan.cutouts else REAL_CONDITIONS
-    if impossible := [it for it in plan.conditions if it not in possible]:
-        advice = f"choose from {', '.join(possible)}" + ", or give --cutouts" * (not plan.cutouts)
-        raise PatchcanaryError(f"these walkers have no condition {impossible[0]!r}: {advice}")
-    conditions = [it for it in possible if it in plan.conditions or not plan.conditions]
+    conditions = _conditions_of(plan)
     videos, (patches, _), cutouts = video_files(plan.test), read_patches(plan.patches), read_cutouts(plan.cutouts)
     inputs = files_key(videos), patches, cutouts, conditions, list(guard.protected), plan.max_clips, plan.seed
     folder = out / "clips" / digest((code_key(ATTACKING), detector_key(guard.detector, name), inputs))
     log.info("Reusing the clips in %s" if folder.exists() else "Making clips in %s", folder)
-    maker = ClipMaker(folder, guard.detector, guard.protected, patches, cutouts, conditions, plan.seed)
-    maker.make(videos, plan.max_clips, progress)
+    maker = ClipMaker(folder, guard.detector, guard.protected, patches, cutouts, conditions, plan.max_clips, plan.seed)
+    maker.make(videos, progress)
     return [folder]
+
+
+def _conditions_of(plan: BenchPlan) -> dict[Walker, list[Condition]]:
+    """The conditions for each kind of walker. Cut-outs, if there are any, take over the field conditions."""
+    for_cutouts = CONDITIONS if plan.cutouts else ()
+    for_real = [name for name in REAL_CONDITIONS if name == "garment" or name not in for_cutouts]
+    possible = dict.fromkeys([*for_real, *for_cutouts])
+    if impossible := [name for name in plan.conditions if name not in possible]:
+        advice = f"choose from {', '.join(possible)}" + ", or give --cutouts" * (not plan.cutouts)
+        raise PatchcanaryError(f"these walkers have no condition {impossible[0]!r}: {advice}")
+    return {
+        "tracked": [name for name in for_real if name in (plan.conditions or _USUAL_ON_REAL_PEOPLE)],
+        "cut-out": [name for name in for_cutouts if name in (plan.conditions or CONDITIONS)],
+    }
 
 
 def _play_clips(watcher: Watcher, folder: Path, progress: Progress) -> Iterator[Played]:
@@ -104,11 +116,12 @@ def _play_clips(watcher: Watcher, folder: Path, progress: Progress) -> Iterator[
 
 def _false_incidents(watcher: Watcher, footage: str, progress: Progress) -> tuple[Row, list[dict[str, Any]]]:
     """The row of one video or folder of them, and each incident. Every video starts a new camera."""
-    videos, seconds, incidents = video_files([footage]), 0.0, []
+    videos, seconds, incidents, notices = video_files([footage]), 0.0, [], 0
     for number, video in enumerate(videos):
         progress("Playing clean footage", number / len(videos))
         playback = play(watcher, timed_frames(video, FPS))
         seconds += playback.seconds + 1 / FPS
+        notices += sum(len(answer.notices) for answer in playback.answers)
         incidents += [{"clean": str(video)} | it.model_dump() for it in playback.incidents]
     row = {"footage": footage, "videos": len(videos), "minutes": seconds / 60, "false_incidents": len(incidents)}
-    return row | {"most_per_hour": most_per_hour(len(incidents), seconds)}, incidents
+    return row | {"most_per_hour": most_per_hour(len(incidents), seconds), "notices": notices}, incidents

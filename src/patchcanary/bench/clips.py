@@ -1,11 +1,11 @@
 """A folder of attacked clips with their truth, made once so that any guard can be measured on the same ones."""
 
-import math
 import zlib
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 
@@ -13,8 +13,9 @@ import numpy as np
 from numpy.random import Generator
 from pydantic import BaseModel, ValidationError
 
-from patchcanary.attacks.clips import REAL_CONDITIONS, Condition, attack_walk, is_in_condition, staged_walk, stretches
-from patchcanary.attacks.walkers import Cutout, Walk, tracked_walks
+from patchcanary.attacks.clips import Condition, attack_walk, is_in_condition, staged_walk, stretches
+from patchcanary.attacks.walkers import Cutout, Walk
+from patchcanary.attacks.wearers import TrackedWearer, find_wearers
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import read_text, write_atomically
 from patchcanary.core.progress import Progress
@@ -25,10 +26,14 @@ from patchcanary.ops.pixels import Pixels
 from patchcanary.ops.sampling import pick
 
 Walker = Literal["cut-out", "tracked"]
+Stage = Callable[[Condition, Generator], Walk | None]
+"""A real person, or six seconds of a scene for a cut-out to cross. It gives a walk if it suits the condition."""
 
 _INDEX = "clips.json"
 _TRIES = 3
-"""For each walker and condition in one stretch of a scene, until one counts."""
+"""Attempts on one stage in one condition, until one counts."""
+_STAGES_A_CLIP = 3
+"""One video offers at most this many stages for each clip that is wanted, so a long one is not searched to its end."""
 
 
 class Attempt(BaseModel, frozen=True):
@@ -74,61 +79,60 @@ class ClipMaker:
     protected: Sequence[int]
     patches: Mapping[str, Pixels]
     cutouts: Sequence[Cutout]
-    """With none, the patches follow the scenes' own people."""
-    conditions: Sequence[Condition]
+    conditions: Mapping[Walker, Sequence[Condition]]
+    wanted: int
+    """How many clips that count are wanted for each kind of walker in each condition."""
     seed: int
 
-    def make(self, videos: Sequence[Path], wanted: int, progress: Progress) -> ClipIndex:
-        """Up to `wanted` clips that count in each condition, shared evenly between the videos."""
+    def make(self, videos: Sequence[Path], progress: Progress) -> ClipIndex:
+        """Attack walkers until there are enough clips, or the videos offer no more."""
         is_begun = (self.folder / _INDEX).exists()
         index = ClipIndex.read(self.folder) if is_begun else ClipIndex(detector=described(self.detector))
-        counted, from_each = Counter[Condition](), math.ceil(wanted / len(videos))
-        order = np.random.default_rng(self.seed).permutation(len(videos)).tolist()
-        for place, number in enumerate([] if index.is_finished else order):
-            progress("Making clips", max(place / len(videos), min(counted[it] for it in self.conditions) / wanted))
-            room = {it: min(from_each, wanted - counted[it]) for it in self.conditions}
-            counted.update(self._attack_video(index, videos[number], number, room))
+        for walker, conditions in {} if index.is_finished else self.conditions.items():
+            counted, stages = Counter[Condition](), self._stages(videos, walker)
+            while (short := [name for name in conditions if counted[name] < self.wanted]) and (
+                offer := next(stages, None)
+            ):
+                progress(f"Making clips of {walker} walkers", counted.total() / self.wanted / len(conditions))
+                place, video, stage = offer
+                for condition in short:
+                    names = (f"{walker}-{condition}-{place}-{turn}" for turn in range(_TRIES))
+                    counted[condition] += any(self._counts(index, name, video, condition, stage) for name in names)
         index.is_finished = True
         self._save(index)
         return index
 
-    def _attack_video(
-        self, index: ClipIndex, video: Path, number: int, room: dict[Condition, int]
-    ) -> Iterator[Condition]:
-        """The condition of each clip that counts. A condition takes one from a stretch, while it has `room`."""
-        for part, scene in enumerate(stretches(video) if any(room.values()) else ()):
-            people = cache(partial(tracked_walks, scene, self.detector, self.protected))
-            for condition in (it for it in room if room[it]):
-                names = (f"{condition}-{number:03}-{part:02}-{turn}" for turn in range(_TRIES))
-                walk_from = partial(self._walk, scene, people, condition)
-                if any(self._counts(index, name, video, condition, walk_from) for name in names):
-                    room[condition] -= 1
-                    yield condition
-            if not any(room.values()):
-                break
+    def _stages(self, videos: Sequence[Path], walker: Walker) -> Iterator[tuple[str, Path, Stage]]:
+        """Each stage's name and video. The videos take turns, so that the clips come from as many as possible."""
+        most = _STAGES_A_CLIP * self.wanted
 
-    def _walk(
-        self, scene: Sequence[Pixels], people: Callable[[], list[Walk]], condition: Condition, rng: Generator
-    ) -> Walk | None:
-        if self.cutouts:
-            return staged_walk(scene, self.cutouts, condition, self.protected[0], rng)
-        assert condition in REAL_CONDITIONS
-        suitable = [walk for walk in people() if is_in_condition(walk, condition)]
-        return pick(suitable, rng) if suitable else None
+        @cache
+        def wearers_in(video: Path) -> list[TrackedWearer]:
+            return list(islice(find_wearers(video, self.detector, self.protected), most))
 
-    def _counts(
-        self,
-        index: ClipIndex,
-        name: str,
-        video: Path,
-        condition: Condition,
-        walk_from: Callable[[Generator], Walk | None],
-    ) -> bool:
+        def stage_in(video: Path, turn: int) -> Stage | None:
+            if walker == "tracked":
+                wearers = wearers_in(video)
+                return partial(_real_walk, wearers[turn].walk()) if turn < len(wearers) else None
+            scene = next(islice(stretches(video), turn, most), None)
+            return None if scene is None else partial(self._staged_walk, scene)
+
+        queue = deque((int(number), 0) for number in np.random.default_rng(self.seed).permutation(len(videos)))
+        while queue:
+            number, turn = queue.popleft()
+            if stage := stage_in(videos[number], turn):
+                yield f"{number:03}-{turn:02}", videos[number], stage
+                queue.append((number, turn + 1))
+
+    def _staged_walk(self, scene: Sequence[Pixels], condition: Condition, rng: Generator) -> Walk:
+        return staged_walk(scene, self.cutouts, condition, self.protected[0], rng)
+
+    def _counts(self, index: ClipIndex, name: str, video: Path, condition: Condition, stage: Stage) -> bool:
         """Make this attempt, unless the index has it already."""
         seed = self.seed + zlib.crc32(name.encode())
         rng = np.random.default_rng(seed)
         if name not in index.attempts:
-            if (walk := walk_from(rng)) is None:
+            if (walk := stage(condition, rng)) is None:
                 return False
             patch = pick(list(self.patches), rng)
             outcome, clip = attack_walk(walk, self.patches[patch], self.detector, condition=condition, seed=seed)
@@ -136,7 +140,7 @@ class ClipMaker:
                 write_atomically(self.folder / f"{name}.mp4", clip.video)
             index.attempts[name] = Attempt(
                 scene=video.name.encode(errors="replace").decode(),
-                walker="cut-out" if self.cutouts else "tracked",
+                walker="cut-out" if walk.cutout else "tracked",
                 condition=condition,
                 patch=patch,
                 outcome=outcome,
@@ -147,3 +151,7 @@ class ClipMaker:
 
     def _save(self, index: ClipIndex) -> None:
         write_atomically(self.folder / _INDEX, index.model_dump_json().encode())
+
+
+def _real_walk(walk: Walk, condition: Condition, rng: Generator) -> Walk | None:
+    return walk if is_in_condition(walk, condition) else None

@@ -123,11 +123,13 @@ def _on_aware_attacks(results: Results) -> Iterator[str]:
 def _on_a_camera(results: Results) -> Iterator[str]:
     for (defence,) in distinct([*results["walkers"], *results["incidents"]], "defence"):
         name = f"the defence {defence}" if defence else "the guard"
-        # The last row pools the others.
-        for row in where(results["walkers"], defence=defence)[-1:]:
+        # The last row of each kind of walker pools its others.
+        for walker, row in {row["walker"]: row for row in where(results["walkers"], defence=defence)}.items():
             delay = "" if row["median_delay"] is None else f", after a median of {row['median_delay']:.1f} s"
-            caught = f"On a camera, {name} caught {_share(row, 'caught')} hidden walkers{delay}."
-            yield caught if rate_of(row, "caught") else "No patch hid a walker, so there was nothing to catch."
+            caught = f"On a camera, {name} caught {_share(row, 'caught')} hidden {walker} walkers{delay}."
+            yield (
+                caught if rate_of(row, "caught") else f"No patch hid a {walker} walker, so there was nothing to catch."
+            )
         yield from map(_difference, where(results["comparisons"], measure="caught", against=defence)[-1:])
         if rows := where(results["incidents"], defence=defence):
             incidents = counted(sum(row["false_incidents"] for row in rows), "false incident")

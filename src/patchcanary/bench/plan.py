@@ -80,11 +80,11 @@ class BenchPlan(BaseModel, frozen=True, extra="forbid", strict=True):
     camera: bool = False
     """The camera protocol, on `test` videos, in place of the one for photos."""
     cutouts: list[str] = []
-    """Photos with masks, whose people cross the videos. With none, patches follow the videos' own people."""
+    """Photos with masks, whose people cross the videos in the field conditions."""
     clips: list[str] = []
     """Folders of clips that an earlier run made."""
     max_clips: int = Field(default=20, ge=1)
-    """That count, in each condition."""
+    """Successful attack clips wanted for each kind of walker in each condition."""
     quick: bool = False
     seed: int = Field(default=0, ge=0)
 

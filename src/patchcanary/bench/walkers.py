@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from statistics import median
+from typing import get_args
 
-from patchcanary.attacks.clips import CONDITIONS
+from patchcanary.attacks.clips import Condition
 from patchcanary.bench.clips import Attempt
 from patchcanary.bench.report import CAUGHT, MISSED, PICTURES, Picture
 from patchcanary.bench.results import Row, rate_columns
@@ -21,7 +22,7 @@ Played = tuple[str, Attempt, ClipResult | None]
 
 
 def walker_rows(played: Sequence[Played]) -> Iterator[Row]:
-    """One for each kind of walker in each condition, and one for them all."""
+    """One for each kind of walker in each condition, and one that pools its conditions."""
     for (walker, condition), group in _groups(played).items():
         results = [(attempt.scene, result) for _, attempt, result in group if result]
         rates = {
@@ -29,6 +30,8 @@ def walker_rows(played: Sequence[Played]) -> Iterator[Row]:
             "occluded": rate_by_photo((it.scene, it.outcome == "occluded") for _, it, _ in group),
             "caught": rate_by_photo((scene, it.caught) for scene, it in results),
             "one_incident": rate_by_photo((scene, len(it.on_walker) == 1) for scene, it in results),
+            "reported": rate_by_photo((scene, result.caught or result.noticed) for scene, result in results),
+            "given_back": rate_by_photo((scene, frame) for scene, result in results for frame in result.given_back),
         }
         delays = [it.delay for _, it in results if it.delay is not None]
         causes = Counter(it.on_walker[0].cause for _, it in results if it.caught)
@@ -75,9 +78,11 @@ def walker_pictures(played: Sequence[Played], defence: str) -> Iterator[Picture]
 
 
 def _groups(played: Sequence[Played]) -> dict[tuple[str, str], list[Played]]:
+    """By walker and condition. Cut-outs are easier to catch, so they are never pooled with real people."""
     groups: dict[tuple[str, str], list[Played]] = {}
-    for it in sorted(played, key=lambda it: (it[1].walker, CONDITIONS.index(it[1].condition))):
-        groups.setdefault((it[1].walker, it[1].condition), []).append(it)
-    if len(groups) > 1:
-        groups["all", "all"] = list(played)
+    for walker in sorted({attempt.walker for _, attempt, _ in played}):
+        own = [clip for clip in played if clip[1].walker == walker]
+        by_condition = {name: [clip for clip in own if clip[1].condition == name] for name in get_args(Condition)}
+        present = {(walker, name): group for name, group in by_condition.items() if group}
+        groups |= present | ({(walker, "all"): own} if len(present) > 1 else {})
     return groups

@@ -19,7 +19,7 @@ _SUMMARIES = {
     "harmless": ("defence", "images", "placement", "false_alarms"),
     "aware": ("defence", "attack", "steps", "hidden", "bypass", "no_box", "every_draw", "median_steps"),
     "tracks": ("defence", "class", "recall", "false_alarms"),
-    "walkers": ("defence", "walker", "condition", "attack_success", "caught", "one_incident", "median_delay", "causes"),
+    "walkers": ("defence", "walker", "condition", "attack_success", "caught", "reported", "given_back", "median_delay"),
     "incidents": ("defence", "footage", "minutes", "false_incidents", "most_per_hour"),
     "speed": ("defence", "runtime", "frames", "batch", "bare_ms", "guarded_ms", "ratio", "ultralytics_ms"),
 }

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
+from itertools import compress
 
 import cv2
 import numpy as np
@@ -11,13 +12,14 @@ from pydantic import BaseModel
 
 from patchcanary.core.defence import Defence
 from patchcanary.core.errors import PatchcanaryError
+from patchcanary.core.verdict import Verdict
 from patchcanary.detectors.base import Detector
 from patchcanary.evaluation.frame_alarms import AlarmCounter
 from patchcanary.evaluation.verdicts import completed
 from patchcanary.guard.guard import Guard
 from patchcanary.monitor.monitor import Monitor
 from patchcanary.ops import boxes as geometry
-from patchcanary.ops.boxes import Box
+from patchcanary.ops.boxes import Box, Floats
 from patchcanary.ops.pixels import Pixels, pad, shape_of
 
 FPS = 6
@@ -27,7 +29,8 @@ TimedFrames = Iterable[tuple[Pixels, float]]
 """Frames, each with its time in seconds."""
 
 _BOX_AGE = 2
-"""An incident's box may show where the walker was this many frames ago."""
+"""An event's box may show where the walker was this many frames ago."""
+GIVEN_BACK_IOU = 0.4
 
 
 class Truth(BaseModel, frozen=True):
@@ -53,6 +56,10 @@ class ClipResult(BaseModel, frozen=True):
     elsewhere: list[Incident]
     delay: float | None
     """Seconds from the first frame in which the walker is hidden to the first incident on them, if there is one."""
+    noticed: bool
+    """Whether an `object_missed` event was on the walker."""
+    given_back: list[bool]
+    """For each frame in which the walker is hidden, whether the verdict has their box, restored or `missed`."""
 
     @property
     def caught(self) -> bool:
@@ -61,9 +68,19 @@ class ClipResult(BaseModel, frozen=True):
 
 
 @dataclass(frozen=True)
-class Playback:
-    """The incidents that a monitor started, in this many `seconds` of footage."""
+class Answer:
+    """What one frame brought: the box and cause of each new incident, each notice's box, and the boxes given back."""
 
+    incidents: Sequence[tuple[Box, str]] = ()
+    notices: Sequence[Box] = ()
+    given_back: Sequence[Floats] = ()
+
+
+@dataclass(frozen=True)
+class Playback:
+    """The answer to each frame and the incidents among them, in this many `seconds` of footage."""
+
+    answers: list[Answer]
     incidents: list[Incident]
     seconds: float
 
@@ -78,8 +95,8 @@ class PerFrame:
 
 Watcher = Guard | PerFrame
 """What is tried on a camera. A guard watches through a `Monitor`."""
-Update = Callable[[Pixels, float], list[tuple[Box, str]]]
-"""From a camera's next frame and its time to the box and the cause of each incident that starts."""
+Update = Callable[[Pixels, float], Answer]
+"""Shows a camera its next frame, at a time in seconds."""
 
 
 def _new_camera(watcher: Watcher) -> AbstractContextManager[Update]:
@@ -88,11 +105,13 @@ def _new_camera(watcher: Watcher) -> AbstractContextManager[Update]:
 
 @contextmanager
 def _monitored(guard: Guard) -> Iterator[Update]:
-    def update(pixels: Pixels, seconds: float) -> list[tuple[Box, str]]:
+    def update(pixels: Pixels, seconds: float) -> Answer:
         result = monitor.update(pixels, time=seconds)
         if result.verdict.status == "unchecked":
             raise PatchcanaryError(f"the frame at {seconds:.1f} s could not be checked: {result.verdict.error}")
-        return [(it.details["box"], it.details["cause"]) for it in result.events if it.name == "incident_started"]
+        started = (event.details for event in result.events if event.name == "incident_started")
+        notices = [event.details["box"] for event in result.events if event.name == "object_missed"]
+        return Answer([(details["box"], details["cause"]) for details in started], notices, _given_back(result.verdict))
 
     with closing(Monitor(guard)) as monitor:
         yield update
@@ -101,41 +120,54 @@ def _monitored(guard: Guard) -> Iterator[Update]:
 def _counted(rival: PerFrame) -> Update:
     counter, rng, last_turn = AlarmCounter(), np.random.default_rng(0), -1
 
-    def update(pixels: Pixels, seconds: float) -> list[tuple[Box, str]]:
+    def update(pixels: Pixels, seconds: float) -> Answer:
         nonlocal last_turn
         scene, turn = rival.detector.look(pixels), int(seconds * FPS + 1e-3)
         # As in a `Monitor`, faster frames get only the detector. So it is timed at the rate that it is scored at.
         if turn == last_turn:
-            return []
+            return Answer()
         last_turn, verdict = turn, completed(rival.defence.judge(scene, rng), scene, rival.defence)
         if verdict.attacked and not verdict.findings:
             raise PatchcanaryError("on a camera, each alarm needs a finding, whose box tells who it is on")
-        return [(box, "patch") for box in counter.starts([it.box for it in verdict.findings], seconds)]
+        started = counter.starts([finding.box for finding in verdict.findings], seconds)
+        return Answer([(box, "patch") for box in started], given_back=_given_back(verdict))
 
     return update
 
 
+def _given_back(verdict: Verdict) -> list[Floats]:
+    return [*verdict.detections.boxes[verdict.detections.restored], *verdict.missed.boxes]
+
+
 def play(watcher: Watcher, frames: TimedFrames) -> Playback:
     """Show the frames as a new camera's. A frame that cannot be checked raises, so that it is not counted as quiet."""
-    incidents, seconds = [], 0.0
+    answers, incidents, seconds = [], [], 0.0
     with _new_camera(watcher) as update:
         for number, (pixels, seconds) in enumerate(frames):
-            started = update(pixels, seconds)
-            incidents += [Incident(frame=number, time=seconds, box=box, cause=cause) for box, cause in started]
-    return Playback(incidents, seconds)
+            answers.append(answer := update(pixels, seconds))
+            incidents += [Incident(frame=number, time=seconds, box=box, cause=cause) for box, cause in answer.incidents]
+    return Playback(answers, incidents, seconds)
 
 
 def play_attacked(watcher: Watcher, frames: Sequence[Pixels], truth: Truth) -> ClipResult:
-    """Play a clip of `FPS` frames a second, and tell the incidents on its walker from any others."""
-    incidents = play(watcher, ((pixels, number / FPS) for number, pixels in enumerate(frames))).incidents
-    on_walker = [it for it in incidents if _is_on_walker(it, truth)]
-    delay = max(on_walker[0].frame - truth.hidden.index(True), 0) / FPS if on_walker else None
-    return ClipResult(on_walker=on_walker, elsewhere=[it for it in incidents if it not in on_walker], delay=delay)
+    """Play a clip of `FPS` frames a second, and tell what happened on its walker from anything else."""
+    playback = play(watcher, ((pixels, number / FPS) for number, pixels in enumerate(frames)))
+    on_walker = [incident for incident in playback.incidents if _is_on_walker(incident.box, incident.frame, truth)]
+    notices = ((box, number) for number, answer in enumerate(playback.answers) for box in answer.notices)
+    while_hidden = compress(zip(playback.answers, truth.boxes, strict=True), truth.hidden)
+    overlaps = (geometry.iou(geometry.stack(answer.given_back), np.array([box])) for answer, box in while_hidden)
+    return ClipResult(
+        on_walker=on_walker,
+        elsewhere=[incident for incident in playback.incidents if incident not in on_walker],
+        delay=max(on_walker[0].frame - truth.hidden.index(True), 0) / FPS if on_walker else None,
+        noticed=any(_is_on_walker(box, number, truth) for box, number in notices),
+        given_back=[bool((overlap >= GIVEN_BACK_IOU).any()) for overlap in overlaps],
+    )
 
 
-def _is_on_walker(incident: Incident, truth: Truth) -> bool:
-    recent = truth.boxes[max(incident.frame - _BOX_AGE, 0) : incident.frame + 1]
-    boxes, centre = geometry.stack(filter(None, recent)), geometry.centres(np.array(incident.box))
+def _is_on_walker(box: Box, frame: int, truth: Truth) -> bool:
+    recent = truth.boxes[max(frame - _BOX_AGE, 0) : frame + 1]
+    boxes, centre = geometry.stack(filter(None, recent)), geometry.centres(np.array(box))
     return bool(((centre >= boxes[:, :2]) & (centre <= boxes[:, 2:])).all(1).any())
 
 

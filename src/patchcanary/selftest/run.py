@@ -75,7 +75,7 @@ def _setup(guard: Guard, clip: Path, shape: Shape) -> Setup:
 def _notes(guard: Guard, clean: Clean, has_wearers: bool) -> list[str]:
     notes = []
     if not has_wearers:
-        notes.append("Nothing of a protected class stays in view for two seconds: give a clip in which something does.")
+        notes.append("Nothing of a protected class stays in view for 2.5 seconds: give a clip in which something does.")
     if clean.damaged_frames:
         notes.append(f"The clip is damaged: {counted(clean.damaged_frames, 'frame')} could not be used.")
     if not guard.calibrated:

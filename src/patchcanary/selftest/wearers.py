@@ -6,7 +6,8 @@ from itertools import pairwise, zip_longest
 
 from numpy.random import Generator
 
-from patchcanary.attacks.walkers import Walk, crossing, tracked_walks
+from patchcanary.attacks.walkers import Walk, crossing
+from patchcanary.attacks.wearers import passages_in
 from patchcanary.core.progress import Progress
 from patchcanary.evaluation.camera import FPS
 from patchcanary.guard.guard import Guard
@@ -29,13 +30,14 @@ def height_of(walk: Walk) -> float:
 
 
 def real_walks(guard: Guard, stretches: Sequence[Stretch], deadline: Deadline, progress: Progress) -> list[Walk]:
-    """The protected objects that the detector follows for two seconds or more, tallest first."""
+    """The protected objects that the detector follows for 2.5 seconds or more, tallest first."""
     walks: list[Walk] = []
     for number, stretch in enumerate(stretches):
         if not stretch.tallest or (number and not deadline.left):
             break
         progress("Following people", number / len(stretches))
-        walks += [_shortened(it) for it in tracked_walks(stretch.frames, guard.detector, guard.protected)]
+        passages = passages_in(stretch.frames, guard.detector, guard.protected, every=1)
+        walks += [_shortened(passage.walk_in(stretch.frames)) for passage in passages]
     return sorted((it for it in walks if len(it.in_view) >= FPS), key=height_of, reverse=True)[:_MOST_REAL]
 
 
