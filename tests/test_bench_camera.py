@@ -1,24 +1,33 @@
 """The camera protocol, on drawn scenes and the tiny detector."""
 
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import tiny as drawn
 from PIL import Image
 
+from patchcanary import Guard
 from patchcanary.attacks.clips import CONDITIONS, attack_walk, staged_walk, stretches
-from patchcanary.attacks.walkers import tracked_walks
+from patchcanary.attacks.wearers import passages_in
 from patchcanary.baselines.redetection import NoDefence
+from patchcanary.bench.clips import ClipIndex
 from patchcanary.bench.material import read_cutouts
-from patchcanary.bench.results import read_results
+from patchcanary.bench.results import read_results, write_report
+from patchcanary.core.detections import Detections
+from patchcanary.core.verdict import Verdict
 from patchcanary.evaluation import camera
 from patchcanary.evaluation.frame_alarms import AlarmCounter
 from patchcanary.evaluation.protocol import grey_card
 from patchcanary.media.clips import encode_h264, timed_frames
+from patchcanary.monitor.events import Event
 from patchcanary.ops import boxes as geometry
+
+STORED = Path(__file__).parent / "stored"
 
 
 def scene(seed, count=12):
@@ -63,19 +72,20 @@ def test_a_patch_follows_a_real_person_and_counts_only_if_a_card_does_not_do_the
     # On a walker the tiny patch is weak: it takes only some people under even a high confidence.
     tiny = tiny.with_settings(confidence=0.9)
     for seed in range(35):
-        frames, boxes = with_walker(14, seed)
-        attacked = [(walk, *attack_walk(walk, tiny_patch, tiny)) for walk in tracked_walks(frames, tiny, [0])]
+        frames, boxes = with_walker(15, seed)
+        walks = [passage.walk_in(frames) for passage in passages_in(frames, tiny, [0], every=1)]
+        attacked = [(walk, *attack_walk(walk, tiny_patch, tiny)) for walk in walks]
         if any(clip for _, _, clip in attacked):
             break
     [(walk, outcome, clip)] = attacked
     assert geometry.iou(np.array(walk.boxes), boxes).diagonal().min() > 0.7
-    assert (outcome, sum(clip.truth.hidden) >= 7) == ("hidden", True)
+    assert (outcome, sum(clip.truth.hidden) >= 8) == ("hidden", True)
     seen = [
         (geometry.iou(tiny.detect(it).only([0]).boxes, boxes[[at]]) > 0.3).any() for at, it in enumerate(clip.frames)
     ]
     assert clip.truth.hidden == [not it for it in seen]
     assert attack_walk(walk, grey_card(tiny_patch), tiny) == ("seen", None)
-    assert attack_walk(replace(walk, frames=scene(0, 14)), tiny_patch, tiny) == ("occluded", None)
+    assert attack_walk(replace(walk, frames=scene(0, 15)), tiny_patch, tiny) == ("occluded", None)
 
 
 @pytest.mark.parametrize("condition", CONDITIONS)
@@ -88,13 +98,85 @@ def test_a_cut_out_crosses_the_whole_scene_in_three_or_four_seconds(folder, cond
     assert np.array_equal(walk.frames[0], scene(0)[0]) == (condition not in ("far", "crowd"))
 
 
-def test_only_an_incident_on_the_walker_counts_and_its_delay_starts_when_they_are_hidden(monkeypatch):
-    truth = camera.Truth(boxes=[None] * 3 + [(50, 0, 70, 60)] * 9, hidden=[False] * 4 + [True] * 8)
-    at = {1: (50, 0, 70, 60), 5: (100, 0, 120, 60), 7: (52, 5, 68, 58), 11: (50, 0, 70, 60)}
-    incidents = [camera.Incident(frame=frame, time=frame / 6, box=box, cause="patch") for frame, box in at.items()]
-    monkeypatch.setattr(camera, "play", lambda *_: camera.Playback(incidents, 2))
-    result = camera.play_attacked(None, [], truth)
+WALKER, ELSEWHERE = (50, 0, 70, 60), (100, 0, 120, 60)
+
+
+@pytest.fixture
+def scripted(monkeypatch, tiny):
+    """Plays 12 frames to a monitor that gives these events and verdicts by frame. The walker hides from frame 4."""
+
+    def play(events, verdicts):
+        def update(pixels, time):
+            number = round(time * camera.FPS)
+            name, box = events.get(number, (None, None))
+            told = [Event(name, details={"box": box, "cause": "patch"})] if name else []
+            return SimpleNamespace(verdict=Verdict("clean", **verdicts.get(number, {})), events=told)
+
+        monkeypatch.setattr(camera, "Monitor", lambda guard: SimpleNamespace(update=update, close=lambda: None))
+        truth = camera.Truth(boxes=[None] * 3 + [WALKER] * 9, hidden=[False] * 4 + [True] * 8)
+        return camera.play_attacked(Guard.load(tiny), scene(0), truth)
+
+    return play
+
+
+def test_only_an_incident_on_the_walker_counts_and_its_delay_starts_when_they_are_hidden(scripted):
+    boxes = {1: WALKER, 5: ELSEWHERE, 7: (52, 5, 68, 58), 11: WALKER}
+    result = scripted({frame: ("incident_started", box) for frame, box in boxes.items()}, {})
     assert ([it.frame for it in result.on_walker], len(result.elsewhere), result.delay) == ([7, 11], 2, 0.5)
+    assert not result.noticed
+
+
+@pytest.mark.parametrize(("frame", "box", "noticed"), [(6, WALKER, True), (6, ELSEWHERE, False), (1, WALKER, False)])
+def test_a_notice_on_the_walker_is_counted_but_catches_nobody(scripted, frame, box, noticed):
+    result = scripted({frame: ("object_missed", box)}, {})
+    assert (result.noticed, result.caught, result.elsewhere) == (noticed, False, [])
+
+
+def test_a_hidden_frame_is_given_back_by_a_restored_or_missed_box_that_overlaps_enough(scripted):
+    def person(height, restored=False):
+        return Detections.of([(50, 0, 70, height)], [0.9], [0], ["person"], restored=restored)
+
+    verdicts = {
+        3: {"missed": person(60)},
+        4: {"detections": person(60, restored=True)},
+        5: {"missed": person(25)},
+        6: {"missed": person(23)},
+        7: {"detections": person(60)},
+    }
+    assert scripted({}, verdicts).given_back == [True, True] + [False] * 6
+
+
+def test_real_people_are_dressed_by_default_and_never_pooled_with_cut_outs(run, folder, tiny_onnx):
+    Path("footage").mkdir()
+    for seed in range(4):
+        frames = [*scene(seed, 18), *with_walker(16, seed)[0]]
+        Path(f"footage/{seed}.mp4").write_bytes(encode_h264(frames, camera.FPS))
+    making = "bench", "--camera", *tiny_onnx, "--test", "footage", "--patch", "patch.png", "--max-clips", 2
+    status, _, errors = run(*making, "--confidence", 0.8, "--defence", "none", "--out", "a")
+    assert status == 0, errors
+    rows = read_results(Path("a/results.json"))["walkers"]
+    assert [(row["walker"], row["condition"]) for row in rows] == [
+        ("tracked", name) for name in ("patch", "garment", "all")
+    ]
+    [clips] = Path("a/clips").iterdir()
+    counted = [attempt for attempt in ClipIndex.read(clips).attempts.values() if attempt.truth]
+    assert len({attempt.scene for attempt in counted if attempt.condition == "garment"}) == 2
+    assert (rows[-1]["caught"], rows[-1]["reported"], rows[-1]["given_back"]) == (0, 0, 0)
+    assert rows[-1]["counts"]["given_back"]["total"] == sum(sum(attempt.truth.hidden) for attempt in counted)
+
+    both = "--cutouts", "images", "--condition", "garment", "--condition", "near"
+    assert run(*making, *both, "--defence", "none", "--out", "b")[0] == 0
+    assert [(row["walker"], row["condition"]) for row in read_results(Path("b/results.json"))["walkers"]] == [
+        *(("cut-out", name) for name in ("garment", "near", "all")),
+        ("tracked", "garment"),
+    ]
+
+
+def test_camera_results_and_clips_of_release_0_2_0_still_open(tmp_path):
+    write_report(read_results(STORED / "results-1-camera.json"), tmp_path)
+    assert "| cut-out | near |" in (tmp_path / "results.md").read_text()
+    shutil.copy(STORED / "clips-1.json", tmp_path / "clips.json")
+    assert ClipIndex.read(tmp_path).model_dump(mode="json") == json.loads((STORED / "clips-1.json").read_text())
 
 
 def test_clips_are_made_once_and_can_be_played_to_any_guard(run, folder, tiny_onnx):
@@ -176,7 +258,7 @@ def test_speed_is_taken_on_every_frame(run, folder, tiny_onnx):
     ("more", "message"),
     [
         (("--test", "images"), "is not a video"),
-        (("--test", "scenes", "--condition", "garment"), "give --cutouts"),
+        (("--test", "scenes", "--condition", "crowd"), "give --cutouts"),
         (("--test", "scenes", "--cutouts", "patch.png"), "has no mask"),
         (("--test", "scenes", "--attack", "upc"), "would do nothing"),
         (("--test", "scenes", "--defence", "lsg"), "there is no defence"),
