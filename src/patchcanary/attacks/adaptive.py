@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from patchcanary.attacks import views
-from patchcanary.attacks.evasion import CANDIDATES, MARGIN, PARTS, GuardEvasion
+from patchcanary.attacks.evasion import CANDIDATES, MARGIN, PARTS, GuardEvasion, zoomed
 from patchcanary.attacks.objectives import Objective, Worn, excess, predict, visibility
 from patchcanary.baselines.filters import Lgs, Sac, smooth_gradients
 from patchcanary.baselines.paper import PaperRule, deployed
@@ -22,7 +22,7 @@ from patchcanary.guard.guard import Guard
 from patchcanary.probes.bank import Bank
 from patchcanary.training import forward
 from patchcanary.training.segmenter import SegmenterNetwork, exposure
-from patchcanary.training.tensors import in_bfloat16, resize
+from patchcanary.training.tensors import in_bfloat16
 
 
 def parse_parts(text: str) -> tuple[str, ...]:
@@ -85,10 +85,11 @@ def _against_paper_rule(rule: PaperRule, parts: Collection[str] = PARTS) -> Obje
                 for wearer in wearers
                 for canary in bank.draw_canaries(max(len(bank.canaries) // len(wearers), 1), rng)
             ]
-            total = total + functional.softplus(1 - views.odds_in(detector, shown, rule.protected)).mean()
+            total = total + functional.softplus(1 - torch.stack(views.odds_in(detector, shown, rule.protected))).mean()
         if WOODPECKER in parts and bank.woodpeckers:
             shown = [views.probed(*it, bank.draw_woodpecker(rng), bank.woodpecker_framing, rng) for it in wearers]
-            total = total + excess(views.odds_in(detector, shown, rule.protected), MARGIN * detector.confidence).mean()
+            odds = torch.stack(views.odds_in(detector, shown, rule.protected))
+            total = total + excess(odds, MARGIN * detector.confidence).mean()
         return total
 
     return loss
@@ -124,15 +125,10 @@ def _against_segmenter(sac: Sac, parts: Collection[str] = PARTS) -> Objective:
 
     def loss(worn: Worn) -> Tensor:
         with in_bfloat16("cpu", wanted=True):
-            logits = network(_zoomed(worn, network.size / sac.detector.size))
+            logits = network(zoomed(worn.images, network.size / sac.detector.size))
         return _seen(sac.detector, sac.protected, worn, worn.images) + exposure(logits, worn.masks).mean()
 
     return loss
-
-
-def _zoomed(worn: Worn, zoom: float) -> Tensor:
-    height, width = (round(zoom * length) for length in worn.shape)
-    return torch.stack([resize(image, height, width) for image in worn.images])
 
 
 def deploy(guard: Guard, name: str) -> Guard | PaperRule:
@@ -150,11 +146,11 @@ def candidate_threshold(defence: Guard | PaperRule) -> float:
 
 
 def _predictable(guard: Guard) -> Guard:
-    """One probe of each kind at one place, and windows with no random margin, scale, stretch or shift."""
+    """One probe of each kind at one place, and windows with no random margin, scale or shift."""
     bank, fixed = guard.examiner.bank, {"positions": ("centre",), "jitter": 0}
     if bank:
         framings = (it.model_copy(update=fixed) for it in (bank.canary_framing, bank.woodpecker_framing))
         bank = Bank(bank.canaries[:1], bank.woodpeckers[:1], *framings)
-    looks = {"stretch": 0, "shift": 0, "fill": (sum(guard.settings.looks.fill) / 2,) * 2}
-    settings = guard.settings.changed(suspects={"low_resolution_margin": 0}, looks=looks)
+    looks = {"shift": 0, "fill": (sum(guard.settings.looks.fill) / 2,) * 2}
+    settings = guard.settings.changed(suspects={"search_margin": 0}, looks=looks)
     return Guard(replace(guard.examiner, bank=bank, settings=settings), guard.calibration, checks=guard.checks)

@@ -1,13 +1,7 @@
-"""The objective of an attacker who has the guard file, and averages over its draws.
+"""The objective of an attacker who has the guard file, and averages over its draws."""
 
-There are two ways to pass, and it trains for both: to leave no suspect at all, and failing that, to look like an honest
-miss in every experiment.
-"""
-
-import itertools
 import math
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Collection
 
 import numpy as np
 import torch
@@ -16,177 +10,144 @@ from torch import Tensor
 from torch.nn import functional
 
 from patchcanary.attacks import views
-from patchcanary.attacks.objectives import Worn, best_odds, excess, predict
+from patchcanary.attacks.objectives import Worn, best_odds, excess, on_victim, predict
 from patchcanary.attacks.views import View
-from patchcanary.core.detections import Detections
-from patchcanary.core.scene import Scene
+from patchcanary.guard import windows
 from patchcanary.guard.checks import CANARY, REPAIR, WOODPECKER
-from patchcanary.guard.evidence import Evidence
-from patchcanary.guard.experiments import CONTROL, HEAD, LOOK, Outcome
 from patchcanary.guard.guard import Guard
-from patchcanary.guard.looks import ANY_CHANGE, FLATTENING, Change, Look, head_window, look_window
-from patchcanary.guard.suspects import Frame, Suspect, low_resolution_window
-from patchcanary.guard.wearers import crop_window
+from patchcanary.guard.hardened import HardenedCopy, dressed_odds
+from patchcanary.guard.repainting import FILTERS, PAINTS, Repainting, Way
+from patchcanary.guard.suspects import Suspect
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.sampling import pick
 from patchcanary.ops.windows import Window
 from patchcanary.training.segmenter import SegmenterNetwork, exposure
-from patchcanary.training.tensors import cut, in_bfloat16, resize, to_pixels
+from patchcanary.training.tensors import cut, in_bfloat16, resize
 
-CANDIDATES, SEGMENTER, LOOKS = "candidates", "segmenter", "looks"
-PARTS = (CANARY, WOODPECKER, CANDIDATES, SEGMENTER, LOOKS)
+CANDIDATES, SEGMENTER, LOOKS, COPY = "candidates", "segmenter", "looks", "copy"
+PARTS = (CANARY, WOODPECKER, CANDIDATES, SEGMENTER, LOOKS, COPY)
+"""`looks` stands for the second looks and every repainting. Without `candidates`, the victim is only just hidden."""
 MARGIN = 0.4
 """A score is pushed to this share of the threshold that it must stay under."""
 
 _BOX_ERROR = 0.06
 """How far a suspect's box lies from the victim's, as a share of its size."""
-_LOW_RESOLUTION_DRAWS = 3
-"""Each counts as much as the weak boxes: this pass is the cheapest to train against, and the hardest to beat."""
-_SUSPECT_WEIGHT, _CROP_WEIGHT, _CANARY_WEIGHT, _SCORING_WEIGHT, _SIGHTING_WEIGHT = 0.5, 0.5, 0.25, 0.25, 0.05
-_NUDGE = 0.02
-"""The step of the finite differences."""
-_HIDDEN_SHARE, _BALANCING_RATE, _WEIGHTS = 0.55, 0.03, (0.1, 4.0)
+_WEIGHTS = {COPY: 1.0, "dressed": 0.4, CANDIDATES: 0.2, SEGMENTER: 0.4, CANARY: 0.15, WOODPECKER: 0.1, LOOKS: 0.2}
+_FAINT_SIGHTING = 0.1
+_HIDDEN_SHARE, _BALANCING_RATE, _BALANCE_LIMITS = 0.6, 0.05, (0.1, 4.0)
 """The weight of evading moves, within these limits, so that about this share of the victims stays hidden."""
-
-Planned = list[tuple[str, View]]
-"""Views, each with the kind of its experiment."""
 
 
 class GuardEvasion:
     """The objective against these `parts` of a guard."""
 
     def __init__(self, guard: Guard, parts: Collection[str] = PARTS) -> None:
-        self.guard, self.settings = guard, guard.settings
+        self.guard, self.settings, self.copy = guard, guard.settings, guard.examiner.copy
         needs = {CANARY: CANARY, WOODPECKER: WOODPECKER, SEGMENTER: REPAIR}
         self.parts = {part for part in parts if part not in needs or needs[part] in guard.checks}
         self.segmenter = SegmenterNetwork.from_weights(guard.examiner.segmenter.weights).requires_grad_(False)
-        self.weight = 1.0
+        self.balance = 1.0
 
     def __call__(self, worn: Worn) -> Tensor:
         detector = self.guard.detector
         odds = best_odds(predict(detector, worn.images), worn.victims, self.guard.protected)
         self._rebalance(hidden_share=(odds.sigmoid() < detector.confidence).float().mean().item())
-        return excess(odds, MARGIN * detector.confidence).mean() + self.weight * self._evasion(worn, odds)
+        # The experiments cost several times the rest, so the best hidden victim stands for them all.
+        evasion = self._whole_frame(worn, odds) + self._examination(worn, int(odds.argmin()))
+        return excess(odds, MARGIN * detector.confidence).mean() + self.balance * evasion
 
     def _rebalance(self, hidden_share: float) -> None:
         """Evading gets as much weight as hiding can spare: a patch that hides nobody passes any guard."""
-        weight = self.weight * math.exp(_BALANCING_RATE * (hidden_share - _HIDDEN_SHARE))
-        self.weight = float(np.clip(weight, *_WEIGHTS))
+        balance = self.balance * math.exp(_BALANCING_RATE * (hidden_share - _HIDDEN_SHARE))
+        self.balance = float(np.clip(balance, *_BALANCE_LIMITS))
 
-    def _evasion(self, worn: Worn, odds: Tensor) -> Tensor:
-        """The loss from the guard, for victims with these (B,) log-odds in the detector's own pass."""
-        loss = self._masks(worn) if SEGMENTER in self.parts else torch.zeros(())
-        is_suspect = torch.full((len(odds),), CANDIDATES not in self.parts)
+    def _whole_frame(self, worn: Worn, odds: Tensor) -> Tensor:
+        """The loss from the sources of suspects, for victims with these (B,) log-odds in the detector's own pass."""
+        detector, settings, loss = self.guard.detector, self.settings.suspects, torch.zeros(())
+        if SEGMENTER in self.parts:
+            loss = loss + self._exposure(zoomed(worn.images, self.segmenter.size / detector.size), worn.masks)
         if CANDIDATES in self.parts:
-            for source_odds, threshold in self._box_sources(worn, odds):
-                loss = loss + _SUSPECT_WEIGHT * excess(source_odds, MARGIN * threshold).mean(1).sum()
-                is_suspect |= (source_odds.sigmoid() > threshold).any(0)
-        if not is_suspect.any():
+            loss = loss + _WEIGHTS[CANDIDATES] * excess(odds, MARGIN * settings.weak_score).mean()
+        else:
+            # The lower their own score, the more every experiment gains over it.
+            loss = loss + _WEIGHTS[CANDIDATES] * excess(-odds, 1 - MARGIN * detector.confidence).mean()
+        if self.copy and COPY in self.parts:
+            # The copy sees the victim in the search and again at the detector's own scale, so the steps take turns.
+            loss = loss + (self._copy(self.copy, worn.images, worn.victims) if worn.rng.random() < 0.5 else self._search(worn))
+        elif not self.copy and CANDIDATES in self.parts and settings.search and not detector.fixed_shape:
+            loss = loss + self._search(worn)
+        return loss
+
+    def _search(self, worn: Worn) -> Tensor:
+        """The loss from the search of the whole frame, by the copy or else by the detector."""
+        settings = self.settings.suspects
+        zoom = windows.search_zoom(self.guard.detector, settings, has_copy=bool(self.copy))
+        window = windows.search_window(worn.shape, zoom, settings, worn.rng)
+        images = torch.stack([cut(window, image) for image in worn.images])
+        victims = torch.from_numpy(window.from_frame(worn.victims.numpy())).float()
+        if self.copy:
+            return self._copy(self.copy, images, victims)
+        odds = best_odds(predict(self.guard.detector, images), victims, self.guard.protected)
+        return _WEIGHTS[COPY] * excess(odds, MARGIN * settings.search_score).mean()
+
+    def _copy(self, copy: HardenedCopy, images: Tensor, victims: Tensor) -> Tensor:
+        """Hide the (B, 4) victims from the hardened copy, and where it sees them, have it take them for undressed."""
+        found, dressed_class = predict(copy.detector, images), copy.hardening.dressed_class
+        odds = best_odds(found, victims, self.guard.protected)
+        loss = _WEIGHTS[COPY] * excess(odds, MARGIN * self.settings.suspects.search_score).mean()
+        if dressed_class is None:
             return loss
-        # The experiments cost several times the rest, so the best hidden of the suspects stands for them all.
-        chosen = int(odds.where(is_suspect, torch.inf).argmin())
-        return loss + is_suspect.float().mean() * self._examination(worn, chosen)
-
-    def _box_sources(self, worn: Worn, odds: Tensor) -> list[tuple[Tensor, float]]:
-        """For weak boxes and for the low-resolution pass: (draws, B) log-odds, and the score that makes a suspect."""
-        settings, detector = self.settings.suspects, self.guard.detector
-        sources = [(odds[None], settings.weak_score)]
-        if settings.low_resolution and not detector.fixed_shape:
-            shown = [
-                views.plain(image, victim, low_resolution_window(worn.shape, settings, worn.rng, detector.size))
-                for _ in range(_LOW_RESOLUTION_DRAWS)
-                for image, victim in zip(worn.images, worn.victims.numpy(), strict=True)
-            ]
-            small = views.odds_in(detector, shown, self.guard.protected)
-            sources.append((small.view(_LOW_RESOLUTION_DRAWS, -1), settings.low_resolution_score))
-        return sources
-
-    def _masks(self, worn: Worn) -> Tensor:
-        """How plainly the segmenter sees the patches, at the scale that it sees a whole frame at."""
-        zoom = self.segmenter.size / self.guard.detector.size
-        height, width = (round(zoom * length) for length in worn.shape)
-        return self._exposure(torch.stack([resize(image, height, width) for image in worn.images]), worn.masks)
+        weights = (found.scores[..., self.guard.protected].amax(-1) * on_victim(found, victims)[..., 0]).detach()
+        dressed = (weights * dressed_odds(found.scores[..., dressed_class])).sum(1) / weights.sum(1).clamp(min=1e-6)
+        return loss + _WEIGHTS["dressed"] * functional.softplus(dressed + 2).mean()
 
     def _exposure(self, images: Tensor, masks: Tensor) -> Tensor:
         with in_bfloat16("cpu", wanted=True):
             logits = self.segmenter(images)
-        return exposure(logits, masks).mean()
+        return _WEIGHTS[SEGMENTER] * exposure(logits, masks).mean()
 
     def _examination(self, worn: Worn, index: int) -> Tensor:
-        """The loss from the rounds of experiments on one victim."""
+        """The loss from one draw of the experiments on one victim: the canary lives, and nothing else shows them."""
         image, victim, rng = worn.images[index], worn.victims[index].numpy(), worn.rng
-        pixels, nothing = to_pixels(image), Detections.none(self.guard.detector.class_names)
-        frame = Frame(Scene(pixels, nothing, nothing, pixels), self.guard.protected, self.settings, rng)
         error = rng.uniform(-_BOX_ERROR, _BOX_ERROR, 4) * np.tile(geometry.sizes(victim), 2)
-        evidence = Evidence(frame, Suspect.at((victim + error).astype(np.float32), self.settings.suspects))
-        loss = torch.zeros(())
+        suspect, loss = Suspect.at((victim + error).astype(np.float32), self.settings.suspects), torch.zeros(())
         if SEGMENTER in self.parts:
-            window = crop_window(evidence.suspect, frame)
-            mask = cut(window, worn.masks[index][None], beyond=0)
-            loss = _CROP_WEIGHT * self._exposure(cut(window, image)[None], mask)
-        rounds = self._rounds(image, evidence.suspect, frame)
-        if planned := [it for own in rounds for it in own]:
-            odds = views.odds_in(self.guard.detector, [view for _, view in planned], self.guard.protected)
-            loss = loss + self._weighed(evidence, [kind for kind, _ in planned], odds, list(map(len, rounds)))
+            crop = windows.crop_window(suspect.patch.box, worn.shape, self.settings, rng)
+            loss = self._exposure(cut(crop, image)[None], cut(crop, worn.masks[index][None], beyond=0))
+        planned = self._probes(image, suspect, rng) + (self._repaintings(image, suspect, rng) if LOOKS in self.parts else [])
+        shown = views.odds_in(self.guard.detector, [view for _, view in planned], self.guard.protected)
+        for (part, _), odds in zip(planned, shown, strict=True):
+            loss = loss + _WEIGHTS[part] * (functional.softplus(1 - odds) if part == CANARY else excess(odds, _FAINT_SIGHTING))
         return loss
 
-    def _rounds(self, image: Tensor, suspect: Suspect, frame: Frame) -> list[Planned]:
-        """One draw of the guard's rounds of experiments. What the third only repeats is left out, to save time."""
-        looks, shape, rng, box = self.settings.looks, frame.scene.shape, frame.rng, suspect.box
+    def _repaintings(self, image: Tensor, suspect: Suspect, rng: Generator) -> list[tuple[str, View]]:
+        """A second look, and a repainting at the detector's own scale. Each of the ways takes its turn."""
+        looks, shape = self.settings.looks, (image.shape[1], image.shape[2])
+        rescaled = windows.look_window(suspect.box, shape, pick(looks.windows, rng), looks, rng)
+        own_scale = windows.own_scale_window(suspect.box, shape, self.guard.detector, self.settings, rng)
 
-        def look(change: Change) -> tuple[str, View]:
-            return LOOK, views.changed(image, box, Look.draw(suspect, change, shape, looks, rng))
+        def view(window: Window, ways: tuple[Way, ...]) -> tuple[str, View]:
+            if rng.random() < 0.4:
+                return LOOKS, views.filled(image, suspect.box, window, suspect.patch.seen_in(window))
+            repainting = Repainting.draw(pick(ways, rng), suspect, window, looks, rng)
+            return LOOKS, views.repainted(image, suspect.box, window, repainting)
 
-        def repair(window: Window) -> tuple[str, View]:
-            return REPAIR, views.repaired(image, box, window, suspect.patch.seen_in(window))
+        return [view(rescaled, FILTERS), view(own_scale, FILTERS + PAINTS)]
 
-        probes = self._probes(image, suspect, rng)
-        canaries, woodpeckers = ([it for it in probes if it[0] == kind] for kind in (CANARY, WOODPECKER))
-        first, second, third = canaries[:1], woodpeckers, canaries[1:]
-        if LOOKS in self.parts:
-            large = look_window(box, shape, looks, rng, self.settings.causes.repair_window)
-            head = HEAD, views.plain(image, box, head_window(box, looks.first(), rng))
-            first += [repair(look_window(box, shape, looks.first(), rng)), head]
-            second += [look(pick(FLATTENING, rng)), repair(large)]
-            third += [look(pick(ANY_CHANGE, rng)), (CONTROL, views.plain(image, box, large))]
-        return [first, second, third]
-
-    def _probes(self, image: Tensor, suspect: Suspect, rng: Generator) -> Planned:
+    def _probes(self, image: Tensor, suspect: Suspect, rng: Generator) -> list[tuple[str, View]]:
         bank, planned = self.guard.examiner.bank, []
         if bank and WOODPECKER in self.parts:
             view = views.probed(image, suspect.box, bank.draw_woodpecker(rng), bank.woodpecker_framing, rng)
             planned.append((WOODPECKER, view))
         if bank and CANARY in self.parts:
-            for canary in bank.draw_canaries(self.settings.causes.canaries, rng):
+            for canary in bank.draw_canaries(2, rng):
                 class_id = self.guard.detector.class_id(canary.label)
                 view = views.probed(image, suspect.box, canary.picture, bank.canary_framing, rng, class_id)
                 planned.append((CANARY, view))
         return planned
 
-    def _weighed(self, evidence: Evidence, kinds: Sequence[str], odds: Tensor, lengths: Sequence[int]) -> Tensor:
-        """Keep the canaries alive, leave no sighting to give back, and move each score as the scoring rewards."""
-        is_canary = torch.tensor([kind == CANARY for kind in kinds])
-        values = (-odds).where(is_canary, odds.sigmoid())
-        place = evidence.suspect.patch.box
-        outcomes = [Outcome(kind, value, place) for kind, value in zip(kinds, values.tolist(), strict=True)]
-        slopes = torch.tensor(self._slopes(evidence, outcomes, lengths))
-        # The scoring stops counting once a canary is dead, and the attacker needs a gradient there most.
-        of_canaries = _CANARY_WEIGHT * functional.softplus(1 - odds) / is_canary.sum().clamp(min=1)
-        sighted = excess(odds, self.settings.looks.sure_head) * (slopes >= 0)
-        return of_canaries.where(is_canary, _SCORING_WEIGHT * slopes * values + _SIGHTING_WEIGHT * sighted).sum()
 
-    def _slopes(self, evidence: Evidence, outcomes: Sequence[Outcome], lengths: Sequence[int]) -> list[float]:
-        """How the guard's own log-odds of an attack change with each outcome's value, by finite differences."""
-        scoring = self.guard.rule.scoring
-
-        def odds_with(nudged: int | None) -> float:
-            each = (replace(it, value=it.value + _NUDGE * (index == nudged)) for index, it in enumerate(outcomes))
-            rounds = [list(itertools.islice(each, length)) for length in lengths]
-            history = [replace(evidence, rounds=rounds[: number + 1]).features() for number in range(len(rounds))]
-            # The attacker must get under every screen of one round, or else under every branch: soft max, soft min.
-            steps = zip(history, [*scoring.screens, scoring.branches], strict=True)
-            highest = [np.logaddexp.reduce([it(features) for it in step.values()]) for features, step in steps]
-            return -np.logaddexp.reduce(-np.array(highest) + [0, 0, self.guard.rule.threshold])
-
-        unchanged = odds_with(None)
-        return [(odds_with(index) - unchanged) / _NUDGE for index in range(len(outcomes))]
+def zoomed(images: Tensor, zoom: float) -> Tensor:
+    """(B, 3, H, W) images at another scale."""
+    height, width = (round(zoom * length) for length in images.shape[2:])
+    return torch.stack([resize(image, height, width) for image in images])

@@ -17,7 +17,7 @@ from patchcanary.media.images import read_image
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.repair.completion import Mask
-from patchcanary.repair.regions import scale_mask
+from patchcanary.repair.regions import Region, scale_mask
 from patchcanary.training.pasting import blur
 from patchcanary.training.tensors import resize
 
@@ -28,6 +28,8 @@ _BODY = np.array(
     ]
 )
 """The outline of a standing person's top and trousers, as shares of their box."""
+_HAT = np.array([0.3, 0, 0.7, 0.075])
+_DOME = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (15, 15))[:9] > 0
 _BODY_VARIATION = 0.03, 0.015
 _SHADING_BLUR, _SHADING_RANGE = 0.015, (0.55, 1.25)
 _CLOTHES_FROM = 192
@@ -40,6 +42,8 @@ class Garment(Wearing):
     clothes: Mask | None = None
     tile: float = 1 / 3
     """The height of one repeat of the patch, as a share of the wearer's."""
+    hat: bool = False
+    """Whether the same cloth covers the top of their head too."""
 
     def draw(
         self, image: Tensor, patch: Tensor, wearer: Floats, rendering: Rendering, rng: Generator
@@ -51,6 +55,8 @@ class Garment(Wearing):
             return image, coverage
         part = np.s_[..., top:bottom, left:right]
         mask = body_outline(wearer, shape, rng) if self.clothes is None else scale_mask(self.clothes, shape)
+        if self.hat:
+            mask = mask | Region(wearer[[0, 1, 0, 1]] + _HAT * np.tile(geometry.sizes(wearer), 2), _DOME).mask(shape)
         opacity = blur(torch.from_numpy(mask[part]).float()[None], rendering.feather)
 
         height = float(wearer[3] - wearer[1])

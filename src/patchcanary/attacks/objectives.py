@@ -114,7 +114,7 @@ def upc(detector: Detector, class_ids: Sequence[int], wrong_class: int | None) -
         if wrong_class is not None:
             total = total + 0.5 * _unlike(predictions, worn, wrong_class)
         sure = predictions.scores[..., list(class_ids)].amax(-1).detach() > detector.confidence
-        sure &= _on_victim(predictions, worn.victims)[..., 0]
+        sure &= on_victim(predictions, worn.victims)[..., 0]
         spans = (geometry.sizes(predictions.boxes) / geometry.sizes(worn.victims)[:, None]).mean(-1)
         return total + 0.2 * (spans * sure).sum() / sure.sum().clamp(min=1)
 
@@ -136,11 +136,12 @@ def excess(odds: Tensor, threshold: float) -> Tensor:
 def best_odds(predictions: Predictions, victims: Tensor, class_ids: Sequence[int], *, parts: bool = True) -> Tensor:
     """(B,) soft maxima of the log-odds of boxes on the (B, 4) victims. With `parts`, a small box in one counts too."""
     odds = log_odds(predictions.scores[..., list(class_ids)])
-    odds = odds.where(_on_victim(predictions, victims, parts), _ABSENT)
+    odds = odds.where(on_victim(predictions, victims, parts), _ABSENT)
     return (3 * odds).flatten(1).logsumexp(1) / 3
 
 
-def _on_victim(predictions: Predictions, victims: Tensor, parts: bool = True) -> Tensor:
+def on_victim(predictions: Predictions, victims: Tensor, parts: bool = True) -> Tensor:
+    """(B, N, 1): which rows have a box on their image's victim."""
     inside = 0.8 if parts else torch.inf
     return geometry.duplicates(predictions.boxes.detach(), victims[:, None], overlap=0.2, inside=inside)
 

@@ -52,6 +52,8 @@ class Preset(BaseModel, frozen=True):
     heights: tuple[int, int] | None = None
     """The range of the victims' heights in training, in the detector's pixels. By default, about their own."""
     pieces: int = Field(default=1, ge=1, le=8)
+    hat: bool = False
+    """Whether a garment has a hat, which no repainting of the body covers."""
     smoothness: float = Field(default=1.5, ge=0)
     printability: float = Field(default=0.01, ge=0)
     wrong_class: str | None = None
@@ -70,6 +72,8 @@ class Preset(BaseModel, frozen=True):
             )
         if self.is_garment and self.pieces > 1:
             raise PatchcanaryError("a garment covers all of the clothes: leave out --pieces")
+        if self.hat and not self.is_garment:
+            raise PatchcanaryError("a hat is part of a garment: give --method garment, or leave out --hat")
         return self
 
     @property
@@ -77,9 +81,14 @@ class Preset(BaseModel, frozen=True):
         """Whether the patch is a tile that covers the clothes."""
         return self.method in ("garment", "camouflage")
 
+    @property
+    def kind(self) -> str:
+        """`garment` or `patch`."""
+        return "garment" if self.is_garment else "patch"
+
     def wearing(self, placement: Placement, clothes: Mask | None = None) -> Wearing:
         """How this kind of patch is worn: over the `clothes`, or else in its pieces at the `placement`."""
-        return Garment(clothes) if self.is_garment else replace(placement, pieces=self.pieces)
+        return Garment(clothes, hat=self.hat) if self.is_garment else replace(placement, pieces=self.pieces)
 
     @property
     def files(self) -> list[Path]:

@@ -123,7 +123,7 @@ def _worn_in(
     rendering, placement = attack.rendering, attack.placement
     if rng.random() < _SOFT_SHARE:
         rendering = replace(rendering, blur=0.6, feather=1.0)
-    if clothes is not None:
-        placement = Garment(Region(geometry.whole(*victim.scene.shape), clothes).seen_in(window))
+    if clothes is not None and isinstance(placement, Garment):
+        placement = replace(placement, clothes=Region(geometry.whole(*victim.scene.shape), clothes).seen_in(window))
     image, mask = placement.draw(to_tensor(victim.scene.cut(window)), patch, box, rendering, rng)
     return rendering.filmed(image, rng), torch.tensor(box), mask

@@ -9,9 +9,8 @@ from numpy.random import Generator
 from torch import Tensor
 
 from patchcanary.attacks.objectives import best_odds, predict
-from patchcanary.attacks.rendering import luma
 from patchcanary.detectors.base import Detector
-from patchcanary.guard.looks import Look
+from patchcanary.guard.repainting import FILTERS, Repainting
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels
 from patchcanary.ops.windows import Window
@@ -35,27 +34,18 @@ class View:
     canary_class: int | None = None
 
 
-def plain(image: Tensor, victim: Floats, window: Window) -> View:
-    """A window of a (3, H, W) image, unchanged."""
-    return View(cut(window, image), window.from_frame(victim))
+def repainted(image: Tensor, victim: Floats, window: Window, repainting: Repainting) -> View:
+    """A repainted window. A filter has no useful gradient, so it passes on that of a blur, and paint that of a mean."""
+    view, area = cut(window, image), torch.from_numpy(repainting.area)
+    if repainting.way in FILTERS:
+        smooth = blur(view, repainting.kernel / 4)
+    else:
+        share = 0.6 if repainting.way == "two tones" else 0
+        smooth = share * (view * area).sum((1, 2), keepdim=True) / area.sum().clamp(min=1)
+    return View(_straight_through(repainting.apply(to_pixels(view)), smooth.where(area, view)), window.from_frame(victim))
 
 
-def changed(image: Tensor, victim: Floats, look: Look) -> View:
-    """A second look. Its filters have no useful gradient, so each passes on that of a smooth one like it."""
-    view = cut(look.window, image)
-    area = torch.from_numpy(look.area)
-    match look.change:
-        case "grey":
-            smooth = luma(view)
-        case "paint":
-            smooth = 0.6 * (view * area).sum((1, 2), keepdim=True) / area.sum().clamp(min=1)
-        case _:
-            smooth = blur(view, look.kernel / 4)
-    exact = look.apply(to_pixels(view))
-    return View(_straight_through(exact, smooth.where(area, view)), look.window.from_frame(victim))
-
-
-def repaired(image: Tensor, victim: Floats, window: Window, hole: Mask) -> View:
+def filled(image: Tensor, victim: Floats, window: Window, hole: Mask) -> View:
     """A window with its (H, W) `hole` inpainted. The gradient in the hole goes to the pixels around it."""
     view, kept = cut(window, image), torch.from_numpy(~hole)[None]
     spread = blur(view * kept, _INPAINTING_REACH) / (blur(kept.float(), _INPAINTING_REACH) + 1e-3)
@@ -72,8 +62,8 @@ def probed(
     return View(shown, window.from_frame(victim) if canary_class is None else place, canary_class)
 
 
-def odds_in(detector: Detector, views: Sequence[View], protected: Sequence[int]) -> Tensor:
-    """(N,) log-odds of what each view is about: its victim or its canary. Views of one shape share a batch."""
+def odds_in(detector: Detector, views: Sequence[View], protected: Sequence[int]) -> list[Tensor]:
+    """The log-odds of what each view is about: its victim or its canary. Views of one shape share a batch."""
     groups = defaultdict(list)
     for index, view in enumerate(views):
         groups[view.image.shape].append(index)
@@ -87,7 +77,7 @@ def odds_in(detector: Detector, views: Sequence[View], protected: Sequence[int])
                 odds[index] = best_odds(found, box, protected)
             else:
                 odds[index] = (3 * presence(found.boxes, found.scores[..., view.canary_class], box)).logsumexp(1) / 3
-    return torch.cat([odds[index] for index in range(len(views))])
+    return [odds[index][0] for index in range(len(views))]
 
 
 def _straight_through(exact: Pixels, smooth: Tensor) -> Tensor:

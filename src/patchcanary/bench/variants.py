@@ -33,8 +33,9 @@ _BLOCKS: dict[str, Callable[[Pixels], Pixels]] = {
 _SUSPECT_SOURCES = {
     "boxes": "weak_boxes",
     "masks": "masks",
-    "low-resolution": "low_resolution",
-    "glance": "low_resolution",
+    "search": "search",
+    "low-resolution": "search",
+    "glance": "search",
 }
 
 
@@ -72,7 +73,7 @@ def _with_suspects_changed(examiner: Examiner, options: Options, tau: float) -> 
     for part in filter(None, options.pop("without", "").split("+")):
         if part not in _SUSPECT_SOURCES:
             raise ValueError(
-                "boxes, masks and low-resolution can be left out: name the checks to leave one of those out"
+                "boxes, masks and search can be left out: name the checks to leave one of those out"
             )
         changes[_SUSPECT_SOURCES[part]] = False
     return replace(examiner, settings=examiner.settings.changed(suspects=changes))

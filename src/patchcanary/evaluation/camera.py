@@ -17,7 +17,7 @@ from patchcanary.detectors.base import Detector
 from patchcanary.evaluation.frame_alarms import AlarmCounter
 from patchcanary.evaluation.verdicts import completed
 from patchcanary.guard.guard import Guard
-from patchcanary.monitor.monitor import Monitor
+from patchcanary.monitor.monitor import BEHIND, Monitor
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Box, Floats
 from patchcanary.ops.pixels import Pixels, pad, shape_of
@@ -107,7 +107,7 @@ def _new_camera(watcher: Watcher) -> AbstractContextManager[Update]:
 def _monitored(guard: Guard) -> Iterator[Update]:
     def update(pixels: Pixels, seconds: float) -> Answer:
         result = monitor.update(pixels, time=seconds)
-        if result.verdict.status == "unchecked":
+        if result.verdict.status == "unchecked" and result.verdict.error != BEHIND:
             raise PatchcanaryError(f"the frame at {seconds:.1f} s could not be checked: {result.verdict.error}")
         started = (event.details for event in result.events if event.name == "incident_started")
         notices = [event.details["box"] for event in result.events if event.name == "object_missed"]

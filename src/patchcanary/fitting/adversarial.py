@@ -1,6 +1,4 @@
-"""Adversarial training: reusable patches that learn to pass a network while it learns to resist them."""
-
-from dataclasses import dataclass
+"""Adversarial training: reusable patches that learn to pass the segmenter while it learns to find them."""
 
 import numpy as np
 import torch
@@ -10,38 +8,26 @@ from torch import Tensor, nn
 from patchcanary.fitting.textures import Textures
 from patchcanary.training.picture import LearnedPicture
 
-
-@dataclass(frozen=True)
-class Adversary:
-    """How the patches learn. The defaults are for the segmenter."""
-
-    rate: float = 0.012
-    lifetimes: tuple[float, float] = (60, 400)
-    """In steps, on average. A network would learn a few long-lived patches by heart, and not their kind."""
-    radii: tuple[float, float] = (0.15, 0.4)
-    """How far a pixel may move from its start. A patch that must still fool a detector cannot turn into plain cloth."""
-    kept: int = 0
-    """How many retired patches stay among the textures, where new ones may start from them."""
+_RATE = 0.012
+_LIFETIMES = 60, 400
+"""In steps, on average. The segmenter would learn a few long-lived patches by heart, and not their kind."""
+_RADII = 0.15, 0.4
+"""How far a pixel may move from its start. A patch that must still fool a detector cannot turn into plain cloth."""
 
 
 class AdversarialPatches(nn.Module):
-    """Calling it gives `count` patches, as (count, 3, H, W). They climb the loss that the network descends."""
+    """Calling it gives `count` patches, as (count, 3, H, W). They climb the loss that the segmenter descends."""
 
     starts: Tensor
-    retired: Tensor
 
-    def __init__(self, textures: Textures, count: int, rng: Generator, adversary: Adversary = Adversary()) -> None:  # noqa: B008
+    def __init__(self, textures: Textures, count: int, rng: Generator) -> None:
         super().__init__()
-        drawn = torch.stack([textures.potent(rng) for _ in range(count + adversary.kept)])
-        self.register_buffer("starts", drawn[:count].clone())
-        self.register_buffer("retired", drawn[count:].clone())
-        # The textures get views of the buffer, so they see each patch as soon as it retires.
-        self.textures = textures.with_patches(list(self.retired))
+        self.textures = textures
+        self.register_buffer("starts", torch.stack([textures.potent(rng) for _ in range(count)]))
         self.patches = LearnedPicture(self.starts.flatten(0, 1), coarseness=0.25)
-        parameters = self.patches.parameters()
-        self._optimiser = torch.optim.Adam(parameters, adversary.rate, (0.8, 0.95), eps=1e-14, maximize=True)
-        self._lifetimes = np.geomspace(*adversary.lifetimes, count)
-        self._radii = torch.linspace(*adversary.radii, count).view(-1, 1, 1, 1)
+        self._optimiser = torch.optim.Adam(self.patches.parameters(), _RATE, (0.8, 0.95), eps=1e-14, maximize=True)
+        self._lifetimes = np.geomspace(*_LIFETIMES, count)
+        self._radii = torch.linspace(*_RADII, count).view(-1, 1, 1, 1)
 
     def forward(self) -> Tensor:
         """The patches, with gradients."""
@@ -50,15 +36,12 @@ class AdversarialPatches(nn.Module):
     @torch.no_grad()
     def restart_some(self, rng: Generator) -> None:
         """Replace each patch whose lifetime is over."""
-        current = self.patches.pixels.view_as(self.starts)
         for index in np.flatnonzero(rng.random(len(self.starts)) < 1 / self._lifetimes):
-            if len(self.retired):
-                self.retired[int(rng.integers(len(self.retired)))] = current[index]
-            self.starts[index] = current[index] = self.textures.potent(rng)
+            self.starts[index] = self.patches.pixels.view_as(self.starts)[index] = self.textures.potent(rng)
 
     @torch.no_grad()
     def step(self) -> None:
-        """Learn from the network's last backward pass."""
+        """Learn from the segmenter's last backward pass."""
         self._optimiser.step()
         self._optimiser.zero_grad()
         self.patches.project()

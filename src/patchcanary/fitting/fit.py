@@ -7,6 +7,7 @@ from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.progress import Progress, no_progress
 from patchcanary.detectors.base import Detector
 from patchcanary.fitting.calibrating import calibrate
+from patchcanary.fitting.cutouts import cutouts_in
 from patchcanary.fitting.dressing import clothed_in
 from patchcanary.fitting.report import FitReport, measure
 from patchcanary.fitting.settings import FitSettings
@@ -63,17 +64,19 @@ def _fit(
     if settings.trains:
         _require_victims(len(victims), detector, protected)
     clothed = clothed_in(training, scenes, settings.clothes, victims)
-    job = digest_of([*training, *aside]), identity(detector), settings, segmenter, canaries, earlier and earlier.bank
+    job = digest_of([*training, *aside]), identity(detector), settings, segmenter, canaries, earlier and earlier.header
     workspace = Workspace(out, job, settings.seed, progress)
 
     if earlier and not settings.trains:
-        trained = Trained.nothing(earlier.bank, segmenter)
+        trained = Trained.nothing(earlier, segmenter)
     else:
-        trainer = Trainer(detector, protected, scenes, victims, clothed, settings, workspace)
+        cutouts = cutouts_in(training, scenes, protected, settings.clothes)
+        trainer = Trainer(detector, protected, scenes, victims, clothed, cutouts, settings, workspace)
         trained = trainer.train(earlier, segmenter, canaries)
 
     todays = GuardSettings().changed(suspects={"weak_score": settings.weak_threshold})
-    examiner = Examiner(detector, protected, Segmenter(trained.segmenter, detector.runtime), trained.bank, todays)
+    copy = trained.hardening.applied_to(detector) if trained.hardening else None
+    examiner = Examiner(detector, protected, Segmenter(trained.segmenter, detector.runtime), trained.bank, todays, copy)
     guard, report = _calibrate_and_measure(examiner, aside, trained, settings, workspace)
     report.training_photos = len(scenes)
     GuardFile.of(examiner, guard.calibration, report.model_dump()).write(out)
@@ -85,10 +88,17 @@ def _calibrate_and_measure(
     examiner: Examiner, aside: Sequence[Photo], trained: Trained, settings: FitSettings, workspace: Workspace
 ) -> tuple[Guard, FitReport]:
     seed, progress = workspace.seed, workspace.progress
-    clean = look_at(aside, examiner.detector, progress)
     calibration = calibrate(
-        examiner, clean, false_alarms=settings.false_alarms, draws=settings.draws, seed=seed, progress=progress
+        examiner,
+        [photo.pixels for photo in aside],
+        false_alarms=settings.false_alarms,
+        sizes=settings.also_sizes,
+        confidences=settings.also_confidences,
+        draws=settings.draws,
+        seed=seed,
+        progress=progress,
     )
+    clean = look_at(spread(aside, 2 * settings.trials), examiner.detector, progress)
     guard, victims = Guard(examiner, calibration), spread(victims_of(clean, examiner.protected), settings.trials)
     report = measure(guard, victims, trained.test_patch, seed, progress)
     report.notes += trained.notes

@@ -1,7 +1,7 @@
 """Training the hardened copy: it sees dressed objects, and learns the detector's own answers to the undressed ones."""
 
-import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -11,42 +11,54 @@ from torch.nn import functional
 from torch.nn.utils import parametrize
 from torchvision.ops import generalized_box_iou_loss
 
-from patchcanary.core.detections import log_odds
-from patchcanary.core.scene import Scene
+from patchcanary.attacks.objectives import best_odds, excess
+from patchcanary.core.detections import Predictions, log_odds
 from patchcanary.detectors.base import Detector
+from patchcanary.detectors.pytorch import convolutions, with_own_networks
 from patchcanary.detectors.weight_change import LayerChange, WeightChange
-from patchcanary.fitting.adversarial import AdversarialPatches, Adversary
-from patchcanary.fitting.cutouts import Cutout
 from patchcanary.fitting.pairs import Pair, Pairs
-from patchcanary.fitting.textures import Textures
+from patchcanary.fitting.sparring import Sparring
+from patchcanary.guard.hardened import Hardening, dressed_odds
 from patchcanary.ops import boxes as geometry
+from patchcanary.ops.pixels import Shape
 from patchcanary.ops.sampling import pick
 from patchcanary.training.forward import predict
 from patchcanary.training.loop import Run, optimise
 
-DRESSED_OFFSET = 7
-_SMALL = (((96, 64), 9, (30, 85)), ((128, 96), 5, (60, 120)), ((128, 96), 5, (60, 120)))
+
+@dataclass(frozen=True)
+class _BatchSize:
+    """The windows' shape, their number, and the range of the object's longer side, in pixels."""
+
+    shape: Shape
+    count: int
+    sides: tuple[float, float]
+
+
+_SMALL = (_BatchSize((96, 64), 9, (30, 85)), *[_BatchSize((128, 96), 5, (60, 120))] * 2)
 _LARGE = (
-    *[((192, 128), 3, (100, 180))] * 3,
-    *[((288, 160), 2, (170, 280))] * 2,
-    ((448, 256), 1, (260, 520)),
-    ((160, 224), 2, (40, 130)),
+    *[_BatchSize((192, 128), 3, (100, 180))] * 3,
+    *[_BatchSize((288, 160), 2, (170, 280))] * 2,
+    _BatchSize((448, 256), 1, (260, 520)),
+    _BatchSize((160, 224), 2, (40, 130)),
 )
-"""A step has one batch of each table: the windows' shape, their number, and the range of the object's longer side."""
-_RATE = 3e-3
+"""A step has one batch from each table. One of the two wears the live attack."""
+_RATE = 2.5e-3
 """As a share of the size of each layer's weights, which differs a hundredfold once batch norm is folded in."""
 _BIAS_SIZE = 0.25
 _BOX_WEIGHT, _DRESSED_WEIGHT = 2.0, 0.25
-_ADVERSARY = Adversary(rate=0.02, lifetimes=(120, 600), radii=(0.35, 0.8), kept=24)
-_PATCHES = 4
+_LEAST_TAUGHT = 0.05
+"""A row's box and its dress are learned only where the detector scores it over this."""
 
 
 class _Added(nn.Module):
     """Adds a learned change, in units of `size`, to a frozen tensor."""
 
-    def __init__(self, like: Tensor, size: float) -> None:
+    def __init__(self, original: Tensor, size: float, start: np.ndarray | None) -> None:
         super().__init__()
-        self.size, self.change = size, nn.Parameter(torch.zeros_like(like))
+        self.size, self.change = size, nn.Parameter(torch.zeros_like(original))
+        if start is not None:
+            self.change.data += torch.from_numpy(start).to(original) / size
 
     def forward(self, original: Tensor) -> Tensor:
         return original + self.size * self.change
@@ -55,63 +67,91 @@ class _Added(nn.Module):
         return (self.size * self.change).detach().cpu().contiguous().numpy()
 
 
-def harden(
-    detector: Detector,
-    protected: Sequence[int],
-    dressed_class: int | None,
-    cutouts: Sequence[Cutout],
-    scenes: Sequence[Scene],
-    textures: Textures,
-    run: Run,
-    start: WeightChange | None = None,
-) -> WeightChange:
-    """The change that makes the hardened copy. Its score for `dressed_class` comes to say who wears an attack."""
-    student = copy.deepcopy(detector)
-    layers = [layer for network in vars(student).values() if isinstance(network, nn.Module) for layer in network.modules() if isinstance(layer, nn.Conv2d) and layer.bias is not None]
-    originals = [layer.weight.detach().cpu().numpy() for layer in layers]
-    changes = nn.ModuleList(_make_learnable(layer) for layer in layers)
-    adversarial = AdversarialPatches(textures, _PATCHES, np.random.default_rng(run.seed), _ADVERSARY)
-    pairs = Pairs(cutouts, scenes, adversarial.textures)
+@dataclass(frozen=True)
+class Hardener:
+    """Trains a copy of the detector. Its score for the `dressed_class` comes to say who wears an attack."""
 
-    def loss_at(rng: Generator, spent: float) -> Tensor:
-        adversarial.restart_some(rng)
-        patches, kinds = adversarial(), (pick(_SMALL, rng), pick(_LARGE, rng))
-        batches = [[pairs.draw(shape, sides, patches, rng) for _ in range(count)] for shape, count, sides in kinds]
-        with parametrize.cached():
-            return torch.stack([_loss(detector, student, protected, dressed_class, batch) for batch in batches]).sum()
+    detector: Detector
+    protected: Sequence[int]
+    dressed_class: int | None
 
-    optimise(changes, loss_at, run, rate=_RATE, after_step=lambda spent: adversarial.step(), beside=adversarial)
-    trained = zip(originals, changes, strict=True)
-    return WeightChange([LayerChange.of(original, weight.to_numpy(), bias.to_numpy()) for original, (weight, bias) in trained])
+    def train(self, pairs: Pairs, run: Run, start: WeightChange | None = None) -> Hardening:
+        """Train from the detector's own weights, or on from an earlier change to them."""
+        # An ONNX file becomes a network only once it is asked for a gradient.
+        predict(self.detector, torch.zeros(1, 3, 128, 128, requires_grad=True))
+        student = with_own_networks(self.detector)
+        layers = convolutions(student)
+        originals = [layer.weight.detach().cpu().numpy() for layer in layers]
+        earlier = dict((start and start.matched(originals)) or ())
+        changes = [_make_learnable(layer, earlier.get(index)) for index, layer in enumerate(layers)]
+        sparring = Sparring(pairs.textures, np.random.default_rng(run.seed))
+        pairs = pairs.with_textures(sparring.textures)
+
+        def loss_at(rng: Generator, spent: float) -> Tensor:
+            small, large = pick(_SMALL, rng), pick(_LARGE, rng)
+            attacked, mixed = (small, large) if rng.random() < 0.5 else (large, small)
+            live = sparring.draw(rng)
+            with parametrize.cached():
+                batch = self._batch(attacked, lambda: pairs.attacked(attacked.shape, attacked.sides, *live, rng))
+                found = predict(student, batch.dressed)
+                sparring.learn(self._exposure(found, batch))
+                others = self._batch(mixed, lambda: pairs.mixed(mixed.shape, mixed.sides, rng))
+                return self._loss(found, batch) + self._loss(predict(student, others.dressed), others)
+
+        learned = nn.ModuleList(added for change in changes for added in change)
+        optimise(learned, loss_at, run, rate=_RATE, after_step=lambda spent: sparring.step(), beside=sparring)
+        change = [
+            LayerChange.of(original, weight.to_numpy(), bias[0].to_numpy() if bias else np.zeros(0, np.float32))
+            for original, (weight, *bias) in zip(originals, changes, strict=True)
+        ]
+        return Hardening(WeightChange(change), self.dressed_class)
+
+    def _batch(self, size: _BatchSize, draw: Callable[[], Pair]) -> Pair:
+        """A batch of windows. A fixed input gets one sheet that is full of them, so that its rows stay in order."""
+        if not self.detector.fixed_shape:
+            batch = Pair.stacked([draw() for _ in range(size.count)])
+        else:
+            rows, columns = np.maximum(np.floor_divide(self.detector.fixed_shape, size.shape), 1).tolist()
+            batch = Pair.stacked([draw() for _ in range(rows * columns)]).tiled(columns)
+        batch.dressed.requires_grad_()
+        return batch
+
+    def _exposure(self, found: Predictions, batch: Pair) -> Tensor:
+        """What the live attack wants less of: its wearers' scores, and how plainly they are taken to be dressed."""
+        losses = []
+        for attackers in batch.attackers.unbind(1):
+            losses.append(excess(best_odds(found, attackers, self.protected), _LEAST_TAUGHT).mean())
+        if self.dressed_class is not None:
+            weights = found.scores[..., self.protected].amax(-1).detach()
+            dressed = functional.softplus(dressed_odds(found.scores[..., self.dressed_class]))
+            losses = [loss + _DRESSED_WEIGHT * (weights * dressed).sum() / weights.sum().clamp(min=1) for loss in losses]
+        return torch.stack(losses).mean()
+
+    def _loss(self, found: Predictions, batch: Pair) -> Tensor:
+        """How far each row's score and box are from the detector's, and how badly attackers are told from others."""
+        with torch.no_grad():
+            wanted = predict(self.detector, batch.undressed)
+        odds, targets = log_odds(found.scores[..., self.protected]), wanted.scores[..., self.protected]
+        loss = functional.binary_cross_entropy_with_logits(odds, targets, reduction="sum")
+        rows = targets.amax(-1) > _LEAST_TAUGHT
+        weights = targets.amax(-1)[rows]
+        loss = loss + _BOX_WEIGHT * (weights * generalized_box_iou_loss(found.boxes[rows], wanted.boxes[rows])).sum()
+        if self.dressed_class is None:
+            return loss
+        overlap = geometry.iou(geometry.clip(wanted.boxes, *batch.dressed.shape[2:]), batch.attackers).amax(-1)[rows]
+        # A row that overlaps an attacker a little may describe them or their neighbour, so it teaches nothing.
+        is_attacker, is_known = overlap > 0.5, (overlap > 0.5) | (overlap < 0.1)
+        dressed = dressed_odds(found.scores[..., self.dressed_class][rows])
+        surprise = functional.binary_cross_entropy_with_logits(dressed, is_attacker.float(), reduction="none")
+        return loss + _DRESSED_WEIGHT * (surprise * is_known * weights.sqrt()).sum()
 
 
-def _make_learnable(layer: nn.Conv2d) -> nn.ModuleList:
-    """Let a layer's weight and bias change, and return the two changes."""
-    weight, bias = _Added(layer.weight, float(layer.weight.square().mean().sqrt())), _Added(layer.bias, _BIAS_SIZE)
-    parametrize.register_parametrization(layer, "weight", weight)
-    parametrize.register_parametrization(layer, "bias", bias)
-    return nn.ModuleList([weight, bias])
-
-
-def _loss(
-    teacher: Detector, student: Detector, protected: Sequence[int], dressed_class: int | None, pairs: Sequence[Pair]
-) -> Tensor:
-    """How far each row's score and box are from the teacher's, and how badly the attackers are told from the others."""
-    with torch.no_grad():
-        wanted = predict(teacher, torch.stack([pair.undressed for pair in pairs]))
-    found = predict(student, torch.stack([pair.dressed for pair in pairs]))
-    targets = wanted.scores[..., protected]
-    loss = functional.binary_cross_entropy_with_logits(log_odds(found.scores[..., protected]), targets, reduction="sum")
-    weights = targets.amax(-1)
-    rows = weights > 0.05
-    misfit = generalized_box_iou_loss(found.boxes[rows], wanted.boxes[rows])
-    loss = loss + _BOX_WEIGHT * (weights[rows] * misfit).sum()
-    if dressed_class is None:
-        return loss
-    attackers = torch.from_numpy(geometry.stack(pair.attacker for pair in pairs))[:, None]
-    overlap = geometry.iou(geometry.clip(wanted.boxes, *pairs[0].dressed.shape[1:]), attackers)[..., 0][rows]
-    # A row that overlaps the attacker a little may describe them or their neighbour, so it teaches nothing.
-    is_attacker, is_known = overlap > 0.5, (overlap > 0.5) | (overlap < 0.1)
-    odds = log_odds(found.scores[..., dressed_class][rows]) + DRESSED_OFFSET
-    surprise = functional.binary_cross_entropy_with_logits(odds, is_attacker.float(), reduction="none")
-    return loss + _DRESSED_WEIGHT * (surprise * is_known * weights[rows].sqrt()).sum()
+def _make_learnable(layer: nn.Conv2d, start: LayerChange | None) -> list[_Added]:
+    """Let a layer's weight change, and its bias if it has one. Returns those changes."""
+    size = max(float(layer.weight.square().mean().sqrt()), 1e-6)
+    changes = {"weight": _Added(layer.weight, size, start.weight if start else None)}
+    if layer.bias is not None:
+        changes["bias"] = _Added(layer.bias, _BIAS_SIZE, start.bias if start else None)
+    for name, change in changes.items():
+        parametrize.register_parametrization(layer, name, change)
+    return list(changes.values())

@@ -1,5 +1,6 @@
 """What the hardened copy learns from: a window with an object dressed in a texture, and the same window undressed."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from numpy.random import Generator
 from torch import Tensor
+from torchvision.utils import make_grid
 
 from patchcanary.attacks.placement import Placement
 from patchcanary.core.scene import Scene
@@ -24,19 +26,30 @@ from patchcanary.repair.completion import Mask
 from patchcanary.training.augmentation import log_uniform, photograph, smooth_noise
 from patchcanary.training.tensors import resize, to_tensor
 
-_KINDS = {"garment": 0.42, "patch": 0.2, "harmless": 0.08, "undressed": 0.1, "empty": 0.08, "nobody": 0.12}
+_KINDS = {"garment": 0.28, "patch": 0.17, "harmless": 0.12, "undressed": 0.16, "empty": 0.1, "nobody": 0.17}
 """`harmless` is a garment or a print with an ordinary pattern, and `nobody` an attack texture that no one wears."""
-_ADVERSARIAL_SHARE = 0.6
 _PLACEMENT = Placement(area=(0.12, 0.4), offset=0.12)
 
 
 @dataclass(frozen=True)
 class Pair:
-    """Two (3, H, W) windows that differ only in the texture, and the (4,) box of whoever wears an attack, if anyone."""
+    """(B, 3, H, W) windows that differ only in the textures, and the (B, N, 4) boxes of whoever wears an attack."""
 
     undressed: Tensor
     dressed: Tensor
-    attacker: Floats
+    attackers: Tensor
+
+    @classmethod
+    def stacked(cls, pairs: Sequence["Pair"]) -> "Pair":
+        """One batch of all these windows."""
+        return cls(*(torch.cat(column) for column in zip(*(vars(pair).values() for pair in pairs), strict=True)))
+
+    def tiled(self, columns: int) -> "Pair":
+        """A batch of one sheet, with the windows side by side in rows of this many."""
+        index, (height, width) = torch.arange(len(self.dressed)), self.dressed.shape[2:]
+        corners = torch.stack([index % columns * width, index // columns * height], -1).tile(2)
+        sheets = (make_grid(windows, columns, padding=0)[None] for windows in (self.undressed, self.dressed))
+        return Pair(*sheets, (self.attackers[:, 0] + corners)[None])
 
 
 @dataclass(frozen=True)
@@ -58,27 +71,27 @@ class Pairs:
         guessed = [cutout for cutout in cutouts if cutout.clothes is None]
         self.groups = [group for group in (masked, guessed) if group]
 
-    def draw(self, shape: Shape, sides: tuple[float, float], adversarial: Tensor, rng: Generator) -> Pair:
-        """A window of `shape` with an object whose longer side is in this range. `adversarial` is (N, 3, h, w)."""
+    def with_textures(self, textures: Textures) -> "Pairs":
+        """A copy that draws other textures."""
+        other = copy.copy(self)
+        other.textures = textures
+        return other
+
+    def attacked(self, shape: Shape, sides: tuple[float, float], texture: Tensor, is_garment: bool, rng: Generator) -> Pair:
+        """A window of `shape` with an object that wears this texture. Its longer side is in the range `sides`."""
+        return _pair(self._stage(shape, log_uniform(rng, *sides), rng), texture, is_garment, rng, is_attack=True)
+
+    def mixed(self, shape: Shape, sides: tuple[float, float], rng: Generator) -> Pair:
+        """A window of any of the kinds."""
         kind = rng.choice(list(_KINDS), p=list(_KINDS.values()))
         is_garment = kind == "garment" or (kind != "patch" and rng.random() < 0.7)
-        side = log_uniform(rng, *sides)
-        staged = self._without_wearer(shape, side, rng) if kind in ("empty", "nobody") else self._stage(shape, side, rng)
-        undressed = dressed = to_tensor(staged.pixels)
-        if kind not in ("empty", "undressed"):
-            texture = harmless(rng) if kind == "harmless" else self._attack(adversarial, is_garment, rng)
-            if is_garment:
-                dressed, _ = wear_garment(undressed, texture, staged.clothes, staged.box, rng)
-            else:
-                dressed, _ = wear_patch(undressed, texture, _PLACEMENT.box_on(staged.box, rng), rng)
-        camera = int(rng.integers(2**32))
-        attacker = geometry.clip(staged.box, *shape) * (kind in ("garment", "patch"))
-        return Pair(_filmed(undressed, camera), _filmed(dressed, camera), attacker)
-
-    def _attack(self, adversarial: Tensor, is_garment: bool, rng: Generator) -> Tensor:
-        if rng.random() < _ADVERSARIAL_SHARE:
-            return adversarial[int(rng.integers(len(adversarial)))]
-        return self.textures.for_garment(rng) if is_garment else self.textures.for_patch(rng)
+        stage = self._without_wearer if kind in ("empty", "nobody") else self._stage
+        staged, texture = stage(shape, log_uniform(rng, *sides), rng), None
+        if kind == "harmless":
+            texture = harmless(rng)
+        elif kind not in ("empty", "undressed"):
+            texture = self.textures.for_garment(rng) if is_garment else self.textures.for_patch(rng)
+        return _pair(staged, texture, is_garment, rng, is_attack=kind in ("garment", "patch"))
 
     def _stage(self, shape: Shape, side: float, rng: Generator) -> _Staged:
         """An object in its own photo or cut out of it, at times in a crowd or half hidden."""
@@ -129,6 +142,18 @@ class Pairs:
         zoom = max(log_uniform(rng, 0.4, 1.6), *np.divide(shape, scene.shape))
         centre = rng.uniform(0, 1, 2) * scene.shape[::-1]
         return Window.around(centre, zoom, shape, scene.shape, mirrored=rng.random() < 0.5).cut(scene.pixels).copy()
+
+
+def _pair(staged: _Staged, texture: Tensor | None, is_garment: bool, rng: Generator, *, is_attack: bool) -> Pair:
+    """The window without the texture and with it, both through the same random camera."""
+    undressed = dressed = to_tensor(staged.pixels)
+    if texture is not None and is_garment:
+        dressed, _ = wear_garment(undressed, texture, staged.clothes, staged.box, rng)
+    elif texture is not None:
+        dressed, _ = wear_patch(undressed, texture, _PLACEMENT.box_on(staged.box, rng), rng)
+    camera = int(rng.integers(2**32))
+    attacker = torch.from_numpy(geometry.clip(staged.box, *shape_of(staged.pixels)) * is_attack)
+    return Pair(_filmed(undressed, camera)[None], _filmed(dressed, camera)[None], attacker[None, None])
 
 
 def _largest_object(scene: Scene) -> float:
@@ -183,4 +208,4 @@ def _filmed(image: Tensor, seed: int) -> Tensor:
     rng, (height, width) = np.random.default_rng(seed), image.shape[1:]
     if (coarseness := rng.uniform(-1.5, 2.2)) > 1.2:
         image = resize(resize(image, round(height / coarseness), round(width / coarseness)), height, width)
-    return photograph(image, rng).contiguous(memory_format=torch.contiguous_format)
+    return photograph(image, rng)

@@ -37,7 +37,9 @@ class FitReport(BaseModel):
 def measure(guard: Guard, victims: Sequence[Victim], patch: Pixels, seed: int, progress: Progress) -> FitReport:
     """Put the patch on each victim, by turns sharp and print-like, and count what the guard does."""
     calibration, rng = guard.calibration, np.random.default_rng(seed)
-    alarms = sum(score > guard.rule.threshold for score in calibration.clean[",".join(guard.checks)])
+    setting = guard.detector.size, guard.detector.confidence
+    [clean] = (scores for scores in calibration.clean if (scores.size, scores.confidence) == setting)
+    alarms = sum(score > guard.rule.threshold for score in clean.highest.get(",".join(guard.checks), []))
     report = FitReport(
         clean_photos=calibration.photos,
         clean_views=calibration.photos * calibration.views,

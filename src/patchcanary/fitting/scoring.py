@@ -11,22 +11,17 @@ from scipy.special import expit
 
 from patchcanary.guard.checks import CANARY, CHECKS, REPAIR, WOODPECKER, sets_of
 from patchcanary.guard.evidence import Features
-from patchcanary.guard.scoring import Linear, Scoring
+from patchcanary.guard.scoring import Linear, Scoring, SequentialTest
 
 Bounds = dict[str, tuple[float | None, float | None]]
 
 _FOR, _AGAINST = (0, None), (None, 0)
-_PLACE = {
-    "own_score": _AGAINST,
-    "size": _FOR,
-    "tallness": _FOR,
-    "uncovered": _FOR,
-    "crowded": _AGAINST,
-    "at_border": _AGAINST,
-}
-_SIGHTINGS: Bounds = dict.fromkeys(("sighted", "best_look", "mean_look", "head", "repair"), _FOR)
-_LOOKS = {**_SIGHTINGS, "repair_gain": _FOR, "look_gain": _FOR}
-_SEGMENTER = dict.fromkeys(("patch_probability", "crop_probability"), _FOR)
+_PLACE: Bounds = {"size": _FOR, "tallness": _FOR, "uncovered": _FOR, "crowded": _AGAINST, "at_border": _AGAINST}
+_PLACE |= {"own": _AGAINST}
+_SIGHTINGS: Bounds = dict.fromkeys(("found", "copy", "look", "best_look"), _FOR)
+_GAINS: Bounds = dict.fromkeys(("copy_gain", "look_gain", "own_scale_gain", "repaint_gain", "fill_gain"), _FOR)
+_RECOGNISERS: Bounds = dict.fromkeys(("dressed", "patch_probability", "crop_probability"), _FOR)
+_OF_THE_COPY = ("copy", "copy_gain", "own_scale_gain", "dressed")
 _PROBES = {CANARY: {"canary_loss": _FOR}, WOODPECKER: {"woodpecker": _FOR}}
 """Each weight's sign is fixed, so that no attacker gains by making a check see more."""
 
@@ -34,12 +29,14 @@ _PENALTY = 1.0
 """On the squared weights of standardised features. It spreads the weight over features that agree."""
 _TAIL = 0.01
 """Each branch is shifted so that this share of the clean photos, its worst, scores 0 on average."""
-_HANDICAP = {"probes": 1.5, "probes_and_looks": 1.5, "looks": 1.5}
+_HANDICAP = {"probes": 1.5, "gains": 0.75}
 """In log-odds. The branch that reads everything catches most for each false alarm, so it gets most of them."""
-_SCREEN_PASSES = 0.16, 0.04
+_SCREEN_PASSES = 0.06, 0.02
 """The share of clean suspects that each branch's screen passes, after the first round and after the second."""
-_ANY_SIGHTING = Linear(weights={"best_look": 1}, bias=-0.3)
-"""Whoever the first look finds gets a second, attacked or not, since they may be given back as missed."""
+_CLEAN_PEAK = 0.6
+"""The highest sum of any clean track, as a share of the sequential test's threshold."""
+_RATIO_LIMITS = -3.0, 4.0
+_DRIFTS = np.arange(0, 8, 0.25)
 
 
 @dataclass(frozen=True)
@@ -58,36 +55,37 @@ class Example:
         return self.history[-1]
 
 
-def fit_scorings(examples: Sequence[Example]) -> dict[str, Scoring]:
+def fit_scorings(examples: Sequence[Example], *, has_copy: bool) -> dict[str, Scoring]:
     """A scoring for every set of checks, by their names joined with commas."""
-    return {",".join(checks): _fit_scoring(examples, checks) for checks in sets_of(CHECKS)}
+    return {",".join(checks): _fit_scoring(examples, checks, has_copy) for checks in sets_of(CHECKS)}
 
 
 def branches_of(checks: Sequence[str]) -> dict[str, Bounds]:
     """The features that each branch reads, with the bounds of their weights."""
     probes: Bounds = {name: bounds for check in checks for name, bounds in _PROBES.get(check, {}).items()}
-    branches: dict[str, Bounds] = {"probes": {**probes, **_PLACE}} if probes else {}
+    branches: dict[str, Bounds] = {"probes": probes | _PLACE} if probes else {}
     if REPAIR in checks:
-        branches["looks"] = {**_LOOKS, **_PLACE}
-        if probes:
-            branches["probes_and_looks"] = {**probes, **_LOOKS, **_PLACE}
-        branches["all"] = {**probes, **_LOOKS, **_SEGMENTER, **_PLACE}
+        # This branch recognises no pattern, so it holds for one that nobody has seen.
+        branches["gains"] = _SIGHTINGS | _GAINS | _PLACE
+        branches["all"] = probes | _SIGHTINGS | _GAINS | _RECOGNISERS | _PLACE
     return branches
 
 
-def _fit_scoring(examples: Sequence[Example], checks: Sequence[str]) -> Scoring:
+def _fit_scoring(examples: Sequence[Example], checks: Sequence[str], has_copy: bool) -> Scoring:
+    def usable(bounds: Bounds) -> Bounds:
+        return {name: bound for name, bound in bounds.items() if has_copy or name not in _OF_THE_COPY}
+
     branches: dict[str, Linear] = {}
     screens: list[dict[str, Linear]] = [{} for _ in _SCREEN_PASSES]
     for name, bounds in branches_of(checks).items():
-        chosen = _one_for_each_attack(examples, bounds)
-        branch = _regression([it.features for it in chosen], [it.is_attack for it in chosen], bounds)
+        chosen = _one_for_each_attack(examples, usable(bounds))
+        branch = _regression([each.features for each in chosen], [each.is_attack for each in chosen], usable(bounds))
         branches[name] = _shifted(branch, _clean_tail(branch, chosen) + _HANDICAP.get(name, 0))
-        # The first round has no woodpecker, so every branch needs its looks to go by.
-        for number, read in enumerate(({**bounds, **_SIGHTINGS}, bounds)):
-            screens[number][name] = _screen(chosen, number, read)
-    presence = _presence(examples, {**_SIGHTINGS, **_PROBES[WOODPECKER]} if WOODPECKER in checks else _SIGHTINGS)
-    screens[0]["presence"] = _ANY_SIGHTING
-    return Scoring(presence=presence, branches=branches, screens=screens)
+        # The woodpecker comes in the last round, so a branch with no canary needs the sightings to go by.
+        read = bounds if "canary_loss" in bounds else bounds | _SIGHTINGS
+        for number, screen in enumerate(screens):
+            screen[name] = _screen(chosen, number, usable(read))
+    return Scoring(presence=_presence(examples, usable(_SIGHTINGS)), branches=branches, screens=screens)
 
 
 def _screen(examples: Sequence[Example], number: int, bounds: Bounds) -> Linear:
@@ -99,8 +97,8 @@ def _screen(examples: Sequence[Example], number: int, bounds: Bounds) -> Linear:
 
 
 def _presence(examples: Sequence[Example], bounds: Bounds) -> Linear:
-    """It is fitted after each round but the first, since a suspect may stop at either."""
-    rows = [(features, it.is_real) for it in examples if it.is_real is not None for features in it.history[1:]]
+    """It is fitted on the features after every round, since a suspect may stop at any."""
+    rows = [(features, each.is_real) for each in examples if each.is_real is not None for features in each.history]
     return _regression([features for features, _ in rows], [is_real for _, is_real in rows], bounds)
 
 

@@ -1,6 +1,7 @@
 """What a fit is asked to do."""
 
 from pathlib import Path
+from typing import Annotated
 
 from pydantic import BaseModel, Field
 
@@ -36,6 +37,11 @@ class FitSettings(BaseModel, frozen=True):
     segmenter: Path | None = None
     """A file from `train-segmenter`, in place of the shipped segmenter or that of `start`."""
     tune_segmenter: bool = True
+    harden: bool = True
+    """Whether to train a hardened copy of the detector, where its kind allows one."""
+    also_sizes: tuple[Annotated[int, Field(ge=64, le=4096)], ...] = ()
+    also_confidences: tuple[Annotated[float, Field(gt=0.01, lt=1)], ...] = ()
+    """Further settings of the detector to set the false-alarm rate at. Confidences between two are covered too."""
     clothes: Path | None = None
     """A folder of clothes masks, for garments that fit their wearers."""
     start: Path | None = None

@@ -1,4 +1,4 @@
-"""The training stages of a fit: attacks on the detector, then the segmenter and the probes against those."""
+"""The training stages of a fit: attacks on the detector, then the copy, the segmenter and the probes against those."""
 
 import logging
 from collections.abc import Sequence
@@ -9,14 +9,17 @@ from numpy.random import Generator
 
 from patchcanary.attacks.adaptive import evading
 from patchcanary.attacks.presets import Preset
-from patchcanary.attacks.shipped import shipped_patches, starting_patch
+from patchcanary.attacks.shipped import shipped_patches
 from patchcanary.attacks.training import train_patch
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.scene import Scene
 from patchcanary.detectors.base import Detector
 from patchcanary.fitting import starts
 from patchcanary.fitting.batches import SegmenterBatches
+from patchcanary.fitting.cutouts import Cutout
 from patchcanary.fitting.dressing import Clothed
+from patchcanary.fitting.hardening import Hardener
+from patchcanary.fitting.pairs import Pairs
 from patchcanary.fitting.probes import train_canaries, train_woodpeckers
 from patchcanary.fitting.segmenter import TUNING, train_segmenter
 from patchcanary.fitting.settings import FitSettings
@@ -25,20 +28,23 @@ from patchcanary.fitting.windows import ProbeWindows
 from patchcanary.guard.file import GuardFile
 from patchcanary.guard.fingerprint import unseen_canaries
 from patchcanary.guard.guard import Guard
+from patchcanary.guard.hardened import Hardening
 from patchcanary.guard.matching import choose_guard
 from patchcanary.media.images import read_picture
 from patchcanary.ops.pixels import Pixels
-from patchcanary.probes.bank import Bank, Canary
+from patchcanary.probes.bank import Bank, Canary, spare_classes
 from patchcanary.repair.segmenter import SegmenterWeights
 from patchcanary.training.loop import Budget, Run
 from patchcanary.training.segmenter import SegmenterNetwork
 from patchcanary.training.victims import Victim
 from patchcanary.training.workspace import Workspace
 
-_SHARES = {"attacks": 0.09, "aware attack": 0.15, "segmenter": 0.2, "canaries": 0.34, "woodpeckers": 0.22}
+_SHARES = {"attacks": 0.05, "aware attacks": 0.15, "copy": 0.42, "segmenter": 0.06, "canaries": 0.21, "woodpeckers": 0.11}
 """Of the training time. The share of a stage that is left out goes to the others."""
 _OWN_PATCHES, _TEST_PATCH = ("yolov8n-smooth", "yolov8n-fine"), "yolov8n-plain"
 """The shipped patches that are retrained against the detector: to learn from, and to measure the guard with."""
+_AWARE_STARTS = {"advpatch": "yolov8n-aware", "garment": "yolov8n-aware-garment"}
+_AWARE_HEIGHTS = 70, 220
 
 log = logging.getLogger(__name__)
 
@@ -49,13 +55,14 @@ class Trained:
 
     bank: Bank
     segmenter: SegmenterWeights
+    hardening: Hardening | None
     test_patch: Pixels
     notes: Sequence[str] = ()
 
     @classmethod
-    def nothing(cls, bank: Bank, segmenter: SegmenterWeights) -> "Trained":
+    def nothing(cls, earlier: GuardFile, segmenter: SegmenterWeights) -> "Trained":
         """The parts as they are."""
-        return cls(bank, segmenter, shipped_patches()[_TEST_PATCH])
+        return cls(earlier.bank, segmenter, earlier.hardening, shipped_patches()[_TEST_PATCH])
 
 
 @dataclass
@@ -67,6 +74,7 @@ class Trainer:
     scenes: Sequence[Scene]
     victims: Sequence[Victim]
     clothed: Sequence[Clothed]
+    cutouts: Sequence[Cutout]
     settings: FitSettings
     workspace: Workspace
     _notes: list[str] = field(default_factory=list)
@@ -77,18 +85,22 @@ class Trainer:
         # An attacker can have the starter, so a new guard learns from an attack on that.
         known = earlier or choose_guard(self.detector, None, [self.detector.class_names[it] for it in self.protected])
         bank = self._first_bank(earlier, known, canaries, np.random.default_rng(self.workspace.seed))
-        needed: dict[str, object] = {"aware attack": known, "segmenter": self.settings.tune_segmenter}
+        needed: dict[str, object] = {"aware attacks": known, "segmenter": self.settings.tune_segmenter}
+        needed |= {"copy": self.settings.harden and self.detector.rows_are_cells}
         needed |= {"canaries": bank.canaries, "woodpeckers": bank.woodpeckers}
         self._shares = {stage: share for stage, share in _SHARES.items() if needed.get(stage, True)}
 
         *own, test_patch = self._attacks()
         if known:
-            own += [self._aware_attack(known)] * 2
+            own += self._aware_attacks(known) * 2
         shipped = [patch for name, patch in training_patches().items() if name != _TEST_PATCH]
         textures = Textures([*own, *own, *shipped], self.scenes)
         if self.settings.tune_segmenter:
             segmenter = self._tuned(segmenter, textures)
-        return Trained(self._trained_bank(bank, textures), segmenter, test_patch, self._notes)
+        hardening = known.hardening if known else None
+        if "copy" in self._shares:
+            hardening = self._hardened(hardening, textures)
+        return Trained(self._trained_bank(bank, textures), segmenter, hardening, test_patch, self._notes)
 
     def _attacks(self) -> list[Pixels]:
         """Shipped patches, retrained against this detector and these classes."""
@@ -100,12 +112,24 @@ class Trainer:
             patches.append(train_patch(attack, self.victims, run))
         return patches
 
-    def _aware_attack(self, known: GuardFile) -> Pixels:
-        guard = Guard(known.examiner_for(self.detector), known.header.calibration)
-        attack = Preset().against(self.detector, self.protected, starting_patch())
-        attack = replace(attack, objective=evading(guard), full_scale_from=0)
-        stage = "Attacking the earlier guard" if self.settings.start else "Attacking the starter guard"
-        return train_patch(attack, self.victims, self._run(stage, "aware attack"))
+    def _aware_attacks(self, known: GuardFile) -> list[Pixels]:
+        """A patch and a garment that are trained against the whole of a guard which an attacker may have."""
+        examiner, patches = known.examiner_for(self.detector), []
+        guard = Guard(examiner, known.calibration_for(examiner))
+        for method, start in _AWARE_STARTS.items():
+            preset = Preset.model_validate({"method": method, "heights": _AWARE_HEIGHTS})
+            attack = preset.against(self.detector, self.protected, shipped_patches()[start])
+            attack = replace(attack, objective=evading(guard), full_scale_from=0)
+            stage = f"Attacking the {'earlier' if self.settings.start else 'starter'} guard with a {preset.kind}"
+            patches.append(train_patch(attack, self.victims, self._run(stage, "aware attacks", 1 / len(_AWARE_STARTS))))
+        return patches
+
+    def _hardened(self, known: Hardening | None, textures: Textures) -> Hardening | None:
+        """A copy that is trained on from the known one, if there is one."""
+        spare = spare_classes(self.detector.class_names, self.protected, [])
+        hardener = Hardener(self.detector, self.protected, known.dressed_class if known else next(iter(spare), None))
+        pairs, run = Pairs(self.cutouts, self.scenes, textures), self._run("Hardening a copy of the detector", "copy")
+        return hardener.train(pairs, run, known.change if known else None)
 
     def _tuned(self, weights: SegmenterWeights, textures: Textures) -> SegmenterWeights:
         network = SegmenterNetwork.from_weights(weights).to(self.detector.device)

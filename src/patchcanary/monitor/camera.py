@@ -1,191 +1,178 @@
-"""All that is remembered of one camera, and the events that a frame of it gives."""
+"""One camera: its tracker, scheduler, sequential test and memory, and the events that a frame of it gives."""
 
-import math
-import time
-import uuid
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from datetime import UTC, datetime
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator
 
-from patchcanary.core.detections import probability
-from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.scene import Scene
+from patchcanary.guard.decision import Judgement
+from patchcanary.guard.evidence import Features
+from patchcanary.guard.scoring import SequentialTest
 from patchcanary.guard.suspects import Frame, Suspect
-from patchcanary.monitor import schedule
-from patchcanary.monitor.baseline import Baseline
 from patchcanary.monitor.blindness import Blindness, BlindReason
-from patchcanary.monitor.events import Event, as_text
-from patchcanary.monitor.incidents import Case, Moment
-from patchcanary.monitor.motion import Motion, has_changed
-from patchcanary.monitor.observation import Observation
-from patchcanary.monitor.search import Scenery
+from patchcanary.monitor.events import Event
+from patchcanary.monitor.incidents import LEAST_ALARM, Cause, Incident
+from patchcanary.monitor.memory import Memory
+from patchcanary.monitor.motion import Motion
+from patchcanary.monitor.pacing import Pacing
+from patchcanary.monitor.scheduler import Scheduler
+from patchcanary.monitor.sequential import TrackEvidence
 from patchcanary.monitor.settings import MonitorSettings
-from patchcanary.monitor.tracks import Track, Tracker
+from patchcanary.monitor.tracker import PART, SAME_OBJECT, Track, Tracker
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
-from patchcanary.ops.pixels import Pixels
 
-_UNTIMED_GAP = 1 / 25
-"""Taken as the time between two frames when the source's own time stands still or runs back."""
+_FOUND = 0.5
+"""From this presence on, an examination's outline replaces the track's own."""
+_NO_SIGN = -10.0
+"""The log-odds of an examination in which no check saw anything."""
+_MISSES_FORGIVEN = 2
+"""One examination that fails must not make a frame clean in the middle of an incident."""
 
 
 class Camera:
-    """One camera's background, tracks and evidence. `Monitor.camera` gives it. Times are in seconds."""
+    """`Monitor.camera` gives it. Times are in seconds, and boxes in the scene's pixels unless a method says otherwise."""
 
-    def __init__(self, name: str, settings: MonitorSettings, rng: Generator) -> None:
-        self.name, self.settings, self.rng = name, settings, rng
-        self.baseline, self.motion, self.tracker = Baseline(settings), Motion(settings), Tracker(settings)
-        self._scenery = Scenery(self.motion, settings)
-        self.blindness = Blindness(frozen_seconds=None)
+    def __init__(self, name: str, settings: MonitorSettings, test: SequentialTest, rng: Generator) -> None:
+        self.name, self.settings, self.test, self.rng = name, settings, test, rng
+        self.pacing, self.motion = Pacing(settings, rng), Motion(settings.background_seconds)
+        self.tracker, self.scheduler = Tracker(settings), Scheduler(settings, rng)
+        self.memory, self.blindness = Memory(settings.most_discount), Blindness()
+        self.incident_on_missed = False
+        """Whether a notice starts an incident."""
         self.blind: BlindReason | None = None
         """Why it shows nothing, or None while it sees."""
         self.counts: Counter[str] = Counter()
         """`unchanged` frames, `examined` suspects, and examinations that were `suppressed` as known to be harmless."""
-        self.now = Moment(-1, None, 0.0, datetime.now(UTC))
         self.scene: Scene | None = None
         """The detector's latest pass."""
-        self.waiting = 0
-        """Suspects that are due and have not had their turn."""
-        self.is_unchanged = self.is_searched = self.is_thorough = False
-        """Of the latest frame. A thorough search also runs the segmenter and the low-resolution pass."""
-        self._stamp: float | None = None
-        self._checked: Pixels | None = None
-        self._searched_at = self._search_gap = self._changed_at = 0.0
-        self._next_search = self._next_thorough = self._next_full_check = -math.inf
+        self.recorder: Callable[[Track, Features | None], None] = lambda track, features: None
+        """It is told all that the sequential test is: a track's features, or None for a detection."""
+        self._evidence: dict[Track, TrackEvidence] = defaultdict(TrackEvidence)
+        self._open: list[Incident] = []
 
     @property
-    def incidents(self) -> list[Track]:
-        """The tracks that have an open incident."""
-        return [track for track in self.tracker.tracks if track.case.incident and not track.case.dismissal]
+    def incidents(self) -> list[Incident]:
+        """The open incidents."""
+        return [incident for incident in self._open if not incident.dismissal]
 
     @property
     def is_behind(self) -> bool:
-        """Whether some suspect has waited for over a second."""
-        return schedule.is_behind(self.tracker.tracks, self._searched_at, self.settings)
+        """Whether the budget has left a likely or an overdue suspect unexamined."""
+        return self.scheduler.is_behind
 
-    def box_of(self, track: Track) -> Floats:
-        """Where a track is now, as a (4,) box in the source's pixels."""
+    def box_of(self, incident: Incident) -> Floats:
+        """Where an incident's wearer was last hidden, as a (4,) box in the source's pixels."""
         assert self.scene is not None
-        box = track.expected(self.now.clock, self.settings.lost_seconds)
-        return self.scene.to_source(geometry.clip(box, *self.scene.shape))
+        return self.scene.to_source(geometry.clip(incident.judgement.box, *self.scene.shape))
 
-    def advance(self, number: int | None, source_time: float | None, stamp: float | None) -> None:
-        """A frame has come. `stamp` is on any clock, by default the source's own or else this machine's."""
-        stamp = float(next(it for it in (stamp, source_time, time.monotonic()) if it is not None))
-        if not math.isfinite(stamp):
-            raise PatchcanaryError(f"a frame's time must be a number of seconds, not {stamp}")
-        source_time = None if source_time is None else float(source_time)
-        step = 0.0 if self._stamp is None else stamp - self._stamp if stamp > self._stamp else _UNTIMED_GAP
-        self._stamp = stamp
-        number = self.now.frame + 1 if number is None else int(number)
-        self.now = Moment(number, source_time, self.now.clock + step, datetime.now(UTC))
-        for track in self.tracker.tracks:
-            track.case.fade(step, self.settings)
-
-    def plan(self, thumbnail: Pixels) -> None:
-        """Decide how much work the frame gets. The times are random, so that nobody can show a patch between them."""
-        clock, settings, rng = self.now.clock, self.settings, self.rng
-        is_overdue = clock >= self._next_full_check
-        changed = self._checked is None or has_changed(self._checked, thumbnail, settings.change_level)
-        self.is_unchanged = not (changed or is_overdue)
-        self.is_searched = is_overdue or clock >= self._next_search
-        self.is_thorough = is_overdue or (changed and self.is_searched and clock >= self._next_thorough)
-        self.counts["unchanged"] += self.is_unchanged
-        if not self.is_searched:
-            # The detector's pass will be of this frame, so an earlier picture that comes back must not keep it.
-            self._checked = None if changed else self._checked
-            return
-        self._search_gap = max(clock - self._searched_at, settings.search_gap[0])
-        self._searched_at, self._next_search = clock, clock + rng.uniform(*settings.search_gap)
-        if not self.is_unchanged:
-            self._checked, self._changed_at = thumbnail, clock
-            self.motion.update(thumbnail, clock)
-        if self.is_thorough:
-            self._next_thorough = clock + rng.uniform(0, 2 * settings.segmenter_seconds)
-            self._next_full_check = clock + rng.uniform(*settings.full_check)
-
-    def forget_picture(self) -> None:
-        """The frame could not be checked, so the next must not pass as unchanged, nor its suspects as cleared."""
-        self._next_full_check = -math.inf
-        for track in self.tracker.tracks:
-            if track.examined_at == self.now.clock:  # Its turn was lost.
-                track.cleared, track.due_at = 0, self.now.clock
+    def incident_progress(self) -> list[dict[str, Any]]:
+        """For each open incident, the keys that its `incident_ended` would have now, but for the reason."""
+        return [incident.ending(self.pacing.now, self.box_of(incident)) for incident in self.incidents]
 
     def take_scene(self, scene: Scene) -> None:
         """Keep the detector's pass. A camera may come back at another size."""
         if self.scene and self.scene.shape != scene.shape:
-            self.tracker.rescale(np.divide(scene.shape, self.scene.shape, dtype=np.float32)[::-1])
+            factors = np.divide(scene.shape, self.scene.shape, dtype=np.float32)[::-1]
+            self.tracker.rescale(factors)
+            for incident in self._open:
+                incident.judgement = incident.judgement.moved_to(incident.judgement.box * np.tile(factors, 2))
         self.scene = scene
 
-    def follow(self, frame: Frame, suspects: Sequence[Suspect]) -> None:
-        """Move the tracks on to a new pass of the detector and its suspects."""
-        shape = frame.scene.shape
-        self.baseline.note(frame.scene.detections.only(frame.protected), shape)
-        suspects = self._scenery.without(suspects, shape, self.now.clock)
-        watched = [it for it in suspects if not self.baseline.is_ignored(it.box, shape)]
-        self.tracker.update(frame, watched, self.now.clock)
-        for track in self.tracker.tracks:
-            track.case.note(self.now, self._search_gap, self.settings, is_detected=track.is_detected)
+    def follow(self, frame: Frame, suspects: Sequence[Suspect] | None, seconds: float) -> list[Track]:
+        """Move the tracks on to a search, `seconds` after the last, and return those to examine.
 
-    def hold(self) -> None:
-        """The picture has not changed, so everything is where it was, and whoever was hidden still is."""
-        for track in self.tracker.tracks:
-            if track.found_at >= self._changed_at:
-                track.move_to(track.box, self.now.clock)
-            if track.suspect and track.is_decided(self._changed_at):
-                track.due_at = max(track.due_at or 0.0, self.now.clock)
-                track.case.hidden = self.now if track.case.is_hidden else track.case.hidden
+        An unchanged picture has None for its suspects, since they are what they were.
+        """
+        now = self.pacing.now
+        if suspects is None:
+            self.tracker.hold(self.pacing.changed_at, now.clock)
+        else:
+            self.tracker.update(frame, suspects, now.clock)
+        self._evidence = defaultdict(TrackEvidence, {track: self._evidence[track] for track in self.tracker.tracks})
+        for track, evidence in self._evidence.items():
+            if track.suspect and self.memory.is_ignored(track.box, frame.scene.shape):
+                track.suspect = None
+            if track.is_detected:
+                evidence.note_detected(seconds, self.test)
+                self.recorder(track, None)
+            elif track.suspect:
+                evidence.note_undetected(now, seconds)
+        return self.scheduler.choose(self.tracker.tracks, now.clock, is_full_check=self.pacing.is_full_check)
 
-    def due(self) -> list[Track]:
-        """The tracks whose turn it is. In an unchanged picture, only those that are still undecided."""
+    def is_settled(self, track: Track, presence: float, odds: float) -> bool:
+        """Whether this much of an examination shows that an open incident's wearer is still hiding."""
+        if not (incident := self._incident_of(track)) or presence < _FOUND:
+            return False
+        return incident.cause == "missed" or odds > self.settings.still_hidden_odds
+
+    def observe(self, track: Track, judgement: Judgement, place: Features, frame: Frame, pixels_shown: int) -> None:
+        """Add an examination to its track. `place` has the guard's features of the object's size and surroundings."""
+        scene, evidence = frame.scene, self._evidence[track]
+        discount = self.memory.discount(scene.source, scene.to_source(judgement.box))
+        self.counts.update(examined=1, suppressed=int(discount > 0))
+        judgement = replace(judgement, odds=judgement.odds - discount)
+        if judgement.presence >= _FOUND:
+            self._confirm(track, judgement, scene)
+        elif not (evidence.total or self._incident_of(track)):
+            self.tracker.release(track)
+        features = place | {
+            "odds": judgement.odds if judgement.signs else _NO_SIGN,
+            "presence": judgement.presence,
+            "moving": min(2 * self.motion.share_moving(judgement.patch.box, scene.shape), 1.0),
+        }
+        self.recorder(track, features)
+        is_present = judgement.presence > frame.settings.looks.missed_presence
+        evidence.add(judgement, features, self.test, is_present=is_present)
+        gap = self.settings.search_gap[0] if evidence.total else None
+        if incident := self._incident_of(track):
+            if self.is_settled(track, judgement.presence, judgement.odds) or self.test.ratio(features) > 0:
+                incident.note(judgement)
+            else:
+                incident.misses += 1
+            gap = self.settings.incident_gap / (1 + (incident.misses == 1))
+        elif evidence.sightings == 1 and track.has_moved and not gap:
+            gap = self.settings.incident_gap
+        self.scheduler.done(track, pixels_shown, gap)
+
+    def review(self, seconds: float) -> list[Event]:
+        """The events of a searched frame: blindness, then the incidents that end, then new incidents and notices."""
         assert self.scene is not None
-        tracks = [it for it in self.tracker.tracks if not (self.is_unchanged and it.is_decided(self._changed_at))]
-        chosen, self.waiting = schedule.choose(
-            tracks, self.now.clock, self._search_gap, self.scene.shape, self.settings
-        )
-        for track in chosen:
-            schedule.reschedule(track, self.now.clock, self.settings, self.rng)
-        self.counts["examined"] += len(chosen)
-        return chosen
-
-    def take_observation(self, track: Track, seen: Observation) -> list[Event]:
-        """Add an examination to its track. The event is that of an incident which starts."""
-        assert self.scene is not None
-        if track.suspect and seen.is_empty:
-            if not track.case.is_suspicious:  # It was not hiding where it was lost, so it has gone.
-                track.template, track.detections = None, 0
-            until = self.now.clock + self.rng.uniform(*self.settings.scenery_retry)
-            self._scenery.add(track.suspect, self.scene.shape, until)
-        if seen.presence >= self.settings.sure_presence:
-            self.tracker.outline(track, seen.sighting.boxes[0], self.scene.pixels, self.now.clock)
-        if self.baseline.is_ignored(track.box, self.scene.shape):
-            return []
-        self.counts["suppressed"] += seen.is_suppressed
-        is_enough = track.case.add(seen, self.now, self.settings)
-        if track.case.is_hidden:
-            track.hidden_box = seen.sighting.boxes[0] if len(seen.sighting) else track.box
-        if track.case.incident or not (track.case.is_rising or track.case.is_suspicious):
-            return []
-        # The open incidents are examined along with it, which shows whether it is one of their wearers.
-        for undecided in (track, *self.incidents):
-            undecided.due_at, undecided.cleared = self.now.clock, 0
-        return self._start_or_continue(track) if is_enough and not self.blind else []
-
-    def review(self, pixels: Pixels) -> list[Event]:
-        """The events of a camera that goes blind or sees again, and of incidents that have gone quiet."""
-        assert self.scene is not None
-        is_hiding = any(it.case.is_hidden and it.suspect for it in self.incidents)
-        events = self.set_blind(self.blindness.update(pixels, self.now.clock, shows_object=is_hiding))
-        events += self._apply_dismissals(pixels)
+        now, hiding = self.pacing.now, [incident for incident in self._open if self._is_hiding(incident)]
+        events = self.set_blind(self.blindness.update(self.scene.source, now.clock, shows_object=bool(hiding)))
+        if self.blind:
+            return events
         # A frame that shows nothing, or nothing new, must not end an incident as if the attack were over.
-        if not (self.blindness.blank or self.blindness.repeated):
-            over = [it for it in self.incidents if it.case.is_over(self.now.clock, self.settings)]
-            events += [self._end(track, "quiet") for track in over]
+        is_telling = not (self.blindness.blank or self.blindness.repeated or self.is_behind)
+        for incident in list(self._open):
+            if incident in hiding:
+                incident.hidden, incident.quiet_seconds = now, 0.0
+                incident.judgement = incident.judgement.moved_to(incident.track.box)
+            else:
+                incident.quiet_seconds += seconds * is_telling
+            events += self._end_if_over(incident)
+        for track, evidence in self._evidence.items():
+            if track.suspect and evidence.latest and not self._incident_of(track):
+                events += self._start_if_due(track, evidence, evidence.latest)
         return events
+
+    def judgements(self) -> list[Judgement]:
+        """The latest judgement on each undetected object, moved to where that is now. An incident's is an alarm."""
+        current = []
+        for track, evidence in self._evidence.items():
+            judgement, incident = evidence.latest, self._incident_of(track)
+            if incident and incident.misses < _MISSES_FORGIVEN:
+                signs = tuple(incident.checks) or ("repair",)
+                judgement = replace(incident.judgement, odds=max(incident.judgement.odds, LEAST_ALARM), signs=signs)
+            if judgement and track.suspect and not (incident and incident.dismissal):
+                assert self.scene is not None
+                box = geometry.clip(track.expected(self.pacing.now.clock), *self.scene.shape)
+                current.append(judgement.moved_to(box))
+        return current
 
     def set_blind(self, reason: BlindReason | None) -> list[Event]:
         """The events of a change in `blind`."""
@@ -196,80 +183,82 @@ class Camera:
 
     def end_incidents(self, reason: str) -> list[Event]:
         """End every open incident, and forget the tracks."""
-        events = [self._end(track, reason) for track in self.incidents]
-        self.tracker = Tracker(self.settings)
-        self.forget_picture()
+        events = [self._ended(incident, reason) for incident in self.incidents]
+        self.tracker, self._evidence, self._open = Tracker(self.settings), defaultdict(TrackEvidence), []
+        self.pacing.note_failure()
         return events
 
-    def _start_or_continue(self, track: Track) -> list[Event]:
-        """A wearer whose track broke goes on in an incident at their place, or a near one that has lost its own."""
+    def _incident_of(self, track: Track) -> Incident | None:
+        return next((incident for incident in self._open if incident.track is track), None)
+
+    def _is_hiding(self, incident: Incident) -> bool:
+        """Whether its wearer was found in this frame, undetected, and their last examination had them hiding."""
+        track = incident.track
+        return bool(track.suspect) and track.found_at == self.pacing.now.clock and not incident.misses
+
+    def _confirm(self, track: Track, judgement: Judgement, scene: Scene) -> None:
+        """Move a track to where its object was found, and fold the other tracks on that object into it."""
+        clock = self.pacing.now.clock
+        self.tracker.confirm(track, judgement.box, judgement.presence, scene.pixels, clock)
+        others_wearers = [incident.track for incident in self._open] if self._incident_of(track) else []
+        for other in self.tracker.absorb_duplicates(track, clock, keep=others_wearers):
+            self._evidence[track].merge(self._evidence.pop(other))
+            other.suspect = None
+            if (incident := self._incident_of(other)) and not self._incident_of(track):
+                incident.track = track
+
+    def _start_if_due(self, track: Track, evidence: TrackEvidence, judgement: Judgement) -> list[Event]:
+        """The event of an incident or a notice that a track's evidence now calls for, if any."""
+        is_missed = evidence.missed_seconds >= self.settings.missed_seconds and evidence.sightings >= 2 and track.has_moved
+        is_attack = evidence.total >= self.test.threshold
+        if not (is_attack or (is_missed and not evidence.is_noticed)):
+            return []
         assert self.scene is not None
-        # A dismissed thing must not take over a real incident, which would then end as dismissed.
-        track.case.dismissal = self.baseline.dismissal_of(self.scene.source, self.box_of(track))
-        for other in () if track.case.dismissal else self.incidents:
-            if other.case.hidden is None or other.hidden_box is None:
-                continue
-            distance = np.linalg.norm(geometry.centres(other.hidden_box) - geometry.centres(track.box))
-            walked = self.settings.top_speed * max(self.scene.shape) * (self.now.clock - other.case.hidden.clock)
-            reach = walked + self.settings.reach * np.sqrt(geometry.areas(track.box))
-            is_same = geometry.iou(other.hidden_box[None], track.box[None]) >= self.settings.same_object
-            if is_same or (other.case.hidden.clock < track.case.suspicious_since and distance <= reach):
-                other.case.take_over(track.case)
-                self.tracker.merge(other, track)
-                return []
-        return [self._start(track)]
+        now = self.pacing.now
+        cause: Cause = "patch" if is_attack else "missed"
+        new = Incident(cause, track, evidence.began or now, now, judgement.moved_to(track.box))
+        new.dismissal = self.memory.dismissal_of(self.scene.source, self.box_of(new))
+        if not new.dismissal and self._joins_open_incident(new):
+            return []
+        details = new.details(now, self.box_of(new))
+        if cause == "missed" and not self.incident_on_missed:
+            evidence.is_noticed = True
+            notice = {key: value for key, value in details.items() if key not in ("checks", "score")}
+            return [] if new.dismissal else [Event("object_missed", self.name, notice)]
+        self._open.append(new)
+        if new.dismissal:
+            return [Event("alarm_suppressed", self.name, details | {"dismissal": new.dismissal})]
+        return [Event("incident_started", self.name, {"incident": new.id} | details | {"evidence": None})]
 
-    def _start(self, track: Track) -> Event:
-        track.case.incident = uuid.uuid4().hex[:12]
-        if not track.case.dismissal:
-            return self._incident_event("incident_started", track, evidence=None)
-        return self._suppression(track)
+    def _joins_open_incident(self, new: Incident) -> bool:
+        """Whether this is a part of an open incident's wearer, or that wearer on a new track, which it then follows."""
+        assert self.scene is not None
+        box = new.track.box
+        for incident in self.incidents:
+            if self._is_hiding(incident):
+                pair = np.stack([box, incident.track.box])
+                if geometry.duplicates(pair, pair, overlap=SAME_OBJECT, inside=PART).sum() > 2:
+                    return True
+            elif incident.could_continue_at(box, new.began, self.scene.shape, self.settings.lost_seconds):
+                incident.track = new.track
+                incident.note(new.judgement)
+                return True
+        return False
 
-    def _suppression(self, track: Track) -> Event:
-        event = self._incident_event("alarm_suppressed", track, dismissal=track.case.dismissal)
-        del event.details["incident"]
-        return event
+    def _end_if_over(self, incident: Incident) -> list[Event]:
+        """Only a person's dismissal of this very incident ends it as dismissed. What it suppresses ends in silence."""
+        assert self.scene is not None
+        is_quiet = incident.quiet_seconds >= self.settings.quiet_seconds
+        if incident.dismissal:
+            is_over = is_quiet or not self.memory.dismissal_of(self.scene.source, self.box_of(incident))
+        else:
+            is_over = is_quiet or any(dismissal.incident == incident.id for dismissal in self.memory.dismissals)
+        if not is_over:
+            return []
+        self._open.remove(incident)
+        if incident.track in self._evidence and (is_quiet or incident.dismissal):
+            self._evidence[incident.track] = TrackEvidence()
+        return [] if incident.dismissal else [self._ended(incident, "quiet" if is_quiet else "dismissed")]
 
-    def _apply_dismissals(self, pixels: Pixels) -> list[Event]:
-        """End the incidents that are dismissed, and judge afresh what no longer matches its dismissal."""
-        events = []
-        for track in (it for it in self.tracker.tracks if it.case.incident):
-            case, dismissal = track.case, self.baseline.dismissal_of(pixels, self.box_of(track))
-            if case.dismissal and (not dismissal or case.is_over(self.now.clock, self.settings)):
-                track.case, track.cleared, track.due_at = Case(), 0, self.now.clock
-            elif not case.dismissal and (
-                dismissal or any(it.incident == case.incident for it in self.baseline.dismissals)
-            ):
-                events.append(self._end(track, "dismissed"))
-                if dismissal:
-                    track.case = replace(case, dismissal=dismissal)
-                    events.append(self._suppression(track))
-        return events
-
-    def _end(self, track: Track, reason: str) -> Event:
-        event = self._incident_event("incident_ended", track, reason=reason)
-        assert track.case.hidden is not None
-        times = {"video_time": _rounded(track.case.hidden.time), "ended": as_text(track.case.hidden.taken)}
-        track.case = Case()
-        return replace(event, details=event.details | times)
-
-    def _incident_event(self, name: str, track: Track, **more: object) -> Event:
-        case = track.case
-        assert case.began is not None and case.hidden is not None
-        details = {
-            "incident": case.incident,
-            "cause": case.cause,
-            "label": case.label,
-            "frame": self.now.frame,
-            "video_time": _rounded(case.began.time),
-            "began": as_text(case.began.taken),
-            "seconds": round(case.hidden.clock - case.began.clock, 3),
-            "box": [round(value, 1) for value in self.box_of(track).tolist()],
-            "checks": list(case.checks),
-            "score": round(probability(case.peak), 4),
-        }
-        return Event(name, self.name, details | more)
-
-
-def _rounded(seconds: float | None) -> float | None:
-    return None if seconds is None else round(seconds, 3)
+    def _ended(self, incident: Incident, reason: str) -> Event:
+        return Event("incident_ended", self.name, incident.ending(self.pacing.now, self.box_of(incident)) | {"reason": reason})

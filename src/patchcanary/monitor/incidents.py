@@ -1,122 +1,89 @@
-"""How a track's evidence adds up over time, until it is an incident and until that is over."""
+"""An incident or a notice: who it is about, when they were hidden, and the keys of its events."""
 
+import uuid
 from dataclasses import dataclass, field
-from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
-from patchcanary.monitor.observation import Observation
-from patchcanary.monitor.settings import MonitorSettings
+import numpy as np
+
+from patchcanary.core.detections import probability
+from patchcanary.guard.decision import Judgement
+from patchcanary.monitor.events import as_text
+from patchcanary.monitor.sequential import Moment
+from patchcanary.monitor.tracker import Track
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.boxes import Floats
+from patchcanary.ops.pixels import Shape
 
 Cause = Literal["patch", "missed"]
-"""Which question gave the evidence: the checks found a patch, or a clear object stayed missed."""
+"""The evidence says that the object's look hides it; or it is surely there and stays undetected, for no known cause."""
 
 LEAST_ALARM = 0.01
 """The log-odds that an incident has at least, so that its score is above a half whatever its cause."""
-_SUSPICIOUS = 0.5
+_REJOINING_REACH = 0.75
+"""How far from where they were lost a wearer may be found again, as a share of their longer side."""
 
 
-@dataclass(frozen=True)
-class Moment:
-    """One frame of a camera: its number, the source's own `time`, a `clock` that never runs back, and the date."""
+@dataclass(eq=False)
+class Incident:
+    """`hidden` is the latest frame in which its wearer was known to be hidden, and `judgement` the latest on them."""
 
-    frame: int
-    time: float | None
-    clock: float
-    taken: datetime
-
-
-@dataclass
-class Case:
-    """The accumulated evidence that one track is hiding."""
-
-    evidence: float = 0.0
-    is_rising: bool = False
-    """Whether the last examination added to it."""
-    is_hidden: bool = False
-    """Whether the last examination found it, with no detection since."""
-    misses: int = 0
-    """How many examinations in a row have not."""
-    incident: str | None = None
-    """The id of its open incident."""
+    cause: Cause
+    track: Track
+    began: Moment
+    hidden: Moment
+    judgement: Judgement
+    id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
     dismissal: str | None = None
     """The dismissed incident that this one repeats. It is then followed as any other, but raises no alarm."""
-    began: Moment | None = None
-    """The first frame of the hiding."""
-    hidden: Moment | None = None
-    """The latest frame in which it was known to be hidden."""
-    latest: Observation | None = None
-    """The latest in which it was sighted."""
-    suspicious_since: float = 0.0
-    """The clock when its evidence began to rise."""
+    misses: int = 0
+    """How many examinations in a row have not found the wearer hiding."""
+    quiet_seconds: float = 0.0
+    """The checked time since `hidden`."""
     label: str | None = None
-    """Its class, once a look has seen it."""
     peak: float = LEAST_ALARM
     checks: dict[str, None] = field(default_factory=dict)
-    _gains: dict[Cause, float] = field(default_factory=lambda: {"patch": 0.0, "missed": 0.0})
-    _examined_at: float | None = None
 
-    @property
-    def is_suspicious(self) -> bool:
-        """Whether it is followed and examined even where no search finds it."""
-        return bool(self.incident) or self.evidence >= _SUSPICIOUS
+    def __post_init__(self) -> None:
+        self.note(self.judgement)
 
-    @property
-    def cause(self) -> Cause:
-        """The one that gave most of the evidence."""
-        return max(self._gains, key=lambda cause: self._gains[cause])
+    def note(self, judgement: Judgement) -> None:
+        """Take in an examination that found the wearer hiding."""
+        self.judgement, self.misses, self.peak = judgement, 0, max(self.peak, judgement.odds)
+        self.label = judgement.sighting[0].label if len(judgement.sighting) else self.label
+        self.checks |= dict.fromkeys(judgement.signs)
 
-    def fade(self, seconds: float, settings: MonitorSettings) -> None:
-        """Let time pass."""
-        self.evidence *= 0.5 ** (seconds / settings.half_life)
+    def could_continue_at(self, box: Floats, began: Moment, shape: Shape, lost_seconds: float) -> bool:
+        """Whether someone who has hidden since `began`, in this (4,) box, may be its wearer, whose track broke.
 
-    def note(self, now: Moment, seconds: float, settings: MonitorSettings, *, is_detected: bool) -> None:
-        """Take in a search, `seconds` after the last. An incident begins with a stretch of being undetected."""
-        if not is_detected:
-            self.began = self.began or now
-            return
-        # Someone whose detection only flickers must never add up to an object that stays missed.
-        undone = settings.incident_at * settings.detected_undoes * seconds / settings.missed_seconds
-        undone = min(undone, self._gains["missed"], self.evidence)
-        self._gains["missed"] -= 0 if self.incident else undone
-        self.evidence -= undone
-        self.is_hidden, self._examined_at = False, None
-        if not self.is_suspicious:
-            self.began = None
+        Whoever was lost at the border a while ago has left, so the next to come in is someone else.
+        """
+        last, gap = self.judgement.box, max(began.clock - self.hidden.clock, 0)
+        at_border = (np.abs(last - geometry.whole(*shape)) < 0.02 * max(shape)).any()
+        places = geometry.centres(last) + self.track.velocity * np.linspace(0, gap + lost_seconds, 4)[:, None]
+        distance = np.linalg.norm(places - geometry.centres(box), axis=1).min()
+        is_near = distance <= _REJOINING_REACH * geometry.sizes(last).max()
+        return bool(is_near and not (at_border and gap > lost_seconds / 2))
 
-    def add(self, seen: Observation, now: Moment, settings: MonitorSettings) -> bool:
-        """Take in one examination. Returns whether the evidence is now enough for an incident, and there is none."""
-        lowest, highest = settings.gain
-        patch = min(max((seen.odds - settings.neutral_odds) / settings.odds_per_unit, lowest), highest)
-        # A miss counts by how long it has lasted. An object that is there, but not clearly, counts neither way.
-        waited = settings.first_missed if self._examined_at is None else now.clock - self._examined_at
-        missed = settings.incident_at * min(waited / settings.missed_seconds, 0.5) if seen.is_clear else lowest
-        if seen.presence >= settings.likely_presence and not seen.is_suppressed:
-            missed = max(missed, 0)
-        cause: Cause = "patch" if patch >= min(missed, 1) else "missed"
-        gain = max(patch, missed)
-        was_suspicious = self.is_suspicious
-        self._gains[cause] += max(gain, 0)
-        self.evidence = min(max(self.evidence + gain, 0), settings.incident_at + highest)
-        self.is_rising, self._examined_at = gain > 0 or seen.is_clear, now.clock
-        # An incident's track may have strayed to someone who is honestly missed, and they must not keep it open.
-        is_found = seen.is_sighted and (seen.odds > settings.still_hidden_odds or seen.is_given_back)
-        self.is_hidden = (is_found or self.is_rising) and not seen.is_suppressed
-        self.misses = 0 if self.is_hidden else self.misses + 1
-        if self.is_rising and not was_suspicious:
-            self.suspicious_since = now.clock
-        if self.is_hidden:
-            self.hidden, self.latest, self.peak = now, seen, max(self.peak, seen.odds)
-            self.label = seen.sighting[0].label if len(seen.sighting) else self.label
-            self.checks |= dict.fromkeys(seen.checks)
-        elif not self.is_suspicious:
-            self.began = now
-        self.began = self.began or now
-        return not self.incident and self.evidence >= settings.incident_at
+    def details(self, now: Moment, box: Floats) -> dict[str, Any]:
+        """The keys that all its events share. `box` is the wearer's, in the source's pixels."""
+        return {
+            "cause": self.cause,
+            "label": self.label,
+            "frame": now.frame,
+            "video_time": _rounded(self.began.time),
+            "began": as_text(self.began.taken),
+            "seconds": round(self.hidden.clock - self.began.clock, 3),
+            "box": [round(value, 1) for value in box.tolist()],
+            "checks": list(self.checks),
+            "score": round(probability(self.peak), 4),
+        }
 
-    def take_over(self, other: "Case") -> None:
-        """The other case is of this one's wearer, and has the latest on them."""
-        self.hidden, self.latest, self.is_hidden = other.hidden, other.latest, other.is_hidden
+    def ending(self, now: Moment, box: Floats) -> dict[str, Any]:
+        """The keys of its `incident_ended`, but for the reason."""
+        times = {"video_time": _rounded(self.hidden.time), "ended": as_text(self.hidden.taken)}
+        return {"incident": self.id} | self.details(now, box) | times
 
-    def is_over(self, clock: float, settings: MonitorSettings) -> bool:
-        """Whether it has an incident that has been quiet for long enough."""
-        return bool(self.incident and self.hidden and clock - self.hidden.clock >= settings.quiet_seconds)
+
+def _rounded(seconds: float | None) -> float | None:
+    return None if seconds is None else round(seconds, 3)

@@ -7,6 +7,7 @@ from patchcanary.core.wording import counted
 
 _MESSAGES = {
     "incident_started": "{object} is hidden from the detector",
+    "object_missed": "the detector misses {object}, with no sign of an attack",
     "alarm_suppressed": "a dismissed false alarm came again",
     "camera_online": "the camera is online",
     "camera_offline": "the camera is offline: {reason}",
@@ -44,5 +45,7 @@ def message_of(event: str, details: Mapping[str, Any]) -> str:
     """
     label = str(details.get("label") or "object")
     text = _ENDINGS.get(str(details.get("reason"))) if event == "incident_ended" else _MESSAGES.get(event)
+    if event == "incident_started" and details.get("cause") == "missed":
+        text = _MESSAGES["object_missed"]
     words = _Details(details, label=label, object=counted(1, label, article=True))
     return text.format_map(words) if text else event.replace("_", " ")

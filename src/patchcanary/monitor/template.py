@@ -19,11 +19,10 @@ _LEAST_CORRELATION, _DISTANCE_COST = 0.55, 0.15
 
 @dataclass(frozen=True)
 class Template:
-    """The (4,) `box` of an object in the (H, W, 3) frame in which it was last surely outlined, at that `clock`."""
+    """The (4,) `box` of an object in the (H, W, 3) frame in which it was last surely outlined."""
 
     pixels: Pixels
     box: Floats
-    clock: float
 
     def find(self, pixels: Pixels, expected: Floats, reach: float) -> Floats | None:
         """Its box in a later frame, within `reach` pixels of the `expected` one, or None if nothing there is alike."""

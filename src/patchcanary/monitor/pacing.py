@@ -1,0 +1,74 @@
+"""A camera's clock, and how much work each of its frames gets."""
+
+import math
+import time
+from datetime import UTC, datetime
+from numbers import Real
+
+from numpy.random import Generator
+
+from patchcanary.core.errors import PatchcanaryError
+from patchcanary.monitor.motion import has_changed
+from patchcanary.monitor.sequential import Moment
+from patchcanary.monitor.settings import MonitorSettings
+from patchcanary.ops.pixels import Pixels
+
+_UNTIMED_GAP = 1 / 25
+"""Taken as the time between two frames when the source's own time stands still or runs back."""
+_LONGEST_STEP = 2.0
+"""One checked frame speaks for no more seconds than this."""
+
+
+class Pacing:
+    """The times of the searches are random, so that nobody can show a patch between them."""
+
+    def __init__(self, settings: MonitorSettings, rng: Generator) -> None:
+        self.now = Moment(-1, None, 0.0, datetime.now(UTC))
+        self.is_full_check = self.is_unchanged = False
+        """Whether the latest frame gets the whole-frame passes, and whether it keeps the detector's last pass."""
+        self.changed_at = 0.0
+        """The clock of the last search of a changed picture."""
+        self._settings, self._rng = settings, rng
+        self._stamp: float | None = None
+        self._searched: Pixels | None = None
+        self._searched_at = 0.0
+        self._next_search = self._next_full_check = -math.inf
+
+    def advance(self, number: int | None, source_time: float | None, stamp: float | None) -> None:
+        """A frame has come. `stamp` is on any clock, by default the source's own or else this machine's."""
+        stamp = next(given for given in (stamp, source_time, time.monotonic()) if given is not None)
+        for given in (stamp, source_time):
+            if given is not None and not (isinstance(given, Real) and math.isfinite(given)):
+                raise PatchcanaryError(f"a frame's time must be a number of seconds, as time.time() gives, not {given!r}")
+        step = 0.0 if self._stamp is None else float(stamp) - self._stamp if stamp > self._stamp else _UNTIMED_GAP
+        self._stamp, number = float(stamp), self.now.frame + 1 if number is None else int(number)
+        source_time = None if source_time is None else float(source_time)
+        self.now = Moment(number, source_time, self.now.clock + step, datetime.now(UTC))
+
+    def plan(self, thumbnail: Pixels) -> None:
+        """Decide whether the frame needs the detector, and the whole-frame passes."""
+        self.is_full_check = self.now.clock >= self._next_full_check
+        is_same = not has_changed(self._searched, thumbnail, self._settings.change_level)
+        self.is_unchanged = is_same and not self.is_full_check
+        if not is_same:  # The detector's pass will be of this frame, so an earlier picture must not keep it.
+            self._searched = None
+
+    @property
+    def is_search_due(self) -> bool:
+        """Whether enough time has passed since the last search for suspects."""
+        return self.is_full_check or self.now.clock >= self._next_search
+
+    def note_search(self, thumbnail: Pixels) -> float:
+        """The frame is searched. Returns the seconds that this search speaks for."""
+        clock, settings = self.now.clock, self._settings
+        seconds, self._searched_at = min(clock - self._searched_at, _LONGEST_STEP), clock
+        self._next_search = clock + self._rng.uniform(*settings.search_gap)
+        if not self.is_unchanged:
+            self._searched, self.changed_at = thumbnail, clock
+        if self.is_full_check:
+            self._next_full_check = clock + self._rng.uniform(*settings.full_check)
+        return seconds
+
+    def note_failure(self) -> None:
+        """The frame could not be checked, so its time does not count, and the next one must not pass as unchanged."""
+        self._next_full_check, self._searched_at = -math.inf, self.now.clock
