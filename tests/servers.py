@@ -12,6 +12,7 @@ import subprocess
 import threading
 import time
 from contextlib import suppress
+from email.header import decode_header, make_header
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
@@ -70,7 +71,8 @@ class Certificate:
     def __init__(self, folder, name, host="IP:127.0.0.1", issuer=None):
         self.path, self.key = folder / f"{name}.pem", folder / f"{name}.key"
         command = [program("openssl"), "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"]
-        command += ["-subj", f"/CN={name}", "-addext", f"subjectAltName={host}", "-out", self.path, "-keyout", self.key]
+        command += ["-subj", f"/CN={name}", "-out", self.path, "-keyout", self.key]
+        command += ["-addext", f"subjectAltName={host}"] if host else []
         command += ["-CA", issuer.path, "-CAkey", issuer.key] if issuer else []
         subprocess.run(command, check=True, capture_output=True)
         self.pin = hashlib.sha256(ssl.PEM_cert_to_DER_cert(self.path.read_text())).hexdigest()
@@ -153,32 +155,46 @@ class Broker(Process):
 
 
 class Receiver:
-    """A webhook's other end, which answers with `status` once it is `awake`."""
+    """A webhook's other end, which answers with `status` once it is `awake`. It serves ntfy's API as well.
 
-    def __init__(self):
+    With `keeps_body_open`, it promises a body and never sends it.
+    """
+
+    def __init__(self, keeps_body_open=False):
+        self.takes_pictures, self._closed = True, threading.Event()
         self.status, self.awake, self.events, self.headers = 200, threading.Event(), [], []
         self.awake.set()
         receiver = self
 
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
-                event, status = json.loads(self.rfile.read(int(self.headers["Content-Length"]))), receiver.status
+                content, status = self.rfile.read(int(self.headers["Content-Length"])), receiver.status
+                is_picture = content.startswith(b"\xff\xd8")
+                event = {"picture": content} if is_picture else json.loads(content)
+                if title := self.headers["X-Title"]:
+                    event["title"] = str(make_header(decode_header(title)))
+                status = 400 if is_picture and not receiver.takes_pictures else status
                 receiver.awake.wait()
                 receiver.headers.append(self.headers)
                 receiver.events += [event] * (status == 200)
                 self.send_response(status)
                 self.send_header("Location", "/elsewhere")
+                self.send_header("Content-Length", "2" if keeps_body_open else "0")
                 self.end_headers()
+                if keeps_body_open:
+                    receiver._closed.wait()
 
             def log_message(self, *arguments):
                 pass
 
         self.server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         self.address = f"http://hook:{PASSWORD}@127.0.0.1:{self.server.server_port}/in"
+        self.ntfy = f"ntfy://hook:{PASSWORD}@127.0.0.1:{self.server.server_port}/topic?mode=private"
         threading.Thread(target=self.server.serve_forever, args=(0.05,), daemon=True).start()
 
     def close(self):
         self.awake.set()
+        self._closed.set()
         self.server.shutdown()
         self.server.server_close()
 
@@ -238,6 +254,7 @@ class Frigate:
             case ["PUT", "api", "events", event_id, "end"] if event_id in self.events:
                 self.lag -= 1
                 self.events[event_id]["ends"] += self.lag < 0
+                self.events[event_id]["end_time"] = body["end_time"]
                 return 200 if self.lag < 0 else 404, {}
         return 404, {"success": False}
 

@@ -136,5 +136,5 @@ def test_metrics_port_needs_no_token_answers_head_and_serves_no_page(tiny, camer
         wait_for(lambda: ask(port, "/health", "HEAD", address).status == 200)
         assert 'patchcanary_alarms_suppressed_total{camera_name="a"} 0.0' in ask(port, "/metrics", host=address).text
         assert ask(port, "/", host=address).status == 404
-        with pytest.raises(PatchcanaryError, match="already in use"), watching(tiny, tmp_path, **settings):
+        with pytest.raises(PatchcanaryError, match="already in use"), watching(tiny, tmp_path / "other", **settings):
             pass

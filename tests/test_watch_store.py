@@ -1,25 +1,33 @@
 """The incident store, its review, and what a kill leaves behind."""
 
 import json
+import resource
 import shutil
 import sqlite3
-from contextlib import closing
+import threading
+import urllib.request
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import av
 import numpy as np
 import pytest
 from PIL import Image
-from servers import Broker, Frigate, Receiver, wait_for
+from servers import Broker, Frigate, Receiver, free_port, wait_for
 from watching import noisy, watch_process, watching, write_clip
 
 from patchcanary.monitor.dismissals import Look
 from patchcanary.monitor.events import Event
+from patchcanary.watch.sinks import recording
+from patchcanary.watch.store import journal as journal_module
 from patchcanary.watch.store.evidence import ClipRecorder, EvidenceFolder
 from patchcanary.watch.store.incidents import IncidentStore
 from patchcanary.watch.store.journal import Journal
+from patchcanary.watch.store.log import append_line
 
 STORED_EVENTS = Path(__file__).parent / "stored" / "events-1.jsonl"
+STORED_FOLDER = STORED_EVENTS.with_name("store-1")
+"""Release 0.2.0 dismissed one incident here, and was killed during another while its webhook was down."""
 STORED_ID = "47c86e6617a1"
 
 
@@ -38,6 +46,48 @@ def old_folder(tmp_path):
     (tmp_path / "out").mkdir()
     shutil.copy(STORED_EVENTS, tmp_path / "out" / "events.jsonl")
     return tmp_path / "out"
+
+
+@pytest.fixture
+def stored_folder(tmp_path):
+    return shutil.copytree(STORED_FOLDER, tmp_path / "out")
+
+
+@contextmanager
+def journal_of(folder, sink="webhook"):
+    """A started journal, and the events that it gives its one sink."""
+    sent = []
+    with closing(Journal(folder)) as journal:
+        journal.start({sink: sent.append}, lambda event: None, lambda: None)
+        yield journal, sent
+        journal.flush()
+
+
+@contextmanager
+def holding(folder, *statements):
+    """Another program's connection to the database."""
+    with closing(sqlite3.connect(folder / "incidents.db", 30, isolation_level=None)) as database:
+        for statement in statements:
+            database.execute(statement).fetchall()
+        yield
+
+
+@contextmanager
+def unwritable(folder):
+    """The log is on a full device, and the database can be read but not written."""
+    log, kept = folder / "events.jsonl", folder / "kept"
+    log.rename(kept)
+    log.symlink_to("/dev/full")
+    with holding(folder, "BEGIN IMMEDIATE"):
+        yield
+    kept.replace(log)
+
+
+def health(port):
+    opener = urllib.request.OpenerDirector()
+    opener.add_handler(urllib.request.HTTPHandler())
+    with opener.open(f"http://127.0.0.1:{port}/health") as answer:
+        return answer.status, json.load(answer).get("storage", "")
 
 
 def logged(folder):
@@ -104,11 +154,10 @@ def test_an_incident_that_0_1_0_left_open_is_ended_and_no_old_event_is_sent_agai
     lines = STORED_EVENTS.read_text().splitlines()[:4]
     forged = lines[3].replace(STORED_ID, "../../secret")
     (old_folder / "events.jsonl").write_text("\r\n".join([*lines, "", forged, "[]", '{"event": "cu']), "utf-8-sig")
-    journal = keep(Journal(store := keep(IncidentStore(old_folder)), ["webhook"]))
-    [ending] = journal.recover()
+    with journal_of(old_folder) as (_, sent):
+        [ending] = sent
     assert (ending.details["incident"], ending.details["reason"]) == (STORED_ID, "interrupted")
-    assert [it.id for it in journal.undelivered("webhook")] == [ending.id]
-    assert [it.status for it in store.newest()] == ["ended"]
+    assert [it.status for it in keep(IncidentStore(old_folder)).newest()] == ["ended"]
     assert "Skipped 3 lines" in caplog.text
     assert json.loads((old_folder / "events.jsonl").read_text().splitlines()[-1]) == ending.to_dict()
 
@@ -127,52 +176,230 @@ def test_after_kill_9_the_next_start_ends_incidents_and_delivers_once_and_in_ord
         wait_for(lambda: frigate.events and listed()[0]["clip"])
         store = keep(IncidentStore(out))
         wait_for(lambda: not store.database.execute("SELECT * FROM outbox WHERE sink != 'webhook'"))
+        wait_for(
+            lambda: any(
+                key.startswith("progress") and note["seconds"] >= 2 for key, note in store.database.notes().items()
+            )
+        )
         process.kill()
+    (out / "evidence" / ".0123456789abcdef.tmp").write_bytes(b"half a clip")
     assert not named(receiver.events, "incident_started")
     wait_for(lambda: messages[-1] == ("patchcanary/available", "offline"))
     receiver.status, quiet = 200, write_clip(tmp_path / "quiet.mp4", [scenes[0]])
     status, events = watch_files(quiet, *sinks)
     assert (status, events[0]["event"], events[0]["reason"]) == (0, "incident_ended", "interrupted")
+    assert (events[0]["seconds"] >= 2, events[0]["ended"] > events[0]["began"]) == (True, True)
     watch_files(quiet, *sinks)
     assert receiver.events == logged(out)
     wait_for(lambda: [json.loads(text) for topic, text in messages if topic.endswith("events")] == logged(out))
     client.disconnect()
     assert {it["reason"] for it in listed()} == {"interrupted"}
     assert [it["ends"] for it in frigate.events.values()] == [1] * len(listed())
-    assert not list((out / ".runs").iterdir())
+    assert not list((out / "evidence").glob(".*"))
 
 
-def test_a_second_run_in_the_same_folder_leaves_the_first_alone(tmp_path, keep):
-    first = keep(Journal(keep(IncidentStore(tmp_path)), ["webhook"]))
-    first.recover()
-    first.record(started := stored_start())
-    second = keep(Journal(keep(IncidentStore(tmp_path)), ["webhook"]))
-    assert (second.recover(), second.undelivered("webhook")) == ([], [])
-    assert first.undelivered("webhook") == [started]
+def test_a_second_run_in_the_same_folder_is_refused_and_touches_nothing(
+    run, tiny_onnx, scenes, stored_folder, tmp_path
+):
+    clip = write_clip(tmp_path / "a.mp4", [scenes[1]] * 8)
+    with journal_of(stored_folder):
+        before = logged(stored_folder), set((stored_folder / "evidence").iterdir())
+        status, _, errors = run("watch", clip, *tiny_onnx, "--out", stored_folder)
+        assert (status, "another `watch` is using" in errors) == (2, True)
+        assert (logged(stored_folder), set((stored_folder / "evidence").iterdir())) == before
 
 
-def test_a_kill_between_the_log_and_the_database_loses_no_event_even_past_a_run_with_no_sink(tmp_path, keep):
-    store = keep(IncidentStore(tmp_path))
-    store.database.execute("INSERT INTO runs VALUES ('killed', 'webhook')")
+@pytest.mark.parametrize("is_writable", [True, False])
+def test_a_kill_between_the_log_and_the_database_loses_no_event_even_past_a_run_with_another_sink(
+    tmp_path, keep, is_writable
+):
+    keep(IncidentStore(tmp_path)).database.execute("INSERT INTO runs VALUES ('killed', 'webhook')")
     (tmp_path / "events.jsonl").write_text(stored_start().line() + "\n")
-    with closing(Journal(keep(IncidentStore(tmp_path)), [])) as between:
-        between.recover()
-    last = keep(Journal(store, ["webhook"]))
-    assert last.recover() == []
-    assert [it.name for it in last.undelivered("webhook")] == ["incident_started", "incident_ended"]
+    with holding(tmp_path, "SELECT 1" if is_writable else "BEGIN IMMEDIATE"), journal_of(tmp_path, "mqtt") as (_, sent):
+        assert [event.name for event in sent] == ["incident_ended"]
+    with journal_of(tmp_path) as (_, sent):
+        assert [event.to_dict() for event in sent] == logged(tmp_path)
+    assert [event.name for event in sent] == ["incident_started", "incident_ended"]
 
 
-def test_events_that_a_full_disk_kept_out_of_the_store_go_in_later(tmp_path, keep, caplog):
-    journal = keep(Journal(store := keep(IncidentStore(tmp_path)), ["webhook"]))
-    journal.recover()
-    store.database.execute("PRAGMA max_page_count = 1")
-    started = stored_start()
-    started.details["label"] = "long " * 5000
-    journal.record(started)
-    assert ("disk is full" in caplog.text, store.newest(), len(logged(tmp_path))) == (True, [], 1)
-    store.database.execute("PRAGMA max_page_count = 1000")
-    journal.record(Event("watch_stopped"))
-    assert [it.id for it in store.newest()] == [STORED_ID]
+def test_a_store_of_format_1_opens_whole(listed, stored_folder, keep):
+    expected = [json.loads(line) for line in STORED_FOLDER.with_name("store-1-listed.jsonl").read_text().splitlines()]
+    dismissed, killed = found = listed()
+    assert [{key: incident[key] for key in expected[0]} for incident in found] == expected
+    assert all(Path(dismissed[kind]).is_file() for kind in ("evidence", "raw", "clip"))
+    assert listed("--suppressed") == named(logged(stored_folder), "alarm_suppressed") != []
+    with journal_of(stored_folder) as (journal, sent):
+        [dismissal] = journal.dismissals["door"]
+        assert dismissal.look.is_at(np.asarray(Image.open(dismissed["raw"])), np.array(dismissed["box"]))
+        assert journal.notes[f"frigate {killed['incident']}"].endswith("-abc123")
+    assert [event.name for event in sent] == ["watch_started", "camera_online", "incident_started", "incident_ended"]
+    assert [event.to_dict() for event in sent] == logged(stored_folder)[-4:]
+
+
+def test_a_program_that_reads_the_database_holds_up_nothing(tiny, camera, scenes, listed, tmp_path):
+    camera.picture = scenes[0]
+    with (
+        watching(tiny, tmp_path, cameras={"a": {"source": camera.source}}) as (_, events),
+        holding(tmp_path / "out", "BEGIN", "SELECT * FROM incidents"),
+    ):
+        camera.picture = scenes[1]
+        assert events.wait("a", "incident_started")["incident"] == listed()[0]["incident"]
+
+
+def test_a_run_starts_on_a_locked_database_says_so_and_catches_up(
+    tiny, camera, listed, stored_folder, tmp_path, keep, monkeypatch
+):
+    monkeypatch.setattr(journal_module, "_GRACE_SECONDS", 1)
+    receiver, port = keep(Receiver()), free_port()
+    other = keep(sqlite3.connect(stored_folder / "incidents.db"))
+    other.execute("BEGIN EXCLUSIVE")
+    with watching(
+        tiny, tmp_path, cameras={"a": {"source": camera.source}}, webhook=receiver.address, metrics_port=port
+    ):
+        wait_for(lambda: named(receiver.events, "incident_started") and "is locked" in health(port)[1])
+        assert health(port)[0] == 503
+        other.close()
+        wait_for(lambda: health(port) == (200, ""))
+    assert [incident["reason"] for incident in listed()] == ["source_ended", "interrupted", "watch_stopped"]
+    events = logged(stored_folder)[len(logged(STORED_FOLDER)) - 3 :]
+    assert sorted(event["id"] for event in receiver.events) == sorted(event["id"] for event in events)
+
+
+def test_a_disk_that_hangs_holds_up_no_camera(tiny, camera, tmp_path, monkeypatch):
+    free, port = threading.Event(), free_port()
+    monkeypatch.setattr(journal_module, "_GRACE_SECONDS", 1)
+    monkeypatch.setattr(journal_module, "append_line", lambda *given: free.wait(60) and append_line(*given))
+    with watching(tiny, tmp_path, cameras={"a": {"source": camera.source}}, metrics_port=port) as (watch, events):
+        wait_for(lambda: watch.cameras[0].incidents and health(port) == (503, "the disk does not answer"))
+        free.set()
+        assert Path(events.wait("a", "incident_started")["evidence"]).is_file()
+
+
+def test_events_outlast_a_stop_and_a_restart_on_a_full_disk_and_leave_no_gap(tmp_path, keep, caplog):
+    events = [Event("watch_started"), Event("camera_online", "door"), stored_start()]
+    with journal_of(tmp_path) as (journal, _):
+        journal.record(events[0])
+    with unwritable(tmp_path):
+        with journal_of(tmp_path) as (journal, sent):
+            journal.record(events[1])
+            journal.record(events[2])
+            wait_for(lambda: len(sent) == 3)
+            journal.mark_delivered("webhook", events[0])
+            journal.mark_delivered("webhook", events[1])
+        assert "1 events did not reach the webhook sink; the next start sends them" in caplog.text
+        with journal_of(tmp_path) as (journal, sent):
+            started, ending = sent
+            journal.mark_delivered("webhook", started)
+    assert (started.id, ending.details["reason"]) == (events[2].id, "interrupted")
+    with journal_of(tmp_path) as (_, sent):
+        assert [event.id for event in sent] == [ending.id]
+    assert logged(tmp_path) == [event.to_dict() for event in (*events, ending)]
+    assert [incident.status for incident in keep(IncidentStore(tmp_path)).newest()] == ["ended"]
+
+
+def test_a_stop_that_can_write_nowhere_promises_nothing_and_prints_the_events(tmp_path, caplog):
+    (tmp_path / "events.jsonl").touch()
+    IncidentStore(tmp_path).close()
+    with unwritable(tmp_path), journal_of(tmp_path) as (journal, _):
+        (tmp_path / "events.reserve").unlink()
+        (tmp_path / "events.reserve").mkdir()
+        journal.record(started := stored_start())
+    assert (started.line() in caplog.text, "the next start" in caplog.text) == (True, False)
+
+
+@contextmanager
+def files_of_at_most(size):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_line_that_only_half_fits_is_taken_back(tmp_path):
+    append_line(tmp_path, "first")
+    with pytest.raises(OSError, match="No space"), files_of_at_most(8):
+        append_line(tmp_path, "second")
+    assert (tmp_path / "events.jsonl").read_text() == "first\n"
+
+
+def test_video_goes_on_once_it_can_be_written_again(tmp_path, scenes, monkeypatch):
+    monkeypatch.setattr(recording, "_RETRY_SECONDS", 0)
+    (tmp_path / "video").touch()
+    seconds = iter(range(10_000))
+    with closing(recording.Recording(recording.VideoFolder(tmp_path / "video", 50, 1), "a", may_drop=False)) as video:
+        wait_for(lambda: video.add(scenes[0], next(seconds)) or video.problem)
+        (tmp_path / "video").unlink()
+        wait_for(lambda: video.add(scenes[0], next(seconds)) or not video.problem)
+    [part] = (tmp_path / "video").iterdir()
+    with av.open(part) as written:
+        assert list(written.decode())
+
+
+@pytest.mark.parametrize("lose", [Path.unlink, lambda path: path.write_bytes(b"")])
+def test_a_lost_database_is_rebuilt_aloud_with_its_dismissals(run, listed, stored_folder, keep, lose):
+    with journal_of(stored_folder) as (journal, _):
+        [before] = journal.dismissals["door"]
+    incidents = listed()
+    lose(stored_folder / "incidents.db")
+    assert "was missing or empty. Incidents read again: 2" in run("incidents", "list", "--out", stored_folder)[2]
+    [after] = keep(IncidentStore(stored_folder)).dismissals("door")
+    assert (listed(), after.look.difference(before.look)) == (incidents, 0)
+    run("incidents", "undo", after.incident, "--out", stored_folder)
+    lose(stored_folder / "incidents.db")
+    assert [incident["status"] for incident in listed()] == ["ended", "ended"]
+
+
+@pytest.mark.parametrize("lose", [Path.unlink, lambda path: path.write_bytes(b"")])
+def test_a_database_that_is_lost_during_a_run_is_a_problem_and_costs_no_event(tmp_path, monkeypatch, lose):
+    monkeypatch.setattr(journal_module, "_GRACE_SECONDS", 0)
+    with journal_of(tmp_path) as (journal, _):
+        lose(tmp_path / "incidents.db")
+        journal.record(started := stored_start())
+        wait_for(lambda: "was removed or emptied" in journal.problem)
+    (tmp_path / "incidents.db").unlink(missing_ok=True)
+    with journal_of(tmp_path) as (_, sent):
+        assert (sent[0].id, [event.to_dict() for event in sent]) == (started.id, logged(tmp_path))
+
+
+@pytest.mark.parametrize("value", ["'{'", "'[]'", "'{}'", "CAST(x'ff' AS TEXT)", "7"])
+@pytest.mark.parametrize("column", ["started", "ended", "place", "look", "dismissed"])
+def test_a_damaged_incident_is_named_and_spoils_no_other(run, stored_folder, keep, column, value):
+    with holding(stored_folder, f"UPDATE incidents SET {column} = {value} WHERE number = 1"):
+        status, output, errors = run("incidents", "list", "--out", stored_folder)
+    assert (status, "camera1" in output, "damaged row 1 of incidents" in errors) == (0, True, True)
+    with journal_of(stored_folder) as (journal, sent):
+        assert (journal.dismissals, sent[-1].name) == ({}, "incident_ended")
+
+
+def test_damaged_rows_of_the_other_tables_hold_up_no_event(listed, stored_folder, caplog):
+    damage = "UPDATE suppressed SET event = '{'", "UPDATE notes SET value = '{' WHERE key LIKE 'frigate%'"
+    with holding(stored_folder, *damage, "UPDATE outbox SET event = 'null' WHERE event LIKE '%camera_online%'"):
+        assert listed("--suppressed") == []
+    with journal_of(stored_folder) as (_, sent):
+        assert [event.name for event in sent] == ["watch_started", "incident_started", "incident_ended"]
+    assert "of outbox" in caplog.text
+
+
+@pytest.mark.parametrize("keeps_pictures", [True, False])
+def test_an_undo_lifts_every_dismissal_of_the_same_thing_and_no_other(
+    watch_files, run, listed, scenes, tmp_path, keeps_pictures
+):
+    def watch(name, picture):
+        return watch_files(write_clip(tmp_path / f"{name}.mp4", [noisy(picture, 2, draw) for draw in range(8)]))[0]
+
+    moved = np.roll(scenes[1], 32, axis=1)
+    for name, picture in (("door", scenes[1]), ("door", scenes[1]), ("door", moved), ("hall", scenes[1])):
+        watch(name, picture)
+    incidents, review = [incident["incident"] for incident in listed()], ("--out", tmp_path / "out")
+    for incident in incidents:
+        run("incidents", "dismiss", incident, *review)
+    if not keeps_pictures:
+        shutil.rmtree(tmp_path / "out" / "evidence")
+    assert f"silenced the same thing: {incidents[1]}." in run("incidents", "undo", incidents[0], *review)[1]
+    assert [incident["status"] for incident in listed()] == ["ended", "ended", "dismissed", "dismissed"]
+    assert watch("door", scenes[1]) == 1
 
 
 def test_a_dismissal_acts_at_once_is_undone_and_silences_no_other_look(tiny, camera, scenes, run, listed, tmp_path):

@@ -61,13 +61,15 @@ def dismiss(incident: IncidentId, out: Out = _DEFAULT_OUT) -> None:
 
 @app.command()
 def undo(incident: IncidentId, out: Out = _DEFAULT_OUT) -> None:
-    """Take a dismissal back."""
+    """Take a dismissal back, and any other that silences the same thing."""
     from patchcanary.watch.store.incidents import IncidentStore
 
     with closing(IncidentStore.existing(out, create=False)) as store:
-        found = store.get(incident)
+        found, lifted = store.get(incident), store.covering(incident)
         store.undo_dismissal(found.id)
     print(f"{found.id} is no longer dismissed." if found.dismissed else f"{found.id} was not dismissed.")
+    if others := [other.id for other in lifted if other.id != found.id]:
+        print(f"No longer dismissed either, since they silenced the same thing: {', '.join(others)}.")
 
 
 def _print_incidents(incidents: Sequence["Incident"]) -> None:

@@ -53,6 +53,10 @@ def watch(
     video: Annotated[bool, Option("--video", help="Also write an annotated video of each camera.")] = False,
     video_megabytes: Annotated[float | None, Option(help="The most that --video keeps. Default: 5000.")] = None,
     ca_file: Annotated[Path | None, Option(metavar="PEM", help="Trust these certificates for the cameras.")] = None,
+    notify: Annotated[
+        list[str] | None, Option(metavar="APPRISE_URL", help="Alert a phone, as ntfys://HOST/TOPIC. May be repeated.")
+    ] = None,
+    notify_notices: Annotated[bool, Option("--notify-notices", help="Also send --notify the notices.")] = False,
     webhook: Annotated[str | None, Option(metavar="URL", help="POST each event here.")] = None,
     mqtt: Annotated[str | None, Option(metavar="URL", help="Publish events to mqtt://USER:PASSWORD@HOST.")] = None,
     mqtt_ca_file: Annotated[Path | None, Option(metavar="PEM", help="Trust these for mqtts://.")] = None,
@@ -78,6 +82,8 @@ def watch(
         "video": video,
         "video_megabytes": video_megabytes,
         "ca_file": ca_file,
+        "notify": notify or None,
+        "notify_notices": notify_notices,
         "webhook": webhook,
         "mqtt": mqtt,
         "mqtt_ca_file": mqtt_ca_file,

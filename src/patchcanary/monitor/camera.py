@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator
@@ -201,6 +202,10 @@ class Camera:
         self.forget_picture()
         return events
 
+    def incident_progress(self) -> list[dict[str, Any]]:
+        """For each open incident, the keys that its `incident_ended` would have now, but for the reason."""
+        return [self._ending(track).details for track in self.incidents]
+
     def _start_or_continue(self, track: Track) -> list[Event]:
         """A wearer whose track broke goes on in an incident at their place, or a near one that has lost its own."""
         assert self.scene is not None
@@ -247,10 +252,14 @@ class Camera:
         return events
 
     def _end(self, track: Track, reason: str) -> Event:
-        event = self._incident_event("incident_ended", track, reason=reason)
+        event = self._ending(track, reason=reason)
+        track.case = Case()
+        return event
+
+    def _ending(self, track: Track, **more: object) -> Event:
+        event = self._incident_event("incident_ended", track, **more)
         assert track.case.hidden is not None
         times = {"video_time": _rounded(track.case.hidden.time), "ended": as_text(track.case.hidden.taken)}
-        track.case = Case()
         return replace(event, details=event.details | times)
 
     def _incident_event(self, name: str, track: Track, **more: object) -> Event:

@@ -28,6 +28,7 @@ from patchcanary.media.sources import IMAGE_SUFFIXES, find_sources
 from patchcanary.media.streams import SCHEMES, is_live
 from patchcanary.media.tls import tls_context
 from patchcanary.monitor.blindness import FROZEN_SECONDS
+from patchcanary.watch.sinks.phones import apprise_service
 
 MAX_CAMERAS = 64
 _LONGEST_LIVE_CHECK, _LONGEST_FILE_CHECK = 10.0, 60.0
@@ -73,6 +74,13 @@ def _web_address(text: str) -> str:
 
 def _broker(text: str) -> str:
     return _address(_expanded(text), ("mqtt", "mqtts"))
+
+
+def phone_address(text: str) -> str:
+    """An Apprise address with its `${NAME}` filled in. Raises `ValueError`, which does not repeat it."""
+    if apprise_service(address := _expanded(text)) is None:
+        raise ValueError("must be a whole Apprise address, such as ntfys://HOST/TOPIC or tgram://BOT_TOKEN/CHAT_ID")
+    return address
 
 
 def _host(text: str) -> str:
@@ -197,6 +205,11 @@ class WatchConfig(_Table, frozen=True):
     video: bool = False
     video_megabytes: Positive = 5000
     webhook: Annotated[str, AfterValidator(_web_address)] | None = Field(default=None, repr=False)
+    notify: Annotated[
+        list[Annotated[str, AfterValidator(phone_address)]],
+        BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    ] = Field(default=[], repr=False)
+    notify_notices: bool = False
     mqtt: Annotated[str, AfterValidator(_broker)] | None = Field(default=None, repr=False)
     mqtt_topic: Topic = "patchcanary"
     mqtt_ca_file: CaFile | None = None

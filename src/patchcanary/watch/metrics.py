@@ -23,11 +23,16 @@ _GAUGES: dict[str, tuple[str, Callable[[CameraState], float]]] = {
 
 
 class Metrics:
-    """Reads `cameras` and `deliveries` afresh each time that it is asked."""
+    """Reads `cameras`, `deliveries` and `storage_problem` afresh each time that it is asked."""
 
-    def __init__(self, cameras: Sequence[CameraState], deliveries: Sequence[Delivery]) -> None:
+    def __init__(
+        self,
+        cameras: Sequence[CameraState],
+        deliveries: Sequence[Delivery],
+        storage_problem: Callable[[], str | None] = lambda: None,
+    ) -> None:
         self._prometheus = import_extra("prometheus_client", "watch")
-        self._cameras, self._deliveries = cameras, deliveries
+        self._cameras, self._deliveries, self._storage_problem = cameras, deliveries, storage_problem
         self._registry = self._prometheus.CollectorRegistry(auto_describe=False)
         self._registry.register(self)
         self._prometheus.ProcessCollector(registry=self._registry)
@@ -44,10 +49,12 @@ class Metrics:
         return bytes(self._prometheus.generate_latest(self._registry))
 
     def health(self) -> dict[str, Any]:
-        """`healthy` is whether every camera that has not ended sees, and is checked in time."""
+        """`healthy` is whether every camera that has not ended sees and is checked in time, and all can be stored."""
         running = [camera for camera in self._cameras if camera.status != "ended"]
-        healthy = bool(running) and all(camera.is_healthy for camera in running)
-        return {"healthy": healthy, "cameras": {camera.name: camera.status for camera in self._cameras}}
+        problem = self._storage_problem()
+        healthy = bool(running) and all(camera.is_healthy for camera in running) and not problem
+        health = {"healthy": healthy, "cameras": {camera.name: camera.status for camera in self._cameras}}
+        return health | ({"storage": problem} if problem else {})
 
     def collect(self) -> Iterator[Any]:
         """The metric families, as prometheus_client asks for them."""
@@ -63,6 +70,8 @@ class Metrics:
                 for camera in self._cameras:
                     family.add_metric([camera.name], value(camera))
                 yield family
+        meaning = "1 while events and video can be written"
+        yield core.GaugeMetricFamily("patchcanary_storage_up", meaning, not self._storage_problem())
         backlog = core.GaugeMetricFamily("patchcanary_events_waiting", "Events not yet delivered", labels=["sink"])
         failures = core.CounterMetricFamily("patchcanary_delivery_failures", "Failed tries", labels=["sink"])
         for delivery in self._deliveries:

@@ -12,7 +12,7 @@ class Quota:
 
     def __init__(self, folder: Path, pattern: re.Pattern[str], limit: float) -> None:
         self._limit, self._lock = limit, threading.RLock()
-        ours = [(path, path.stat()) for path in folder.iterdir() if pattern.fullmatch(path.name)]
+        ours = [(path, path.stat()) for path in folder.glob("*") if pattern.fullmatch(path.name)]
         ours.sort(key=lambda file: (file[1].st_mtime, file[0].name))
         self._sizes = {path: status.st_size for path, status in ours}
 

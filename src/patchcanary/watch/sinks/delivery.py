@@ -4,12 +4,11 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.monitor.events import Event
 
-_MOST_WAITING = 10_000
 _FIRST_WAIT, _LONGEST_WAIT, _PATIENCE = 0.25, 15.0, 3.0
 
 log = logging.getLogger(__name__)
@@ -20,30 +19,25 @@ class Refused(PatchcanaryError):
 
 
 class Delivery:
-    """Sends in order, starting with `first`, and tries each event again until it is taken or refused.
+    """Sends in order, and tries each event again until it is taken or refused.
 
     `on_done` is then called with the event, before the next is sent.
     """
 
     def __init__(
-        self,
-        name: str,
-        send: Callable[[Event], None],
-        first: Iterable[Event] = (),
-        on_done: Callable[[Event], None] | None = None,
+        self, name: str, send: Callable[[Event], None], on_done: Callable[[Event], None] | None = None
     ) -> None:
         self.name, self.failures, self._send, self._on_done = name, 0, send, on_done
-        self._waiting: deque[Event] = deque(first, maxlen=_MOST_WAITING)
+        self._waiting: deque[Event] = deque()
         self._added, self._hurry = threading.Event(), threading.Event()
-        self._added.set()
-        self._busy = self._closed = False
+        self._closed = False
         self._progress_at = time.monotonic()
         threading.Thread(target=self._keep_sending, daemon=True).start()
 
     @property
     def backlog(self) -> int:
         """Events that are not yet delivered."""
-        return len(self._waiting) + self._busy
+        return len(self._waiting)
 
     def add(self, event: Event) -> None:
         """Queue an event, without waiting."""
@@ -60,9 +54,8 @@ class Delivery:
             and time.monotonic() - started < _LONGEST_WAIT
         ):
             time.sleep(0.01)
-        if self.backlog:
-            fate = "the next start sends them" if self._on_done else "they are in events.jsonl"
-            log.warning("%d events did not reach the %s sink; %s", self.backlog, self.name, fate)
+        if self.backlog and not self._on_done:
+            log.warning("%d events did not reach the %s sink; they are in events.jsonl", self.backlog, self.name)
         self._closed = True
         self._added.set()
 
@@ -70,17 +63,25 @@ class Delivery:
         while self._added.wait() and not self._closed:
             self._added.clear()
             while self._waiting and not self._closed:
-                self._busy = True
-                if self._deliver(event := self._waiting.popleft()) and self._on_done:
-                    self._on_done(event)
-                self._busy, self._progress_at = False, time.monotonic()
+                self._send_next()
+                self._progress_at = time.monotonic()
 
-    def _deliver(self, event: Event) -> bool:
+    def _send_next(self) -> None:
+        if self._deliver(lambda: self._send(self._waiting[0])):
+            self._finish(1)
+
+    def _finish(self, count: int) -> None:
+        for _ in range(count):
+            if self._on_done:
+                self._on_done(self._waiting[0])
+            self._waiting.popleft()
+
+    def _deliver(self, send: Callable[[], None]) -> bool:
         """False if it was closed before the receiver took or refused the event."""
         wait, told = _FIRST_WAIT, ""
         while not self._closed:
             try:
-                self._send(event)
+                send()
                 return True
             except Exception as error:
                 self.failures += 1

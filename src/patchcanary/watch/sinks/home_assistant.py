@@ -9,7 +9,6 @@ from typing import Any
 from patchcanary.ops.pixels import Pixels, encode_jpeg, shrink
 from patchcanary.watch.camera import CameraState
 from patchcanary.watch.sinks.mqtt import Mqtt
-from patchcanary.watch.store.database import Database
 
 _PICTURE_SIDE = 1280
 _CHECKED_STATUSES = ("clean", "attacked", "behind")
@@ -26,22 +25,25 @@ def slug(name: str) -> str:
 
 
 class HomeAssistant:
-    """Announces `cameras` under the discovery `prefix`, and keeps their sensors up to date. All is retained.
+    """Announces `cameras` under the discovery `prefix`, and keeps their sensors up to date. All is retained."""
 
-    `database` remembers what was announced, so that a camera that is no longer watched is withdrawn.
-    """
-
-    def __init__(self, mqtt: Mqtt, prefix: str, cameras: Sequence[str], database: Database) -> None:
+    def __init__(self, mqtt: Mqtt, prefix: str, cameras: Sequence[str]) -> None:
         self._mqtt, self._prefix, self._node = mqtt, prefix, slug(mqtt.topic)
-        announced = self._run_entity()
+        self._slugs, self._announced = set(map(slug, cameras)), self._run_entity()
         for camera in cameras:
-            announced |= self._camera_entities(camera)
-        known = database.note(f"home assistant {mqtt.topic}", [])
-        database.keep_note(f"home assistant {mqtt.topic}", sorted({*known, *announced}))
-        for topic in set(known) - set(announced):
-            mqtt.retain(topic, "")
-        for topic, entity in announced.items():
+            self._announced |= self._camera_entities(camera)
+        for topic, entity in self._announced.items():
             mqtt.retain(topic, json.dumps(entity))
+
+    def withdraw_removed(self, notes: dict[str, Any]) -> None:
+        """Clear all that is retained of cameras that are no longer watched. `notes` remember what was announced."""
+        key = f"home assistant {self._mqtt.topic}"
+        notes[key] = sorted({*notes.get(key, []), *self._announced})
+        for topic in set(notes[key]) - set(self._announced):
+            self._mqtt.retain(topic, "")
+            if (camera := re.search(r"/([^/]+)_evidence/config$", topic)) and camera[1] not in self._slugs:
+                for ending in ("evidence", "attack", "problem", "attributes", "available"):
+                    self._mqtt.retain(f"{self._topic_of(camera[1])}/{ending}", "")
 
     def update(self, camera: CameraState) -> None:
         """Publish what has changed in a camera's state."""

@@ -4,6 +4,7 @@ import ssl
 import urllib.error
 import urllib.request
 from collections.abc import Mapping
+from contextlib import suppress
 from http.client import HTTPException
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
@@ -52,13 +53,18 @@ class JsonClient:
         handlers = urllib.request.HTTPSHandler(context=tls), urllib.request.HTTPCookieProcessor(), _NoRedirects()
         self._opener = urllib.request.build_opener(*handlers)
 
-    def send(self, method: str, path: str, json: str, headers: dict[str, str] | None = None) -> Answer:
+    def send(
+        self, method: str, path: str, json: str, headers: dict[str, str] | None = None, *, wants_body: bool = False
+    ) -> Answer:
         """Send JSON text to the address with `path` after it. Raises `PatchcanaryError` if no answer comes."""
         headers = {"Content-Type": "application/json", "User-Agent": "patchcanary", **(headers or {})}
         request = urllib.request.Request(self._address + path, json.encode(), headers, method=method)
         try:
             with self._opener.open(request, timeout=_TIMEOUT) as response:
-                return Answer(response.status, response.read(_LONGEST_ANSWER_BYTES))
+                # The status says that the request was taken. A body that never ends must not get it sent again.
+                with suppress(OSError, HTTPException):
+                    return Answer(response.status, response.read(_LONGEST_ANSWER_BYTES) if wants_body else b"")
+                return Answer(response.status)
         except urllib.error.HTTPError as error:
             error.close()
             return Answer(error.code)

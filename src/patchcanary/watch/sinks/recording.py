@@ -6,6 +6,7 @@ import queue
 import re
 import secrets
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -21,6 +22,7 @@ from patchcanary.watch.quota import Quota
 _PART_NAME = re.compile(r"[\w-]+-\d{8}T\d{6}-[0-9a-f]{4}-part\d+\.mkv")
 _PARTS_FOR_EACH_CAMERA = 10
 _CONTAINER_BYTES_A_FRAME = 32
+_RETRY_SECONDS = 1.0
 
 TimedPicture = tuple[Pixels, float]
 
@@ -31,7 +33,6 @@ class VideoFolder:
     """Holds at most `megabytes` of the videos of all `cameras`. They are written in parts, and the oldest make room."""
 
     def __init__(self, path: Path, megabytes: float, cameras: int) -> None:
-        path.mkdir(exist_ok=True, mode=0o750)
         self.path = path
         self.part_bytes = megabytes * 1e6 / (_PARTS_FOR_EACH_CAMERA * cameras)
         # Each camera has an open part, which passes its size by up to a frame.
@@ -45,6 +46,8 @@ class Recording:
         name = re.sub(r"[^\w-]", "_", camera)[:40]
         self._stem = f"{name}-{datetime.now(UTC):%Y%m%dT%H%M%S}-{secrets.token_hex(2)}"
         self._folder, self._may_drop = folder, may_drop
+        self.problem: str | None = None
+        """Why the video is not being written."""
         self._waiting: queue.Queue[TimedPicture | None] = queue.Queue(8)
         self._thread = threading.Thread(target=self._keep_writing, daemon=True)
         self._thread.start()
@@ -61,16 +64,22 @@ class Recording:
         self._thread.join(5)
 
     def _keep_writing(self) -> None:
-        pictures, quota = iter(self._waiting.get, None), self._folder.quota
-        try:
-            for number, first in enumerate(pictures, 1):
-                path = self._folder.path / f"{self._stem}-part{number:04d}.mkv"
+        """After a failure, such as a full disk, the video goes on in a new part."""
+        pictures, retry_at = iter(self._waiting.get, None), 0.0
+        for number, first in enumerate((picture for picture in pictures if time.monotonic() >= retry_at), 1):
+            path = self._folder.path / f"{self._stem}-part{number:04d}.mkv"
+            try:
+                path.parent.mkdir(exist_ok=True, mode=0o750)
                 self._write_part(path, first, pictures)
-                quota.add(path)
-        except Exception as error:
-            log.error("Cannot write the video %s: %s", self._stem, first_line(error))
-            for _ in pictures:
-                pass
+            except Exception as error:
+                if not self.problem:
+                    log.error("Cannot write the video %s (%s); trying again", self._stem, first_line(error))
+                self.problem, retry_at = f"cannot write the video {self._stem}", time.monotonic() + _RETRY_SECONDS
+            with suppress(OSError):
+                if path.stat().st_size:
+                    self._folder.quota.add(path)
+                else:
+                    path.unlink()
 
     def _write_part(self, path: Path, first: TimedPicture, rest: Iterator[TimedPicture]) -> None:
         """Take pictures until the part is full or there are no more."""
@@ -78,6 +87,9 @@ class Recording:
             writer, size = H264Writer(file), 0
             for picture, clock in itertools.chain([first], rest):
                 size += writer.add(picture, clock) + _CONTAINER_BYTES_A_FRAME
+                # The muxer holds back its first second, so only the file shows that writing works again.
+                if self.problem and path.exists() and path.stat().st_size:
+                    self.problem = None
                 if size >= self._folder.part_bytes:
                     break
             writer.finish()

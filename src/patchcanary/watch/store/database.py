@@ -1,9 +1,10 @@
 """The SQLite file. Several threads and several processes may use it at once."""
 
 import json
+import logging
 import sqlite3
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ DATABASE_NAME = "incidents.db"
 STORE_FORMAT = 1
 
 _SCHEMA = (
-    # `started` and `ended` are events as JSON. `run` is null for an incident that was read from the log.
+    # `started` and `ended` are events as JSON. The `run` columns and `runs.id` belong to format 1, and are unused.
     """CREATE TABLE incidents (
         number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, run TEXT, started TEXT NOT NULL, ended TEXT,
         place TEXT, look BLOB, dismissed TEXT)""",
@@ -23,7 +24,7 @@ _SCHEMA = (
     """CREATE TABLE suppressed (
         number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, incident TEXT NOT NULL, event TEXT NOT NULL)""",
     "CREATE INDEX suppressed_by ON suppressed (incident)",
-    # The sinks of each run that is going on, or that was killed.
+    # The sinks of the run that is going on, or that was killed.
     "CREATE TABLE runs (id TEXT NOT NULL, sink TEXT NOT NULL)",
     """CREATE TABLE outbox (
         number INTEGER PRIMARY KEY AUTOINCREMENT, run TEXT NOT NULL, sink TEXT NOT NULL, id TEXT NOT NULL,
@@ -32,26 +33,35 @@ _SCHEMA = (
     f"PRAGMA user_version = {STORE_FORMAT}",
 )
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+_REMEDY = "move it away, and it is rebuilt from events.jsonl and dismissals.jsonl"
+
+log = logging.getLogger(__name__)
 
 
 class StoreError(PatchcanaryError):
     """The SQLite file cannot be read or written."""
 
 
-class Database:
-    """The file in `folder`. Without `create`, an empty database in memory stands in for one that is not there."""
+class StoreUnavailable(StoreError):
+    """The cause may pass, as another program's lock or a full disk does."""
 
-    def __init__(self, folder: Path, *, create: bool = True) -> None:
+
+class Database:
+    """The file in `folder`. Without `create`, an empty database in memory stands in for one that is not there.
+
+    A statement waits for `patience` seconds if another connection has locked the file.
+    """
+
+    def __init__(self, folder: Path, *, create: bool, patience: float) -> None:
         self._path, self._lock = folder / DATABASE_NAME, threading.RLock()
+        self._reported: set[tuple[str, object]] = set()
         with self._explaining_errors():
             name = self._path.absolute() if create or self._path.exists() else ":memory:"
-            self._connection = sqlite3.connect(name, isolation_level=None, check_same_thread=False)
+            self._connection = sqlite3.connect(name, patience, isolation_level=None, check_same_thread=False)
+        self._inode = self._path.stat().st_ino if self._path.exists() else None
         self._connection.row_factory = sqlite3.Row
-        try:
-            self._prepare()
-        except StoreError:
-            self.close()
-            raise
+        # Bytes that are not UTF-8 must spoil only their own row.
+        self._connection.text_factory = lambda text: text.decode(errors="replace")
 
     def execute(self, statement: str, *values: object) -> list[sqlite3.Row]:
         """The rows that a statement gives. Outside a transaction, a change is on disk when this returns."""
@@ -65,21 +75,43 @@ class Database:
             self._connection.execute("BEGIN IMMEDIATE")
             yield
 
-    def note(self, key: str, default: Any = None) -> Any:
-        """The value that was kept under `key`."""
-        rows = self.execute("SELECT value FROM notes WHERE key = ?", key)
-        return json.loads(rows[0]["value"]) if rows else default
+    def notes(self) -> dict[str, Any]:
+        """The small JSON values that runs have kept, by key."""
+        notes = {}
+        for row in self.execute("SELECT key, value FROM notes"):
+            try:
+                notes[row["key"]] = json.loads(row["value"])
+            except ValueError:
+                self.report_damage("notes", row["key"])
+        return notes
 
-    def keep_note(self, key: str, value: object) -> None:
-        """Keep a small JSON value for later runs."""
-        self.execute("INSERT OR REPLACE INTO notes VALUES (?, ?)", key, json.dumps(value))
+    def change_notes(self, before: Mapping[str, object], after: Mapping[str, object]) -> None:
+        """Write the keys in which the two differ, and leave the others alone."""
+        for key in before.keys() - after.keys():
+            self.execute("DELETE FROM notes WHERE key = ?", key)
+        for key, value in after.items():
+            if value != before.get(key):
+                self.execute("INSERT OR REPLACE INTO notes VALUES (?, ?)", key, json.dumps(value))
+
+    def require_file(self) -> None:
+        """Raise `StoreError` if the file was removed or emptied while open. SQLite would write on, to no effect."""
+        status = self._path.stat() if self._path.exists() else None
+        if not (status and status.st_size and status.st_ino == self._inode):
+            raise StoreError(f"{self._path} was removed or emptied: stop `watch`, delete that file, and start again")
+
+    def report_damage(self, table: str, row: object) -> None:
+        """Warn, once for each row, that it is passed over."""
+        if (table, row) not in self._reported:
+            self._reported.add((table, row))
+            log.warning("Skipped the damaged row %s of %s in %s: %s", row, table, self._path, _REMEDY)
 
     def close(self) -> None:
         """Close the file. Later statements raise `StoreError`."""
         with self._lock:
             self._connection.close()
 
-    def _prepare(self) -> None:
+    def prepare(self) -> None:
+        """Make the tables of a new file, and refuse a file of a later format."""
         if not self._format():
             with self.transaction():
                 if not self._format():  # Another process may have come first.
@@ -97,6 +129,5 @@ class Database:
             yield
         except sqlite3.Error as error:
             if getattr(error, "sqlite_errorcode", None) in _DAMAGED:
-                advice = "move it away, and the incidents are read again from events.jsonl, without their dismissals"
-                raise StoreError(f"{self._path} is damaged: {advice}") from error
-            raise StoreError(f"cannot use {self._path}: {error}") from error
+                raise StoreError(f"{self._path} is damaged: {_REMEDY}") from error
+            raise StoreUnavailable(f"cannot use {self._path}: {error}") from error

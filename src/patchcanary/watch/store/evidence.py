@@ -40,7 +40,9 @@ class EvidenceFolder:
 
     def __init__(self, out: Path, megabytes: float) -> None:
         self._out, self._limit = out.absolute(), megabytes * 1e6
-        (out / "evidence").mkdir(exist_ok=True, mode=0o750)
+        # A kill leaves the draft of a file that was being written.
+        for draft in (self._out / "evidence").glob(f".{'[0-9a-f]' * 16}.tmp"):
+            draft.unlink()
         self._quota = Quota(self._out / "evidence", _NAME, self._limit)
         self._encoder = ThreadPoolExecutor(1)
 
@@ -66,11 +68,12 @@ class EvidenceFolder:
             log.error("Cannot make the clip of incident %s: %s", incident, first_line(error))
 
     def _save(self, incident: str, kind: str, content: bytes) -> Path | None:
-        others = evidence_files(self._out, incident)
-        path = others.pop(kind)
+        files = evidence_files(self._out, incident)
+        path, more_telling = files[kind], list(files.values())[: list(files).index(kind)]
         try:
+            path.parent.mkdir(exist_ok=True, mode=0o750)
             # A file must not push out the more telling ones of its own incident.
-            if len(content) + sum(it.stat().st_size for it in others.values() if it.exists()) > self._limit:
+            if len(content) + sum(other.stat().st_size for other in more_telling if other.exists()) > self._limit:
                 log.warning("evidence_megabytes is too small to keep %s", path.name)
                 return None
             with self._quota.room_for(path, len(content)):

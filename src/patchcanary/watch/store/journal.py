@@ -1,132 +1,303 @@
-"""One run's record: each event goes to the log and the store, and waits in an outbox until every sink has it."""
+"""One run's record: each event goes to the log and the database, and stays in an outbox until every sink has it."""
 
 import json
 import logging
-import uuid
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+import queue
+import shutil
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent import futures
+from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
-from patchcanary.monitor.dismissals import Look
+from patchcanary.core.errors import PatchcanaryError, first_line
+from patchcanary.monitor.dismissals import Dismissal, Look
 from patchcanary.monitor.events import Event
 from patchcanary.watch.store.database import StoreError
 from patchcanary.watch.store.incidents import IncidentStore
-from patchcanary.watch.store.log import append_line
+from patchcanary.watch.store.log import LOG_NAME, append_line
+from patchcanary.watch.store.reserve import Entry, Reserve
 
-_NO_RUN = ""
-"""Owns outbox rows until a run with their sink starts."""
+_RETRY_SECONDS, _LOCK_PATIENCE_SECONDS = 0.25, 0.1
+_GRACE_SECONDS = 3.0
+"""A write that fails or hangs for less than this is no problem yet, since a dismissal locks the database too."""
+_STOP_PATIENCE_SECONDS = 10.0
+_FULL_BELOW_BYTES = 64 * 1024
+
+Send = Callable[[Event], None]
 
 log = logging.getLogger(__name__)
 
 
 class Journal:
-    """Records for one run of `watch`, whose `sinks` are named. Several runs may share a store.
+    """Writes on a thread of its own, so that no call waits for the disk. One run at a time may use a `folder`.
 
-    Each holds a lock on a file of its own, which the system frees however the process ends. That is how a later run
-    tells a killed one from one that is still going.
+    What the log or the database does not take is passed on to the sinks all the same. It is kept in the reserve, and
+    written as soon as that is possible, by this run or the next.
     """
 
-    def __init__(self, store: IncidentStore, sinks: Sequence[str]) -> None:
-        self._store, self._database, self._sinks = store, store.database, sinks
-        self._run = uuid.uuid4().hex
-        self._unstored: list[tuple[Event, Look | None]] = []
-        self._lock = FileLock(self._lock_path(self._run), thread_local=False)
+    def __init__(self, folder: Path) -> None:
+        self.notes: dict[str, Any] = {}
+        """Small JSON values that later runs get back. Any thread may set or remove a key."""
+        self.dismissals: dict[str, list[Dismissal]] = {}
+        """Those in force, by camera. The dictionary is replaced when they change."""
+        self._folder, self._reserve = folder, Reserve(folder)
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(FileLock(folder / "watch.lock", timeout=0, thread_local=False))
+            except Timeout:
+                raise PatchcanaryError(f"another `watch` is using {folder}: give this one its own --out") from None
+            self._store = stack.enter_context(closing(IncidentStore(folder, patience=_LOCK_PATIENCE_SECONDS)))
+            self._entries = {entry.event["id"]: entry for entry in self._reserve.read()}
+            self._stack = stack.pop_all()
+        self._database = self._store.database
+        self._sinks: Mapping[str, Send] = {}
+        self._tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._keep_writing, daemon=True)
+        self._own: set[str] = set()
+        """The ids of this run's events that came before it could read what earlier runs left."""
+        self._fresh: list[Event] = []
+        self._looks: dict[str, Look] = {}
+        self._dismissed: set[str] = set()
+        self._stored_state: tuple[dict[str, Any], list[str] | None] = {}, None
+        self._log_position: int | None = None
+        self._is_recovered = self._is_closing = self._is_reserved = False
+        self._failure, self._told, self._saved_at = "", "", time.monotonic()
 
-    def recover(self) -> list[Event]:
-        """Begin the run, and take over from dead ones. Returns the recorded events that end their open incidents."""
-        with self._database.transaction():
-            # Within the transaction, so that no other run finds the file before it is locked.
-            self._lock.acquire()
-            statement = "SELECT run FROM incidents WHERE ended IS NULL UNION SELECT run FROM outbox"
-            runs = {row["run"] for row in self._database.execute(f"{statement} UNION SELECT id FROM runs")}
-            runs |= {path.stem for path in self._lock_path(self._run).parent.glob("*.lock")}
-            dead = [run for run in runs if run and self._is_dead(run)]
-            # A sink that heard of a start hears of the end, even if this run does not have that sink.
-            sinks = {row["sink"] for row in self._database.execute("SELECT * FROM runs") if row["id"] in dead}
-            endings = [it for run in (None, *dead) for it in self._end_incidents_of(run, sinks.union(self._sinks))]
-            for run in (*dead, _NO_RUN):
-                self._database.execute("DELETE FROM runs WHERE id = ?", run)
-                for sink in self._sinks:
-                    self._database.execute("UPDATE outbox SET run = ? WHERE run = ? AND sink = ?", self._run, run, sink)
-            for sink in self._sinks:
-                self._database.execute("INSERT INTO runs VALUES (?, ?)", self._run, sink)
-        return endings
+    @property
+    def problem(self) -> str | None:
+        """Why events cannot be written now."""
+        is_late = time.monotonic() - self._saved_at > _GRACE_SECONDS
+        return (self._failure or "the disk does not answer") if is_late else None
 
-    def undelivered(self, sink: str) -> list[Event]:
-        """The events that this run owes to a sink, oldest first."""
-        statement = "SELECT event FROM outbox WHERE run = ? AND sink = ? ORDER BY number"
-        return [Event.from_dict(json.loads(row["event"])) for row in self._database.execute(statement, self._run, sink)]
+    def start(self, sinks: Mapping[str, Send], on_event: Send, on_recovered: Callable[[], None]) -> None:
+        """Give each sink what earlier runs owe it, end the incidents that they left open, and go on to new events.
 
-    def record(self, event: Event, look: Look | None = None) -> None:
-        """Write an event down. A full disk is logged and raises nothing, so that the sinks still get the event."""
-        position = self._append(event)
-        self._unstored.append((event, look))
-        with _logging_failure("Cannot store an event"):
-            with self._database.transaction():
-                for waiting, its_look in self._unstored:
-                    self._store_event(waiting, self._run, self._sinks)
-                    if its_look:
-                        self._store.keep_look(waiting.details["incident"], its_look)
-                if position:
-                    self._store.note_log_position(position)
-            self._unstored.clear()
+        `on_event` gets only new events. `on_recovered` is called once the earlier `notes` are in. None may block.
+        """
+        self._sinks, self._on_event, self._on_recovered = sinks, on_event, on_recovered
+        self._save()
+        self._thread.start()
+
+    def record(self, event: Event, look: Look | None = None, save_evidence: Callable[[], None] | None = None) -> None:
+        """Write an event down, after its evidence, and then pass it on."""
+        if save_evidence:
+            self._tasks.put(save_evidence)
+        self._tasks.put(partial(self._add, event, frozenset(self._sinks), look))
+
+    def note_progress(self, incident: str, details: dict[str, Any]) -> None:
+        """Keep the keys of an open incident's `incident_ended` as they would be now, in case of a kill."""
+        key = f"progress {incident}"
+        # At most one write for each second of an incident.
+        if int(details["seconds"]) != int(self.notes.get(key, {}).get("seconds", -1)):
+            self.notes[key] = details
 
     def mark_delivered(self, sink: str, event: Event) -> None:
-        """The sink is done with this event, and so with all before it."""
-        statement = """DELETE FROM outbox WHERE run = ? AND sink = ?
-            AND number <= (SELECT number FROM outbox WHERE sink = ? AND id = ?)"""
-        with _logging_failure("Cannot note a delivery"):
-            self._database.execute(statement, self._run, sink, sink, event.id)
+        """The sink is done with this event."""
+        self._tasks.put(partial(self._note_delivery, sink, event.id))
+
+    def flush(self) -> None:
+        """Wait, but not for long, until all that was recorded has been passed on."""
+        done: futures.Future[None] = futures.Future()
+        self._tasks.put(self._save)
+        self._tasks.put(partial(done.set_result, None))
+        futures.wait([done], _STOP_PATIENCE_SECONDS)
 
     def close(self) -> None:
-        """End the run. What is left in the outbox goes to the next run that has the same kind of sink."""
-        with _logging_failure("Cannot note the end of the run"):
-            self._database.execute("DELETE FROM runs WHERE id = ?", self._run)
-        self._lock.release()
-        self._lock_path(self._run).unlink(missing_ok=True)
+        """End the run, and say what becomes of the events that are not written or not delivered."""
+        if self._thread.is_alive():
+            self._tasks.put(partial(setattr, self, "_is_closing", True))
+            self._thread.join(_STOP_PATIENCE_SECONDS)
+            if self._thread.is_alive():
+                log.error("The disk of %s does not answer, so the latest events may be lost", self._folder)
+                return
+            self._report_leftovers()
+            self._set_journal_mode("DELETE")
+        self._stack.close()
 
-    def _end_incidents_of(self, run: str | None, sinks: Collection[str]) -> Iterator[Event]:
-        statement = "SELECT started FROM incidents WHERE ended IS NULL AND run IS ? ORDER BY number"
-        for row in self._database.execute(statement, run):
-            started = Event.from_dict(json.loads(row["started"]))
-            details = {key: value for key, value in started.details.items() if key != "evidence"}
-            ending = Event("incident_ended", started.camera, details | {"reason": "interrupted"})
-            self._store_event(ending, _NO_RUN, sinks)
-            if position := self._append(ending):
-                self._store.note_log_position(position)
-            yield ending
+    def _keep_writing(self) -> None:
+        while not self._is_closing:
+            with suppress(queue.Empty):
+                task = self._tasks.get(timeout=_RETRY_SECONDS)
+                for each in [task, *(self._tasks.get() for _ in range(self._tasks.qsize()))]:
+                    self._attempt(each)
+            self._attempt(self._save)
 
-    def _store_event(self, event: Event, run: str, sinks: Collection[str]) -> None:
-        self._store.add(event.to_dict(), run)
-        for sink in sinks:
-            statement = "INSERT OR REPLACE INTO outbox (run, sink, id, event) VALUES (?, ?, ?, ?)"
-            self._database.execute(statement, run, sink, event.id, event.line())
-
-    def _append(self, event: Event) -> int | None:
+    def _attempt(self, step: Callable[[], object]) -> None:
         try:
-            return append_line(self._store.folder, event.line())
-        except OSError as error:
-            log.error("Cannot write the event log: %s", error.strerror)
-            return None
+            step()
+        except Exception as error:
+            log.error("Cannot record an event: %s", first_line(error))
 
-    def _is_dead(self, run: str) -> bool:
-        try:
-            with FileLock(self._lock_path(run), timeout=0):
-                pass
-        except Timeout:
-            return False
-        self._lock_path(run).unlink(missing_ok=True)
-        return True
+    def _add(self, event: Event, sinks: frozenset[str], look: Look | None = None) -> None:
+        self._entries[event.id] = Entry.model_construct(event=json.loads(event.line()), owed=sinks)
+        self._fresh.append(event)
+        if not self._is_recovered:
+            self._own.add(event.id)
+        if look:
+            self._looks[event.id] = look
+        if event.name == "incident_ended":
+            self.notes.pop(f"progress {event.details['incident']}", None)
 
-    def _lock_path(self, run: str) -> Path:
-        return self._store.folder / ".runs" / f"{run}.lock"
+    def _note_delivery(self, sink: str, event: str) -> None:
+        entry = self._entries[event]
+        entry.owed, entry.delivered, entry.is_stored = entry.owed - {sink}, entry.delivered | {sink}, False
 
+    def _save(self) -> None:
+        """Try each write once. No failure keeps the others from being tried, or the events from the sinks."""
+        failures = []
+        for step in (self._require_space, self._recover, self._write_log, self._write_database, self._read_dismissals):
+            try:
+                step()
+            except Exception as error:
+                failures.append(first_line(error))
+        self._is_reserved = self._reserve.write(self._unsaved())
+        fresh, self._fresh = self._fresh, []
+        for event in fresh:
+            self._on_event(event)
+            self._pass_on(event)
+        self._entries = {
+            key: entry
+            for key, entry in self._entries.items()
+            if entry.owed or not (entry.is_logged and entry.is_stored)
+        }
+        self._note_failure(failures[0] if failures else "")
 
-@contextmanager
-def _logging_failure(what: str) -> Iterator[None]:
-    try:
-        yield
-    except StoreError as error:
-        log.error("%s: %s", what, error)
+    def _unsaved(self) -> list[Entry]:
+        return [entry for entry in self._entries.values() if not (entry.is_logged and entry.is_stored)]
+
+    def _pass_on(self, event: Event) -> None:
+        for sink in self._entries[event.id].owed.intersection(self._sinks):
+            self._sinks[sink](event)
+
+    def _note_failure(self, failure: str) -> None:
+        self._failure = failure
+        if not failure:
+            self._saved_at = time.monotonic()
+        if failure != self._told and (self.problem or not failure):
+            self._told = failure
+            log.warning(
+                *("Cannot store events (%s); trying again", failure) if failure else ["Events are stored again"]
+            )
+
+    def _require_space(self) -> None:
+        disk = shutil.disk_usage(self._folder)
+        if disk.free < _FULL_BELOW_BYTES < disk.total:
+            raise StoreError(f"the disk of {self._folder} is full")
+
+    def _recover(self) -> None:
+        """Take over from the last run. This needs only to read, so it works on a full disk."""
+        if self._is_recovered:
+            return
+        with suppress(StoreError):
+            self._store.catch_up()
+        last_sinks = frozenset(row["sink"] for row in self._database.execute("SELECT sink FROM runs"))
+        notes, entries = self._database.notes(), self._read_outbox()
+        started = [incident.started for incident in self._store.unended()]
+        ended = {row["id"] for row in self._database.execute("SELECT id FROM incidents WHERE ended IS NOT NULL")}
+        for event in self._store.events_only_in_the_log():
+            entry = self._entries.get(event["id"]) or Entry(event=event, owed=last_sinks)
+            entry.is_logged, entries[event["id"]] = True, entry
+        self._entries = entries | self._entries
+        self._stored_state, self._is_recovered = (notes, None), True
+        self.notes.update(notes | self.notes)
+        earlier = [entry.event for key, entry in self._entries.items() if key not in self._own]
+        for event in earlier:
+            self._pass_on(Event.from_dict(event))
+        started += [event for event in earlier if event["event"] == "incident_started"]
+        ended |= {
+            entry.event["incident"] for entry in self._entries.values() if entry.event["event"] == "incident_ended"
+        }
+        for incident, event in {event["incident"]: event for event in started if event["id"] not in self._own}.items():
+            if incident not in ended:
+                # A sink that heard of the start hears of the end, even if this run does not have that sink.
+                self._add(self._interruption(Event.from_dict(event)), last_sinks.union(self._sinks))
+        self._on_recovered()
+        # With a write-ahead log, a program that reads the database holds up no write. Such a log needs room.
+        self._require_space()
+        self._set_journal_mode("WAL")
+
+    def _read_outbox(self) -> dict[str, Entry]:
+        entries: dict[str, Entry] = {}
+        rows = self._database.execute("SELECT number, sink, event FROM outbox ORDER BY number")
+        for row, event in self._store.events_in("outbox", rows):
+            entry = entries.setdefault(event["id"], Entry(event=event, is_logged=True, is_stored=True))
+            entry.owed |= {row["sink"]}
+        return entries
+
+    def _interruption(self, started: Event) -> Event:
+        details = {key: value for key, value in started.details.items() if key not in ("evidence", "frame_size")}
+        progress = self.notes.get(f"progress {details['incident']}", {})
+        return Event("incident_ended", started.camera, details | progress | {"reason": "interrupted"})
+
+    def _write_log(self) -> None:
+        for entry in self._entries.values():
+            if not entry.is_logged:
+                try:
+                    self._log_position = append_line(self._folder, json.dumps(entry.event))
+                except OSError as error:
+                    raise StoreError(f"cannot write {self._folder / LOG_NAME}: {error.strerror}") from error
+                # It is stored again with the new position, or a later start would take it for one that is still owed.
+                entry.is_logged, entry.is_stored = True, False
+
+    def _write_database(self) -> None:
+        if not self._is_recovered:
+            return
+        self._database.require_file()
+        entries = [entry for entry in self._entries.values() if not entry.is_stored]
+        notes, sinks = dict(self.notes), [] if self._is_closing else list(self._sinks)
+        if not entries and (notes, sinks) == self._stored_state:
+            return
+        with self._database.transaction():
+            for entry in entries:
+                self._store_entry(entry)
+            if self._log_position is not None:
+                self._store.note_log_position(self._log_position)
+            self._database.change_notes(self._stored_state[0], notes)
+            if sinks != self._stored_state[1]:
+                self._database.execute("DELETE FROM runs")
+                self._database.execute("INSERT INTO runs SELECT '', value FROM json_each(?)", json.dumps(sinks))
+        self._stored_state, self._looks = (notes, sinks), {}
+        for entry in entries:
+            entry.is_stored = True
+
+    def _store_entry(self, entry: Entry) -> None:
+        event = entry.event
+        self._store.add(event)
+        if look := self._looks.get(event["id"]):
+            self._store.keep_look(event["incident"], look)
+        for sink in entry.owed:
+            statement = "INSERT OR IGNORE INTO outbox (run, sink, id, event) VALUES ('', ?, ?, ?)"
+            self._database.execute(statement, sink, event["id"], json.dumps(event))
+        for sink in entry.delivered:
+            self._database.execute("DELETE FROM outbox WHERE sink = ? AND id = ?", sink, event["id"])
+
+    def _read_dismissals(self) -> None:
+        """The page or another process may have changed them."""
+        if (dismissed := self._store.dismissed_ids()) != self._dismissed:
+            cameras = {incident.started["camera"] for incident in self._store.dismissed()}
+            self.dismissals = {camera: self._store.dismissals(camera) for camera in cameras}
+            self._dismissed = dismissed
+
+    def _set_journal_mode(self, mode: str) -> None:
+        """SQLite refuses while another program has the file open, and either mode works."""
+        with suppress(StoreError):
+            self._database.execute(f"PRAGMA journal_mode = {mode}")
+
+    def _report_leftovers(self) -> None:
+        unsaved = self._unsaved()
+        are_kept = self._is_reserved or not unsaved
+        if unsaved:
+            fate = "the next start stores them" if are_kept else "these may be lost:"
+            log.warning("%d events are not stored (%s); %s", len(unsaved), self._failure, fate)
+        for entry in () if are_kept else unsaved:
+            log.warning("%s", json.dumps(entry.event))
+        for sink in self._sinks:
+            if count := sum(sink in entry.owed for entry in self._entries.values()):
+                fate = "the next start sends them" if are_kept else "those that are not stored may never be sent"
+                log.warning("%d events did not reach the %s sink; %s", count, sink, fate)

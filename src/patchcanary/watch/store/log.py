@@ -1,5 +1,6 @@
 """`events.jsonl`: every event as one line, oldest first."""
 
+import errno
 import json
 import logging
 import os
@@ -42,13 +43,31 @@ _MODELS: dict[str, type[BaseModel]] = dict.fromkeys(INCIDENT_EVENTS, _IncidentEv
 _MODELS["alarm_suppressed"] = _SuppressionEvent
 
 
+def checked_event(event: Any) -> dict[str, Any]:
+    """Raises `ValueError` unless it has the keys that the store, the page and the sinks rely on."""
+    model = _MODELS.get(_AnyEvent.model_validate(event).event, _AnyEvent)
+    model.model_validate_json(json.dumps(event, ensure_ascii=False).encode(errors="replace"), strict=True)
+    return dict(event)
+
+
+def parse_event(text: str | bytes) -> dict[str, Any] | None:
+    """The event in a line of the log or a cell of the database, or None if that is damaged."""
+    try:
+        return checked_event(json.loads(text))
+    except ValueError:
+        return None
+
+
 def append_line(folder: Path, line: str) -> int:
-    """Add a line in one write, so that a kill cannot cut it. Returns the log's new size in bytes."""
+    """Add a whole line or raise `OSError`, in one write so that a kill cannot cut it. Returns the log's new size."""
     with (folder / LOG_NAME).open("a+b", buffering=0) as file:
-        file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
-        # A line that a full disk cut is ended first.
-        ending = b"" if file.read(1) in (b"", b"\n") else b"\n"
-        file.write(ending + f"{line}\n".encode())
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(size - 1, 0))
+        # A line that was left cut is ended first.
+        content = (b"" if file.read(1) in (b"", b"\n") else b"\n") + f"{line}\n".encode()
+        if file.write(content) < len(content):
+            file.truncate(size)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return file.tell()
 
 
@@ -64,13 +83,9 @@ def read_events(folder: Path, first_byte: int) -> Iterator[dict[str, Any]]:
     with (folder / LOG_NAME).open("rb") as file:
         file.seek(first_byte)
         for line in filter(bytes.strip, file):
-            try:
-                event = json.loads(line)
-                model = _MODELS.get(_AnyEvent.model_validate(event).event, _AnyEvent)
-                model.model_validate_json(json.dumps(event), strict=True)
-            except ValueError:
-                unreadable += 1
-            else:
+            if event := parse_event(line):
                 yield event
+            else:
+                unreadable += 1
     if unreadable:
         log.warning("Skipped %d lines of %s that are not events in UTF-8 JSON", unreadable, folder / LOG_NAME)
