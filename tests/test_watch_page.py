@@ -3,17 +3,38 @@
 import http.client
 import json
 import os
+import re
 import socket
+import threading
+import uuid
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
+import av
+import numpy as np
 import pytest
+import tiny as drawn
 from playwright.sync_api import expect, sync_playwright
-from servers import PASSWORD, WebServer, free_port, program, wait_for
+from servers import PASSWORD, Certificate, WebServer, free_port, program, wait_for
 from watching import watching
 
 from patchcanary import PatchcanaryError
+from patchcanary.monitor.dismissals import Look
+from patchcanary.monitor.events import Event
+from patchcanary.watch.metrics import Metrics
+from patchcanary.watch.store.evidence import ClipRecorder, EvidenceFolder
+from patchcanary.watch.store.incidents import IncidentStore
+from patchcanary.watch.web.page import page_app
+from patchcanary.watch.web.server import Server
 
 ODD_NAME = "<img src=x onerror=alert(1)> Entrée & bay"
+CAMERAS = ("lobby", "yard", "loading bay", "car park north", "till 1", "till 2", "stockroom", ODD_NAME)
+TOKEN = "a-token-for-these-tests"
+PHONE, DESKTOP = {"width": 360, "height": 740}, {"width": 1200, "height": 800}
+MONDAY = datetime(2026, 3, 2, tzinfo=UTC)
 
 
 def ask(port, path, method="GET", host="127.0.0.1", body=None, **headers):
@@ -26,23 +47,129 @@ def ask(port, path, method="GET", host="127.0.0.1", body=None, **headers):
 
 
 def screenshot(page, name):
+    """Also checks that nothing sticks out at the side."""
+    width = page.viewport_size["width"]
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
     if folder := os.environ.get("PATCHCANARY_SCREENSHOTS"):
-        page.screenshot(path=Path(folder, f"{name}.png"), full_page=True)
+        page.screenshot(path=Path(folder, f"{name}-{width}.png"), animations="disabled")
+
+
+def centre(locator):
+    box = locator.bounding_box()
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+
+def refresh(page):
+    """Update the page now, as its script does every two seconds."""
+    page.evaluate("refresh()")
+
+
+class Site:
+    """The page over a store of made-up incidents, with no detector."""
+
+    def __init__(self, folder, keep):
+        self.store, self.evidence = keep(IncidentStore(folder)), keep(EvidenceFolder(folder, 100))
+        self.cameras = [self._camera(name, drawn.photo(seed)[0]) for seed, name in enumerate(CAMERAS)]
+        self.port = free_port()
+        self.address = f"http://127.0.0.1:{self.port}/"
+        self.start()
+
+    def start(self, token=TOKEN):
+        metrics, clips = Metrics(self.cameras, []), self.evidence.unfinished_clips
+        app = page_app(self.cameras, self.store, metrics, token, open_metrics=False, unfinished=clips)
+        self._server = Server(app, "127.0.0.1", self.port, "web")
+
+    def close(self):
+        self._server.close()
+
+    def add(self, camera="lobby", reason="quiet", time=MONDAY, scene=0, has_files=True):
+        """The id of a new incident, which is open if it has no `reason`."""
+        incident, (pixels, box) = uuid.uuid4().hex[:12], drawn.photo(scene)
+        box = np.array(box, np.float32)
+        details = {"incident": incident, "label": "person", "cause": "patch", "box": box.tolist(), "video_time": None}
+        details |= {"seconds": 4.2, "score": 0.9, "checks": ["canary", "repair"]}
+        if has_files:
+            self.evidence.keep_frames(incident, pixels, pixels)
+        with self.store.database.transaction():
+            self.store.add(Event("incident_started", camera, details, time).to_dict())
+            self.store.keep_look(incident, Look.of(pixels, box))
+            if reason:
+                self.store.add(Event("incident_ended", camera, details | {"reason": reason}, time).to_dict())
+        return incident
+
+    def visit(self, page, path="", address=None):
+        page.goto((address or self.address) + path)
+        page.get_by_label("Token").fill(TOKEN)
+        page.keyboard.press("Enter")
+        expect(page.get_by_role("button", name="Sign out")).to_be_visible()
+        page.wait_for_load_state()
+
+    def cookie(self):
+        return ask(self.port, "/sign-in", "POST", body=f"token={TOKEN}").getheader("Set-Cookie").partition(";")[0]
+
+    @staticmethod
+    def _camera(name, picture):
+        state = {"status": "clean", "problem": None, "is_healthy": True, "rate": 5.0, "latest": True}
+        return SimpleNamespace(name=name, latest_picture=lambda: picture, **state)
+
+
+class TlsProxy:
+    """Serves `port` under /guard/, and tells it nothing of that path or of TLS."""
+
+    def __init__(self, port, certificate):
+        class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                if not self.path.startswith("/guard/"):
+                    self.send_error(404)
+                    return
+                body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                answer = ask(port, self.path.removeprefix("/guard"), self.command, body=body, **self.headers)
+                self.send_response_only(answer.status)
+                for header in answer.getheaders():
+                    self.send_header(*header)
+                with suppress(OSError):
+                    self.end_headers()
+                    self.wfile.write(answer.text.encode("latin-1"))
+
+            def do_POST(self):
+                self.do_GET()
+
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self._server.socket = certificate.server_context().wrap_socket(self._server.socket, server_side=True)
+        self.address = f"https://127.0.0.1:{self._server.server_port}/guard/"
+        threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
+
+    def close(self):
+        self._server.shutdown()
+        self._server.server_close()
 
 
 @pytest.fixture
-def page():
+def site(tmp_path, keep):
+    return keep(Site(tmp_path, keep))
+
+
+@pytest.fixture(scope="module")
+def browser():
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program("chromium"))
         expect.set_options(timeout=30_000)
-        yield browser.new_page(viewport={"width": 1200, "height": 800})
-        browser.close()
+        yield playwright.chromium.launch(executable_path=program("chromium"))
+
+
+@pytest.fixture
+def page(browser):
+    """In a time zone that is 13 hours ahead of UTC in March. The test fails if the page's script or policy does."""
+    page = browser.new_page(viewport=DESKTOP, timezone_id="Pacific/Auckland", locale="en-GB", ignore_https_errors=True)
+    problems = []
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("console", lambda message: "Content Security Policy" in message.text and problems.append(message.text))
+    yield page
+    page.close()
+    assert not problems
 
 
 def test_an_operator_signs_in_sees_the_evidence_and_dismisses_an_incident(tiny, camera, page, tmp_path, keep):
-    port, problems = free_port(), []
-    page.on("pageerror", problems.append)
-    page.on("console", lambda message: "Content Security Policy" in message.text and problems.append(message.text))
+    port = free_port()
     cameras = {"lobby": {"source": camera.source}, ODD_NAME: {"source": f"rtsp://u:{PASSWORD}@127.0.0.1:{free_port()}"}}
     with watching(tiny, tmp_path, cameras=cameras, web_port=port, fps=3) as (_, events):
         token = (tmp_path / "out" / "web-token").read_text().strip()
@@ -61,9 +188,8 @@ def test_an_operator_signs_in_sees_the_evidence_and_dismisses_an_incident(tiny, 
             wait_for(lambda: page.locator(picture).evaluate("it => it.naturalWidth"))  # noqa: B023
         assert token not in page.content() and PASSWORD not in page.content()
         screenshot(page, "overview")
-        page.set_viewport_size({"width": 360, "height": 740})
-        assert page.evaluate("document.documentElement.scrollWidth") <= 360
-        screenshot(page, "overview-phone")
+        page.set_viewport_size(PHONE)
+        screenshot(page, "overview")
 
         # A page on another port of the same host is sent the cookie, but does not know the form's key.
         incident = events.wait("lobby", "incident_started")["incident"]
@@ -76,17 +202,260 @@ def test_an_operator_signs_in_sees_the_evidence_and_dismisses_an_incident(tiny, 
         expect(page.get_by_text("came from another site")).to_be_visible()
 
         page.get_by_text("Cameras and incidents").click()
+        page.locator(".incident").click()
         page.get_by_role("button", name="Dismiss").click()
+        page.get_by_role("button", name="Yes, dismiss").click()
         expect(page.locator(".summary")).to_contain_text("was dismissed as a false alarm")
+        expect(page.get_by_text("Save clip")).to_be_visible()
         page.locator("video").scroll_into_view_if_needed()
         wait_for(lambda: page.locator("video").evaluate("it => it.videoWidth && it.currentTime"))
-        assert page.evaluate("document.documentElement.scrollWidth") <= 360
-        screenshot(page, "incident-phone")
+        screenshot(page, "incident")
         page.get_by_role("button", name="Undo dismissal").click()
         wait_for(lambda: len(events.of("lobby", "incident_started")) == 2)
     expect(page.get_by_text("No answer from patchcanary")).to_be_visible()
-    screenshot(page, "lost-phone")
-    assert not problems
+    expect(page).to_have_title(re.compile("^No answer"))
+    screenshot(page, "lost")
+
+
+@pytest.mark.parametrize("size", [PHONE, DESKTOP], ids=["phone", "desktop"])
+def test_one_day_of_one_camera_is_found_among_300_incidents_and_back_keeps_the_place(site, page, size):
+    page.set_viewport_size(size)
+    still_open = site.add("yard", None, MONDAY - timedelta(days=9))
+    times = [MONDAY + timedelta(hours=hour) for hour in range(300)]
+    incidents = [site.add(CAMERAS[hour % 8], time=time, has_files=hour < 40) for hour, time in enumerate(times)]
+    site.visit(page)
+    assert page.title() == "1 open: yard · patchcanary"
+    assert page.locator(".incident").first.get_attribute("href").endswith(still_open)
+    expect(page.locator(".incident").first).to_be_in_viewport(ratio=1)
+    screenshot(page, "busy")
+
+    def listed():
+        page.wait_for_load_state()
+        return page.locator(".incident").evaluate_all("links => links.map(link => link.href.slice(-12))")
+
+    page.get_by_role("link", name=ODD_NAME, exact=True).click()
+    page.wait_for_url("**/?camera=*")
+    assert listed() == [still_open, *incidents[7::8][::-1][:30]]
+    page.get_by_text("Older").click()
+    page.wait_for_url("**before=*")
+    assert listed() == [still_open, *incidents[7::8][::-1][30:]]
+
+    # The browser's Tuesday is from 11:00 on Monday to 11:00 on Tuesday in UTC.
+    page.get_by_label("Day").fill("2026-03-03")
+    page.get_by_role("button", name="Show").click()
+    page.wait_for_url("**day=*")
+    assert listed() == [still_open, incidents[31], incidents[23], incidents[15]]
+    screenshot(page, "filtered")
+    page.get_by_role("combobox").select_option("")
+    page.get_by_role("button", name="Show").click()
+    page.wait_for_url("**camera=&*")
+    assert listed() == [still_open, *incidents[11:35][::-1]]
+    assert all("Tue" in text for text in page.locator("#incidents time").all_inner_texts())
+
+    last = page.locator(".incident").last
+    last.scroll_into_view_if_needed()
+    place = centre(last)
+    last.click()
+    page.get_by_role("button", name="Dismiss").click()
+    expect(page.get_by_text("Undo dismissal")).to_be_visible()
+    page.go_back()
+    expect(last).to_contain_text("dismissed")
+    wait_for(lambda: centre(last) == place)
+
+
+def test_an_incident_that_slides_under_the_pointer_takes_no_click(site, page):
+    site.add("lobby", None)
+    site.visit(page)
+    pointer = centre(page.locator(".incident"))
+    attacker = site.add("yard", None, scene=1)
+    # The animations stand still, so that the click comes just after the move on a machine of any speed.
+    page.context.new_cdp_session(page).send("Animation.setPlaybackRate", {"playbackRate": 0})
+    refresh(page)
+    assert centre(page.locator(".incident", has_text="yard")) == pointer
+    assert page.evaluate("([x, y]) => document.elementFromPoint(x, y).closest('a')", pointer) is None
+    assert page.get_by_role("button", name="Dismiss").count() == 0
+    assert page.title() == "2 open: yard, lobby · patchcanary"
+    page.evaluate("document.getAnimations().forEach(animation => animation.finish())")
+    page.mouse.click(*pointer)
+    page.wait_for_url(f"**/{attacker}")
+
+
+@pytest.mark.parametrize("size", [PHONE, DESKTOP], ids=["phone", "desktop"])
+def test_dismissing_an_open_incident_asks_first(site, page, size):
+    page.set_viewport_size(size)
+    incident = site.add(reason=None)
+    site.visit(page, f"incidents/{incident}")
+    screenshot(page, "open")
+    dismiss = page.get_by_role("button", name="Dismiss", exact=True)
+    dismiss.dblclick(delay=50)
+    page.keyboard.press("Escape")
+    dismiss.click()
+    expect(page.get_by_role("alertdialog")).to_contain_text("the attacker can then stand there unreported")
+    screenshot(page, "question")
+    page.get_by_role("button", name="Cancel").click()
+    assert not site.store.dismissed_ids()
+    dismiss.click()
+    page.get_by_role("button", name="Yes, dismiss").click()
+    expect(page.get_by_text("Undo dismissal")).to_be_visible()
+    assert site.store.dismissed_ids() == {incident}
+
+
+def test_the_second_half_of_a_double_click_undoes_nothing(site, page):
+    page.set_viewport_size(PHONE)
+    incident = site.add()
+    site.visit(page, f"incidents/{incident}")
+    dismiss, undo = page.get_by_role("button", name="Dismiss"), page.get_by_role("button", name="Undo dismissal")
+    dismiss.hover()
+    box = dismiss.bounding_box()
+    page.context.new_cdp_session(page).send("Animation.setPlaybackRate", {"playbackRate": 0})
+    dismiss.click()
+    expect(undo).to_be_visible()
+    page.wait_for_load_state()
+    undo.evaluate("button => button.scrollIntoView({block: 'center'})")
+    assert undo.bounding_box()["x"] > box["x"] + box["width"]
+    assert page.evaluate("([x, y]) => document.elementFromPoint(x, y).closest('button')", centre(undo)) is None
+    assert site.store.dismissed_ids() == {incident}
+
+
+@pytest.mark.parametrize("size", [PHONE, DESKTOP], ids=["phone", "desktop"])
+def test_dismissals_in_force_are_listed_with_their_picture_and_count(site, page, size):
+    page.set_viewport_size(size)
+    poster, coat, _ = site.add("lobby"), site.add("yard", scene=1, has_files=False), site.add("till 1")
+    for incident in (poster, coat):
+        site.store.dismiss(incident)
+    for _ in range(3):
+        site.store.add(Event("alarm_suppressed", "lobby", {"dismissal": poster}).to_dict())
+    site.visit(page, "dismissals")
+    expect(page.locator(".dismissal")).to_have_count(2)
+    for camera, count, width in (("lobby", 3, drawn.SHAPE[1]), ("yard", 0, 32)):
+        card = page.locator(".dismissal", has_text=camera)
+        expect(card).to_contain_text(f"{count} suppressed")
+        expect(card.locator("img")).to_have_js_property("naturalWidth", width)
+    screenshot(page, "dismissals")
+    card.get_by_role("button", name="Undo dismissal").click()
+    page.wait_for_url(f"**/{coat}*")
+    assert site.store.dismissed_ids() == {poster}
+
+
+@pytest.mark.parametrize("size", [PHONE, DESKTOP], ids=["phone", "desktop"])
+def test_only_an_incident_that_went_quiet_looks_over(site, page, size):
+    page.set_viewport_size(size)
+    for reason in ("quiet", "dismissed", "camera_offline", "source_ended", "watch_stopped", "interrupted"):
+        site.add(reason=reason)
+    site.add(reason="camera_blind")
+    site.visit(page, "?camera=lobby")
+    assert page.locator(".incident .badge").all_inner_texts() == ["unresolved"] * 6 + ["ended"]
+    screenshot(page, "endings")
+    page.get_by_text("may still be hidden, but the camera went blind").click()
+    expect(page.locator(".warning")).to_contain_text("the camera went blind")
+    expect(page.locator(".summary")).to_contain_text("With the suspect area painted over, the detector saw it again")
+    screenshot(page, "unresolved")
+
+
+def test_a_clip_says_that_it_is_being_written_then_updates_and_is_saved_under_its_camera_and_time(site, page):
+    incident, clips = site.add(ODD_NAME, None), ClipRecorder(site.evidence)
+    for second in range(2):
+        clips.add(drawn.photo(second)[0], second)
+    clips.start(incident)
+    site.visit(page, f"incidents/{incident}")
+    expect(page.locator("#clip:has(video)")).to_contain_text("Still being written")
+    assert page.get_by_text("Save clip").count() == 0
+    screenshot(page, "clip-unfinished")
+    for second in range(2, 5):
+        clips.add(drawn.photo(second)[0], second)
+    with page.expect_download() as download:
+        page.get_by_text("Save clip").click()
+    started = f"{MONDAY.astimezone():%Y-%m-%d-%H-%M-%S}"
+    assert re.fullmatch(
+        rf"img-src-x-onerror-alert-1-Entrée-bay-{started}-.*clip\.mp4", download.value.suggested_filename
+    )
+    with av.open(str(download.value.path())) as file:
+        assert len(list(file.decode(video=0))) == 5
+    wait_for(lambda: page.locator("video").evaluate("video => video.duration") >= 4)
+
+
+def test_a_tab_that_comes_back_shows_no_status_until_it_has_a_fresh_one(site, page):
+    site.visit(page)
+    status, held = page.get_by_label("lobby").locator(".badge"), []
+    expect(status).to_be_visible()
+    set_hidden = """hidden => {
+        Object.defineProperty(document, "hidden", {value: hidden, configurable: true});
+        document.dispatchEvent(new Event("visibilitychange"));
+    }"""
+    page.evaluate(set_hidden, True)
+    site.add("yard", None)
+    expect(page).to_have_title("1 open: yard · patchcanary")
+    page.route(site.address, lambda route: held.append(route))
+    site.cameras[0].status = "attacked"
+    page.evaluate(set_hidden, False)
+    assert "clean" not in page.locator("main").inner_text()
+    screenshot(page, "stale")
+    page.unroute(site.address)
+    expect(status).to_be_visible()
+    assert status.inner_text() == "attacked"
+
+
+def test_a_tab_that_outlives_a_restart_shows_the_new_cameras(site, page):
+    site.visit(page)
+    site.cameras.reverse()
+    expect(page.locator(".camera").first).to_have_attribute("aria-label", ODD_NAME)
+
+
+def test_behind_a_tls_proxy_a_link_survives_sign_in_and_the_cookie_stays_in_its_path(site, page, tmp_path, keep):
+    proxy, incident = keep(TlsProxy(site.port, Certificate(tmp_path, "proxy"))), site.add()
+    page.goto(f"{proxy.address}incidents/{incident}/")
+    for token in ("wrong", TOKEN):
+        page.get_by_label("Token").fill(token)
+        with page.expect_navigation():
+            page.keyboard.press("Enter")
+    assert page.url == f"{proxy.address}incidents/{incident}"
+    [cookie] = page.context.cookies()
+    assert (cookie["secure"], cookie["path"]) == (True, "/guard")
+    page.get_by_role("button", name="Sign out").click()
+    expect(page.get_by_label("Token")).to_be_visible()
+    assert (page.url, page.context.cookies()) == (proxy.address, [])
+    assert ask(site.port, "/", Cookie=f"{cookie['name']}={cookie['value']}").status == 401
+
+
+def test_a_session_ends_alone_and_for_good_by_sign_out_age_or_a_new_token(site, tmp_path):
+    def statuses():
+        return [ask(site.port, "/", Cookie=cookie).status for cookie in (aged, signed_out, kept)]
+
+    aged = site.cookie()
+    [aged_file] = (tmp_path / ".sessions").iterdir()
+    signed_out, kept = site.cookie(), site.cookie()
+    assert statuses() == [200, 200, 200]
+    os.utime(aged_file, (0, aged_file.stat().st_mtime - 31 * 24 * 3600))
+    key = re.search(r'name="key" value="(\w+)"', ask(site.port, "/", Cookie=signed_out).text)[1]
+    assert ask(site.port, "/sign-out", "POST", body=f"key={key}", Cookie=kept).status == 403
+    assert ask(site.port, "/sign-out", "POST", body=f"key={key}", Cookie=signed_out).status == 303
+    for token, expected in ((TOKEN, [401, 401, 200]), ("another-token-for-these-tests", [401, 401, 401])):
+        site.close()
+        site.start(token)
+        assert statuses() == expected
+
+
+def test_a_session_that_cannot_be_saved_still_works(site, tmp_path):
+    (tmp_path / ".sessions").touch()
+    assert ask(site.port, "/", Cookie=site.cookie()).status == 200
+
+
+def test_redirects_stay_below_the_root_and_bad_filters_are_explained(site):
+    for destination in ("//example.invalid", "https://example.invalid", "../other", "a/%252e%252e/b", "%5Cother"):
+        answer = ask(site.port, "/sign-in", "POST", body=f"token={TOKEN}&destination={destination}")
+        assert answer.getheader("Location") == "./"
+    for path, location in (("/health/", "../health"), ("/dismissals//?a=b", "../../dismissals?a=b")):
+        assert ask(site.port, path).getheader("Location") == location
+    incident, cookie = site.add(), site.cookie()
+    for path, destination in (("/?camera=a%20b", "?camera=a%20b"), ("/dismissals", "dismissals")):
+        assert f'name="destination" value="{destination}"' in ask(site.port, path).text
+    assert f'value="incidents/{incident}"' in ask(site.port, f"/incidents/{incident}/undo", "POST").text
+    for name, value in (("day", "Tuesday"), ("day", "9999-12-31"), ("since", "2026-03-02T00:00"), ("before", "x")):
+        answer = ask(site.port, f"/?{name}={value}", Cookie=cookie)
+        assert (answer.status, f"wrong &#39;{name}&#39;" in answer.text) == (400, True)
+    day = MONDAY.astimezone().date()
+    for asked, is_listed in ((day, True), (day - timedelta(days=1), False), (day + timedelta(days=1), False)):
+        assert (incident in ask(site.port, f"/?day={asked}", Cookie=cookie).text) == is_listed
 
 
 def test_nothing_is_served_or_done_without_the_token(tiny, camera, tmp_path, caplog):
@@ -95,7 +464,8 @@ def test_nothing_is_served_or_done_without_the_token(tiny, camera, tmp_path, cap
     with caplog.at_level("DEBUG"), watching(tiny, tmp_path, **settings) as (_, events):
         token, incident = token_file.read_text().strip(), events.wait("lobby", "incident_started")["incident"]
         bearer, dismiss = {"Authorization": f"Bearer {token}"}, f"/incidents/{incident}/dismiss"
-        for path in ("/", "/cameras/0.jpg", f"/incidents/{incident}", f"/evidence/{incident}/raw", "/metrics"):
+        pictures = "/cameras/0.jpg", f"/evidence/{incident}/raw", f"/evidence/{incident}/thumbnail"
+        for path in ("/", "/dismissals", f"/incidents/{incident}", "/metrics", *pictures):
             for headers in ({}, {"Authorization": "Bearer é"}, {"Authorization": "Bearer "}):
                 refusal = ask(port, f"{path}?token={token}", **headers)
                 assert (refusal.status, "lobby" in refusal.text) == (401, False)
@@ -108,7 +478,7 @@ def test_nothing_is_served_or_done_without_the_token(tiny, camera, tmp_path, cap
 
         signed_in = ask(port, "/sign-in", "POST", body=f"token={token}")
         cookie = signed_in.getheader("Set-Cookie")
-        assert ("httponly" in cookie, "samesite=lax" in cookie, token in cookie) == (True, True, False)
+        assert ("HttpOnly" in cookie, "SameSite=lax" in cookie, token in cookie) == (True, True, False)
         assert "frame-ancestors 'none'" in signed_in.getheader("Content-Security-Policy")
         assert ask(port, dismiss, "POST").status == 401
         assert ask(port, dismiss, "POST", Cookie=cookie.partition(";")[0]).status == 403

@@ -141,7 +141,8 @@ class Outputs:
             app = monitoring_app(self._metrics)
             stack.enter_context(closing(Server(app, config.metrics_host, config.metrics_port, "metrics")))
         if config.web_port:
-            app = page_app(self._cameras, self._store, self._metrics, load_token(config.out), open_metrics=is_one_port)
+            token, clips = load_token(config.out), self._evidence.unfinished_clips
+            app = page_app(self._cameras, self._store, self._metrics, token, open_metrics=is_one_port, unfinished=clips)
             server = stack.enter_context(closing(Server(app, config.web_host, config.web_port, "web")))
             log.info("The page is at %s and its token is in %s", server.address, config.out / TOKEN_NAME)
 

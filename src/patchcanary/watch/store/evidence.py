@@ -43,6 +43,8 @@ class EvidenceFolder:
         (out / "evidence").mkdir(exist_ok=True, mode=0o750)
         self._quota = Quota(self._out / "evidence", _NAME, self._limit)
         self._encoder = ThreadPoolExecutor(1)
+        self.unfinished_clips: set[str] = set()
+        """The incidents whose clip still waits for frames, or for the encoder."""
 
     def keep_frames(self, incident: str, annotated: Pixels, raw: Pixels) -> str | None:
         """Save two (H, W, 3) RGB pictures. Returns the annotated one's path, or None if it was not saved."""
@@ -51,9 +53,12 @@ class EvidenceFolder:
             self._save(incident, "raw", encode_jpeg(raw))
         return str(path) if path else None
 
-    def keep_clip(self, incident: str, frames: Sequence[TimedJpeg]) -> None:
+    def keep_clip(self, incident: str, frames: Sequence[TimedJpeg], *, is_whole: bool = True) -> None:
         """Encode these frames on a thread, in place of any earlier clip of the incident."""
+        self.unfinished_clips.add(incident)
         self._encoder.submit(self._save_clip, incident, tuple(frames))
+        if is_whole:
+            self._encoder.submit(self.unfinished_clips.discard, incident)
 
     def close(self) -> None:
         """Finish the clips."""
@@ -111,7 +116,7 @@ class ClipRecorder:
 
     def start(self, incident: str) -> None:
         """Save what led up to an incident at once, so that a kill leaves a clip, and add what follows later."""
-        self._folder.keep_clip(incident, self._recent)
+        self._folder.keep_clip(incident, self._recent, is_whole=False)
         self._open.append(_OpenClip(incident, list(self._recent), self._recent[-1][1] + SECONDS_AFTER))
 
     def finish(self) -> None:

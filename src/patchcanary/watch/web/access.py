@@ -7,18 +7,18 @@ from urllib.parse import parse_qsl
 
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
-from starlette.middleware import Middleware
-from starlette.middleware.sessions import SessionMiddleware
 from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import read_text, write_atomically
+from patchcanary.watch.web.sessions import SESSION_SECONDS, Sessions
 
 TOKEN_NAME = "web-token"
 
 _SHORTEST_TOKEN, _LONGEST_FORM_BYTES = 16, 4096
-_SESSION_SECONDS = 30 * 24 * 3600
+_SESSIONS_NAME, _COOKIE_PREFIX = ".sessions", "patchcanary-"
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'",
     "Cross-Origin-Resource-Policy": "same-origin",
@@ -39,25 +39,23 @@ def load_token(folder: Path) -> str:
 
 
 class Access:
-    """A program sends the token as a bearer token. A browser sends it once, and gets a signed session cookie.
+    """A program sends the token as a bearer token. A browser sends it once, and gets a session's secret in a cookie.
 
-    The session holds a random key that every form must repeat. Another site can make a browser send the cookie, and
+    Every form must repeat a key that is made from that secret. Another site can make a browser send the cookie, and
     so can another port of this host, but neither can read the key.
     """
 
-    def __init__(self, token: str) -> None:
-        self._token = token
-
-    def middleware(self) -> list[Middleware]:
-        """What an application needs for the other methods to work."""
-        # Cookies are shared between ports, so two runs on one host each need their own name.
-        name = f"patchcanary-{hashlib.sha256(f'cookie {self._token}'.encode()).hexdigest()[:6]}"
-        sessions = Middleware(SessionMiddleware, secret_key=self._token, session_cookie=name, max_age=_SESSION_SECONDS)
-        return [Middleware(_ProtectiveHeaders), sessions]
+    def __init__(self, token: str, folder: Path) -> None:
+        self._token, self._sessions = token, Sessions(folder / _SESSIONS_NAME, token)
 
     def is_allowed(self, request: Request) -> bool:
         """Whether the request has the token, or a session that was opened with it."""
-        return self._has_bearer_token(request) or "key" in request.session
+        return self._has_bearer_token(request) or bool(self._session_cookies(request))
+
+    def form_key(self, request: Request) -> str:
+        """What the forms of this browser must repeat. It is empty without a session."""
+        secret = next(iter(self._session_cookies(request).values()), "")
+        return secret and hashlib.sha256(f"form {secret}".encode()).hexdigest()
 
     def require(self, request: Request) -> None:
         """Raise 401 unless the request is allowed."""
@@ -67,15 +65,27 @@ class Access:
     async def require_for_action(self, request: Request) -> None:
         """Raise unless the request is allowed and comes from one of our own forms, or from a program."""
         self.require(request)
-        form = await _read_form(request)
-        if not self._has_bearer_token(request) and not _same(form.get("key", ""), request.session["key"]):
+        form = await read_form(request)
+        if not self._has_bearer_token(request) and not _same(form.get("key", ""), self.form_key(request)):
             raise HTTPException(403, "This form is out of date, or came from another site. Go back and reload.")
 
-    async def sign_in(self, request: Request) -> bool:
-        """Open a session if the request's form holds the token."""
-        if is_right := _same((await _read_form(request)).get("token", "").strip(), self._token):
-            request.session["key"] = secrets.token_urlsafe(16)
+    def sign_in(self, request: Request, token: str, response: Response) -> bool:
+        """If `token` is right, open a session and put its cookie in `response`."""
+        if is_right := _same(token.strip(), self._token):
+            # Cookies are shared between ports, so two runs on one host must not use the same name.
+            name = f"{_COOKIE_PREFIX}{secrets.token_hex(4)}"
+            _set_cookie(request, response, name, self._sessions.open(), SESSION_SECONDS)
         return is_right
+
+    def sign_out(self, request: Request, response: Response) -> None:
+        """End the request's sessions, and let `response` remove their cookies."""
+        for name, secret in self._session_cookies(request).items():
+            self._sessions.close(secret)
+            _set_cookie(request, response, name, "", 0)
+
+    def _session_cookies(self, request: Request) -> dict[str, str]:
+        ours = ((name, secret) for name, secret in request.cookies.items() if name.startswith(_COOKIE_PREFIX))
+        return {name: secret for name, secret in ours if self._sessions.is_open(secret)}
 
     def _has_bearer_token(self, request: Request) -> bool:
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
@@ -86,7 +96,15 @@ def _same(given: str, secret: str) -> bool:
     return secrets.compare_digest(given.encode(), secret.encode())
 
 
-async def _read_form(request: Request) -> dict[str, str]:
+def _set_cookie(request: Request, response: Response, name: str, value: str, seconds: int) -> None:
+    # The browser's `Origin` shows TLS even if the proxy does not. A false claim only makes the cookie stricter.
+    is_tls = any(request.headers.get(header, "").startswith("https") for header in ("Origin", "X-Forwarded-Proto"))
+    # With no path, a browser takes the folder of the form's address, which is whatever path a proxy serves us under.
+    response.set_cookie(name, value, seconds, path=None, secure=is_tls, httponly=True)
+
+
+async def read_form(request: Request) -> dict[str, str]:
+    """The fields of a short form. Raises if the browser says that another site sent it."""
     if request.headers.get("Sec-Fetch-Site", "same-origin") not in ("same-origin", "none"):
         raise HTTPException(403, "This form came from another site.")
     body = b""
@@ -96,7 +114,7 @@ async def _read_form(request: Request) -> dict[str, str]:
     return dict(parse_qsl(body.decode(errors="replace")))
 
 
-class _ProtectiveHeaders:
+class ProtectiveHeaders:
     """Keeps other sites from framing or embedding any answer, and caches from keeping one."""
 
     def __init__(self, app: ASGIApp) -> None:

@@ -12,7 +12,7 @@ _LONGEST_STOP_SECONDS = 2
 
 def require_web_libraries() -> None:
     """Raise, with the name of the extra, unless all that serving needs is installed."""
-    for module in ("starlette", "uvicorn", "itsdangerous", "jinja2", "prometheus_client"):
+    for module in ("starlette", "uvicorn", "jinja2", "prometheus_client"):
         import_extra(module, "watch")
 
 
