@@ -70,13 +70,13 @@ class Site:
     def __init__(self, folder, keep):
         self.store, self.evidence = keep(IncidentStore(folder)), keep(EvidenceFolder(folder, 100))
         self.cameras = [self._camera(name, drawn.photo(seed)[0]) for seed, name in enumerate(CAMERAS)]
-        self.port = free_port()
+        self.metrics, self.port = Metrics(self.cameras, []), free_port()
         self.address = f"http://127.0.0.1:{self.port}/"
         self.start()
 
     def start(self, token=TOKEN):
-        metrics, clips = Metrics(self.cameras, []), self.evidence.unfinished_clips
-        app = page_app(self.cameras, self.store, metrics, token, open_metrics=False, unfinished=clips)
+        clips = self.evidence.unfinished_clips
+        app = page_app(self.cameras, self.store, self.metrics, token, open_metrics=False, unfinished=clips)
         self._server = Server(app, "127.0.0.1", self.port, "web")
 
     def close(self):
@@ -90,11 +90,10 @@ class Site:
         details |= {"seconds": 4.2, "score": 0.9, "checks": ["canary", "repair"]}
         if has_files:
             self.evidence.keep_frames(incident, pixels, pixels)
-        with self.store.database.transaction():
-            self.store.add(Event("incident_started", camera, details, time).to_dict())
-            self.store.keep_look(incident, Look.of(pixels, box))
-            if reason:
-                self.store.add(Event("incident_ended", camera, details | {"reason": reason}, time).to_dict())
+        self.store.add(Event("incident_started", camera, details, time).to_dict())
+        self.store.keep_look(incident, Look.of(pixels, box))
+        if reason:
+            self.store.add(Event("incident_ended", camera, details | {"reason": reason}, time).to_dict())
         return incident
 
     def visit(self, page, path="", address=None):
@@ -222,7 +221,8 @@ def test_one_day_of_one_camera_is_found_among_300_incidents_and_back_keeps_the_p
     page.set_viewport_size(size)
     still_open = site.add("yard", None, MONDAY - timedelta(days=9))
     times = [MONDAY + timedelta(hours=hour) for hour in range(300)]
-    incidents = [site.add(CAMERAS[hour % 8], time=time, has_files=hour < 40) for hour, time in enumerate(times)]
+    with site.store.database.transaction():
+        incidents = [site.add(CAMERAS[hour % 8], time=time, has_files=hour == 31) for hour, time in enumerate(times)]
     site.visit(page)
     assert page.title() == "1 open: yard · patchcanary"
     assert page.locator(".incident").first.get_attribute("href").endswith(still_open)
@@ -308,9 +308,8 @@ def test_the_second_half_of_a_double_click_undoes_nothing(site, page):
     dismiss.hover()
     box = dismiss.bounding_box()
     page.context.new_cdp_session(page).send("Animation.setPlaybackRate", {"playbackRate": 0})
-    dismiss.click()
+    dismiss.dblclick()
     expect(undo).to_be_visible()
-    page.wait_for_load_state()
     undo.evaluate("button => button.scrollIntoView({block: 'center'})")
     assert undo.bounding_box()["x"] > box["x"] + box["width"]
     assert page.evaluate("([x, y]) => document.elementFromPoint(x, y).closest('button')", centre(undo)) is None
@@ -337,6 +336,26 @@ def test_dismissals_in_force_are_listed_with_their_picture_and_count(site, page,
     assert site.store.dismissed_ids() == {poster}
 
 
+def test_undo_names_each_dismissal_that_it_lifted(site, page, monkeypatch):
+    first, second, elsewhere = site.add(), site.add(), site.add("yard")
+    for incident in (first, second, elsewhere):
+        site.store.dismiss(incident)
+    # Which dismissals cover the same thing is for the store to decide. Here it is these two.
+    undo = site.store.undo_dismissal
+    monkeypatch.setattr(site.store, "undo_dismissal", lambda incident: undo(second) and undo(incident))
+    site.visit(page, f"incidents/{first}")
+    page.get_by_role("button", name="Undo dismissal").dblclick()
+    expected = f"The dismissal was undone. So was {second}, which covered the same thing."
+    expect(page.locator(".summary").get_by_role("status")).to_have_text(expected)
+
+
+def test_the_page_says_when_incidents_cannot_be_stored(site, monkeypatch):
+    cookie = site.cookie()
+    assert "may be missing" not in ask(site.port, "/", Cookie=cookie).text
+    monkeypatch.setattr(site.metrics, "health", lambda: {"healthy": False, "storage": "the disk is full"})
+    assert "New incidents may be missing here: the disk is full" in ask(site.port, "/", Cookie=cookie).text
+
+
 @pytest.mark.parametrize("size", [PHONE, DESKTOP], ids=["phone", "desktop"])
 def test_only_an_incident_that_went_quiet_looks_over(site, page, size):
     page.set_viewport_size(size)
@@ -348,7 +367,9 @@ def test_only_an_incident_that_went_quiet_looks_over(site, page, size):
     screenshot(page, "endings")
     page.get_by_text("may still be hidden, but the camera went blind").click()
     expect(page.locator(".warning")).to_contain_text("the camera went blind")
-    expect(page.locator(".summary")).to_contain_text("With the suspect area painted over, the detector saw it again")
+    expect(page.locator(".summary")).to_contain_text(
+        "With the suspect area painted over, the detector saw the object again"
+    )
     screenshot(page, "unresolved")
 
 

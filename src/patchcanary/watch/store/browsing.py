@@ -1,7 +1,11 @@
 """The questions that the page asks of the store. None of them writes."""
 
+from collections.abc import Iterator
 from datetime import datetime
+from itertools import islice
 
+from patchcanary.core.errors import PatchcanaryError
+from patchcanary.watch.store.database import StoreError
 from patchcanary.watch.store.incidents import Incident, IncidentStore
 
 Period = tuple[datetime, datetime]
@@ -13,7 +17,7 @@ _CAMERA, _TIME = (f"iif(json_valid(started), json_extract(started, '$.{key}'), N
 
 def open_incidents(store: IncidentStore) -> list[Incident]:
     """Those that have neither ended nor been dismissed, the newest first."""
-    return _select(store, f"{_IS_OPEN} ORDER BY number DESC")
+    return list(_select(store, f"{_IS_OPEN} ORDER BY number DESC"))
 
 
 def earlier_incidents(
@@ -23,12 +27,12 @@ def earlier_incidents(
     since, until = (time.isoformat() for time in period) if period else (None, None)
     condition = f"""NOT ({_IS_OPEN}) AND (?1 IS NULL OR number < ?1) AND (?2 IS NULL OR {_CAMERA} = ?2)
         AND (?3 IS NULL OR julianday({_TIME}) >= julianday(?3) AND julianday({_TIME}) < julianday(?4))"""
-    return _select(store, f"{condition} ORDER BY number DESC LIMIT ?5", before, camera, since, until, most)
+    return list(islice(_select(store, f"{condition} ORDER BY number DESC", before, camera, since, until), most))
 
 
 def dismissals_in_force(store: IncidentStore) -> list[Incident]:
     """The dismissed incidents that silence something, the latest dismissal first."""
-    return _select(store, "dismissed IS NOT NULL AND look IS NOT NULL ORDER BY dismissed DESC")
+    return list(_select(store, "dismissed IS NOT NULL AND look IS NOT NULL ORDER BY dismissed DESC"))
 
 
 def camera_names(store: IncidentStore) -> set[str]:
@@ -37,6 +41,11 @@ def camera_names(store: IncidentStore) -> set[str]:
     return {row[0] for row in rows if isinstance(row[0], str)}
 
 
-def _select(store: IncidentStore, condition: str, *values: object) -> list[Incident]:
-    rows = store.database.execute(f"SELECT id FROM incidents WHERE json_valid(started) AND {condition}", *values)
-    return [store.get(row["id"]) for row in rows]
+def _select(store: IncidentStore, condition: str, *values: object) -> Iterator[Incident]:
+    for row in store.database.execute(f"SELECT id FROM incidents WHERE {condition}", *values):
+        try:
+            yield store.get(row["id"])
+        except StoreError:
+            raise
+        except PatchcanaryError:  # The store passes over a damaged row, and warns of it.
+            continue

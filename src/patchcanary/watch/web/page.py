@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from datetime import UTC, date, datetime, time, timedelta
 from pathlib import Path
 from typing import Annotated, Any
@@ -26,6 +26,7 @@ from patchcanary.watch.metrics import Metrics
 from patchcanary.watch.store import browsing
 from patchcanary.watch.store.database import StoreError
 from patchcanary.watch.store.incidents import Incident, IncidentStore
+from patchcanary.watch.store.log import INCIDENT_ID
 from patchcanary.watch.web.access import Access, ProtectiveHeaders, read_form
 from patchcanary.watch.web.monitoring import monitoring_routes
 from patchcanary.watch.wording import local_time
@@ -50,7 +51,7 @@ def page_app(
     `unfinished` holds, at any time, the ids of the incidents whose clip is still being written.
     """
     access = Access(token, store.folder)
-    views = _Views(cameras, store, access, unfinished)
+    views = _Views(cameras, store, metrics, access, unfinished)
     routes: list[BaseRoute] = [
         Route("/", views.overview),
         Route("/cameras/{index:int}.jpg", views.camera_picture),
@@ -98,9 +99,15 @@ class _Views:
     """All links are relative, so that a reverse proxy can serve the page under any path."""
 
     def __init__(
-        self, cameras: Sequence[CameraState], store: IncidentStore, access: Access, unfinished_clips: Container[str]
+        self,
+        cameras: Sequence[CameraState],
+        store: IncidentStore,
+        metrics: Metrics,
+        access: Access,
+        unfinished_clips: Container[str],
     ) -> None:
-        self._cameras, self._store, self._access, self._unfinished_clips = cameras, store, access, unfinished_clips
+        self._cameras, self._store, self._metrics, self._access = cameras, store, metrics, access
+        self._unfinished_clips = unfinished_clips
         self._templates = jinja2.Environment(loader=jinja2.FileSystemLoader(_HERE / "templates"), autoescape=True)
         self._templates.filters["local_time"] = local_time
 
@@ -147,6 +154,7 @@ class _Views:
             "incident.html",
             incident=incident,
             is_clip_unfinished=is_clip_unfinished,
+            undone=re.findall(INCIDENT_ID, request.query_params.get("undone", "")),
             suppressed=self._store.suppressed(incident.id, _SUPPRESSED_SHOWN),
         )
 
@@ -171,10 +179,13 @@ class _Views:
         raise HTTPException(404, "This file is no longer kept.")
 
     async def dismiss(self, request: Request) -> Response:
-        return await self._review(request, self._store.dismiss)
+        await self._access.require_for_action(request)
+        incident = await run_in_threadpool(lambda: self._store.dismiss(self._find(request).id))
+        return RedirectResponse(f"../{incident.id}", 303)
 
     async def undo(self, request: Request) -> Response:
-        return await self._review(request, self._store.undo_dismissal)
+        await self._access.require_for_action(request)
+        return await run_in_threadpool(self._undo, request)
 
     async def sign_in(self, request: Request) -> Response:
         if request.method != "POST":
@@ -204,10 +215,12 @@ class _Views:
         response.headers.update(error.headers or {})
         return response
 
-    async def _review(self, request: Request, action: Callable[[str], Incident]) -> Response:
-        await self._access.require_for_action(request)
-        incident = await run_in_threadpool(lambda: action(self._find(request).id))
-        return RedirectResponse(f"../{incident.id}", 303)
+    def _undo(self, request: Request) -> Response:
+        """The next page is told every dismissal that was lifted, since several may have covered the same thing."""
+        before = self._store.dismissed_ids()
+        incident = self._store.undo_dismissal(self._find(request).id)
+        lifted = ",".join(sorted(before - self._store.dismissed_ids()))
+        return RedirectResponse(f"../{incident.id}?undone={lifted}#undone", 303)
 
     def _find(self, request: Request) -> Incident:
         try:
@@ -218,7 +231,9 @@ class _Views:
             raise HTTPException(404, "There is no such incident.") from None
 
     def _render_signed_in(self, request: Request, template: str, **values: object) -> Response:
-        return self._render(request, template, 200, open_incidents=browsing.open_incidents(self._store), **values)
+        values["open_incidents"] = browsing.open_incidents(self._store)
+        values["storage_problem"] = self._metrics.health().get("storage")
+        return self._render(request, template, 200, **values)
 
     def _render(self, request: Request, template: str, status: int, **values: object) -> Response:
         values |= {"root": _root(request), "key": self._access.form_key(request)}

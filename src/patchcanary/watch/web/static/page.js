@@ -86,12 +86,15 @@ function markIfStale() {
 document.addEventListener("submit", async (event) => {
   const form = event.target;
   if (!form.matches("#summary form")) return;
+  form.inert = true; // A double click sends the form once.
   // A plain submission would add to the history, and Back would then not lead to the list.
   event.preventDefault();
   const body = new URLSearchParams(new FormData(form));
   const response = await fetch(form.action, { method: "POST", body }).catch(() => null);
-  if (response?.ok) location.replace(response.url);
-  else form.submit(); // This shows the server's reason.
+  if (!response?.ok) return form.submit(); // This shows the server's reason.
+  history.replaceState(null, "", response.url);
+  await refresh();
+  form.inert = false;
 });
 
 // Times are shown in the browser's time zone, so the chosen day must be cut in that zone too.
