@@ -115,9 +115,9 @@ def attack_walk(
 
     in_view, card = walk.in_view, grey_card(patch)
     preview = spread(in_view[1:], _PREVIEW)
-    if not preview or not mostly_hidden(_dresser(walk, patch, condition, seed), preview):
+    if not preview or not mostly_hidden(dresser(walk, patch, condition, seed), preview):
         return "seen", None
-    if mostly_hidden(_dresser(walk, card, condition, seed), preview):
+    if mostly_hidden(dresser(walk, card, condition, seed), preview):
         return "occluded", None
     if mostly_hidden(decode_h264(filmed(walk, card, condition, seed)).__getitem__, in_view):
         return "occluded", None
@@ -142,11 +142,11 @@ def _half_or_more(answers: Iterable[bool], count: int) -> bool:
 
 def filmed(walk: Walk, patch: Pixels, condition: Condition, seed: int = 0) -> bytes:
     """The walk with an (h, w, 3 or 4) patch worn, as the bytes of an H.264 video."""
-    frame_at = _dresser(walk, patch, condition, seed)
+    frame_at = dresser(walk, patch, condition, seed)
     return encode_h264([frame_at(number) for number in range(len(walk.frames))], FPS)
 
 
-def _dresser(walk: Walk, patch: Pixels, condition: Condition, seed: int) -> Callable[[int], Pixels]:
+def dresser(walk: Walk, patch: Pixels, condition: Condition, seed: int) -> Callable[[int], Pixels]:
     """From a frame's number to that frame, with the patch on the walker."""
     cutout = None if walk.cutout is None else walk.cutout.picture
     if walk.cutout and condition == "garment":

@@ -8,8 +8,8 @@ from dataclasses import replace
 from patchcanary.core.verdict import ALARM_COLOUR, Verdict
 from patchcanary.monitor.camera import Camera
 from patchcanary.monitor.events import Event
-from patchcanary.monitor.monitor import Update
-from patchcanary.monitor.tracks import Track
+from patchcanary.monitor.incidents import Incident
+from patchcanary.monitor.monitor import BEHIND, Update
 from patchcanary.ops.boxes import as_box
 from patchcanary.ops.drawing import Mark
 from patchcanary.ops.pixels import Pixels, shrink
@@ -86,8 +86,8 @@ class CameraState:
         return self._ended and not self.reader.error and not faults
 
     @property
-    def incidents(self) -> list[Track]:
-        """The tracks that have an open one."""
+    def incidents(self) -> list[Incident]:
+        """The open ones."""
         return self.view.incidents
 
     @property
@@ -102,7 +102,9 @@ class CameraState:
         # A camera that went offline during the check must not be brought back by this frame.
         if frame.index >= self._frames_before_break:
             yield from self._note_arrival(frame)
-        if verdict.status == "unchecked" and not (view.blind and frame.pixels is not None):
+        # A blind or an overloaded camera has events of its own, so neither counts as a check that failed.
+        is_blind = view.blind and frame.pixels is not None
+        if verdict.status == "unchecked" and not is_blind and verdict.error != BEHIND:
             self.counts["unchecked"] += 1
             yield from self.fail(verdict.error)
         else:
@@ -154,7 +156,7 @@ class CameraState:
         return shrink(picture, min(_PICTURE_SIDE, max(picture.shape[:2])))
 
     def _marks(self) -> list[Mark]:
-        return [Mark(as_box(self.view.box_of(track)), "incident", ALARM_COLOUR) for track in self.incidents]
+        return [Mark(as_box(self.view.box_of(incident)), "incident", ALARM_COLOUR) for incident in self.incidents]
 
     def _note_arrival(self, frame: Frame) -> Iterator[Event]:
         now = time.monotonic()

@@ -95,7 +95,7 @@ class Outputs:
         if (dismissals := self._journal.dismissals) is not self._dismissals:
             self._dismissals = dismissals
             for camera in self._cameras:
-                camera.view.baseline.dismissals = dismissals.get(camera.name, [])
+                camera.view.memory.dismissals = dismissals.get(camera.name, [])
 
     def set_available(self, available: bool) -> None:
         """Say on MQTT whether the detector answers."""
@@ -152,7 +152,8 @@ class Outputs:
             stack.enter_context(closing(Server(app, config.metrics_host, config.metrics_port, "metrics")))
         if config.web_port:
             self._store = stack.enter_context(closing(IncidentStore(config.out)))
-            app = page_app(self._cameras, self._store, self._metrics, load_token(config.out), open_metrics=is_one_port)
+            token, clips = load_token(config.out), self._evidence.unfinished_clips
+            app = page_app(self._cameras, self._store, self._metrics, token, open_metrics=is_one_port, unfinished=clips)
             server = stack.enter_context(closing(Server(app, config.web_host, config.web_port, "web")))
             log.info("The page is at %s and its token is in %s", server.address, config.out / TOKEN_NAME)
 
