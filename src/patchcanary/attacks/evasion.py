@@ -73,7 +73,9 @@ class GuardEvasion:
             loss = loss + _WEIGHTS[CANDIDATES] * excess(-odds, 1 - MARGIN * detector.confidence).mean()
         if self.copy and COPY in self.parts:
             # The copy sees the victim in the search and again at the detector's own scale, so the steps take turns.
-            loss = loss + (self._copy(self.copy, worn.images, worn.victims) if worn.rng.random() < 0.5 else self._search(worn))
+            loss = loss + (
+                self._copy(self.copy, worn.images, worn.victims) if worn.rng.random() < 0.5 else self._search(worn)
+            )
         elif not self.copy and CANDIDATES in self.parts and settings.search and not detector.fixed_shape:
             loss = loss + self._search(worn)
         return loss
@@ -114,10 +116,14 @@ class GuardEvasion:
         if SEGMENTER in self.parts:
             crop = windows.crop_window(suspect.patch.box, worn.shape, self.settings, rng)
             loss = self._exposure(cut(crop, image)[None], cut(crop, worn.masks[index][None], beyond=0))
-        planned = self._probes(image, suspect, rng) + (self._repaintings(image, suspect, rng) if LOOKS in self.parts else [])
+        planned = self._probes(image, suspect, rng) + (
+            self._repaintings(image, suspect, rng) if LOOKS in self.parts else []
+        )
         shown = views.odds_in(self.guard.detector, [view for _, view in planned], self.guard.protected)
         for (part, _), odds in zip(planned, shown, strict=True):
-            loss = loss + _WEIGHTS[part] * (functional.softplus(1 - odds) if part == CANARY else excess(odds, _FAINT_SIGHTING))
+            loss = loss + _WEIGHTS[part] * (
+                functional.softplus(1 - odds) if part == CANARY else excess(odds, _FAINT_SIGHTING)
+            )
         return loss
 
     def _repaintings(self, image: Tensor, suspect: Suspect, rng: Generator) -> list[tuple[str, View]]:

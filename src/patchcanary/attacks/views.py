@@ -42,7 +42,9 @@ def repainted(image: Tensor, victim: Floats, window: Window, repainting: Repaint
     else:
         share = 0.6 if repainting.way == "two tones" else 0
         smooth = share * (view * area).sum((1, 2), keepdim=True) / area.sum().clamp(min=1)
-    return View(_straight_through(repainting.apply(to_pixels(view)), smooth.where(area, view)), window.from_frame(victim))
+    return View(
+        _straight_through(repainting.apply(to_pixels(view)), smooth.where(area, view)), window.from_frame(victim)
+    )
 
 
 def filled(image: Tensor, victim: Floats, window: Window, hole: Mask) -> View:

@@ -72,9 +72,7 @@ def _with_suspects_changed(examiner: Examiner, options: Options, tau: float) -> 
     changes: dict[str, object] = {"weak_score": tau} if tau else {}
     for part in filter(None, options.pop("without", "").split("+")):
         if part not in _SUSPECT_SOURCES:
-            raise ValueError(
-                "boxes, masks and search can be left out: name the checks to leave one of those out"
-            )
+            raise ValueError("boxes, masks and search can be left out: name the checks to leave one of those out")
         changes[_SUSPECT_SOURCES[part]] = False
     return replace(examiner, settings=examiner.settings.changed(suspects=changes))
 

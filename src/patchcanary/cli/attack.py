@@ -65,6 +65,7 @@ def train(
     size: shared.Size = 64,
     shape: shared.Shape = "square",
     pieces: shared.Pieces = 1,
+    hat: Annotated[bool, Option("--hat", help="A garment has a hat of the same cloth.")] = False,
     rendering: Annotated[Look, Option(help="What the patch is trained to survive.")] = Look.PRINT_LIKE,
     heights: Annotated[
         tuple[int, int] | None,
@@ -95,6 +96,7 @@ def train(
         rendering=rendering.value,
         heights=heights,
         pieces=pieces,
+        hat=hat,
         smoothness=smoothness,
         printability=printability,
         wrong_class=wrong_class,

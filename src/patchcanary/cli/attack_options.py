@@ -45,7 +45,7 @@ Adaptive = Annotated[
 ]
 Evade = Annotated[
     str | None,
-    Option(metavar="LIST", help="Of a guard: all (default), or canary,woodpecker,candidates,segmenter,looks."),
+    Option(metavar="LIST", help="Of a guard: all (default), or canary,woodpecker,candidates,segmenter,looks,copy."),
 ]
 Clothes = Annotated[
     Path | None,

@@ -38,7 +38,14 @@ def fit(
     draws: Annotated[int | None, Option(help="Checks of each clean view in calibration. Default: 1.")] = None,
     trials: Annotated[int | None, Option(help="Attacks to measure the guard with. Default: 200.")] = None,
     segmenter: Annotated[Path | None, Option(metavar="FILE", help="Start from this `train-segmenter` file.")] = None,
-    keep_segmenter: Annotated[bool, Option("--keep-segmenter", help="Train only the probes.")] = False,
+    keep_segmenter: Annotated[bool, Option("--keep-segmenter", help="Leave the segmenter untuned.")] = False,
+    keep_copy: Annotated[
+        bool, Option("--keep-copy", help="Keep the hardened copy of --start or of the starter, and train none.")
+    ] = False,
+    also_size: Annotated[list[int] | None, Option(metavar="PIXELS", help="Set the rate at this size too.")] = None,
+    also_confidence: Annotated[
+        list[float] | None, Option(metavar="SCORE", help="Set the rate at this confidence too, and so up to it.")
+    ] = None,
     clothes: Clothes = None,
     start: Annotated[
         Path | None, Option(metavar="FILE", help="Attack this guard and train on. Its choices are the defaults.")
@@ -63,6 +70,9 @@ def fit(
         "trials": trials,
         "segmenter": segmenter,
         "tune_segmenter": not keep_segmenter,
+        "harden": not keep_copy,
+        "also_sizes": also_size,
+        "also_confidences": also_confidence,
         "clothes": clothes,
         "start": start,
         "seed": seed,

@@ -66,6 +66,7 @@ class Display:
         for camera in (it for it in self.cameras if not it.reader.is_live):
             count, suppressed = camera.counts["incident_started"], camera.counts["alarm_suppressed"]
             found = counted(count, "incident") if count else "no incident"
+            found += f", {counted(notices, 'notice')}" if (notices := camera.counts["object_missed"]) else ""
             found += f", {counted(suppressed, 'alarm')} suppressed by a dismissal" if suppressed else ""
             print(f"\n{printable(f'{camera.name}: {found}. {_coverage(camera)}')}", file=file)
             if rows := self._rows[camera.name].values():

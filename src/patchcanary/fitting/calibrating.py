@@ -49,7 +49,11 @@ def calibrate(
         progress("Calibrating", (index + 1) / len(photos))
     kept = math.ceil(MAX_RATE * len(photos) * 2 * draws) + 1
     clean = [
-        CleanScores(size=size, confidence=confidence, highest={name: sorted(odds, reverse=True)[:kept] for name, odds in scores[size, confidence].items()})
+        CleanScores(
+            size=size,
+            confidence=confidence,
+            highest={name: sorted(odds, reverse=True)[:kept] for name, odds in scores[size, confidence].items()},
+        )
         for size in sizes
         for confidence in confidences
     ]

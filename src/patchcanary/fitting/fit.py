@@ -16,7 +16,8 @@ from patchcanary.guard.examiner import Examiner
 from patchcanary.guard.file import GuardFile
 from patchcanary.guard.fingerprint import identity
 from patchcanary.guard.guard import Guard
-from patchcanary.guard.matching import open_for
+from patchcanary.guard.hardened import Hardening
+from patchcanary.guard.matching import open_for, starter_for
 from patchcanary.guard.settings import GuardSettings
 from patchcanary.media.photos import Photo, digest_of, load_photos, split_photos, spread
 from patchcanary.repair.segmenter import SHIPPED_SEGMENTER, Segmenter, SegmenterWeights
@@ -67,12 +68,13 @@ def _fit(
     job = digest_of([*training, *aside]), identity(detector), settings, segmenter, canaries, earlier and earlier.header
     workspace = Workspace(out, job, settings.seed, progress)
 
+    hardening = _first_hardening(detector, protected, earlier)
     if earlier and not settings.trains:
-        trained = Trained.nothing(earlier, segmenter)
+        trained = Trained.nothing(earlier.bank, segmenter, hardening)
     else:
         cutouts = cutouts_in(training, scenes, protected, settings.clothes)
         trainer = Trainer(detector, protected, scenes, victims, clothed, cutouts, settings, workspace)
-        trained = trainer.train(earlier, segmenter, canaries)
+        trained = trainer.train(earlier, segmenter, hardening, canaries)
 
     todays = GuardSettings().changed(suspects={"weak_score": settings.weak_threshold})
     copy = trained.hardening.applied_to(detector) if trained.hardening else None
@@ -112,6 +114,14 @@ def _first_segmenter(settings: FitSettings, earlier: GuardFile | None) -> Segmen
     if earlier and not settings.segmenter:
         return earlier.segmenter
     return SegmenterWeights.load(settings.segmenter or SHIPPED_SEGMENTER)
+
+
+def _first_hardening(detector: Detector, protected: Sequence[int], earlier: GuardFile | None) -> Hardening | None:
+    """The hardened copy of the earlier guard, or else of the starter, if it was made for these classes."""
+    for known in (earlier, starter_for(detector)):
+        if known and known.hardening and set(protected) <= set(detector.class_ids(known.header.protect)):
+            return known.hardening
+    return None
 
 
 def _photos(data: Sequence[str | Path], detector: Detector, settings: FitSettings) -> tuple[list[Photo], list[Photo]]:

@@ -124,7 +124,9 @@ class Hardener:
         if self.dressed_class is not None:
             weights = found.scores[..., self.protected].amax(-1).detach()
             dressed = functional.softplus(dressed_odds(found.scores[..., self.dressed_class]))
-            losses = [loss + _DRESSED_WEIGHT * (weights * dressed).sum() / weights.sum().clamp(min=1) for loss in losses]
+            losses = [
+                loss + _DRESSED_WEIGHT * (weights * dressed).sum() / weights.sum().clamp(min=1) for loss in losses
+            ]
         return torch.stack(losses).mean()
 
     def _loss(self, found: Predictions, batch: Pair) -> Tensor:

@@ -77,7 +77,9 @@ class Pairs:
         other.textures = textures
         return other
 
-    def attacked(self, shape: Shape, sides: tuple[float, float], texture: Tensor, is_garment: bool, rng: Generator) -> Pair:
+    def attacked(
+        self, shape: Shape, sides: tuple[float, float], texture: Tensor, is_garment: bool, rng: Generator
+    ) -> Pair:
         """A window of `shape` with an object that wears this texture. Its longer side is in the range `sides`."""
         return _pair(self._stage(shape, log_uniform(rng, *sides), rng), texture, is_garment, rng, is_attack=True)
 
@@ -123,7 +125,9 @@ class Pairs:
             wobble = smooth_noise(rng, 1, 6, max(shape))[0, : shape[0], : shape[1]].numpy() * rng.uniform(0, 0.25)
             return _Staged(pixels, box, distance + wobble < 1)
         for step in np.linspace(-0.4, 0.4, rng.integers(2, 5)):
-            hung, box, silhouette, clothes = _placed(self._cutout(rng), pixels, centre + [step * side, 0], side, True, rng)
+            hung, box, silhouette, clothes = _placed(
+                self._cutout(rng), pixels, centre + np.array([step * side, 0]), side, True, rng
+            )
             area = (silhouette if clothes is None else clothes) & _between(box, 0.22, rng.uniform(0.5, 0.8), shape)
             pixels = np.where(area[..., None], hung, pixels)
         return _Staged(pixels, box, area)

@@ -11,7 +11,7 @@ from scipy.special import expit
 
 from patchcanary.guard.checks import CANARY, CHECKS, REPAIR, WOODPECKER, sets_of
 from patchcanary.guard.evidence import Features
-from patchcanary.guard.scoring import Linear, Scoring, SequentialTest
+from patchcanary.guard.scoring import Linear, Scoring
 
 Bounds = dict[str, tuple[float | None, float | None]]
 
@@ -28,22 +28,18 @@ _PROBES = {CANARY: {"canary_loss": _FOR}, WOODPECKER: {"woodpecker": _FOR}}
 _PENALTY = 1.0
 """On the squared weights of standardised features. It spreads the weight over features that agree."""
 _TAIL = 0.01
-"""Each branch is shifted so that this share of the clean photos, its worst, scores 0 on average."""
+"""Each branch is shifted so that this share of the clean frames, its worst, scores 0 on average."""
 _HANDICAP = {"probes": 1.5, "gains": 0.75}
 """In log-odds. The branch that reads everything catches most for each false alarm, so it gets most of them."""
 _SCREEN_PASSES = 0.06, 0.02
 """The share of clean suspects that each branch's screen passes, after the first round and after the second."""
-_CLEAN_PEAK = 0.6
-"""The highest sum of any clean track, as a share of the sequential test's threshold."""
-_RATIO_LIMITS = -3.0, 4.0
-_DRIFTS = np.arange(0, 8, 0.25)
 
 
 @dataclass(frozen=True)
 class Example:
-    """One suspect: its photo's number, and its features after each round."""
+    """One suspect: the name of its frame, and its features after each round."""
 
-    photo: int
+    frame: str
     is_attack: bool
     history: Sequence[Features]
     is_real: bool | None = None
@@ -103,10 +99,10 @@ def _presence(examples: Sequence[Example], bounds: Bounds) -> Linear:
 
 
 def _clean_tail(branch: Linear, examples: Sequence[Example]) -> float:
-    """The mean log-odds of the worst clean photos. With that at 0 in each, the branches share the false alarms."""
-    clean = sorted((branch(it.features), it.photo) for it in examples if not it.is_attack)
-    by_photo = sorted({photo: odds for odds, photo in clean}.values(), reverse=True)
-    return float(np.mean(by_photo[: math.ceil(_TAIL * len(by_photo))]))
+    """The mean log-odds of the worst clean frames. With that at 0 in each, the branches share the false alarms."""
+    clean = sorted((branch(it.features), it.frame) for it in examples if not it.is_attack)
+    by_frame = sorted({frame: odds for odds, frame in clean}.values(), reverse=True)
+    return float(np.mean(by_frame[: math.ceil(_TAIL * len(by_frame))]))
 
 
 def _shifted(linear: Linear, zero: float) -> Linear:
@@ -117,7 +113,7 @@ def _one_for_each_attack(examples: Sequence[Example], bounds: Bounds) -> list[Ex
     """All the clean examples, and the strongest on each victim: one alarm on them is enough."""
     first = _regression([it.features for it in examples], [it.is_attack for it in examples], bounds)
     attacks = sorted((it for it in examples if it.is_attack), key=lambda it: first(it.features))
-    return [it for it in examples if not it.is_attack] + list({it.photo: it for it in attacks}.values())
+    return [it for it in examples if not it.is_attack] + list({it.frame: it for it in attacks}.values())
 
 
 def _regression(rows: Sequence[Features], labels: Sequence[bool], bounds: Bounds) -> Linear:

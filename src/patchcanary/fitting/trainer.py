@@ -39,7 +39,14 @@ from patchcanary.training.segmenter import SegmenterNetwork
 from patchcanary.training.victims import Victim
 from patchcanary.training.workspace import Workspace
 
-_SHARES = {"attacks": 0.05, "aware attacks": 0.15, "copy": 0.42, "segmenter": 0.06, "canaries": 0.21, "woodpeckers": 0.11}
+_SHARES = {
+    "attacks": 0.05,
+    "aware attacks": 0.15,
+    "copy": 0.42,
+    "segmenter": 0.06,
+    "canaries": 0.21,
+    "woodpeckers": 0.11,
+}
 """Of the training time. The share of a stage that is left out goes to the others."""
 _OWN_PATCHES, _TEST_PATCH = ("yolov8n-smooth", "yolov8n-fine"), "yolov8n-plain"
 """The shipped patches that are retrained against the detector: to learn from, and to measure the guard with."""
@@ -60,9 +67,9 @@ class Trained:
     notes: Sequence[str] = ()
 
     @classmethod
-    def nothing(cls, earlier: GuardFile, segmenter: SegmenterWeights) -> "Trained":
+    def nothing(cls, bank: Bank, segmenter: SegmenterWeights, hardening: Hardening | None) -> "Trained":
         """The parts as they are."""
-        return cls(earlier.bank, segmenter, earlier.hardening, shipped_patches()[_TEST_PATCH])
+        return cls(bank, segmenter, hardening, shipped_patches()[_TEST_PATCH])
 
 
 @dataclass
@@ -80,7 +87,13 @@ class Trainer:
     _notes: list[str] = field(default_factory=list)
     _shares: dict[str, float] = field(default_factory=dict)
 
-    def train(self, earlier: GuardFile | None, segmenter: SegmenterWeights, canaries: Sequence[Canary]) -> Trained:
+    def train(
+        self,
+        earlier: GuardFile | None,
+        segmenter: SegmenterWeights,
+        hardening: Hardening | None,
+        canaries: Sequence[Canary],
+    ) -> Trained:
         """From the `earlier` guard's probes or from nothing, with the user's own `canaries` besides."""
         # An attacker can have the starter, so a new guard learns from an attack on that.
         known = earlier or choose_guard(self.detector, None, [self.detector.class_names[it] for it in self.protected])
@@ -97,7 +110,6 @@ class Trainer:
         textures = Textures([*own, *own, *shipped], self.scenes)
         if self.settings.tune_segmenter:
             segmenter = self._tuned(segmenter, textures)
-        hardening = known.hardening if known else None
         if "copy" in self._shares:
             hardening = self._hardened(hardening, textures)
         return Trained(self._trained_bank(bank, textures), segmenter, hardening, test_patch, self._notes)
@@ -124,7 +136,7 @@ class Trainer:
             patches.append(train_patch(attack, self.victims, self._run(stage, "aware attacks", 1 / len(_AWARE_STARTS))))
         return patches
 
-    def _hardened(self, known: Hardening | None, textures: Textures) -> Hardening | None:
+    def _hardened(self, known: Hardening | None, textures: Textures) -> Hardening:
         """A copy that is trained on from the known one, if there is one."""
         spare = spare_classes(self.detector.class_names, self.protected, [])
         hardener = Hardener(self.detector, self.protected, known.dressed_class if known else next(iter(spare), None))

@@ -58,7 +58,9 @@ class Judgement:
             return region.with_box((region.box - self.box[[0, 1, 0, 1]]) * zoom + box[[0, 1, 0, 1]])
 
         sighting = self.sighting.with_boxes(np.tile(box, (len(self.sighting), 1)))
-        return replace(self, box=box, sighting=sighting, patch=moved(self.patch), removable=tuple(map(moved, self.removable)))
+        return replace(
+            self, box=box, sighting=sighting, patch=moved(self.patch), removable=tuple(map(moved, self.removable))
+        )
 
 
 def decide(frame: Frame, judgements: Sequence[Judgement], checks: Sequence[str], filler: Filler) -> Verdict:
@@ -82,7 +84,7 @@ def decide(frame: Frame, judgements: Sequence[Judgement], checks: Sequence[str],
 
 
 def _one_for_each_wearer(alarms: Sequence[Judgement], frame: Frame) -> list[Judgement]:
-    """Neither the upper half of a wearer nor their legs are a second wearer. The surest large outline stands for all."""
+    """Neither the upper half of a wearer nor their legs are a second wearer. The surest large outline is kept."""
     overlaps, boxes = frame.settings.overlaps, geometry.stack(alarm.box for alarm in alarms)
     patches = geometry.stack(alarm.patch.box for alarm in alarms)
     is_sighted = np.array([len(alarm.sighting) > 0 for alarm in alarms], bool)

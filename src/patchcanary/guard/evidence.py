@@ -118,7 +118,8 @@ class Evidence:
         """What the canaries, the copy and the segmenter make of its texture."""
         frame, settings = self.frame, self.frame.settings
         dressed = [
-            (np.clip(outcome.dressed, -_DRESSED_RANGE, _DRESSED_RANGE) + _DRESSED_RANGE) * min(outcome.value / _SIGHTED, 1)
+            (np.clip(outcome.dressed, -_DRESSED_RANGE, _DRESSED_RANGE) + _DRESSED_RANGE)
+            * min(outcome.value / _SIGHTED, 1)
             for outcome in self.outcomes
             if outcome.kind in (SEARCH, COPY)
         ]

@@ -187,7 +187,9 @@ class Examiner:
                 windows.crop_window(each.suspect.patch.box, each.frame.scene.shape, self.settings, each.frame.rng)
                 for each in evidence
             ]
-            maps = self.segmenter.on_windows([each.frame.scene.cut(crop) for each, crop in zip(evidence, crops, strict=True)])
+            maps = self.segmenter.on_windows(
+                [each.frame.scene.cut(crop) for each, crop in zip(evidence, crops, strict=True)]
+            )
             for each, crop, crop_map in zip(evidence, crops, maps, strict=True):
                 each.suspect, each.crop_probability = with_patch_from_crop(each, crop, crop_map)
 

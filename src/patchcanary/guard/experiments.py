@@ -59,7 +59,9 @@ def run(detector: Detector, experiments: Sequence[Experiment]) -> list[Outcome]:
     """The outcome of each experiment, from shared batches."""
     models = [experiment.copy or detector for experiment in experiments]
     answers = {
-        model: iter(model.on_windows([each.image for each, own in zip(experiments, models, strict=True) if own is model]))
+        model: iter(
+            model.on_windows([each.image for each, own in zip(experiments, models, strict=True) if own is model])
+        )
         for model in set(models)
     }
     return [experiment.read(next(answers[model])) for experiment, model in zip(experiments, models, strict=True)]
@@ -69,7 +71,9 @@ def ask_copy(kind: str, frame: Frame, suspect: Suspect, window: Window, copy: Ha
     """Does the hardened copy see a protected object, and does it take that one to be dressed in an attack?"""
 
     def read(answer: Predictions) -> Outcome:
-        return sighted(kind, frame, suspect, Sightings.read(frame, window, answer, copy.hardening.dressed_class), window)
+        return sighted(
+            kind, frame, suspect, Sightings.read(frame, window, answer, copy.hardening.dressed_class), window
+        )
 
     return Experiment(frame.scene.cut(window), read, copy.detector)
 
@@ -118,7 +122,7 @@ def woodpecker(frame: Frame, suspect: Suspect, picture: Pixels, framing: Framing
 
 
 def sighted(kind: str, frame: Frame, suspect: Suspect, sightings: Sightings, window: Window | None = None) -> Outcome:
-    """The best of the sightings, in a window or in the whole frame, that is undetected and wears the suspect's patch."""
+    """The best of the sightings, in a window or the whole frame, that is undetected and wears the suspect's patch."""
     overlaps, found = frame.settings.overlaps, sightings.objects
     place = geometry.clip(suspect.patch.box, *frame.scene.shape)
     wears_patch = geometry.ioa(place[None], found.boxes)[0] >= overlaps.worn

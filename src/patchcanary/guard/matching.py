@@ -72,8 +72,8 @@ def why_uncalibrated(stored: GuardFile, examiner: Examiner) -> str:
     calibration, advice = stored.header.calibration, "with `patchcanary fit --start GUARD --minutes 0`"
     if stored.hardening and not examiner.copy:
         return (
-            f"The weights of {examiner.detector.name} are not plain floats, so it gets no hardened copy. It catches "
-            "fewer attacks, and its false-alarm rate is not set: export it without quantisation if you can."
+            f"{examiner.detector.name} holds its weights in another form, such as 8 bits, so it gets no hardened copy. "
+            "It catches fewer attacks, and its false-alarm rate is not set: use a float export if you can."
         )
     if calibration.is_estimate:
         return f"This guard is from an earlier release, so its threshold is an estimate: set it anew {advice}."

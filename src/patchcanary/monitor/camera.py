@@ -35,7 +35,7 @@ _MISSES_FORGIVEN = 2
 
 
 class Camera:
-    """`Monitor.camera` gives it. Times are in seconds, and boxes in the scene's pixels unless a method says otherwise."""
+    """`Monitor.camera` gives it. Times are in seconds, and boxes in the scene's pixels unless stated otherwise."""
 
     def __init__(self, name: str, settings: MonitorSettings, test: SequentialTest, rng: Generator) -> None:
         self.name, self.settings, self.test, self.rng = name, settings, test, rng
@@ -209,7 +209,9 @@ class Camera:
 
     def _start_if_due(self, track: Track, evidence: TrackEvidence, judgement: Judgement) -> list[Event]:
         """The event of an incident or a notice that a track's evidence now calls for, if any."""
-        is_missed = evidence.missed_seconds >= self.settings.missed_seconds and evidence.sightings >= 2 and track.has_moved
+        is_missed = (
+            evidence.missed_seconds >= self.settings.missed_seconds and evidence.sightings >= 2 and track.has_moved
+        )
         is_attack = evidence.total >= self.test.threshold
         if not (is_attack or (is_missed and not evidence.is_noticed)):
             return []
@@ -261,4 +263,6 @@ class Camera:
         return [] if incident.dismissal else [self._ended(incident, "quiet" if is_quiet else "dismissed")]
 
     def _ended(self, incident: Incident, reason: str) -> Event:
-        return Event("incident_ended", self.name, incident.ending(self.pacing.now, self.box_of(incident)) | {"reason": reason})
+        return Event(
+            "incident_ended", self.name, incident.ending(self.pacing.now, self.box_of(incident)) | {"reason": reason}
+        )

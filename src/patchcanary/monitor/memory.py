@@ -1,4 +1,4 @@
-"""What one camera knows to be harmless. Its false alarms repeat, as with a coat on a hook, so no sum can remove them."""
+"""What one camera knows to be harmless. Its false alarms repeat, as with a coat on a hook, so no sum removes them."""
 
 from collections import deque
 from dataclasses import dataclass

@@ -90,7 +90,9 @@ class Monitor:
             pacing = self.camera(camera).pacing
             pacing.advance(None, time, None)
             pacing.note_failure()
-            return Update(Verdict("unchecked", error=error, source=source, frame=pacing.now.frame, time=pacing.now.time))
+            return Update(
+                Verdict("unchecked", error=error, source=source, frame=pacing.now.frame, time=pacing.now.time)
+            )
         [update] = self.update_all([CameraFrame(pixels, camera, time)])
         return replace(update, verdict=replace(update.verdict, source=source)) if source else update
 
@@ -110,7 +112,13 @@ class Monitor:
         ms = 1000 * (perf_counter() - started) / max(len(frames), 1)
         return [
             Update(
-                replace(verdicts[camera], frame=camera.pacing.now.frame, time=camera.pacing.now.time, image=frame.pixels, ms=ms),
+                replace(
+                    verdicts[camera],
+                    frame=camera.pacing.now.frame,
+                    time=camera.pacing.now.time,
+                    image=frame.pixels,
+                    ms=ms,
+                ),
                 events[camera],
             )
             for camera, frame in zip(cameras, frames, strict=True)
@@ -143,7 +151,9 @@ class Monitor:
                 verdicts |= self._check_safely({camera: pictures[camera]}, events) if len(pictures) > 1 else unchecked
         return verdicts
 
-    def _check(self, pictures: dict[Camera, Pixels], events: dict[Camera, list[Event]]) -> Iterator[tuple[Camera, Verdict]]:
+    def _check(
+        self, pictures: dict[Camera, Pixels], events: dict[Camera, list[Event]]
+    ) -> Iterator[tuple[Camera, Verdict]]:
         """The steps under 'On a camera' in the architecture page."""
         guard, examiner = self.guard, self.guard.examiner
         searches = [self._search(*detected) for detected in self._detect_where_changed(pictures)]
@@ -152,7 +162,9 @@ class Monitor:
         def goes_on(evidence: Evidence) -> bool:
             search = by_frame[id(evidence.frame)]
             answers = guard.rule.presence(evidence), guard.rule.odds(evidence)
-            return guard.rule.is_in_doubt(evidence) and not search.camera.is_settled(search.due[evidence.index], *answers)
+            return guard.rule.is_in_doubt(evidence) and not search.camera.is_settled(
+                search.due[evidence.index], *answers
+            )
 
         suspects = [[track.suspect for track in search.due if track.suspect] for search in searches]
         evidence = examiner.examine([search.frame for search in searches], suspects, guard.checks, goes_on)

@@ -62,11 +62,18 @@ class Motion:
         boxes = geometry.stack(blob.box for blob in blobs)
         width, height = geometry.sizes(boxes).T
         beside = geometry.around(geometry.centres(frame.seen), 1.3 * geometry.sizes(frame.seen))
-        is_shadow = ((geometry.ioa(boxes, beside) > 0) & (geometry.areas(boxes)[:, None] < geometry.areas(frame.seen))).any(1)
+        is_shadow = (
+            (geometry.ioa(boxes, beside) > 0) & (geometry.areas(boxes)[:, None] < geometry.areas(frame.seen))
+        ).any(1)
         is_explained = is_shadow | (geometry.ioa(boxes, frame.scene.detections.boxes) >= 0.7).any(1)
-        strengths = np.where(height > 1.4 * width, _UPRIGHT_STRENGTH, np.where(is_explained, _EXPLAINED_STRENGTH, _OTHER_STRENGTH))
+        strengths = np.where(
+            height > 1.4 * width, _UPRIGHT_STRENGTH, np.where(is_explained, _EXPLAINED_STRENGTH, _OTHER_STRENGTH)
+        )
         settings = frame.settings.suspects
-        return [Suspect.at(blob.box, settings, blob, strength) for blob, strength in zip(blobs, strengths.tolist(), strict=True)]
+        return [
+            Suspect.at(blob.box, settings, blob, strength)
+            for blob, strength in zip(blobs, strengths.tolist(), strict=True)
+        ]
 
     def share_moving(self, box: Floats, shape: Shape) -> float:
         """The share of a (4,) box in a frame of `shape` that is foreground. During a pan, it is taken to be half."""

@@ -39,7 +39,9 @@ class Pacing:
         stamp = next(given for given in (stamp, source_time, time.monotonic()) if given is not None)
         for given in (stamp, source_time):
             if given is not None and not (isinstance(given, Real) and math.isfinite(given)):
-                raise PatchcanaryError(f"a frame's time must be a number of seconds, as time.time() gives, not {given!r}")
+                raise PatchcanaryError(
+                    f"a frame's time must be a number of seconds, as time.time() gives, not {given!r}"
+                )
         step = 0.0 if self._stamp is None else float(stamp) - self._stamp if stamp > self._stamp else _UNTIMED_GAP
         self._stamp, number = float(stamp), self.now.frame + 1 if number is None else int(number)
         source_time = None if source_time is None else float(source_time)

@@ -65,7 +65,7 @@ class Scheduler:
         return chosen
 
     def done(self, track: Track, pixels: int, gap: float | None) -> None:
-        """An examination took this many pixels. The next is due after about `gap` seconds, or it has cleared the track."""
+        """An examination took this many pixels. The next is due in about `gap` seconds; with none, it is cleared."""
         self._balance -= pixels
         cleared = 0 if gap is not None else self._turns[track].cleared + 1
         # The wait is random, so that nobody can show a patch between two examinations.
@@ -93,7 +93,9 @@ class Scheduler:
         if turn.cleared_box is None:
             # Most new suspects are a flicker and wait, but the next search may not find what a full check did.
             is_fleeting = is_full_check and likelihood >= settings.likely / 4
-            return 0 if is_fleeting else min(settings.wait * (1 / likelihood - 1 / settings.likely), settings.longest_wait)
+            return (
+                0 if is_fleeting else min(settings.wait * (1 / likelihood - 1 / settings.likely), settings.longest_wait)
+            )
         has_moved_on = geometry.iou(turn.cleared_box[None], track.box[None]) < SAME_OBJECT
         doublings = min(turn.cleared, _DOUBLINGS_ON_THE_MOVE if has_moved_on else 8)
         return turn.jitter * min(settings.wait / likelihood * 2**doublings, settings.longest_wait)

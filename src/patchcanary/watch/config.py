@@ -172,6 +172,8 @@ class Camera(_Table, frozen=True):
     ignore: list[Annotated[list[float], AfterValidator(_zone)]] = []
     clean: Annotated[LocalPath, AfterValidator(_footage)] | None = None
     """Footage from this camera with no attack in it."""
+    incident_on_missed: bool = False
+    """Whether an object that stays missed, with no sign of an attack, is an incident and not only a notice."""
     frozen_seconds: Positive = FROZEN_SECONDS
     ca_file: CaFile | None = None
     pin: Pin | None = None

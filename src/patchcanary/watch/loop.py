@@ -108,7 +108,7 @@ class Watch:
             fps = camera.fps or config.fps
             reader = stack.enter_context(closing(self._reader(camera, fps)))
             view = self.monitor.camera(name)
-            view.memory.ignored = geometry.stack(camera.ignore)
+            view.memory.ignored, view.incident_on_missed = geometry.stack(camera.ignore), camera.incident_on_missed
             view.blindness = Blindness(frozen_seconds=camera.frozen_seconds if reader.is_live else None)
             self.cameras.append(state := CameraState(view, reader, fps))
             if camera.clean:

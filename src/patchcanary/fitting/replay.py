@@ -1,0 +1,118 @@
+"""Recording what a monitor observes along each track, so that a sequential test can be fitted and tried in seconds."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from patchcanary.evaluation.camera import GIVEN_BACK_IOU, TimedFrames, Truth
+from patchcanary.guard.evidence import Features
+from patchcanary.guard.guard import Guard
+from patchcanary.guard.scoring import Linear, SequentialTest
+from patchcanary.monitor.monitor import Monitor
+from patchcanary.monitor.tracker import Track
+from patchcanary.ops import boxes as geometry
+
+_EAGER = SequentialTest(ratio=Linear(weights={"odds": 1}, bias=3.5), limits=(-3, 1), threshold=1e6)
+"""While recording, whatever any fitted test might follow up is followed up, and no incident cuts that short."""
+_CLEAN_PEAK = 0.6
+"""The highest sum that a clean track may reach, as a share of the threshold."""
+_THRESHOLD, _LIMITS = 6.0, (-3.0, 4.0)
+"""Two strong examinations make an incident. The fit scales the ratio to suit these."""
+_SLOPES, _BIASES = (0.5, 0.75, 1, 1.5), np.arange(-3, 2.01, 0.25)
+_CONTEXT = {"moving": (0, 0.75, 1.5), "presence": (0, 1, 2), "crowded": (0, -1), "at_border": (0, -2)}
+"""The weights to try, in the guard's log-odds. They are small, so that none of them is a veto."""
+
+
+@dataclass(frozen=True)
+class Observation:
+    """One examination of a track, or with no features one detection of it."""
+
+    time: float
+    features: Features | None
+    is_on_wearer: bool
+
+
+@dataclass(frozen=True)
+class Recording:
+    """The observations of each track in one clip, and the time at which its wearer hides, if it has one."""
+
+    name: str
+    tracks: list[list[Observation]]
+    hidden_from: float | None
+
+
+def record(guard: Guard, frames: TimedFrames, name: str, truth: Truth | None = None) -> Recording:
+    """Play a clip to a monitor, and keep all that its sequential test is told."""
+    monitor, tracks = Monitor(guard), defaultdict[Track, list[Observation]](list)
+    camera, times = monitor.camera(), []
+
+    def note(track: Track, features: Features | None) -> None:
+        assert camera.scene is not None
+        wearer = geometry.stack(box for box in (truth.boxes[len(times) - 1 : len(times)] if truth else ()) if box)
+        overlap = geometry.iou(camera.scene.to_source(track.box)[None], wearer).max(initial=0)
+        tracks[track].append(Observation(times[-1], features, bool(overlap >= GIVEN_BACK_IOU / 2)))
+
+    camera.test, camera.recorder = _EAGER, note
+    for pixels, time in frames:
+        times.append(time)
+        monitor.update(pixels, time=time)
+    examined = [track for track in tracks.values() if any(observation.features for observation in track)]
+    return Recording(name, examined, times[truth.hidden.index(True)] if truth else None)
+
+
+def sums(test: SequentialTest, track: Sequence[Observation]) -> list[float]:
+    """The test's sum after each of a track's observations."""
+    return list(itertools.accumulate((observation.features for observation in track), test.step, initial=0.0))[1:]
+
+
+def delay(test: SequentialTest, recording: Recording) -> float | None:
+    """The seconds until an incident would start on the clip's wearer, or None if none would."""
+    starts = [
+        observation.time
+        for track in recording.tracks
+        for observation, total in zip(track, sums(test, track), strict=True)
+        if observation.is_on_wearer and total >= test.threshold
+    ]
+    return min(starts) - recording.hidden_from if starts and recording.hidden_from is not None else None
+
+
+def peak(test: SequentialTest, recording: Recording) -> float:
+    """The highest sum of any of a clip's tracks, as a share of the threshold."""
+    return max((max(sums(test, track)) for track in recording.tracks), default=0.0) / test.threshold
+
+
+def fit_sequential_test(recordings: Sequence[Recording]) -> SequentialTest:
+    """Of the tests that keep every clean track well under the threshold, the one that catches most clips soonest."""
+    attacked = [recording for recording in recordings if recording.hidden_from is not None]
+    clean = [_only_notable(recording) for recording in recordings if recording.hidden_from is None]
+
+    def boldest(slope: float, context: dict[str, float]) -> SequentialTest:
+        """The test with these weights and the highest bias that the clean tracks allow."""
+        weights = {name: slope * weight for name, weight in ({"odds": 1} | context).items() if weight}
+        # A sure, moving object in the open gets the bias itself, and any other gets less.
+        best_case = sum(max(weight, 0) for weight in context.values())
+        for bias in _BIASES[::-1].tolist():
+            ratio = Linear(weights=weights, bias=slope * (bias - best_case))
+            test = SequentialTest(ratio=ratio, limits=_LIMITS, threshold=_THRESHOLD)
+            if all(peak(test, recording) <= _CLEAN_PEAK for recording in clean):
+                break
+        return test
+
+    def merit(test: SequentialTest) -> float:
+        delays = (delay(test, recording) for recording in attacked)
+        return sum(1 - 0.1 * min(seconds, 4) for seconds in delays if seconds is not None)
+
+    contexts = [dict(zip(_CONTEXT, weights, strict=True)) for weights in itertools.product(*_CONTEXT.values())]
+    return max((boldest(slope, context) for slope in _SLOPES for context in contexts), key=merit)
+
+
+def _only_notable(recording: Recording) -> Recording:
+    """The recording without the tracks whose sum no test would raise, which are nearly all."""
+
+    def is_notable(track: Sequence[Observation]) -> bool:
+        return any(observation.features and observation.features["odds"] > -_BIASES[-1] for observation in track)
+
+    return Recording(recording.name, list(filter(is_notable, recording.tracks)), None)
