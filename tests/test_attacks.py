@@ -28,9 +28,10 @@ from patchcanary.attacks.tcega import ExpandableGenerator, LatentTile
 from patchcanary.attacks.training import refine_patch, train_patch
 from patchcanary.core.detections import log_odds
 from patchcanary.evaluation.protocol import grey_card, noise_card
-from patchcanary.guard.looks import ANY_CHANGE, Look
+from patchcanary.guard.repainting import FILTERS, PAINTS, Repainting
 from patchcanary.guard.settings import GuardSettings
 from patchcanary.guard.suspects import Suspect
+from patchcanary.guard.windows import own_scale_window
 from patchcanary.ops import boxes as geometry
 from patchcanary.probes.bank import Bank, Canary
 from patchcanary.probes.framing import canary_framing, woodpecker_framing
@@ -234,16 +235,17 @@ def test_eigen_cam_is_highest_on_the_object(yolo, victims):
     assert np.median([contrast(it) for it in victims[:5]]) > 0.03
 
 
-@pytest.mark.parametrize("change", ANY_CHANGE)
-def test_the_attacker_sees_what_a_second_look_shows_and_gets_a_gradient_through_it(people, change):
+@pytest.mark.parametrize("way", FILTERS + PAINTS)
+def test_the_attacker_sees_what_a_repainting_shows_and_gets_a_gradient_through_all_but_plain_paint(tiny, people, way):
     victim, settings = people[0], GuardSettings()
-    look = Look.draw(Suspect.at(victim.box, settings.suspects), change, victim.scene.shape, settings.looks, seeded())
+    window = own_scale_window(victim.box, victim.scene.shape, tiny, settings, seeded())
+    repainting = Repainting.draw(way, Suspect.at(victim.box, settings.suspects), window, settings.looks, seeded())
     image = to_tensor(victim.scene.pixels).requires_grad_()
-    view = views.changed(image, victim.box, look)
-    assert np.abs(to_pixels(view.image).astype(int) - look.apply(victim.scene.cut(look.window))).mean() < 2
-    view.image[:, torch.from_numpy(look.area)].sum().backward()
+    view = views.repainted(image, victim.box, window, repainting)
+    assert np.abs(to_pixels(view.image).astype(int) - repainting.apply(victim.scene.cut(window))).mean() < 2
+    view.image[:, torch.from_numpy(repainting.area)].sum().backward()
     x, y = geometry.centres(victim.box).astype(int)
-    assert image.grad[:, y, x].min() > 0
+    assert (image.grad[:, y, x].min() > 0) == (way != "dark")
 
 
 @pytest.mark.parametrize("part", ["canary", "woodpecker", "candidates", "segmenter", "looks"])

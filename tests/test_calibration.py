@@ -5,16 +5,18 @@ from patchcanary import PatchcanaryError
 from patchcanary.evaluation.measures import f1, rate_by_photo, roc
 from patchcanary.evaluation.precision import average_precision
 from patchcanary.fitting.scoring import Example, branches_of, fit_scorings
-from patchcanary.guard.calibration import Calibration, photos_needed, upper_bound
+from patchcanary.guard.calibration import Calibration, CleanScores, photos_needed, upper_bound
 from patchcanary.guard.checks import CHECKS, parse_checks
-from patchcanary.guard.scoring import shipped_scorings
+from patchcanary.guard.scoring import shipped_scoring
+
+FITTED = shipped_scoring(has_copy=True)
 
 
 def test_the_threshold_keeps_its_rate_nine_times_in_ten():
     rng, true_rates = np.random.default_rng(0), []
     for _ in range(300):
         clean = sorted(rng.random(200), reverse=True)
-        true_rates.append(1 - Calibration(photos=200, views=1, clean={"canary": clean}).threshold(["canary"], 0.05))
+        true_rates.append(1 - Calibration(fitted=FITTED, photos=200, views=1).threshold(clean, 0.05))
     assert np.mean(np.array(true_rates) <= 0.05) >= 0.9
     assert np.mean(true_rates) > 0.02
 
@@ -22,13 +24,30 @@ def test_the_threshold_keeps_its_rate_nine_times_in_ten():
 def test_too_few_photos_put_the_threshold_above_them_all():
     assert photos_needed(0.02) == 114
     assert upper_bound(0, 114) < 0.02 < upper_bound(0, 113)
-    assert Calibration(photos=10, views=1, clean={"canary": [3.0, 1.0]}).threshold(["canary"]) > 3
+    assert Calibration(fitted=FITTED, photos=10, views=1).threshold([3.0, 1.0], 0.02) > 3
 
 
 @pytest.mark.parametrize("rate", [0, -1, 2, float("nan")])
-def test_a_rate_must_be_a_small_share(rate):
+def test_a_rate_must_be_a_small_share(tiny, rate):
     with pytest.raises(PatchcanaryError, match=r"0\.02"):
-        Calibration().threshold(["canary"], rate)
+        Calibration(fitted=FITTED).rule(CHECKS, tiny, rate)
+
+
+@pytest.mark.parametrize(
+    ("size", "confidence", "threshold", "is_covered"),
+    [(640, 0.25, 1, True), (640, 0.4, 3, True), (640, 0.7, 2, True), (640, 0.1, 1, False), (352, 0.25, 4, False)],
+)
+def test_a_confidence_between_two_calibrated_ones_gets_the_stricter_threshold(
+    tiny, size, confidence, threshold, is_covered
+):
+    highest = {(640, 0.25): 1, (640, 0.5): 3, (640, 0.7): 2, (320, 0.25): 4}
+    clean = [
+        CleanScores(size=side, confidence=score, highest={"canary": [odds]}) for (side, score), odds in highest.items()
+    ]
+    calibration = Calibration(fitted=FITTED, photos=10, views=1, clean=clean)
+    detector = tiny.with_settings(size=size, confidence=confidence)
+    assert calibration.rule(("canary",), detector).threshold == pytest.approx(threshold, abs=0.01)
+    assert calibration.covers(detector) == is_covered
 
 
 def test_checks_are_parsed_in_any_order_and_case():
@@ -63,16 +82,16 @@ def test_a_cleaner_calibration_set_never_gives_a_higher_threshold():
     rng = np.random.default_rng(0)
     for photos in (10, 120, 600):
         scores = sorted(rng.normal(-3, 3, 12), reverse=True)
-        cleaner = (Calibration(photos=photos, views=2, clean={"canary": scores[start:]}) for start in range(13))
-        thresholds = [it.threshold(["canary"]) for it in cleaner]
+        calibration = Calibration(fitted=FITTED, photos=photos, views=2)
+        thresholds = [calibration.threshold(scores[start:], 0.02) for start in range(13)]
         assert thresholds == sorted(thresholds, reverse=True)
 
 
 def test_only_a_rate_stricter_than_the_guards_own_needs_photos_behind_it():
-    few = Calibration(false_alarms=0.02, photos=11, views=2)
+    few = Calibration(fitted=FITTED, false_alarms=0.02, photos=11, views=2)
     for rate in (0.02, 0.05):
         few.require_support(rate)
-    for calibration, rate, photos in ((few, 0.01, 500), (Calibration(), 0.05, 98)):
+    for calibration, rate, photos in ((few, 0.01, 500), (Calibration(fitted=FITTED), 0.05, 98)):
         with pytest.raises(PatchcanaryError, match=f"on {photos} or more"):
             calibration.require_support(rate)
 
@@ -82,21 +101,22 @@ def test_the_scoring_learns_what_tells_attacks_apart_and_never_counts_evidence_a
     for photo in range(400):
         is_attack = photo % 4 == 0
         features = {name: rng.random() for name in branches_of(CHECKS)["all"]}
-        features |= {"woodpecker": rng.normal(is_attack, 0.2), "repair": rng.normal(-is_attack, 0.2)}
-        examples.append(Example(photo, is_attack, [features] * 3, is_real=features["head"] > 0.5))
-    scoring = fit_scorings(examples)[",".join(CHECKS)]
+        features |= {"woodpecker": rng.normal(is_attack, 0.2), "fill_gain": rng.normal(-is_attack, 0.2)}
+        examples.append(Example(str(photo), is_attack, [features] * 3, is_real=features["copy"] > 0.5))
+    scoring = fit_scorings(examples, has_copy=True)[",".join(CHECKS)]
     branch = scoring.branches["all"]
     assert np.mean([(branch(it.features) > 0) == it.is_attack for it in examples]) > 0.95
-    assert "repair" not in branch.weights
+    assert "fill_gain" not in branch.weights
     assert np.mean([(scoring.presence(it.features) > 0) == it.is_real for it in examples]) > 0.95
     for screens in scoring.screens:
         passed = np.array([screens["all"](it.features) > 0 for it in examples])
         assert passed[::4].all() and np.delete(passed, np.s_[::4]).mean() < 0.2
 
 
-def test_each_shipped_scoring_reads_only_its_own_checks():
-    for checks, scoring in shipped_scorings().items():
+@pytest.mark.parametrize("has_copy", [True, False])
+def test_each_shipped_scoring_reads_only_its_own_checks(has_copy):
+    for checks, scoring in shipped_scoring(has_copy=has_copy).scorings.items():
         allowed = branches_of(checks.split(","))
-        for part in (scoring.screens[-1], scoring.branches):
-            assert part.keys() == allowed.keys()
-            assert all(linear.weights.keys() <= allowed[name].keys() for name, linear in part.items())
+        assert scoring.branches.keys() == scoring.screens[-1].keys() == allowed.keys()
+        assert all(branch.weights.keys() <= allowed[name].keys() for name, branch in scoring.branches.items())
+        assert has_copy or not any({"copy", "dressed"} & branch.weights.keys() for branch in scoring.branches.values())

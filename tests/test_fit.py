@@ -17,7 +17,7 @@ from patchcanary.fitting.textures import Textures
 from patchcanary.fitting.windows import ProbeWindows
 from patchcanary.guard import experiments
 from patchcanary.guard.file import GuardFile
-from patchcanary.guard.scoring import shipped_scorings
+from patchcanary.guard.scoring import shipped_scoring
 from patchcanary.guard.settings import GuardSettings
 from patchcanary.guard.suspects import Frame, Suspect
 from patchcanary.media.images import write_image
@@ -26,7 +26,7 @@ from patchcanary.training.victims import victims_of
 from patchcanary.training.workspace import digest
 
 SMALL = {"max_photos": 22, "trials": 3, "seed": 0}
-PROBES_ONLY = {"tune_segmenter": False, "canaries": 1, "woodpeckers": 1, **SMALL}
+PROBES_ONLY = {"tune_segmenter": False, "harden": False, "canaries": 1, "woodpeckers": 1, **SMALL}
 
 
 @pytest.fixture(scope="module")
@@ -151,17 +151,19 @@ def test_a_private_guard_attacks_the_starter_and_takes_other_canaries(tiny, data
     monkeypatch.setattr("patchcanary.guard.matching.STARTERS", starter.parent)
     stages = set()
     report = fit(data, tiny, tmp_path / "my.guard", FitSettings(steps=4, **PROBES_ONLY), lambda it, _: stages.add(it))
-    assert "Attacking the starter guard" in stages
+    assert {f"Attacking the starter guard with a {kind}" for kind in ("patch", "garment")} <= stages
     labels = GuardFile.read(tmp_path / "my.guard").header.canaries
     assert labels == ("ball",) or any("never saw it: ball canary" in note for note in report.notes)
 
 
-def test_a_guard_of_format_1_starts_one_with_todays_settings_and_scoring(shared, yolo, tmp_path, request):
+def test_a_guard_of_format_1_starts_one_with_todays_settings_and_the_starters_copy(shared, yolo, tmp_path, request):
     start, out = request.path.parent / "stored" / "guard-1.guard", tmp_path / "my.guard"
     fit([shared / "data" / "people"], yolo.with_settings(size=256), out, FitSettings(minutes=0, start=start, **SMALL))
     header = GuardFile.read(out).header
     assert GuardFile.read(start).header.settings != header.settings == GuardSettings()
-    assert (header.format, header.calibration.scorings) == (2, shipped_scorings())
+    assert (header.format, header.calibration.fitted) == (3, shipped_scoring(has_copy=True))
+    upgraded = Guard.load(yolo, out)
+    assert upgraded.calibrated and upgraded.examiner.copy
 
 
 def test_a_model_with_no_spare_class_is_told_so_and_gets_woodpeckers(tiny, data, tmp_path):

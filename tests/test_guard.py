@@ -105,9 +105,9 @@ def test_every_suspect_is_examined_and_a_frame_past_the_limit_is_unchecked(guard
     assert "over the limit of 20" in with_settings(guard, suspects={"limit": 20})(pixels, suspects=decoys).error
 
 
-@pytest.mark.parametrize("source", ["masks", "low_resolution", "the caller"])
+@pytest.mark.parametrize("source", ["masks", "search", "the caller"])
 def test_each_source_of_suspects_finds_a_victim_alone(guard, tiny_hidden, source):
-    with_settings(guard, suspects={name: name == source for name in ("weak_boxes", "masks", "low_resolution")})
+    with_settings(guard, suspects={name: name == source for name in ("weak_boxes", "masks", "search")})
     verdicts = [(guard(it, suspects=[box] if source == "the caller" else None), box) for _, it, box in tiny_hidden]
     assert any(boxes_on(box, verdict.detections) + boxes_on(box, verdict.missed) for verdict, box in verdicts)
 
@@ -127,7 +127,7 @@ def test_weak_boxes_that_no_detection_of_their_class_explains_vote_for_a_suspect
     faint, dog = [0, 300, 90, 400, 0.005, 0], [250, 0, 350, 99, 0.2, 1]
     seen = [[400, 100, 500, 400, 0.9, 0], [100, 100, 200, 400, 0.8, 1]]
     frame = Frame(scene_with([*victim, part, speck, faint, dog], seen), [0], GuardSettings(), np.random.default_rng(0))
-    [suspect] = find_suspects(frame, Detections.none())
+    [suspect] = find_suspects(frame)
     assert suspect.box.tolist() == pytest.approx([105, 100, 205, 400])
 
 

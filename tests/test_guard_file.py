@@ -15,10 +15,10 @@ from patchcanary.ops.pixels import paste
 from patchcanary.repair.segmenter import Segmenter
 
 YOLO_STARTER = STARTERS / "yolov8n.guard"
-FORMAT_1 = Path(__file__).parent / "stored" / "guard-1.guard"
+STORED = [Path(__file__).parent / "stored" / f"guard-{number}.guard" for number in (1, 2)]
 
 
-@pytest.mark.parametrize("path", [*sorted(STARTERS.glob("*.guard")), FORMAT_1], ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", [*sorted(STARTERS.glob("*.guard")), *STORED], ids=lambda path: path.stem)
 def test_a_guard_is_written_whole_and_private(tmp_path, path):
     GuardFile.read(path).write(tmp_path / "copy.guard")
     assert GuardFile.read(tmp_path / "copy.guard").header == GuardFile.read(path).header
@@ -47,15 +47,16 @@ def test_a_newer_format_asks_for_an_upgrade(tmp_path):
         GuardFile.read(tmp_path / "a.guard")
 
 
-def test_a_guard_of_release_0_1_0_keeps_its_thresholds_and_its_segmenter_finds_a_patch(portrait, patch):
-    with safetensors.safe_open(FORMAT_1, "np") as file:
+@pytest.mark.parametrize(("number", "path"), list(enumerate(STORED, 1)))
+def test_an_earlier_guard_keeps_its_thresholds_and_its_segmenter_finds_a_patch(tiny, portrait, patch, number, path):
+    with safetensors.safe_open(path, "np") as file:
         old = json.loads(file.metadata()["patchcanary"])
-    stored = GuardFile.read(FORMAT_1)
-    header = stored.header
-    assert (old["format"], header.format, header.measured) == (1, FORMAT, old["measured"])
+    stored = GuardFile.read(path)
+    header, clean = stored.header, old["calibration"]["clean"]
+    assert (old["format"], header.format, header.measured) == (number, FORMAT, old["measured"])
     assert (list(header.canaries), list(header.protect)) == (old["canaries"], old["protect"])
-    assert header.calibration.clean == old["calibration"]["clean"]
-    assert header.calibration.rule(CHECKS).threshold in np.add(old["calibration"]["clean"][",".join(CHECKS)], 1e-3)
+    assert [scores.highest for scores in header.calibration.clean] == [clean]
+    assert header.calibration.rule(CHECKS, tiny).threshold in np.add(clean[",".join(CHECKS)], 1e-3)
     [found] = Segmenter(stored.segmenter).on_frames([paste(portrait, patch, np.float32([150, 350, 350, 550]))])
     rows, columns = found.shape
     assert found[rows * 3 // 4, columns // 2] > 0.6 > found[: rows // 2].mean()

@@ -53,7 +53,7 @@ def test_the_settings_of_a_loaded_ultralytics_model_are_kept(yolo_path):
     model = YOLO(yolo_path)
     model.overrides |= {"conf": 0.6, "imgsz": 320, "iou": 0.4}
     guard = Guard.load(model)
-    assert (*settings_of(guard), guard.detector.nms_iou) == (320, 0.6, False, 0.4)
+    assert (*settings_of(guard), guard.detector.nms_iou) == (320, 0.6, True, 0.4)
 
 
 def test_scan_reports_at_the_confidence_that_it_is_given(run, yolo_path, portrait, tmp_path):
@@ -88,10 +88,12 @@ def int8(shared, tmp_path_factory):
     return export
 
 
-def test_ultralytics_int8_export_keeps_its_guard(int8):
+def test_ultralytics_int8_export_keeps_its_guard_but_for_the_copy(int8, caplog):
     path = int8("yolov8n")
     assert Guard.load(path, GUARDS["format 1"]).checks == ALL_CHECKS
-    assert Guard.load(path, runtime="openvino").checks == ALL_CHECKS
+    guard = Guard.load(path, runtime="openvino")
+    assert (guard.checks, guard.examiner.copy, guard.calibrated) == (ALL_CHECKS, None, False)
+    assert "gets no hardened copy" in caplog.text
 
 
 def test_another_model_is_refused_in_any_precision(shared, int8):

@@ -1,6 +1,7 @@
 """`Monitor` on drawn clips, with the tiny detector and a patch that really hides from it."""
 
 import json
+import weakref
 from datetime import UTC, datetime
 
 import cv2
@@ -10,9 +11,7 @@ import tiny as drawn
 from watching import noisy
 
 from patchcanary import Guard, Monitor, PatchcanaryError
-from patchcanary.monitor.incidents import Case, Moment
 from patchcanary.monitor.monitor import CameraFrame
-from patchcanary.monitor.observation import Observation
 from patchcanary.monitor.settings import MonitorSettings
 from patchcanary.monitor.template import Template
 from patchcanary.ops import boxes as geometry
@@ -69,8 +68,7 @@ def test_a_hidden_walker_is_one_incident_that_is_timed_by_the_hiding_and_they_ar
     assert (started["event"], started["label"], ended["reason"]) == ("incident_started", "person", "quiet")
     assert started["frame"] - 6 <= 6
     assert 1 <= started["video_time"] <= 1.5
-    # The wearer of an open incident is looked for about twice a second, and a look may fail.
-    assert 23 / 6 - 1.1 <= ended["video_time"] <= 23 / 6
+    assert 23 / 6 - 0.5 <= ended["video_time"] <= 23 / 6
     assert geometry.iou(geometry.stack([started["box"]]), walk[started["frame"] - 6][1][None]) > 0.4
     assert json.loads(updates[started["frame"]].events[0].line()) == started
     during = list(zip(updates[6:24], walk, strict=True))[started["frame"] - 6 :]
@@ -153,12 +151,18 @@ def test_an_upset_camera_still_catches_a_wearer(guard, walker, upset):
     assert len(events_of(play(Monitor(guard), frames), "incident_started")) == 1
 
 
-def test_a_clear_person_who_stays_missed_is_an_incident_though_no_check_finds_a_patch(tiny, walker):
+def test_someone_who_stays_missed_with_no_sign_of_a_patch_is_given_back_with_a_notice(tiny, walker):
     guard = Guard.load(tiny, seed=0)
     guard.rule = type(guard.rule)(guard.rule.checks, guard.rule.scoring, threshold=99)
     updates = play(Monitor(guard), [ROOM] * 3 + [walker(10 + 10 * step)[0] for step in range(18)])
-    [started] = events_of(updates, "incident_started")
-    assert (started["cause"], started["seconds"] >= 0.8, started["score"] > 0.5) == ("missed", True, True)
+    [notice] = events_of(updates)
+    assert (notice["event"], notice["seconds"] >= 0.8) == ("object_missed", True)
+    assert np.mean([len(update.verdict.missed) == 1 for update in updates[notice["frame"] :]]) >= 0.75
+
+
+def test_no_frame_is_clean_once_a_detected_person_has_put_a_patch_on(guard, walker):
+    updates = play(Monitor(guard), [walker(90, None)[0]] * 50 + [walker(90)[0]] * 25, rate=25)
+    assert [update.verdict.status for update in updates] == ["clean"] * 50 + ["attacked"] * 25
 
 
 def test_a_harmless_thing_is_learned_by_its_look_and_another_at_its_place_is_not_forgiven(guard, walker, tiny_patch):
@@ -169,21 +173,14 @@ def test_a_harmless_thing_is_learned_by_its_look_and_another_at_its_place_is_not
     assert not events_of(play(monitor, [poster] * 24))
     assert monitor.camera().counts["suppressed"] > 0
     stranger, box = walker(90, tiny_patch[:, ::-1], 255 - ROOM)
-    assert monitor.camera().baseline.discount(poster, box) > 0
-    assert monitor.camera().baseline.discount(stranger, box) is None
-
-
-def test_what_is_learned_is_capped(guard, walker):
-    monitor = Monitor(guard)
-    pixels, box = walker(90)
-    monitor.camera().baseline.learn(pixels, box, 50)
-    assert monitor.camera().baseline.discount(pixels, box) == monitor.settings.most_discount
+    assert monitor.camera().memory.discount(poster, box) > 0
+    assert monitor.camera().memory.discount(stranger, box) == 0
 
 
 def test_an_ignore_zone_takes_what_is_centred_in_it(guard, walker):
     monitor = Monitor(guard)
     for name, zone in (("left", [0, 0, 0.5, 1]), ("right", [0.5, 0, 1, 1])):
-        monitor.camera(name).baseline.ignored = geometry.stack([zone])
+        monitor.camera(name).memory.ignored = geometry.stack([zone])
     caught = {name: len(events_of(play(monitor, [walker(30)[0]] * 12, camera=name))) for name in ("left", "right")}
     assert caught == {"left": 0, "right": 1}
 
@@ -216,15 +213,12 @@ def test_a_covered_camera_is_unchecked_and_its_incident_does_not_end_as_quiet(gu
     assert updates[-1].verdict.status == "unchecked"
 
 
-def test_too_small_a_budget_makes_the_camera_behind(guard, walker):
-    room = walker(180, room=walker(100, room=walker(20)[0])[0])[0]
-    monitor = Monitor(guard, MonitorSettings(most_suspects_a_second=0.1, incident_at=99))
-    updates, behind = [], []
-    for index in range(12):
-        updates.append(monitor.update(np.roll(room, index % 2 * 4, 0), time=index / 2))
-        behind.append(monitor.camera().is_behind)
-    assert any(it.verdict.suspects_skipped for it in updates)
-    assert any(behind)
+def test_too_small_a_budget_makes_the_camera_behind_and_no_frame_clean(guard, walker):
+    monitor = Monitor(guard, MonitorSettings(pixels_a_second=1))
+    assert monitor.update(walker(20, None)[0], time=0).verdict.status == "clean"
+    monitor.camera().scheduler._balance = -1e6
+    verdict = monitor.update(walker(20)[0], time=0.2).verdict
+    assert (verdict.status, verdict.suspects_skipped, monitor.camera().is_behind) == ("unchecked", 1, True)
 
 
 def test_an_examination_that_fails_does_not_clear_its_suspect(guard, walker, monkeypatch):
@@ -251,8 +245,9 @@ def test_times_from_numpy_give_plain_json(guard, walker):
 def test_bad_input_is_refused_or_unchecked(guard, tmp_path):
     monitor = Monitor(guard)
     assert monitor.update(tmp_path / "none.png").verdict.status == "unchecked"
-    with pytest.raises(PatchcanaryError, match="seconds"):
-        monitor.update(ROOM, time=float("nan"))
+    for time in (float("nan"), datetime.now(UTC), "12.5"):
+        with pytest.raises(PatchcanaryError, match="number of seconds"):
+            monitor.update(ROOM, time=time)
     assert monitor.update(ROOM[..., ::-1], bgr=True).verdict.frame == 1
 
 
@@ -261,27 +256,24 @@ def test_a_template_finds_a_walker_among_clutter_and_not_in_an_empty_room(walker
     before, box = walker(60)
     for step in rng.integers(-25, 26, 8).tolist():
         after, moved = walker(60 + step, room=walker(150, None)[0])
-        assert Template(before, box, 0).find(noisy(after, 3, 0), box, reach=35) == pytest.approx(moved, abs=4)
-    assert Template(before, box, 0).find(ROOM, box, reach=35) is None
-    assert Template(before, box, 0).find(before, box + 500, reach=35) is None
+        assert Template(before, box).find(noisy(after, 3, 0), box, reach=35) == pytest.approx(moved, abs=4)
+    assert Template(before, box).find(ROOM, box, reach=35) is None
+    assert Template(before, box).find(before, box + 500, reach=35) is None
 
 
-@pytest.mark.parametrize(("missed_of_six", "is_incident"), [(2, False), (6, True)])
-def test_a_detection_that_only_flickers_never_adds_up_to_an_object_that_stays_missed(missed_of_six, is_incident):
-    case, settings, raised = Case(), MonitorSettings(), False
-    for frame in range(6 * 600):
-        now, is_missed = Moment(frame, None, frame / 6, datetime.now(UTC)), frame % 6 < missed_of_six
-        case.fade(1 / 6, settings)
-        case.note(now, 1 / 6, settings, is_detected=not is_missed)
-        raised |= is_missed and case.add(Observation(odds=-5, is_clear=True, presence=1), now, settings)
-    assert raised == is_incident
+def test_closing_frees_the_cameras(guard):
+    monitor = Monitor(guard)
+    monitor.update(ROOM)
+    scene = weakref.ref(monitor.camera().scene)
+    monitor.close()
+    assert scene() is None
 
 
 def test_a_late_failure_in_a_batch_does_not_count_another_cameras_evidence_twice(guard, walker, monkeypatch):
     def examinations(is_failing):
         monitor = Monitor(guard)
         if is_failing:
-            monkeypatch.setattr(monitor.camera("hall"), "review", lambda pixels: 1 / 0)
+            monkeypatch.setattr(monitor.camera("hall"), "review", lambda seconds: 1 / 0)
         frames = [CameraFrame(walker(90)[0], name, 0) for name in ("door", "hall")]
         assert (monitor.update_all(frames)[1].verdict.status == "unchecked") == is_failing
         return monitor.camera("door").counts["examined"]

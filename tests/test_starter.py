@@ -16,7 +16,7 @@ from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import paste
 from patchcanary.probes.framing import Framing
 
-GUARD_OF_RELEASE_0_1_0 = Path(__file__).parent / "stored" / "guard-1.guard"
+STORED = Path(__file__).parent / "stored"
 
 
 def judged(guard, scene):
@@ -55,10 +55,10 @@ def test_at_a_high_confidence_a_weakened_victim_alarms_and_clean_photos_do_not(y
     assert sum(judged(guard, guard.detector.look(it.scene.pixels)).attacked for it in victims[:12]) <= 1
 
 
-@pytest.mark.parametrize("file", [None, GUARD_OF_RELEASE_0_1_0], ids=["starter", "format 1"])
+@pytest.mark.parametrize("file", [None, "guard-1.guard", "guard-2.guard"])
 def test_a_guard_keeps_its_recall_and_its_false_alarms(yolo, victims, hidden, file):
-    guard = Guard.load(yolo, file)
-    assert guard.calibrated
+    guard = Guard.load(yolo, file and STORED / file)
+    assert guard.calibrated == (file is None)
     assert recall(guard, hidden) >= 0.9
     assert sum(judged(guard, victim.scene).attacked for victim in victims[::2]) <= 1
 
@@ -102,7 +102,9 @@ def test_a_grey_card_is_no_attack(yolo, yolo_guard, victims, patch):
 def test_a_mask_alone_raises_no_alarm(yolo, patch):
     guard = Guard.load(yolo, checks="repair", seed=0)
     wall = paste(np.full((480, 640, 3), 150, np.uint8), patch, np.float32([200, 150, 330, 280]))
-    assert guard.examiner.frames([yolo.look(wall)], [None], segment=True)[0].masks
+    assert guard.examiner.searched(guard.examiner.frames([yolo.look(wall)], [np.random.default_rng(0)]), guard.checks)[
+        0
+    ].masks
     assert not guard(wall).attacked
 
 

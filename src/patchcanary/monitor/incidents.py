@@ -10,7 +10,7 @@ from patchcanary.core.detections import probability
 from patchcanary.guard.decision import Judgement
 from patchcanary.monitor.events import as_text
 from patchcanary.monitor.sequential import Moment
-from patchcanary.monitor.tracker import Track
+from patchcanary.monitor.tracker import Track, may_return
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Shape
@@ -54,16 +54,12 @@ class Incident:
         self.checks |= dict.fromkeys(judgement.signs)
 
     def could_continue_at(self, box: Floats, began: Moment, shape: Shape, lost_seconds: float) -> bool:
-        """Whether someone who has hidden since `began`, in this (4,) box, may be its wearer, whose track broke.
-
-        Whoever was lost at the border a while ago has left, so the next to come in is someone else.
-        """
+        """Whether someone who has hidden since `began`, in this (4,) box, may be its wearer, whose track broke."""
         last, gap = self.judgement.box, max(began.clock - self.hidden.clock, 0)
-        at_border = (np.abs(last - geometry.whole(*shape)) < 0.02 * max(shape)).any()
         places = geometry.centres(last) + self.track.velocity * np.linspace(0, gap + lost_seconds, 4)[:, None]
         distance = np.linalg.norm(places - geometry.centres(box), axis=1).min()
         is_near = distance <= _REJOINING_REACH * geometry.sizes(last).max()
-        return bool(is_near and not (at_border and gap > lost_seconds / 2))
+        return bool(is_near) and may_return(last, shape, gap)
 
     def details(self, now: Moment, box: Floats) -> dict[str, Any]:
         """The keys that all its events share. `box` is the wearer's, in the source's pixels."""

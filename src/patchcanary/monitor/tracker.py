@@ -12,7 +12,7 @@ from patchcanary.monitor.settings import MonitorSettings
 from patchcanary.monitor.template import Template
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
-from patchcanary.ops.pixels import Pixels
+from patchcanary.ops.pixels import Pixels, Shape
 
 SAME_OBJECT, PART = 0.35, 0.8
 """Two boxes are one object at this IoU, or when this share of one lies in the other."""
@@ -96,7 +96,7 @@ class Tracker:
         boxes = geometry.stack(suspect.box for suspect in unclaimed)
         for track, suspect in zip(self._assign(free, boxes, frame, clock), unclaimed, strict=True):
             track.suspect = replace(suspect, strength=max(suspect.strength, track.certainty))
-        self.tracks = [track for track in self.tracks if self._is_alive(track, clock)]
+        self.tracks = [track for track in self.tracks if self._is_alive(track, frame.scene.shape, clock)]
 
     def hold(self, since: float, clock: float) -> None:
         """The picture has not changed since that time, so whatever was found then is still in its place."""
@@ -170,10 +170,22 @@ class Tracker:
         extent = max(float(np.sqrt(geometry.areas(track.box))), 1)
         return _REACH * extent + speed * min(clock - track.found_at, _LONGEST_STEP)
 
-    def _is_alive(self, track: Track, clock: float) -> bool:
+    def _is_alive(self, track: Track, shape: Shape, clock: float) -> bool:
         # A still thing is kept for longer, or one that only the full checks find would be new to each of them.
-        seconds = self._settings.lost_seconds if track.has_moved else self._settings.full_check[1]
-        return clock - track.found_at <= seconds
+        if not track.has_moved:
+            return clock - track.found_at <= self._settings.full_check[1]
+        return (
+            may_return(track.box, shape, clock - track.found_at)
+            and clock - track.found_at <= self._settings.lost_seconds
+        )
+
+
+def may_return(box: Floats, shape: Shape, seconds: float) -> bool:
+    """Whether an object that was lost in this (4,) box this long ago may still be in the picture.
+
+    Whoever was lost at the border a while ago has left, so the next to come in there is someone else.
+    """
+    return seconds <= _LONGEST_STEP or not (np.abs(box - geometry.whole(*shape)) < 0.02 * max(shape)).any()
 
 
 def _as_one(outlines: Sequence[Suspect]) -> Suspect:
