@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 from watching import noisy, write_clip
 
+from patchcanary import Guard
 from patchcanary.monitor.blindness import Blindness
+from patchcanary.monitor.monitor import CameraFrame, Monitor
 
 
 def blank(kind, shape=(240, 320)):
@@ -20,6 +22,18 @@ def with_clock(pixels, seconds):
     text = f"2026-05-01 12:00:{seconds:05.2f}"
     pixels = cv2.putText(pixels.copy(), text, (5, 20), cv2.FONT_HERSHEY_SIMPLEX, 0.55, (255, 255, 255), 2)
     return cv2.putText(pixels, "Door", (5, len(pixels) - 9), cv2.FONT_HERSHEY_SIMPLEX, 0.55, (255, 255, 255), 2)
+
+
+def masked(pixels, shape, level=0):
+    down, across = np.mgrid[-1 : 1 : len(pixels) * 1j, -1 : 1 : pixels.shape[1] * 1j]
+    areas = {"box": (abs(down + 0.3) < 0.3) & (abs(across - 0.3) < 0.22), "bars": abs(across) > 0.73}
+    area = areas.get(shape, down**2 + (1.33 * across) ** 2 > 1)
+    return np.where(area[..., None], np.uint8(level), pixels)
+
+
+def card(step, colour):
+    pixels = np.full((240, 320, 3), colour, np.uint8)
+    return cv2.putText(pixels, "NO VIDEO", (30 + 9 * step, 80 + 7 * step), cv2.FONT_HERSHEY_SIMPLEX, 1, (255,) * 3, 2)
 
 
 def encoded(folder, pictures, **options):
@@ -77,6 +91,57 @@ def test_a_still_room_a_dark_night_and_fog_are_not_blind(room, tmp_path, gain, o
     assert not any(reasons(frames, rate=1))
 
 
+@pytest.mark.parametrize("shape", ["box", "bars", "fisheye"])
+def test_a_black_area_neither_hides_a_cover_nor_blinds_a_scene(room, tmp_path, shape):
+    for picture, reason in ((blank("hand"), "covered"), (blank("black") + 11, "black"), (room, None)):
+        frames = encoded(tmp_path, [masked(noisy(picture, 4, seed), shape) for seed in range(5)])
+        assert reasons(frames, rate=2)[-1] == reason
+
+
+@pytest.mark.parametrize("level", [60, 255])
+def test_a_cover_is_blind_behind_a_mask_of_any_colour(room, tmp_path, level):
+    pictures = [room] * 2 + [blank("hand")] * 5 + [room] * 3
+    frames = encoded(tmp_path, [masked(noisy(picture, 3, seed), "box", level) for seed, picture in enumerate(pictures)])
+    assert reasons(frames, rate=2) == [None] * 6 + ["covered"] * 3 + [None]
+
+
+@pytest.mark.parametrize(("colour", "reason"), [((0, 0, 0), "black"), ((30, 60, 200), "covered")])
+def test_a_drifting_card_never_becomes_the_usual_view(room, colour, reason):
+    found = reasons([room, *(card(second % 12, colour) for second in range(120))], rate=1)
+    assert found == [None] * 3 + [reason] * 118
+
+
+def test_a_camera_that_is_dimmed_or_turned_still_sees(room):
+    lamp_lit = cv2.circle(noisy(0.1 * room + 4, 2, 0), (250, 90), 30, (255,) * 3, -1)
+    for later in (lamp_lit, room[::-1, ::-1].copy()):
+        assert not any(reasons([room] * 3 + [later] * 6, rate=1))
+
+
+def test_time_offline_is_neither_frozen_nor_blank_time(room):
+    blindness = Blindness()
+    found = {time: blindness.update(room, time) for time in (*range(5), *range(60, 72))}
+    assert [time for time, reason in found.items() if reason] == [70, 71]
+    blindness = Blindness()
+    assert [blindness.update(blank("black"), time) for time in (0, 0.2, 60, 61)] == [None, None, None, "black"]
+
+
+def test_a_slow_camera_still_freezes(room):
+    assert reasons([room] * 4, rate=0.1) == [None, None, None, "frozen"]
+
+
+@pytest.mark.parametrize("clock", ["time", "clock"])
+def test_a_camera_with_its_own_clock_can_freeze(tiny, scenes, clock):
+    monitor = Monitor(Guard.load(tiny, seed=0))
+    monitor.camera("recording").blindness = Blindness(frozen_seconds=None)
+    for second in range(17):
+        monitor.update(scenes[0], camera="recording", time=second)
+        if clock == "time":
+            monitor.update(scenes[0], time=1.8e9 + second)
+        else:
+            monitor.update_all([CameraFrame(scenes[0], clock=second)])
+    assert (monitor.camera().blind, monitor.camera("recording").blind) == ("frozen", None)
+
+
 def test_a_glimpse_of_the_scene_now_and_then_does_not_hide_a_cover(room):
     assert reasons(([blank("black")] * 8 + [room]) * 3)[-1] == "black"
 
@@ -98,4 +163,4 @@ def test_real_footage_is_never_blank_even_at_a_tenth_of_its_light(shared):
         with av.open(path) as file:
             frame = next(file.decode(video=0)).to_ndarray(format="rgb24", width=320, height=240)
         for picture in (frame, noisy(0.1 * frame + 4, 3, seed)):
-            assert reasons([picture] * 2, rate=0.5) == [None, None], path.name
+            assert reasons([picture] * 3, rate=1) == [None] * 3, path.name

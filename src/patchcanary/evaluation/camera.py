@@ -15,6 +15,7 @@ from patchcanary.detectors.base import Detector
 from patchcanary.evaluation.frame_alarms import AlarmCounter
 from patchcanary.evaluation.verdicts import completed
 from patchcanary.guard.guard import Guard
+from patchcanary.monitor.blindness import Blindness
 from patchcanary.monitor.monitor import Monitor
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Box
@@ -95,6 +96,7 @@ def _monitored(guard: Guard) -> Iterator[Update]:
         return [(it.details["box"], it.details["cause"]) for it in result.events if it.name == "incident_started"]
 
     with closing(Monitor(guard)) as monitor:
+        monitor.camera().blindness = Blindness(frozen_seconds=None)  # A recording may be meant to stand still.
         yield update
 
 

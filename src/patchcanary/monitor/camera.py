@@ -40,7 +40,7 @@ class Camera:
         self.name, self.settings, self.rng = name, settings, rng
         self.baseline, self.motion, self.tracker = Baseline(settings), Motion(settings), Tracker(settings)
         self._scenery = Scenery(self.motion, settings)
-        self.blindness = Blindness(frozen_seconds=None)
+        self.blindness = Blindness()
         self.blind: BlindReason | None = None
         """Why it shows nothing, or None while it sees."""
         self.counts: Counter[str] = Counter()

@@ -15,7 +15,6 @@ from patchcanary.guard.guard import Guard
 from patchcanary.guard.inputs import read_input
 from patchcanary.guard.suspects import Frame
 from patchcanary.media.images import ImageLike
-from patchcanary.monitor.blindness import Blindness
 from patchcanary.monitor.camera import Camera
 from patchcanary.monitor.events import Event
 from patchcanary.monitor.observation import observe
@@ -75,9 +74,6 @@ class Monitor:
         self, frame: ImageLike, *, camera: str = "camera", time: float | None = None, bgr: bool = False
     ) -> Update:
         """Check the next frame of a camera: any image that a guard takes. `time` is in seconds, by default now."""
-        if time is None and self.camera(camera).now.frame < 0:
-            # Only a live camera can freeze: a recording may be meant to stand still.
-            self.camera(camera).blindness = Blindness()
         pixels, source, error = read_input(frame, bgr)
         if pixels is None:
             self.camera(camera).advance(None, time, None)
