@@ -15,6 +15,7 @@ import typer
 from pydantic import ValidationError
 
 from patchcanary.cli import attack, bench, demo, fit, incidents, scan, selftest, watch
+from patchcanary.cli.redaction import redacted_output, secrets_in
 from patchcanary.cli.terminal import NoteHandler, printable, tell
 from patchcanary.core.errors import PatchcanaryError, first_line, require_pytorch, shortage
 
@@ -51,14 +52,18 @@ def main(arguments: list[str] | None = None) -> None:
     log.setLevel(logging.DEBUG if os.environ.get("PATCHCANARY_DEBUG") else logging.INFO)
     outcome = SimpleNamespace(attacked=False)
     status: int | str | None = 2
-    try:
-        _command_line()(arguments, prog_name="patchcanary", obj=outcome)
-    except SystemExit as stop:
-        # Typer and Rich exit 1 on a closed pipe.
-        status = 2 if stop.code == 1 else stop.code
-    except Exception as error:
-        log.debug("The command failed", exc_info=True)
-        tell(f"error: {printable(_explain(error))}")
+    command_line, secrets = _command_line(), secrets_in(sys.argv[1:] if arguments is None else arguments)
+    if secrets:
+        command_line.rich_markup_mode = None  # Typer's box around a usage error would break a secret across lines.
+    with redacted_output(secrets):
+        try:
+            command_line(arguments, prog_name="patchcanary", obj=outcome)
+        except SystemExit as stop:
+            # Typer and Rich exit 1 on a closed pipe.
+            status = 2 if stop.code == 1 else stop.code
+        except Exception as error:
+            log.debug("The command failed", exc_info=True)
+            tell(f"error: {printable(_explain(error))}")
     if not _flush_output():
         status = 2
     sys.exit(1 if outcome.attacked else status)
