@@ -64,24 +64,31 @@ def enliven(network, images):
     return network.eval()
 
 
-def nms_free(fixture, folder):
+def seeded_yolo26(portrait):
     from ultralytics import YOLO
 
     torch.manual_seed(0)
     model = YOLO("yolo26n.yaml")
     with torch.no_grad():
-        photo = torch.from_numpy(cv2.resize(fixture("portrait"), (160, 160))).permute(2, 0, 1) / 255
+        photo = torch.from_numpy(cv2.resize(portrait, (160, 160))).permute(2, 0, 1) / 255
         enliven(model.model, torch.stack([photo, photo.flip(1), photo.flip(2), torch.rand_like(photo)]))
         for level in model.model.model[-1].one2one_cv3:
             level[-1].weight.mul_(0.05)
             level[-1].bias.normal_(-2, 0.02)
-    model.save(folder / "m.pt")
-    path = YOLO(folder / "m.pt").export(format="onnx", simplify=False, imgsz=160, nms=False, dynamic=True)
-    detector = load_detector(path, device="cpu", convention="rgb")
+    return model
+
+
+def nms_free(fixture, folder, is_exported=True):
+    from ultralytics import YOLO
+
+    seeded_yolo26(fixture("portrait")).save(path := folder / "m.pt")
+    if is_exported:
+        path = YOLO(path).export(format="onnx", simplify=False, imgsz=160, nms=False, dynamic=True)
+    told = {"convention": "rgb"} if is_exported else {"head": "nms-free", "size": 160}
+    detector = load_detector(path, device="cpu", **told)
     detector = detector.with_settings(confidence=float(np.median(detector.look(fixture("portrait")).weak.scores)))
-    return Pair(
-        detector, ultralytics_own(YOLO(path, task="detect"), imgsz=160, conf=detector.confidence), is_trained=False
-    )
+    own = ultralytics_own(YOLO(path, task="detect"), imgsz=160, conf=detector.confidence, nms=False)
+    return Pair(detector, own, is_trained=False)
 
 
 def plain_reading(path, side, decode, fit="centre", bgr255=False, channels_last=False):
@@ -367,6 +374,7 @@ PAIRS = {
     "yolov5n.onnx": partial(shared_graph, "yolov5n.onnx", 640, read_v5),
     "yolox_nano.onnx": partial(shared_graph, "yolox_nano.onnx", 416, read_yolox, fit="corner", bgr255=True),
     "yolo26": nms_free,
+    "yolo26.pt": partial(nms_free, is_exported=False),
     "yolov2": partial(built, "v2", read_v2),
     "yolov3 levels": levels("logits", V3_ANCHORS, (1, 1, 1), head="yolov3"),
     "yolov4 levels": levels("logits", V4_ANCHORS, (1.2, 1.1, 1.05), head="yolov4"),

@@ -1,7 +1,9 @@
 """One contract, run over every adapter."""
 
 import copy
+import errno
 import sys
+from unittest.mock import Mock
 
 import cv2
 import numpy as np
@@ -102,6 +104,48 @@ def test_weights_are_never_fetched_or_deleted(tmp_path, monkeypatch):
     with pytest.raises(PatchcanaryError, match="damaged"):
         load_detector("yolov8n.pt")
     assert (tmp_path / "yolov8n.pt").exists()
+
+
+@pytest.mark.parametrize(
+    ("call", "failure", "name", "cause"),
+    [
+        ("shutil.copyfile", OSError(errno.ENOSPC, "No space left"), "a.pt", "temporary folder.*No space left.*TMPDIR"),
+        ("ultralytics.nn.tasks.torch_safe_load", MemoryError(), "a.pt", "^out of memory$"),
+        ("pathlib.Path.read_bytes", MemoryError(), "a.onnx", "^out of memory$"),
+    ],
+)
+def test_a_shortage_is_not_blamed_on_the_weights(tmp_path, monkeypatch, call, failure, name, cause):
+    (tmp_path / name).touch()
+    monkeypatch.setattr(call, Mock(side_effect=failure))
+    with pytest.raises(PatchcanaryError, match=cause):
+        load_detector(tmp_path / name)
+
+
+def test_yolo26_is_guarded_at_the_head_that_ultralytics_would_run(tmp_path, portrait):
+    from ultralytics import YOLO
+
+    model = references.seeded_yolo26(portrait)
+    model.model.end2end = True  # The predictor pays no heed to this stored flag.
+    model.save(path := tmp_path / "m.pt")
+    by_default, by_override, by_call = (YOLO(path) for _ in range(3))
+    by_override.overrides["nms"] = False
+    by_call.predict(portrait, nms=False, imgsz=64, device="cpu", verbose=False)
+    assert [load_detector(it).nms_iou for it in (path, by_default, by_override, by_call)] == [0.7, 0.7, None, None]
+
+
+def test_a_checkpoint_with_one_head_has_no_other_to_choose(yolo_path):
+    with pytest.raises(PatchcanaryError, match="no NMS-free head"):
+        load_detector(yolo_path, head="nms-free")
+
+
+def test_rf_detr_is_resized_as_its_processor_does(portrait):
+    transformers = pytest.importorskip("transformers", minversion="5.27")
+    backbone = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "out_indices": [1]}
+    config = transformers.RfDetrConfig(backbone_config=transformers.RfDetrDinov2Config(**backbone), decoder_layers=1)
+    resized = load_detector(transformers.RfDetrForObjectDetection(config), size=150).resize(portrait)
+    processor = transformers.RfDetrImageProcessor(size={"height": 150, "width": 128}, do_normalize=False)
+    wanted = 255 * processor(portrait, return_tensors="pt")["pixel_values"][0].permute(1, 2, 0)
+    np.testing.assert_allclose(resized, wanted, atol=1.1)
 
 
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):

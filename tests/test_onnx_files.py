@@ -44,6 +44,24 @@ def test_each_convention_gives_the_networks_own_answer(tiny, tmp_path, layout, p
     assert (found.score, *found.box) == pytest.approx((wanted.score, *wanted.box), abs=0.01)
 
 
+@pytest.mark.parametrize(
+    ("layout", "head", "noted", "overlap"),
+    [
+        ("yolov9", None, (), 0.45),
+        ("yolov8", "yolov9", (), 0.45),
+        ("yolov8", None, ("stride", "names"), 0.45),
+        ("yolov8", "yolov9", ("stride", "names", "task"), 0.7),
+        ("yolov8", None, (), 0.7),
+    ],
+)
+def test_yolov9_has_the_nms_of_the_code_that_exported_it(tiny, tmp_path, layout, head, noted, overlap):
+    graph = onnx.load(path := export_tiny(tiny, tmp_path / "model.onnx", layout))
+    notes = {"stride": "32", "names": str(NO_PERSON), "task": "detect"}
+    onnx.helper.set_model_props(graph, {key: notes[key] for key in noted})
+    onnx.save(graph, path)
+    assert load_detector(path, names=NO_PERSON, head=head).nms_iou == overlap
+
+
 def test_a_window_too_large_for_a_stretched_input_keeps_its_boxes_in_place(tiny, tmp_path):
     detector = load_detector(export_tiny(tiny, tmp_path / "model.onnx", "d-fine"), names=NO_PERSON)
     photo = drawn.photo(0)[0]

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import onnxruntime
@@ -11,7 +12,7 @@ import tiny as drawn
 from references import export_tiny
 
 from patchcanary import Guard, PatchcanaryError, load_detector
-from patchcanary.detectors import loading
+from patchcanary.detectors import loading, runtimes
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +74,22 @@ def test_a_gpu_that_onnx_runtime_passes_over_is_an_error(tiny_file, monkeypatch)
     monkeypatch.setattr(onnxruntime.InferenceSession, "get_providers", lambda _: ["CPUExecutionProvider"])
     with pytest.raises(PatchcanaryError, match="cannot use cuda"):
         tiny_file(device="cuda")
+
+
+def test_cuda_is_preloaded_searched_briefly_and_never_left_in_silence(monkeypatch, capsys):
+    library = Mock()
+    library.get_available_providers.return_value = ["CUDAExecutionProvider"]
+    library.preload_dlls.side_effect = lambda: print("Failed to load libcudnn")
+    library.InferenceSession.return_value.get_providers.return_value = ["CUDAExecutionProvider"]
+    library.InferenceSession.return_value.get_inputs.return_value = [Mock()]
+    monkeypatch.setattr(runtimes, "_onnxruntime", lambda: library)
+    monkeypatch.setattr(runtimes, "_onnxruntime_has_cuda", runtimes._onnxruntime_has_cuda.__wrapped__)
+    assert runtimes.pick_device(None, "onnxruntime") == "cuda"
+    calls = [name for name, *_ in library.mock_calls]
+    assert calls.index("preload_dlls") < calls.index("InferenceSession")
+    (_, _, providers), options = library.InferenceSession.call_args
+    assert (providers[0][1]["cudnn_conv_algo_search"], options) == ("HEURISTIC", {"enable_fallback": 0})
+    assert capsys.readouterr().out == ""
 
 
 def test_a_loaded_detector_is_not_left_on_another_device_than_was_asked_for(tiny):

@@ -57,7 +57,9 @@ def _monitor_rows(guard: Guard, prepare: Preparation) -> Iterator[Row]:
 
 def _scan_rows(guard: Guard, detector: str | None, plan: BenchPlan, progress: Progress) -> Iterator[Row]:
     """For each kind of frame, stage by stage: a row for batches and one for single frames."""
-    library = library_predictor(Path(detector)) if detector and detector.lower().endswith(".pt") else None
+    library = None
+    if detector and detector.lower().endswith(".pt"):
+        library = library_predictor(Path(detector), nms_free=guard.detector.nms_iou is None)
     for label, frames in _frames_to_time(guard, plan):
         progress(f"Timing {label}", 0)
         # Long enough for a runtime to settle on these shapes, as it has after a scan's first seconds.

@@ -51,7 +51,7 @@ class DetectorOptions:
     runtime: Annotated[str | None, _option("torch, onnxruntime or openvino. Default: the file's own.", "NAME")] = None
     half: Annotated[bool, _option("Half precision, where the hardware has it.", None, "--half")] = False
     device: Annotated[str | None, _option("cpu, cuda, cuda:1, ... CUDA is used when present.", "NAME")] = None
-    head: Annotated[str | None, _option("An ONNX file's output layout, where it is ambiguous.", "NAME")] = None
+    head: Annotated[str | None, _option("An ambiguous ONNX file's layout, or nms-free for a .pt.", "NAME")] = None
     names: Annotated[str | None, _option("An ONNX file's classes: a label file, or a,b,c.", "FILE")] = None
     anchors: Annotated[str | None, _option("The anchors of a raw YOLO head not trained on COCO.", "W,H,...")] = None
     convention: Annotated[

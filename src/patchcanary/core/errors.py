@@ -49,6 +49,11 @@ def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
+def explained(error: Exception, guess: str) -> PatchcanaryError:
+    """Another library's failure, put down to the `guess` unless the disk or the memory ran out."""
+    return PatchcanaryError(shortage(error) or f"{guess} ({first_line(error)})")
+
+
 def shortage(error: BaseException) -> str | None:
     """What ran out, if that is the error: the disk or the memory."""
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):

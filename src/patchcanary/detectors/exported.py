@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from patchcanary.core.detections import Predictions
-from patchcanary.core.errors import PatchcanaryError, first_line
+from patchcanary.core.errors import PatchcanaryError, explained
 from patchcanary.detectors.base import Detector
 from patchcanary.detectors.graphs import OPSET
 from patchcanary.detectors.pytorch import as_input
@@ -60,7 +60,7 @@ def _checked_export(detector: Detector, runtime: str, half: bool) -> Runner:
     except PatchcanaryError:
         raise
     except Exception as error:
-        raise PatchcanaryError(f"{advice} ({first_line(error)})") from error
+        raise explained(error, advice) from error
     return run
 
 

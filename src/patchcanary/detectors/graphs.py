@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from patchcanary.core.errors import PatchcanaryError, first_line, import_extra
+from patchcanary.core.errors import PatchcanaryError, explained, first_line, import_extra
 
 if TYPE_CHECKING:
     from torch import nn
@@ -40,7 +40,7 @@ def read_graph(path: Path) -> Graph:
 
             onnx.load_external_data_for_model(graph, str(path.absolute().parent))
     except Exception as error:
-        raise PatchcanaryError(f"{path} is damaged or is not ONNX: export it again ({first_line(error)})") from error
+        raise explained(error, f"{path} is damaged or is not ONNX: export it again") from error
     return graph
 
 

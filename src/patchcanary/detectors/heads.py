@@ -1,6 +1,6 @@
 """The output layouts of the detector families, and how to tell them apart."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
@@ -98,6 +98,7 @@ def _labels_boxes_scores(output: Output) -> int | None:
 
 _YOLOX = Convention(bgr=True, pixels=BYTES)
 _V8_NAMES = ("yolov8", "yolov9", "yolo11")
+_YOLOV9_NMS_IOU = 0.45
 _v3_levels = partial(decoding.levels, reach=(1, 1, 1))
 _v4_levels = partial(decoding.levels, reach=(1.2, 1.1, 1.05))
 _v4_tiny_levels = partial(decoding.levels, reach=(1.05, 1.05))
@@ -150,6 +151,16 @@ HEADS = (
     NMS_FREE,
 )
 HEAD_NAMES = tuple(dict.fromkeys(name for head in HEADS for name in head.names))
+
+
+def nms_iou_of(head: Head, output: Output, *, stated: str | None, noted: Collection[str]) -> float | None:
+    """The head's overlap, but for YOLOv9 from its authors' own code, which shares YOLOv8's layout.
+
+    That code gives two branches or notes just `stride` and `names` in the metadata. Ultralytics notes a `task`.
+    """
+    has_two_branches = sum(tensor.shape == output.first.shape for tensor in output.tensors) > 1
+    is_yolov9 = stated == "yolov9" if stated else has_two_branches or set(noted) == {"stride", "names"}
+    return _YOLOV9_NMS_IOU if head.names == _V8_NAMES and is_yolov9 and "task" not in noted else head.nms_iou
 
 
 def recognise(name: str, output: Output, *, stated: str | None, classes: int) -> Head:

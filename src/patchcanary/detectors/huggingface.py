@@ -10,7 +10,7 @@ from torch import Tensor
 from torchvision.transforms.v2 import functional as transforms
 
 from patchcanary.core.detections import Predictions
-from patchcanary.core.errors import PatchcanaryError, first_line
+from patchcanary.core.errors import PatchcanaryError, explained
 from patchcanary.detectors.base import Detector
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import Pixels
@@ -39,6 +39,7 @@ class HuggingFaceDetector(Detector):
             self.fixed_shape = size["height"], size["width"]
             self.size = max(self.fixed_shape)
         self.multi_label = config.model_type not in _ONE_CLASS_A_BOX
+        self._antialias = config.model_type != "rf_detr"  # RF-DETR's processor is the one that turns it off.
         self._note_defaults()
 
     @classmethod
@@ -52,10 +53,8 @@ class HuggingFaceDetector(Detector):
                     name, trust_remote_code=False, output_loading_info=True
                 )
         except (OSError, ValueError) as error:
-            raise PatchcanaryError(
-                f"cannot load {name!r}: give a .pt or .onnx file, or a Hugging Face name or folder "
-                f"({first_line(error)})"
-            ) from error
+            advice = "give a .pt or .onnx file, or a Hugging Face name or folder"
+            raise explained(error, f"cannot load {name!r}: {advice}") from error
         if report["missing_keys"]:
             raise PatchcanaryError(f"{name} lacks some of its weights: give a trained object detector")
         return cls(name, network, device)
@@ -70,7 +69,8 @@ class HuggingFaceDetector(Detector):
 
     def resize(self, pixels: Pixels) -> Pixels:
         shape = self.resized_shape(pixels.shape[0], pixels.shape[1])
-        image = transforms.resize(torch.from_numpy(pixels.copy()).permute(2, 0, 1), list(shape), antialias=True)
+        planes = torch.from_numpy(pixels.copy()).permute(2, 0, 1)
+        image = transforms.resize(planes, list(shape), antialias=self._antialias)
         return image.permute(1, 2, 0).contiguous().numpy()
 
     def predict(self, images: Tensor) -> Predictions:

@@ -9,7 +9,7 @@ from typing import Any
 from patchcanary.core.errors import PatchcanaryError, require_pytorch
 from patchcanary.detectors.base import Detector
 from patchcanary.detectors.conventions import Convention
-from patchcanary.detectors.heads import HEAD_NAMES
+from patchcanary.detectors.heads import HEAD_NAMES, NMS_FREE
 from patchcanary.detectors.names import Names, for_classes, read_names
 from patchcanary.detectors.runtimes import ONNXRUNTIME, RUNTIMES, TORCH, has_half, pick_device
 
@@ -35,7 +35,8 @@ def load_detector(
 
     A loaded model is copied and left as it is. `size` is the longer side of the detector's input; a guard keeps it
     and `confidence` where they are given. CUDA is used when present, unless `device` says otherwise. `head`, `names`,
-    `anchors` and `convention` are for an ONNX file that does not tell them.
+    `anchors` and `convention` are for an ONNX file that does not tell them. `head="nms-free"` also chooses that head
+    of a YOLOv10 or YOLO26 checkpoint.
 
     >>> load_detector("facebook/detr-resnet-50", confidence=0.8).class_id("person")
     1
@@ -46,7 +47,7 @@ def load_detector(
         raise PatchcanaryError("--anchors takes a positive width and height for each anchor")
     labels = read_names(names) if isinstance(names, str | os.PathLike) else names or ()
     is_onnx = _check_source(model) == ".onnx"
-    if not is_onnx and (head or anchors or convention):
+    if not is_onnx and (head not in (None, *NMS_FREE.names) or anchors or convention):
         raise PatchcanaryError("--head, --anchors and --convention describe an ONNX file: leave them out")
     runtime = runtime or (model.runtime if isinstance(model, Detector) else ONNXRUNTIME if is_onnx else TORCH)
     device = _device_for(model, None if device is None else str(device), runtime)
@@ -59,7 +60,9 @@ def load_detector(
         told: dict[str, Any] = {"head": head, "names": labels, "anchors": anchors or (), "convention": convention}
         detector: Detector = OnnxDetector(Path(model), device, runtime=runtime, half=half, **told)
     else:
-        detector = model if isinstance(model, Detector) else _adapt(model, device, labels)
+        detector = model if isinstance(model, Detector) else _adapt(model, device, labels, nms_free=bool(head))
+        if head and detector.nms_iou is not None:
+            raise PatchcanaryError(f"{detector.name} has no NMS-free head: leave out --head")
         if labels and for_classes(labels, len(detector.class_names), detector.name) != detector.class_names:
             raise PatchcanaryError(f"{detector.name} names its own classes: leave out --names")
         if runtime != detector.runtime or (half and not detector.half):
@@ -107,7 +110,7 @@ def _device_for(model: Any, asked: str | None, runtime: str) -> str:
     return model.device if runtime == model.runtime else pick_device(model.device, runtime)
 
 
-def _adapt(model: Any, device: str, names: Names) -> Detector:
+def _adapt(model: Any, device: str, names: Names, *, nms_free: bool) -> Detector:
     """The adapter for a PyTorch model, which is given by name or is loaded."""
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
     libraries = {base.__module__.partition(".")[0] for base in type(model).__mro__}
@@ -115,8 +118,8 @@ def _adapt(model: Any, device: str, names: Names) -> Detector:
         from patchcanary.detectors.ultralytics import UltralyticsDetector
 
         if name:
-            return UltralyticsDetector.from_file(Path(name), device)
-        return UltralyticsDetector.from_model(model, device)
+            return UltralyticsDetector.from_file(Path(name), device, nms_free=nms_free)
+        return UltralyticsDetector.from_model(model, device, nms_free=nms_free)
     if "torchvision" in libraries or name.startswith("torchvision:"):
         from patchcanary.detectors.torchvision import FasterRcnnDetector
 

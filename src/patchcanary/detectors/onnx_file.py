@@ -15,7 +15,7 @@ from patchcanary.detectors import decoding, graphs, proof
 from patchcanary.detectors.base import Detector
 from patchcanary.detectors.conventions import BYTES, Convention
 from patchcanary.detectors.decoding import Output
-from patchcanary.detectors.heads import NMS_FREE, recognise
+from patchcanary.detectors.heads import NMS_FREE, nms_iou_of, recognise
 from patchcanary.detectors.names import COCO, COCO_BY_ID, Names, for_classes
 from patchcanary.detectors.runtimes import runner_for
 from patchcanary.ops import boxes as geometry
@@ -58,6 +58,7 @@ class OnnxDetector(Detector):
         output = Output(self._outputs(np.full((1, *shape, 3), GREY, np.uint8)), shape, anchors=anchors)
         stated_head = head or ("nms-free" if notes.get("end2end") == "True" and NMS_FREE.classes(output) == 0 else None)
         self._read_output(output, stated_head, names or _noted(notes, "names", ()))
+        self.nms_iou = nms_iou_of(self.head, output, stated=head, noted=notes)
         self.convention = proof.working_convention(self) if convention is None else self.convention.told(convention)
         if self.dtype == np.uint8 and self.convention.pixels != BYTES:
             raise PatchcanaryError(f"{self.name} takes uint8 pixels, which are 0..255: fix --convention")
@@ -165,7 +166,7 @@ class OnnxDetector(Detector):
         if self.head.anchors and not output.anchors and (count != len(COCO) or len(output.tensors) == 2):
             raise PatchcanaryError(f"{self.name} does not hold its anchors: give them with --anchors W,H,W,H,...")
         self.anchors = output.anchors or self.head.anchors
-        self.nms_iou, self.centred = self.head.nms_iou, self.head.placing != "corner"
+        self.centred = self.head.placing != "corner"
         self.confidence, self.multi_label = self.head.confidence, self.head.multi_label
         try:
             boxes = self._decode(output.tensors, output.shape).boxes

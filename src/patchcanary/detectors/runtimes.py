@@ -1,9 +1,12 @@
 """Running an ONNX graph in ONNX Runtime, OpenVINO or PyTorch, on NumPy arrays."""
 
+import io
+import logging
 import os
 import re
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from functools import cache
 from typing import Any
 
@@ -11,7 +14,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from patchcanary.core.errors import PatchcanaryError, first_line, import_extra, require_pytorch
+from patchcanary.core.errors import PatchcanaryError, explained, import_extra, require_pytorch
 from patchcanary.detectors.graphs import is_quantised
 
 TORCH, ONNXRUNTIME, OPENVINO = RUNTIMES = ("torch", "onnxruntime", "openvino")
@@ -21,6 +24,8 @@ Runner = Callable[[NDArray[Any]], Sequence[NDArray[Any]]]
 _CUDA_PROVIDER = "CUDAExecutionProvider"
 _OPENVINO_KERNELS = 1000
 """How many prepared kernels OpenVINO keeps. Each new shape adds some, and its own limit takes gigabytes."""
+
+log = logging.getLogger(__name__)
 
 
 def runner_for(graph: Any, runtime: str, device: str, *, half: bool = False) -> Runner:
@@ -34,9 +39,7 @@ def runner_for(graph: Any, runtime: str, device: str, *, half: bool = False) -> 
     except PatchcanaryError:
         raise
     except Exception as error:
-        raise PatchcanaryError(
-            f"{runtime} cannot run this model ({first_line(error)}): try another --runtime"
-        ) from error
+        raise explained(error, f"{runtime} cannot run this model: try another --runtime") from error
 
 
 def pick_device(name: str | None, runtime: str) -> str:
@@ -94,6 +97,10 @@ def _onnxruntime_has_cuda() -> bool:
         return False
     from onnx import parser
 
+    # CUDA's libraries from pip are not on the loader's path. Complaints about them must not mix with the results.
+    with redirect_stdout(io.StringIO()) as complaints:
+        _onnxruntime().preload_dlls()
+    log.debug("Loaded CUDA's libraries. %s", complaints.getvalue())
     graph = parser.parse_model('<ir_version: 8, opset_import: ["": 17]> g (float[1] x) => (float[1] y) {y = Abs(x)}')
     try:
         runner_for(graph, ONNXRUNTIME, "cuda")
@@ -117,14 +124,15 @@ def _in_onnxruntime(graph: Any, device: str, half: bool) -> Runner:
     options.enable_mem_pattern = False
     providers: list[Any] = ["CPUExecutionProvider"]
     if device != "cpu":
-        providers.insert(0, (_CUDA_PROVIDER, {"device_id": int(device.partition(":")[2] or 0)}))
+        # By default, cuDNN would time every algorithm anew for each of those shapes.
+        cuda = {"device_id": int(device.partition(":")[2] or 0), "cudnn_conv_algo_search": "HEURISTIC"}
+        providers.insert(0, (_CUDA_PROVIDER, cuda))
     if half:
         from onnxruntime.transformers.float16 import convert_float_to_float16
 
         graph = convert_float_to_float16(graph, keep_io_types=True)
-    session = _onnxruntime().InferenceSession(graph.SerializeToString(), options, providers=providers)
-    # Left alone, it moves to the CPU when a GPU fails, at the start or later.
-    session.disable_fallback()
+    # With its fallback, a session whose GPU fails prints to standard output and moves to the CPU.
+    session = _onnxruntime().InferenceSession(graph.SerializeToString(), options, providers, enable_fallback=0)
     if device != "cpu" and _CUDA_PROVIDER not in session.get_providers():
         raise _no_cuda(device)
     name = session.get_inputs()[0].name
