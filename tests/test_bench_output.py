@@ -86,12 +86,48 @@ def test_the_conclusion_gives_the_counts_and_whether_the_difference_is_chance(re
 def test_the_figures_show_the_tables_values(results):
     first = {chart.name: chart.series[0] for chart in charts_of(results)}
     assert {name: (series.x, series.y) for name, series in first.items()} == {
-        "roc": ([0, 1], [0.75, 0.75]),
+        "roc": ([0, 0, 1], [0, 0.75, 1]),
         "person-size": ([0, 1], [0, 1]),
         "patch-area": ([0], [0.75]),
         "cost": ([20], [0.75]),
         "bypass": ([10, 25, 50, 100], [0.1, 0.25, 0.5, 1]),
     }
+
+
+def test_a_stored_roc_has_the_area_of_its_auroc_and_no_threshold_alarms_on_a_score_of_zero(results):
+    for row in results["rows"]:
+        alarms, recalls = np.transpose(row["roc"])
+        assert np.trapezoid(recalls, alarms) == pytest.approx(row["auroc"])
+        assert row["best_f1"] == pytest.approx(row["f1"])
+
+
+def test_the_roc_of_an_earlier_release_stays_a_staircase(results):
+    [chart, *_] = charts_of({"rows": [results["rows"][0] | {"roc": [[0, 0.25], [0.5, 0.75]]}]})
+    assert (chart.y_label, chart.series[0].x, chart.series[0].y) == (
+        "Recall",
+        [0, 0.5, 0.5, 1],
+        [0.25, 0.25, 0.75, 0.75],
+    )
+
+
+def test_a_bypass_says_beside_it_when_its_attack_ran_out_of_steps_or_was_another():
+    def record(number):
+        tried = {"ours": ("own-loss", 10, 0) if number else ("own-loss", 10, 10), "theirs": ("search", 5, 9)}
+        evasions = {
+            name: [Evasion(attack=attack, steps=steps, hidden=True, draws=10, passed=passed, passed_unseen=0)]
+            for name, (attack, steps, passed) in tried.items()
+        }
+        return Record(photo=str(number), kind="clean", rendering="sharp", placement="centred", evasions=evasions)
+
+    rows = tables_of([*map(record, range(4))], {}, ["ours", "theirs"], steps=10)["aware"]
+    results = {"settings": {}, "aware": [{"detector": "yolo"} | row for row in rows]}
+    assert [row["out_of_steps"] for row in rows] == [0.75, 0]
+    ours, theirs, both = conclusion_of(results)
+    assert "past ours in 25.0% of the defence's draws on 4 victims" in ours
+    assert ("ran out of steps on 3 of 4 victims" in ours, "ran out" in theirs) == (True, False)
+    assert "different attacks (ours: own-loss; theirs: search)" in both
+    for text in (grids_of(results)[0].note, charts_of(results)[0].caption):
+        assert "ours ran out of steps on 3 of 4" in text and both in text
 
 
 def test_the_paired_test_is_mcnemars_for_one_trial_a_photo_and_gains_nothing_from_copies():

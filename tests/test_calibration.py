@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from patchcanary import PatchcanaryError
-from patchcanary.evaluation.measures import f1, rate_by_photo, roc
+from patchcanary.evaluation.measures import auroc, f1, rate_by_photo, roc
 from patchcanary.evaluation.precision import average_precision
 from patchcanary.fitting.scoring import Example, branches_of, fit_scorings
 from patchcanary.guard.calibration import Calibration, photos_needed, upper_bound
@@ -47,8 +47,13 @@ def test_intervals_go_by_photo():
     assert f1(0.715, 0.141) == pytest.approx(0.77, abs=0.005)
 
 
-def test_the_roc_has_every_corner_and_no_alarm_at_a_score_of_zero():
-    assert roc([0, 0, 0.4, 0.8], [0, 0.3, 0.5, 0.9]) == [(0, 0.25), (0.25, 0.5), (0.5, 0.75)]
+def test_the_roc_has_every_corner_and_the_area_of_the_auroc():
+    corners = [(0, 0), (0, 0.25), (0.25, 0.25), (0.25, 0.5), (0.5, 0.5), (0.5, 0.75), (1, 1)]
+    assert roc([0, 0, 0.4, 0.8], [0, 0.3, 0.5, 0.9]) == corners
+    for levels in (1, 2, 5, 1000):
+        clean, attacked = (np.random.default_rng(size).integers(levels, size=size).tolist() for size in (30, 41))
+        alarms, recalls = np.transpose(roc(clean, attacked))
+        assert np.trapezoid(recalls, alarms) == pytest.approx(auroc(clean, attacked))
 
 
 def test_average_precision_is_cocos():

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
 
+from patchcanary.bench.conclusion import cautions_on_bypass
 from patchcanary.bench.rows import BY_IMAGE, Cells, Results, Table, clean_row, distinct, main_rows, rate_of, where
 
 NAMES = ("roc", "person-size", "patch-area", "bypass", "cost")
@@ -53,10 +55,18 @@ def labels_of(results: Results) -> dict[str, str]:
 
 
 def _roc(rows: Table, title: str) -> Chart:
-    curves = {row["defence"]: [*row["roc"], (1, row["roc"][-1][1])] for row in rows if row.get("roc")}
+    curves = {row["defence"]: row["roc"] for row in rows if row.get("roc")}
+    label, area = "Image-level recall", " A slope stands for tied scores. On linear axes, the area is the AUROC."
+    if any((curve[0], curve[-1]) != ([0, 0], [1, 1]) for curve in curves.values()):
+        # Releases up to 0.2.0 stored the upper corners of a staircase, and counted only alarms on the wearer.
+        curves, label, area = {name: _staircase(corners) for name, corners in curves.items()}, "Recall", ""
     series = [Series(name, [x for x, _ in points], [y for _, y in points]) for name, points in curves.items()]
-    caption = "Recall against false alarms as each defence's threshold moves. Higher and further left is better."
-    return Chart("roc", title, caption, "False alarms (square-root axis)", "Recall", "false alarms", series)
+    caption = f"{label} against false alarms as each defence's threshold moves. Higher and further left is better."
+    return Chart("roc", title, caption + area, "False alarms (square-root axis)", label, "false alarms", series)
+
+
+def _staircase(corners: Sequence[Sequence[float]]) -> list[tuple[float, float]]:
+    return [point for (x, y), (next_x, _) in pairwise([*corners, (1, 1)]) for point in ((x, y), (next_x, y))]
 
 
 def _by_size(sizes: Table, title: str) -> Iterator[Chart]:
@@ -76,6 +86,7 @@ def _bypass(rows: Table, detector: str) -> Chart:
         "Victims hidden with no alarm by the strongest attacker who knows the defence. Lower is better. "
         "Before the last point, only attacks that had stopped by then count."
     )
+    caption = " ".join([caption, *cautions_on_bypass(rows)])
     return Chart("bypass", detector, caption, "Attacker's steps", "Bypass", "steps", _series(rows, "bypass", "steps"))
 
 

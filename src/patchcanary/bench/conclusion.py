@@ -41,6 +41,8 @@ def conclusion_of(results: Results) -> list[str]:
             f"On {row['class']} tracks, PercepGuard alarmed on {_share(row, 'recall')} of wrong classes "
             f"and {_share(row, 'false_alarms')} of right ones."
         )
+    if results.get("rows") and (draws := results["settings"].get("plan", {}).get("draws", 1)) > 1:
+        sentences.append(f"For a defence that draws at random, a share of images is the mean of {draws} draws on each.")
     patches = results["settings"].get("plan", {}).get("patches", ())
     if any(it == SHIPPED or PurePath(it).parts[-2:] == ("assets", "patches") for it in patches):
         sentences.append("Our guards were trained on the shipped patches, so those flatter them.")
@@ -110,14 +112,40 @@ def _on_clean_images(results: Results) -> Iterator[str]:
 
 
 def _on_aware_attacks(results: Results) -> Iterator[str]:
-    if rows := results["aware"]:
-        whole = where(rows, steps=max(row["steps"] for row in rows))
-        shares = "; ".join(f"{row['defence']} for {_share(row, 'bypass')} victims" for row in whole)
-        steps = counted(whole[0]["steps"], "step")
-        yield f"An attacker who knows the defence, with {steps} for each photo, got past {shares}."
-        if weak := [row["defence"] for row in whole if row["hidden"] < _STRONG_ATTACK]:
-            names = ", ".join(weak)
-            yield f"The attack on {names} hid under half of the victims, too few to show robustness: give more --steps."
+    for row in _at_whole_budget(results["aware"]):
+        attack = f" ({row['attack']})" if "attack" in row else ""
+        finding = (
+            f"An attacker who knows the defence{attack}, with {counted(row['steps'], 'step')} for each photo, "
+            f"got past {row['defence']} in {row['bypass']:.1%} of the defence's draws "
+            f"on {counted(row['counts']['bypass']['total'], 'victim')}."
+        )
+        yield " ".join([finding, *cautions_on_bypass([row])])
+    yield from _on_unequal_attacks(_at_whole_budget(results["aware"]))
+
+
+def cautions_on_bypass(rows: Table) -> Iterator[str]:
+    """Why one detector's `aware` rows may flatter a defence. They belong beside the figures, wherever those are."""
+    whole = _at_whole_budget(rows)
+    for row in whole:
+        if (stopped := rate_of(row, "out_of_steps")) and stopped["count"]:
+            yield (
+                f"The attack on {row['defence']} ran out of steps on {stopped['count']:.0f} of "
+                f"{counted(stopped['total'], 'victim')}, so the true figure may be far higher: give more --steps."
+            )
+        if row["hidden"] < _STRONG_ATTACK:
+            yield f"The attack on {row['defence']} hid under half of the victims, too few to show robustness."
+    yield from _on_unequal_attacks(whole)
+
+
+def _on_unequal_attacks(whole: Table) -> Iterator[str]:
+    tried = {row["defence"]: ", ".join(sorted(row.get("bypass_by_attack", ()))) for row in whole}
+    if len(set(tried.values())) > 1:
+        met = "; ".join(f"{defence}: {attacks}" for defence, attacks in tried.items())
+        yield f"The defences met different attacks ({met}), so a lower bypass may only mean a weaker attack."
+
+
+def _at_whole_budget(rows: Table) -> list[Cells]:
+    return where(rows, steps=max((row["steps"] for row in rows), default=0))
 
 
 def _on_a_camera(results: Results) -> Iterator[str]:

@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.path import Path
 
 from patchcanary.bench.charts import NAMES, Chart, charts_of, labels_of
 from patchcanary.bench.rows import Results
@@ -21,6 +22,7 @@ _COLOURS = ("#D55E00", "#0072B2", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#
 """Okabe and Ito's, which colour-blind readers can tell apart. Markers and dashes do that in grey print."""
 _MARKERS, _DASHES = "os^DvPX<>*", ("-", "--", "-.", ":")
 _FONT = "DejaVu Sans"
+_POINTS_ON_A_SLOPE = 40
 _WIDTH, _PLOT_HEIGHT, _LEGEND_ROW = 3.4, 2.5, 0.15
 """In inches."""
 _LETTERS_ACROSS = 50
@@ -78,7 +80,9 @@ def _plot(axes: Axes, chart: Chart, number: int, style: int) -> Line2D:
     x = _side_by_side(chart, number)
     dashes = "" if chart.axis == "ms" else _DASHES[style % len(_DASHES)]
     if not series.intervals:
-        return axes.plot(x, series.y, color=colour, linestyle=dashes, drawstyle="steps-post")[0]
+        # A slope is straight on a linear axis, so it takes many points to draw on this one.
+        curve = Path(np.column_stack([x, series.y])).interpolated(_POINTS_ON_A_SLOPE).vertices
+        return axes.plot(*np.transpose(curve), color=colour, linestyle=dashes)[0]
     axes.vlines(x, *np.transpose(series.intervals), color=colour, linewidth=0.7, alpha=0.6)
     return axes.plot(x, series.y, color=colour, linestyle=dashes, marker=_MARKERS[style % len(_MARKERS)])[0]
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
+from patchcanary.bench.conclusion import cautions_on_bypass
 from patchcanary.bench.rows import (
     BY_IMAGE,
     Cells,
@@ -155,6 +156,9 @@ def _listing(name: str, table: Table, title: str, note: str, keys: Sequence[str]
     keys = [key for key in keys or _keys(table) if any(row.get(key) is not None for row in table)]
     shared = [it for it in keys if it in _NAMES[:-1] and all(row.get(it) == table[0].get(it) for row in table)]
     note += "".join(f" {describe(key, name)[0]}: {cell_text(table[0], key)}." for key in shared)
+    for (detector,) in distinct(table, "detector") if name == "aware" else ():
+        whose = "" if "detector" in shared else f"{detector}: "
+        note += "".join(f" {whose}{caution}" for caution in cautions_on_bypass(where(table, detector=detector)))
     labels = [key for key in keys if key in _LABELS and key not in shared]
     columns: dict[str, list[str]] = {}
     meanings = {}

@@ -75,13 +75,13 @@ def _row(attack: str, placement: str, defence: str, tried: Sequence[Record], cle
         "missed_nobody": _missed_nobody(tried, defence),
     }
     recall, alarms, attacked = rates["recall"], rates["false_alarms"], _judged(tried, defence)
-    curve, renderings = _roc(tried, clean, defence), _renderings(tried)
+    curve, renderings = _operating_points(tried, clean, defence), _renderings(tried)
     rendering = {1: renderings[0], 2: "both"}.get(len(renderings), "all")
     return {
         **{"attack": attack, "rendering": rendering, "placement": placement, "defence": defence, "pooled": True},
         **rate_columns(rates),
         "recall_by": "image" if _lacks_boxes([*tried, *clean], defence) else "box",
-        "auroc": auroc(*([it.image_score or 0 for it in group] for group in (_judged(clean, defence), attacked))),
+        "auroc": auroc(_image_scores(clean, defence), _image_scores(tried, defence)),
         "f1": f1(recall.value, alarms.value) if recall and alarms else None,
         "best_f1": max((f1(hits, false) for false, hits in curve), default=None),
         "recall_at_2": max((hits for false, hits in curve if false <= _LOW_FALSE_ALARMS), default=None),
@@ -92,7 +92,8 @@ def _row(attack: str, placement: str, defence: str, tried: Sequence[Record], cle
 
 
 def _curves(tried: Sequence[Record], clean: Sequence[Record], defence: str) -> Row:
-    points = [[round(false, 4), round(hits, 4)] for false, hits in _roc(tried, clean, defence)]
+    curve = roc(_image_scores(clean, defence), _image_scores(tried, defence))
+    points = [[round(false, 4), round(hits, 4)] for false, hits in curve]
     return _precision(tried, defence) | {"roc": points}
 
 
@@ -194,6 +195,7 @@ def _aware_row(tries: Tries, budget: int, *, is_whole: bool) -> Row:
     rates = {
         "hidden": rate_by_photo((photo, it.hidden) for photo, it in tries if is_whole),
         "bypass": rate_by_photo(shares),
+        "out_of_steps": rate_by_photo((photo, _is_out_of_steps(it, budget)) for photo, it in tries),
         "no_box": rate_by_photo((photo, (it.steps <= budget) * it.passed_unseen / it.draws) for photo, it in tries),
         "every_draw": rate_by_photo((photo, share == 1) for photo, share in shares),
     }
@@ -202,6 +204,11 @@ def _aware_row(tries: Tries, budget: int, *, is_whole: bool) -> Row:
         "median_queries": median(it.queries for _, it in tries) if is_whole else None,
     }
     return costs | rate_columns(rates)
+
+
+def _is_out_of_steps(evasion: Evasion, budget: int) -> bool:
+    """Whether the budget stopped an attack that had more to gain."""
+    return evasion.steps > budget or (evasion.steps == budget and evasion.passed < evasion.draws)
 
 
 def _certified_rows(records: Sequence[Record], defences: Sequence[str]) -> Iterator[Row]:
@@ -264,8 +271,15 @@ def _missed_nobody(records: Sequence[Record], defence: str) -> Rate | None:
     return _share_of_boxes(records, defence, counts)
 
 
-def _roc(tried: Sequence[Record], clean: Sequence[Record], defence: str) -> list[tuple[float, float]]:
-    return roc([it.score for it in _judged(clean, defence)], [it.score for it in _judged(tried, defence)])
+def _image_scores(records: Sequence[Record], defence: str) -> list[float]:
+    return [judgement.image_score or 0 for judgement in _judged(records, defence)]
+
+
+def _operating_points(tried: Sequence[Record], clean: Sequence[Record], defence: str) -> list[tuple[float, float]]:
+    """False alarms and recall on the wearer, as the threshold moves. A score of 0 never alarms."""
+    harmless, attacked = ([judgement.score for judgement in _judged(group, defence)] for group in (clean, tried))
+    curve = roc(harmless, attacked)
+    return curve[:-1] if 0 in (*harmless, *attacked) else curve
 
 
 def _precision(records: Sequence[Record], defence: str) -> Row:

@@ -105,13 +105,17 @@ def f1(recall: float, false_alarms: float) -> float:
 
 
 def roc(clean: Sequence[float], attacked: Sequence[float]) -> list[tuple[float, float]]:
-    """False alarms and recall at every threshold that is a corner of the curve. A score of 0 never alarms."""
+    """False alarms and recall at each corner from (0, 0) to (1, 1). Joined by straight lines, its area is the AUROC.
+
+    A score that clean and attacked images share makes a slope, which no threshold can stop on.
+
+    >>> roc([0, 0, 0.6, 0], [0.9, 0])
+    [(0.0, 0.0), (0.0, 0.5), (0.25, 0.5), (1.0, 1.0)]
+    """
     if not clean or not attacked:
         return []
-    thresholds = np.unique([0.0, *clean])[::-1, None]
-    alarms, recalls = ((np.array(scores) > thresholds).mean(1).tolist() for scores in (clean, attacked))
-    return [
-        point
-        for index, point in enumerate(zip(alarms, recalls, strict=True))
-        if not index or point[1] > recalls[index - 1]
-    ]
+    thresholds = np.unique([*clean, *attacked, np.inf])[::-1]
+    ordered = (np.sort(scores) for scores in (clean, attacked))
+    points = np.stack([(len(scores) - np.searchsorted(scores, thresholds)) / len(scores) for scores in ordered])
+    is_corner = [True, *(points[:, :-2] != points[:, 2:]).all(0), True]
+    return [(alarms, recall) for alarms, recall in points.T[is_corner].tolist()]
