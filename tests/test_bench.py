@@ -403,7 +403,7 @@ def test_attacks_are_made_for_each_photo(folder, tiny):
         test=["images/0.png"],
         attacks=["per-image", "aware"],
         defences=["grey-frame"],
-        steps=25,
+        steps=50,
         starts=1,
         adaptive=["own-loss"],
     )
@@ -412,7 +412,7 @@ def test_attacks_are_made_for_each_photo(folder, tiny):
     confidence = row(results, "confidence")["mean_confidence"]
     assert (confidence["attacked"] < confidence["clean"] - 0.1, made["rendering"]) == (True, "sharp")
     aware = results["aware"][-1]
-    assert (aware["defence"], aware["steps"], aware["no_box"]) == ("grey-frame", 25, aware["bypass"])
+    assert (aware["defence"], aware["steps"], aware["no_box"]) == ("grey-frame", 50, aware["bypass"])
 
 
 @pytest.mark.parametrize("spread", [("--workers", 2), ("--ray", "local", "--workers", 1)])
