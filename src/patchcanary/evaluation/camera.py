@@ -17,6 +17,7 @@ from patchcanary.detectors.base import Detector
 from patchcanary.evaluation.frame_alarms import AlarmCounter
 from patchcanary.evaluation.verdicts import completed
 from patchcanary.guard.guard import Guard
+from patchcanary.monitor.blindness import Blindness
 from patchcanary.monitor.monitor import BEHIND, Monitor
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Box, Floats
@@ -114,6 +115,7 @@ def _monitored(guard: Guard) -> Iterator[Update]:
         return Answer([(details["box"], details["cause"]) for details in started], notices, _given_back(result.verdict))
 
     with closing(Monitor(guard)) as monitor:
+        monitor.camera().blindness = Blindness(frozen_seconds=None)  # A recording may be meant to stand still.
         yield update
 
 

@@ -11,6 +11,7 @@ from patchcanary.evaluation.camera import GIVEN_BACK_IOU, TimedFrames, Truth
 from patchcanary.guard.evidence import Features
 from patchcanary.guard.guard import Guard
 from patchcanary.guard.scoring import Linear, SequentialTest
+from patchcanary.monitor.blindness import Blindness
 from patchcanary.monitor.monitor import Monitor
 from patchcanary.monitor.tracker import Track
 from patchcanary.ops import boxes as geometry
@@ -55,7 +56,7 @@ def record(guard: Guard, frames: TimedFrames, name: str, truth: Truth | None = N
         overlap = geometry.iou(camera.scene.to_source(track.box)[None], wearer).max(initial=0)
         tracks[track].append(Observation(times[-1], features, bool(overlap >= GIVEN_BACK_IOU / 2)))
 
-    camera.test, camera.recorder = _EAGER, note
+    camera.test, camera.recorder, camera.blindness = _EAGER, note, Blindness(frozen_seconds=None)
     for pixels, time in frames:
         times.append(time)
         monitor.update(pixels, time=time)

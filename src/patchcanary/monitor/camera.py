@@ -147,7 +147,7 @@ class Camera:
         if self.blind:
             return events
         # A frame that shows nothing, or nothing new, must not end an incident as if the attack were over.
-        is_telling = not (self.blindness.blank or self.blindness.repeated or self.is_behind)
+        is_telling = not (self.blindness.blank or (self.blindness.repeated and self.pacing.is_live) or self.is_behind)
         for incident in list(self._open):
             if incident in hiding:
                 incident.hidden, incident.quiet_seconds = now, 0.0

@@ -26,6 +26,8 @@ class Pacing:
         self.now = Moment(-1, None, 0.0, datetime.now(UTC))
         self.is_full_check = self.is_unchanged = False
         """Whether the latest frame gets the whole-frame passes, and whether it keeps the detector's last pass."""
+        self.is_live = False
+        """Whether its frames are timed as they come. A camera that gives its own times may be a recording."""
         self.changed_at = 0.0
         """The clock of the last search of a changed picture."""
         self._settings, self._rng = settings, rng
@@ -36,6 +38,7 @@ class Pacing:
 
     def advance(self, number: int | None, source_time: float | None, stamp: float | None) -> None:
         """A frame has come. `stamp` is on any clock, by default the source's own or else this machine's."""
+        self.is_live = source_time is None or stamp is not None
         stamp = next(given for given in (stamp, source_time, time.monotonic()) if given is not None)
         for given in (stamp, source_time):
             if given is not None and not (isinstance(given, Real) and math.isfinite(given)):
