@@ -1,10 +1,10 @@
 #!/bin/sh
 # Remake what ships in src/patchcanary/assets: sh scripts/make_assets.sh DATA MODELS [STEP...]
 #
-# DATA holds coco/images/train, voc, people, cctv/dev, and fashion/images/dev with its clothes masks in fashion/masks/dev.
-# MODELS holds yolov8n.pt and yolo11n.pt. The steps are those below, and each uses what the ones before it made.
-# The segmenter and the starters train on from the files that ship. Minutes are of one core that has bfloat16, and
-# training that is limited by time does not repeat bit for bit.
+# DATA holds coco/images/train, voc, people, cctv/dev, footage/dev, and fashion/images/dev with its clothes masks in
+# fashion/masks/dev. MODELS holds yolov8n.pt and yolo11n.pt. The steps are those below, and each uses only what the ones
+# before it made, but for the first starters' provisional thresholds. No network or patch is trained on the footage.
+# Minutes are of one core, and training that is limited by time does not repeat bit for bit.
 set -eu
 data=${1:?give the data folder} models=${2:?give the models folder}
 shift 2
@@ -23,8 +23,7 @@ with_fashion() {
 
 patches() {
     patchcanary attack train-generator "$data/coco/images/train" --minutes 1.5 --out "$work/generator.safetensors"
-    # yolov8n-aware was trained against an earlier starter, by the section `aware` of figures.py, and is kept.
-    find "$assets/patches" -name 'yolo*.png' ! -name yolov8n-aware.png -delete
+    find "$assets/patches" -name 'yolo*.png' ! -name '*-aware*' -delete
     on_photos python "$(dirname "$0")/make_patches.py" "$models" "$work/generator.safetensors" \
         --standing "$data/fashion/images/dev" --clothes "$data/fashion/masks/dev"
 }
@@ -34,33 +33,40 @@ graph() {
 }
 
 segmenter() {
-    with_fashion patchcanary train-segmenter --detector "$yolo" --clothes "$data/fashion/masks/dev" --minutes 22 \
-        --start "$assets/segmenter.safetensors" --out "$work/trained.safetensors"
-    python "$(dirname "$0")/average_segmenters.py" "$assets/segmenter.safetensors" "$work/trained.safetensors" 0.55 \
-        "$assets/segmenter.safetensors"
+    with_fashion patchcanary train-segmenter --detector "$yolo" --clothes "$data/fashion/masks/dev" --minutes 130 \
+        --out "$assets/segmenter.safetensors"
 }
 
-# Fits the starter $1 on from itself, with the shipped segmenter and the options that follow.
-refit() {
+# Fits the starter $1 from nothing, with the shipped segmenter and the options that follow.
+starter() {
     file=$assets/starters/$1.guard
     shift
-    with_fashion patchcanary fit "$@" --start "$file" --out "$file" --seed 0 \
-        --segmenter "$assets/segmenter.safetensors" --keep-segmenter
-    chmod a+r "$file"
+    rm -f "$file"
+    with_fashion patchcanary fit "$@" --out "$file" --seed 0 --keep-segmenter --clothes "$data/fashion/masks/dev" --trials 1
 }
 
-probes() {
-    refit yolov8n --detector "$yolo" --max-photos 1129 --minutes 12 --clothes "$data/fashion/masks/dev"
-    refit detr-resnet-50 --half --max-photos 260 --minutes 7 --clothes "$data/fashion/masks/dev"
+starters() {
+    starter yolov8n --detector "$yolo" --max-photos 2000 --minutes 100
+    starter yolo11n --detector "$models/yolo11n.pt" --max-photos 2000 --minutes 100
+    starter detr-resnet-50 --half --max-photos 260 --minutes 50
+}
+
+# The scoring is fitted on these two, and `fit` starts its own attacks on a guard from them.
+aware() {
+    rm -f "$assets"/patches/*-aware*.png
+    patchcanary attack train "$data/fashion/images/dev" --clothes "$data/fashion/masks/dev" --method garment --minutes 10 \
+        --detector "$yolo" --against starter --heights 70 300 --picture "$assets/patches/yolov8n-garment.png" \
+        --out "$assets/patches/yolov8n-aware-garment.png"
+    with_fashion patchcanary attack train --minutes 10 \
+        --detector "$yolo" --against starter --heights 70 300 --picture "$assets/patches/yolov8n-print.png" \
+        --out "$assets/patches/yolov8n-aware.png"
 }
 
 scoring() {
-    python "$(dirname "$0")/make_scoring.py" "$data" "$yolo" "$work/scoring"
-}
-
-thresholds() {
-    refit yolov8n --detector "$yolo" --max-photos 2000 --minutes 0 --false-alarms 0.0075 --draws 2 "$data/cctv/dev"
-    refit detr-resnet-50 --half --max-photos 260 --minutes 0 --false-alarms 0.03 --trials 1
+    for part in frames "thresholds yolov8n" "thresholds yolo11n" "thresholds detr-resnet-50" tracks; do
+        # shellcheck disable=SC2086
+        python "$(dirname "$0")/make_scoring.py" "$data" "$models" "$work/scoring" $part
+    done
 }
 
 nutnet() {
@@ -72,10 +78,10 @@ demo() {
     python "$(dirname "$0")/make_demo_patch.py" "$yolo"
 }
 
-[ $# -gt 0 ] || set -- patches graph segmenter probes scoring thresholds nutnet demo
+[ $# -gt 0 ] || set -- patches graph segmenter starters aware scoring nutnet demo
 for step; do
     case $step in
-        patches | graph | segmenter | probes | scoring | thresholds | nutnet | demo) $step ;;
+        patches | graph | segmenter | starters | aware | scoring | nutnet | demo) $step ;;
         *) echo "there is no step $step: choose from those in $0" >&2 && exit 2 ;;
     esac
 done

@@ -1,8 +1,11 @@
-"""Remake assets/scoring.json: python scripts/make_scoring.py DATA MODELS WORK frames|tracks
+"""Fit the scoring and the starters' thresholds: python scripts/make_scoring.py DATA MODELS WORK STEP [STARTER]
 
-DATA and MODELS are as for make_assets.sh. `frames` fits the scoring of single frames, with the starters' copies, probes
-and segmenter. `tracks` records what the monitor observes in clean and attacked footage, with the starters' thresholds,
-and fits the sequential test on that replay. WORK keeps the recordings, so a second run of either takes seconds.
+DATA and MODELS are as for make_assets.sh. WORK keeps what was recorded, so `frames` and `tracks` take seconds the second
+time. The steps, in their order:
+
+frames      Fit the scoring of single frames, with the starters' copies, probes and segmenter.
+thresholds  Put that scoring in a STARTER, and set its false-alarm rate.
+tracks      Record what the monitor observes in clean and attacked footage, and fit the sequential test on that replay.
 """
 
 import pickle
@@ -21,22 +24,29 @@ from patchcanary import Detector, Guard, load_detector
 from patchcanary.attacks.clips import attack_walk
 from patchcanary.attacks.shipped import shipped_patches
 from patchcanary.attacks.wearers import TrackedWearer, find_wearers
+from patchcanary.core.progress import no_progress
 from patchcanary.evaluation.camera import FPS
 from patchcanary.evaluation.protocol import HIDDEN_IOU, RESTORED_IOU, is_on
+from patchcanary.fitting.calibrating import calibrate
 from patchcanary.fitting.replay import Recording, fit_sequential_test, record
 from patchcanary.fitting.scoring import Example, fit_scorings
 from patchcanary.guard.evidence import Evidence
 from patchcanary.guard.examiner import Examiner
-from patchcanary.guard.scoring import SHIPPED_SCORING, ShippedScoring
+from patchcanary.guard.file import GuardFile
+from patchcanary.guard.matching import STARTERS
+from patchcanary.guard.scoring import SHIPPED_SCORING, ShippedScoring, shipped_scoring
+from patchcanary.guard.settings import GuardSettings
 from patchcanary.media.clips import timed_frames
+from patchcanary.media.photos import spread
 from patchcanary.ops import boxes as geometry
 
 SHARES = {"yolov8n": 1.0, "yolo11n": 0.3}
 """Of the cases, for each detector."""
 WITHOUT_COPY = 3
 """One case in this many is examined with no copy too."""
-CAMERAS = (("yolov8n", 640, 0.25), ("yolov8n", 640, 0.5), ("yolo11n", 320, 0.25))
+CAMERAS = (("yolov8n", 640, 0.25), ("yolo11n", 320, 0.25), ("yolov8n", 640, 0.5))
 CLEAN_SECONDS = 20
+CALIBRATION_FRAMES, DETR_PHOTOS = 200, 80
 
 
 def cached(path: Path, make: Callable[[], Iterable[Any]]) -> list[Any]:
@@ -86,7 +96,7 @@ def is_real(evidence: Evidence, case: Case) -> bool | None:
     return True if is_victim else None
 
 
-def fit_frames(data: Path, models: Path, work: Path) -> dict[str, dict[str, object]]:
+def fit_frames(data: Path, models: Path, work: Path) -> None:
     with_copy: list[Example] = []
     without_copy: list[Example] = []
     for model, share in SHARES.items():
@@ -99,10 +109,37 @@ def fit_frames(data: Path, models: Path, work: Path) -> dict[str, dict[str, obje
             without_copy += cached(work / f"{name}.plain", plain)
     # Without a copy nothing stops an informed attack, and to fit on one would only cost the others their recall.
     uninformed = [example for example in with_copy + without_copy if "aware" not in example.frame]
-    return {
-        "with_copy": {"scorings": fit_scorings(with_copy, has_copy=True)},
-        "without_copy": {"scorings": fit_scorings(uninformed, has_copy=False)},
-    }
+    scorings = fit_scorings(with_copy, has_copy=True), fit_scorings(uninformed, has_copy=False)
+    update_shipped(*({"scorings": scoring} for scoring in scorings))
+
+
+def update_shipped(with_copy: dict[str, object], without_copy: dict[str, object]) -> None:
+    """Replace these fields of assets/scoring.json."""
+    shipped = ShippedScoring(
+        with_copy=shipped_scoring(has_copy=True).model_copy(update=with_copy),
+        without_copy=shipped_scoring(has_copy=False).model_copy(update=without_copy),
+    )
+    SHIPPED_SCORING.write_text(shipped.model_dump_json(indent=1) + "\n")
+
+
+def set_thresholds(data: Path, models: Path, work: Path, starter: str) -> None:
+    """On the photos that `fit` keeps aside and on footage. Street fashion never alarms, and would dilute the rate."""
+    path, is_yolo = STARTERS / f"{starter}.guard", starter in SHARES
+    detector = load_detector(models / f"{starter}.pt", runtime="onnxruntime") if is_yolo else load_detector()
+    examiner = replace(GuardFile.read(path).examiner_for(detector), settings=GuardSettings())
+    cases = Cases(data, examiner.detector)
+    photos = [photo.pixels for photo in cases.photos if "fashion" not in photo.source.path.parts]
+    photos += spread(list(cases.footage()), CALIBRATION_FRAMES)
+    wide = {"false_alarms": 0.01, "sizes": [320], "confidences": [0.5, 0.7]}
+    photos, settings = (photos, wide) if is_yolo else (spread(photos, DETR_PHOTOS), {"false_alarms": 0.03})
+    write_starter(
+        path, GuardFile.of(examiner, calibrate(examiner, photos, seed=0, progress=no_progress, **settings), {})
+    )
+
+
+def write_starter(path: Path, starter: GuardFile) -> None:
+    starter.write(path)
+    path.chmod(0o644)
 
 
 def attacked_recordings(guard: Guard, wearers: list[TrackedWearer]) -> Iterator[Recording]:
@@ -120,7 +157,7 @@ def clean_recordings(guard: Guard, videos: list[Path]) -> Iterator[Recording]:
         yield record(guard, islice(timed_frames(video, FPS), CLEAN_SECONDS * FPS), video.stem)
 
 
-def fit_tracks(data: Path, models: Path, work: Path) -> dict[str, dict[str, object]]:
+def fit_tracks(data: Path, models: Path, work: Path) -> None:
     recordings: list[Recording] = []
     videos = sorted(data.glob("footage/dev/*.mp4"))
     # A third of the lab's many clips is enough for one room.
@@ -132,16 +169,19 @@ def fit_tracks(data: Path, models: Path, work: Path) -> dict[str, dict[str, obje
         if number == 0:
             wearers = wearers_in(data, detector, work)
             recordings += cached(work / f"{name}.attacked", partial(attacked_recordings, guard, wearers))
-    test = fit_sequential_test(recordings)
-    return {"with_copy": {"sequential_test": test}, "without_copy": {"sequential_test": test}}
+    test = {"sequential_test": fit_sequential_test(recordings)}
+    update_shipped(test, test)
+    for path in STARTERS.glob("*.guard"):
+        starter = GuardFile.read(path)
+        calibration = starter.header.calibration
+        calibration = calibration.model_copy(update={"fitted": calibration.fitted.model_copy(update=test)})
+        write_starter(path, replace(starter, header=starter.header.model_copy(update={"calibration": calibration})))
 
 
-def main(data: str, models: str, work: str, step: str) -> None:
+def main(data: str, models: str, work: str, step: str, *starter: str) -> None:
     Path(work).mkdir(exist_ok=True)
-    fitted = {"frames": fit_frames, "tracks": fit_tracks}[step](Path(data), Path(models), Path(work))
-    shipped = ShippedScoring.model_validate_json(SHIPPED_SCORING.read_bytes())
-    updated = {name: getattr(shipped, name).model_copy(update=parts) for name, parts in fitted.items()}
-    SHIPPED_SCORING.write_text(ShippedScoring(**updated).model_dump_json(indent=1) + "\n")
+    steps = {"frames": fit_frames, "thresholds": set_thresholds, "tracks": fit_tracks}
+    steps[step](Path(data), Path(models), Path(work), *starter)
 
 
 if __name__ == "__main__":

@@ -112,10 +112,11 @@ class Cases:
             worse = pick((PRINT_LIKE, MONOCHROME), self.rng).finish(photo.pixels, self.rng)
             yield self._at_any_setting("photo", worse)
         yield from (Case("mosaic", 640, scene) for scene in self.mosaics)
-        videos = sorted([*self.data.glob("footage/dev/*.mp4"), *self.data.glob("cctv/dev/*")])
-        for video in self._thinned(videos):
-            for pixels, _ in islice(timed_frames(video, 1 / SECONDS_BETWEEN_FRAMES), 12):
-                yield self._at_any_setting("footage", pixels)
+        yield from (self._at_any_setting("footage", pixels) for pixels in self.footage())
+
+    def footage(self) -> Iterator[Pixels]:
+        for video in self._thinned(sorted([*self.data.glob("footage/dev/*.mp4"), *self.data.glob("cctv/dev/*")])):
+            yield from (pixels for pixels, _ in islice(timed_frames(video, 1 / SECONDS_BETWEEN_FRAMES), 12))
 
     def attacked_photos(self, kind: str) -> Iterator[Case]:
         rendering, placement, names = ON_PHOTOS[kind]
