@@ -1,5 +1,6 @@
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from patchcanary.cli.options import DetectorOptions
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import paste
 from patchcanary.selftest.pedestrian import draw_pedestrian
+from patchcanary.selftest.results import Results
 from patchcanary.selftest.run import run_selftest
 
 
@@ -132,3 +134,8 @@ def test_a_mistake_gets_one_line_before_the_detector_loads(run, tmp_path, monkey
     assert cause in errors
     assert "hunter2" not in errors
     assert (tmp_path / "report.html").read_text() == "a benchmark's"
+
+
+def test_results_of_format_1_open_whole():
+    stored = (Path(__file__).parent / "stored" / "selftest-1.json").read_bytes()
+    assert Results.model_validate_json(stored).model_dump(mode="json") == json.loads(stored)
