@@ -239,7 +239,9 @@ def test_eigen_cam_is_highest_on_the_object(yolo, victims):
 def test_the_attacker_sees_what_a_repainting_shows_and_gets_a_gradient_through_all_but_plain_paint(tiny, people, way):
     victim, settings = people[0], GuardSettings()
     window = own_scale_window(victim.box, victim.scene.shape, tiny, settings, seeded())
-    repainting = Repainting.draw(way, Suspect.at(victim.box, settings.suspects), window, settings.looks, seeded())
+    repainting = Repainting.draw(
+        way, Suspect.at(victim.box, settings.suspects), window, victim.scene.cut(window), settings.looks, seeded()
+    )
     image = to_tensor(victim.scene.pixels).requires_grad_()
     view = views.repainted(image, victim.box, window, repainting)
     assert np.abs(to_pixels(view.image).astype(int) - repainting.apply(victim.scene.cut(window))).mean() < 2

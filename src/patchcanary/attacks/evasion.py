@@ -22,7 +22,7 @@ from patchcanary.ops import boxes as geometry
 from patchcanary.ops.sampling import pick
 from patchcanary.ops.windows import Window
 from patchcanary.training.segmenter import SegmenterNetwork, exposure
-from patchcanary.training.tensors import cut, in_bfloat16, resize
+from patchcanary.training.tensors import cut, in_bfloat16, resize, to_pixels
 
 CANDIDATES, SEGMENTER, LOOKS, COPY = "candidates", "segmenter", "looks", "copy"
 PARTS = (CANARY, WOODPECKER, CANDIDATES, SEGMENTER, LOOKS, COPY)
@@ -34,7 +34,7 @@ _BOX_ERROR = 0.06
 """How far a suspect's box lies from the victim's, as a share of its size."""
 _WEIGHTS = {COPY: 1.0, "dressed": 0.4, CANDIDATES: 0.2, SEGMENTER: 0.4, CANARY: 0.15, WOODPECKER: 0.1, LOOKS: 0.2}
 _FAINT_SIGHTING = 0.1
-_HIDDEN_SHARE, _BALANCING_RATE, _BALANCE_LIMITS = 0.6, 0.05, (0.1, 4.0)
+_HIDDEN_SHARE, _BALANCING_RATE, _BALANCE_LIMITS = 0.5, 0.05, (0.25, 4.0)
 """The weight of evading moves, within these limits, so that about this share of the victims stays hidden."""
 
 
@@ -50,7 +50,8 @@ class GuardEvasion:
 
     def __call__(self, worn: Worn) -> Tensor:
         detector = self.guard.detector
-        odds = best_odds(predict(detector, worn.images), worn.victims, self.guard.protected)
+        # A box on the head alone does not report the victim, so it need not be hidden.
+        odds = best_odds(predict(detector, worn.images), worn.victims, self.guard.protected, parts=False)
         self._rebalance(hidden_share=(odds.sigmoid() < detector.confidence).float().mean().item())
         # The experiments cost several times the rest, so the best hidden victim stands for them all.
         evasion = self._whole_frame(worn, odds) + self._examination(worn, int(odds.argmin()))
@@ -135,10 +136,10 @@ class GuardEvasion:
         def view(window: Window, ways: tuple[Way, ...]) -> tuple[str, View]:
             if rng.random() < 0.4:
                 return LOOKS, views.filled(image, suspect.box, window, suspect.patch.seen_in(window))
-            repainting = Repainting.draw(pick(ways, rng), suspect, window, looks, rng)
+            repainting = Repainting.draw(pick(ways, rng), suspect, window, to_pixels(cut(window, image)), looks, rng)
             return LOOKS, views.repainted(image, suspect.box, window, repainting)
 
-        return [view(rescaled, FILTERS), view(own_scale, FILTERS + PAINTS)]
+        return [view(rescaled, FILTERS), view(own_scale, PAINTS)]
 
     def _probes(self, image: Tensor, suspect: Suspect, rng: Generator) -> list[tuple[str, View]]:
         bank, planned = self.guard.examiner.bank, []

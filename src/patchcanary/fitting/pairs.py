@@ -92,7 +92,9 @@ class Pairs:
         if kind == "harmless":
             texture = harmless(rng)
         elif kind not in ("empty", "undressed"):
-            texture = self.textures.for_garment(rng) if is_garment else self.textures.for_patch(rng)
+            # An informed attacker's garment often looks like a heap of some object, so cloth gets pictures too.
+            is_cloth = is_garment and rng.random() < 0.4
+            texture = self.textures.for_garment(rng) if is_cloth else self.textures.for_patch(rng)
         return _pair(staged, texture, is_garment, rng, is_attack=kind in ("garment", "patch"))
 
     def _stage(self, shape: Shape, side: float, rng: Generator) -> _Staged:

@@ -60,4 +60,5 @@ class Sparring(nn.Module):
         picture.project()
 
     def _start(self, rng: Generator) -> Tensor:
-        return resize(self.textures.potent(rng), _LIVE_SIDE, _LIVE_SIDE)
+        texture = self.textures.potent(rng) if rng.random() < 0.75 else self.textures.naturalistic(rng)
+        return resize(texture, _LIVE_SIDE, _LIVE_SIDE)

@@ -114,9 +114,8 @@ class Examiner:
         if self.copy:
             planned.append(experiments.ask_copy(COPY, frame, suspect, window, self.copy))
         if REPAIR in checks:
-            way = pick(FILTERS + PAINTS, frame.rng)
             planned.append(experiments.control(frame, suspect, window))
-            planned.append(experiments.repainted(REPAINT, frame, suspect, window, way))
+            planned.append(experiments.repainted(REPAINT, frame, suspect, window, pick(PAINTS, frame.rng)))
         return planned
 
     def _third_round(self, evidence: Evidence, checks: Collection[str]) -> list[Experiment]:

@@ -85,8 +85,9 @@ def control(frame: Frame, suspect: Suspect, window: Window) -> Experiment:
 
 def repainted(kind: str, frame: Frame, suspect: Suspect, window: Window, way: Way) -> Experiment:
     """Is a protected object seen once the texture is off its body?"""
-    repainting = Repainting.draw(way, suspect, window, frame.settings.looks, frame.rng)
-    return _shown(kind, frame, suspect, window, repainting.apply(frame.scene.cut(window)))
+    view = frame.scene.cut(window)
+    repainting = Repainting.draw(way, suspect, window, view, frame.settings.looks, frame.rng)
+    return _shown(kind, frame, suspect, window, repainting.apply(view))
 
 
 def filled(kind: str, frame: Frame, suspect: Suspect, window: Window, filler: Filler) -> Experiment:

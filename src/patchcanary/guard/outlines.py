@@ -12,6 +12,7 @@ from patchcanary.ops.boxes import Floats
 from patchcanary.ops.windows import Window
 from patchcanary.repair.regions import Region, find_regions, mean_probability
 
+_SAME_OUTLINE = 0.6
 _BOARD = 1.2
 """A patch may stick out of its wearer's box, up to this many times the side of the guessed one."""
 
@@ -21,7 +22,9 @@ def recentred(evidence: Evidence) -> Suspect:
     frame, suspect = evidence.frame, evidence.suspect
     if not len(evidence.sighting):
         return suspect
-    guessed = Suspect.at(evidence.box, frame.settings.suspects, suspect.silhouette)
+    # What moves may be only a part of the object, or take in its neighbours.
+    fits = suspect.silhouette and geometry.iou(suspect.silhouette.box[None], evidence.box[None]) >= _SAME_OUTLINE
+    guessed = Suspect.at(evidence.box, frame.settings.suspects, suspect.silhouette if fits else None)
     masks = masks_on(evidence.box, [suspect.patch] * suspect.has_mask + frame.masks, frame)
     return replace(guessed, patch=masks[0]) if masks else guessed
 

@@ -14,14 +14,14 @@ from patchcanary.ops.pixels import Pixels
 from patchcanary.ops.windows import Window
 from patchcanary.repair.completion import Mask
 from patchcanary.repair.regions import Region
+from patchcanary.repair.silhouette import silhouette_in
 
 Way = Literal["median", "erosion", "two tones", "dark"]
 FILTERS: tuple[Way, ...] = ("median", "erosion")
 """These keep what is under the texture, so they can show that something is there. Real prints yield to them."""
 PAINTS: tuple[Way, ...] = ("two tones", "dark")
-"""These leave an attacker no say, but can invent a person: a dark ellipse on a column of balloons is one."""
+"""These leave an attacker no say, and tell an attack from an honest miss best. But they can invent a person."""
 
-_ELLIPSE = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (15, 15)).astype(bool)
 _DARK_TONES = (25, 70)
 _LARGEST_KERNEL = 7
 """A wider median filter is slow, so it is run on a smaller picture."""
@@ -37,11 +37,13 @@ class Repainting:
     tone: int
 
     @classmethod
-    def draw(cls, way: Way, suspect: Suspect, window: Window, settings: LookSettings, rng: Generator) -> "Repainting":
-        """A random repainting of a suspect, in a window of its frame."""
+    def draw(
+        cls, way: Way, suspect: Suspect, window: Window, view: Pixels, settings: LookSettings, rng: Generator
+    ) -> "Repainting":
+        """A random repainting of a suspect, in a window of its frame that has the pixels `view`."""
         extent = geometry.sizes(window.from_frame(suspect.box)).max()
         kernel = max(int(extent * rng.uniform(*settings.kernel)) | 1, 3)
-        return cls(way, _area(way, suspect, window, settings), kernel, int(rng.integers(*_DARK_TONES)))
+        return cls(way, _area(way, suspect, window, view, settings), kernel, int(rng.integers(*_DARK_TONES)))
 
     def apply(self, view: Pixels) -> Pixels:
         """A repainted copy of the window's pixels."""
@@ -65,18 +67,16 @@ class Repainting:
                 return np.full_like(pixels, self.tone)
 
 
-def _area(way: Way, suspect: Suspect, window: Window, settings: LookSettings) -> Mask:
-    """The body, without the head by which a person is known. Paint needs an outline to keep."""
+def _area(way: Way, suspect: Suspect, window: Window, view: Pixels, settings: LookSettings) -> Mask:
+    """The body, without the head by which a person is known. Paint keeps their outline, from motion or from GrabCut."""
     x1, y1, x2, y2 = suspect.box
     shoulders, shins = (y1 + share * (y2 - y1) for share in settings.body)
-    body = Region.filling(np.array([x1, shoulders, x2, shins], np.float32))
-    patch = suspect.patch.seen_in(window) & suspect.has_mask
+    body = Region.filling(np.array([x1, shoulders, x2, shins if way in FILTERS else y2], np.float32)).seen_in(window)
     if way in FILTERS:
-        return body.seen_in(window) | patch
-    if suspect.silhouette is None:
-        return Region(body.box, _ELLIPSE).seen_in(window) | patch
-    below_head = Region.filling(np.array([x1, shoulders, x2, y2], np.float32))
-    return suspect.silhouette.seen_in(window) & below_head.seen_in(window)
+        return body | (suspect.patch.seen_in(window) & suspect.has_mask)
+    if suspect.silhouette:
+        return body & suspect.silhouette.seen_in(window)
+    return body & silhouette_in(view, window.from_frame(suspect.box)).mask(window.shape)
 
 
 def _median(pixels: Pixels, kernel: int) -> Pixels:

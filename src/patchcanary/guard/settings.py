@@ -70,7 +70,7 @@ class LookSettings(_Section, frozen=True):
     """The largest random move of the window, as a share of the suspect's size."""
     most_zoom: float = Field(default=4, gt=0)
     body: tuple[float, float] = (0.19, 0.85)
-    """Texture is repainted between these shares of the suspect's height: from shoulders to shins."""
+    """Texture is filtered between these shares of the suspect's height: from shoulders to shins. Paint goes on down."""
     kernel: tuple[float, float] = (0.06, 0.1)
     """The range of a filter's side, as a share of the suspect's longer side."""
     faintest: float = 0.03

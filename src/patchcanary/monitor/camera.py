@@ -123,6 +123,7 @@ class Camera:
         features = place | {
             "odds": judgement.odds if judgement.signs else _NO_SIGN,
             "presence": judgement.presence,
+            "has_moved": float(track.has_moved),
             "moving": min(2 * self.motion.share_moving(judgement.patch.box, scene.shape), 1.0),
         }
         self.recorder(track, features)

@@ -190,7 +190,6 @@ def may_return(box: Floats, shape: Shape, seconds: float) -> bool:
 
 def _as_one(outlines: Sequence[Suspect]) -> Suspect:
     """Several suspects on one object: the box of the first, with any silhouette and any mask among them."""
-    silhouettes = [outline.silhouette for outline in outlines if outline.silhouette]
-    silhouette = next((each for each in silhouettes if geometry.iou(each.box[None], outlines[0].box[None]) > 0.5), None)
+    silhouette = next((outline.silhouette for outline in outlines if outline.silhouette), None)
     patch = next((outline.patch for outline in outlines if outline.has_mask), outlines[0].patch)
     return Suspect(outlines[0].box, patch, silhouette, max(outline.strength for outline in outlines))
