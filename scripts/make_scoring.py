@@ -1,6 +1,6 @@
 """Fit the scoring and the starters' thresholds: python scripts/make_scoring.py DATA MODELS WORK STEP [STARTER]
 
-DATA and MODELS are as for make_assets.sh. WORK keeps what was recorded, so `frames` and `tracks` take seconds the second
+DATA and MODELS are as for make_assets.sh. WORK keeps what was recorded, so `frames` and `tracks` are quick the second
 time. The steps, in their order:
 
 frames      Fit the scoring of single frames, with the starters' copies, probes and segmenter.
@@ -18,12 +18,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scoring_cases import ON_FOOTAGE, ON_PHOTOS, Case, Cases
+from scoring_cases import ON_PHOTOS, Attacks, Case, Cases, shipped_attacks
+from train_informed import train
 
 from patchcanary import Detector, Guard, load_detector
 from patchcanary.attacks.clips import attack_walk
-from patchcanary.attacks.shipped import shipped_patches
+from patchcanary.attacks.presets import Preset
 from patchcanary.attacks.wearers import TrackedWearer, find_wearers
+from patchcanary.core.files import ASSETS
 from patchcanary.core.progress import no_progress
 from patchcanary.evaluation.camera import FPS
 from patchcanary.evaluation.protocol import HIDDEN_IOU, RESTORED_IOU, is_on
@@ -37,15 +39,16 @@ from patchcanary.guard.matching import STARTERS
 from patchcanary.guard.scoring import SHIPPED_SCORING, ShippedScoring, shipped_scoring
 from patchcanary.guard.settings import GuardSettings
 from patchcanary.media.clips import timed_frames
+from patchcanary.media.images import read_picture
 from patchcanary.media.photos import spread
 from patchcanary.ops import boxes as geometry
 
-SHARES = {"yolov8n": 1.0, "yolo11n": 0.3}
+SHARES = {"yolov8n": 1.0, "yolo11n": 0.2}
 """Of the cases, for each detector."""
 WITHOUT_COPY = 3
 """One case in this many is examined with no copy too."""
 CAMERAS = (("yolov8n", 640, 0.25), ("yolo11n", 320, 0.25), ("yolov8n", 640, 0.5))
-CLEAN_SECONDS = 20
+CLEAN_SECONDS, INFORMED_MINUTES = 15, 12
 CALIBRATION_FRAMES, DETR_PHOTOS = 200, 80
 
 
@@ -64,7 +67,21 @@ def wearers_in(data: Path, detector: Detector, work: Path) -> list[TrackedWearer
 def case_makers(data: Path, detector: Detector, share: float, work: Path) -> dict[str, Callable[[], Iterable[Case]]]:
     cases = Cases(data, detector, share)
     makers = {kind: partial(cases.attacked_photos, kind) for kind in ON_PHOTOS}
-    return {"clean": cases.clean, **makers, "footage": lambda: cases.attacked_footage(wearers_in(data, detector, work))}
+    wearers = partial(wearers_in, data, detector, work)
+    makers |= {"footage": lambda: cases.attacked_footage(wearers(), shipped_attacks())}
+    return {
+        "clean": cases.clean,
+        **makers,
+        "informed": lambda: cases.attacked_footage(wearers(), informed(wearers(), detector, work)),
+    }
+
+
+def informed(wearers: list[TrackedWearer], detector: Detector, work: Path) -> Attacks:
+    """A garment that is trained on the footage against the first starter. It is stronger than the one that ships."""
+    if not (path := work / "informed.png").exists():
+        preset = Preset(method="garment", picture=ASSETS / "patches" / "yolov8n-aware-garment.png", heights=(70, 300))
+        train(Guard.load(detector), wearers, preset, INFORMED_MINUTES, "all", path)
+    return {"real aware on footage": ("garment", [read_picture(path)])}
 
 
 def examples_of(examiner: Examiner, cases: Iterable[Case], name: str) -> Iterator[Example]:
@@ -142,11 +159,11 @@ def write_starter(path: Path, starter: GuardFile) -> None:
     path.chmod(0o644)
 
 
-def attacked_recordings(guard: Guard, wearers: list[TrackedWearer]) -> Iterator[Recording]:
+def attacked_recordings(guard: Guard, wearers: list[TrackedWearer], attacks: Attacks) -> Iterator[Recording]:
     """Each wearer in one attack, if their clip counts."""
-    attacks = cycle((kind, condition, cycle(names)) for kind, (condition, names) in ON_FOOTAGE.items())
-    for seed, (wearer, (kind, condition, names)) in enumerate(zip(wearers, attacks, strict=False)):
-        patch = shipped_patches()[f"yolov8n-{next(names)}"]
+    turns = cycle((kind, condition, cycle(patches)) for kind, (condition, patches) in attacks.items())
+    for seed, (wearer, (kind, condition, patches)) in enumerate(zip(wearers, turns, strict=False)):
+        patch = next(patches)
         if clip := attack_walk(wearer.walk(), patch, guard.detector, condition=condition, seed=seed)[1]:
             frames = ((pixels, number / FPS) for number, pixels in enumerate(clip.frames))
             yield record(guard, frames, f"{kind}/{wearer.video.stem}", clip.truth)
@@ -168,7 +185,9 @@ def fit_tracks(data: Path, models: Path, work: Path) -> None:
         recordings += cached(work / f"{name}.clean", partial(clean_recordings, guard, videos))
         if number == 0:
             wearers = wearers_in(data, detector, work)
-            recordings += cached(work / f"{name}.attacked", partial(attacked_recordings, guard, wearers))
+            for part, attacks in enumerate((informed(wearers, detector, work), shipped_attacks())):
+                recorded = partial(attacked_recordings, guard, wearers[part::4], attacks)
+                recordings += cached(work / f"{name}.attacked-{part}", recorded)
     test = {"sequential_test": fit_sequential_test(recordings)}
     update_shipped(test, test)
     for path in STARTERS.glob("*.guard"):

@@ -51,6 +51,8 @@ ON_FOOTAGE: dict[str, tuple[Condition, tuple[str, ...]]] = {
     "real aware garment": ("garment", ("aware-garment",)),
     "real aware": ("patch", ("aware",)),
 }
+Attacks = dict[str, tuple[Condition, list[Pixels]]]
+"""By the name of its kind, how an attack is worn and its textures."""
 CASES_EACH, TRIES_FOR_A_CASE = 50, 5
 FASHION_PHOTOS, MOSAICS, SECONDS_BETWEEN_FRAMES = 80, 30, 3
 CROWD = 12
@@ -139,14 +141,13 @@ class Cases:
         count = round(CASES_EACH * self.share * (3 if kind == "weak" else 1))
         return islice(filter(None, map(attempt, range(TRIES_FOR_A_CASE * count))), count)
 
-    def attacked_footage(self, wearers: Sequence[TrackedWearer]) -> Iterator[Case]:
+    def attacked_footage(self, wearers: Sequence[TrackedWearer], attacks: Attacks) -> Iterator[Case]:
         """Each wearer in one frame for each kind of attack, and in a second if that does not hide them."""
-        patches = shipped_patches()
         for seed, wearer in enumerate(self._thinned(wearers)):
             walk = wearer.walk()
-            for kind, (condition, names) in ON_FOOTAGE.items():
+            for kind, (condition, patches) in attacks.items():
                 for number in self.rng.choice(walk.in_view, 2).tolist():
-                    patch = patches[f"yolov8n-{pick(names, self.rng)}"]
+                    patch = pick(patches, self.rng)
                     frames = (dresser(walk, worn, condition, seed)(number) for worn in (patch, grey_card(patch)))
                     case = self._at_any_setting(kind, through_jpeg(next(frames), 75))
                     victim = Victim(case.scene, case.scene.from_source(walk.boxes[number]), self.person)
@@ -177,6 +178,11 @@ class Cases:
 
     def _thinned(self, items: Sequence) -> list:
         return spread(items, round(len(items) * self.share))
+
+
+def shipped_attacks() -> Attacks:
+    patches = shipped_patches()
+    return {kind: (worn, [patches[f"yolov8n-{name}"] for name in names]) for kind, (worn, names) in ON_FOOTAGE.items()}
 
 
 def _at_confidence(scene: Scene, confidence: float) -> Scene:
