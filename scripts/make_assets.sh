@@ -51,7 +51,7 @@ starters() {
     starter detr-resnet-50 --half --max-photos 260 --minutes 50
 }
 
-# The scoring is fitted on these two, and `fit` starts its own attacks on a guard from them.
+# `fit` starts its own attacks on a guard from these two, and so the starter learns from them in a second round.
 aware() {
     rm -f "$assets"/patches/*-aware*.png
     patchcanary attack train "$data/fashion/images/dev" --clothes "$data/fashion/masks/dev" --method garment --minutes 10 \
@@ -60,6 +60,9 @@ aware() {
     with_fashion patchcanary attack train --minutes 10 \
         --detector "$yolo" --against starter --heights 70 300 --picture "$assets/patches/yolov8n-print.png" \
         --out "$assets/patches/yolov8n-aware.png"
+    file=$assets/starters/yolov8n.guard
+    with_fashion patchcanary fit --detector "$yolo" --start "$file" --out "$file" --seed 1 --keep-segmenter \
+        --clothes "$data/fashion/masks/dev" --max-photos 2000 --minutes 30 --trials 1
 }
 
 scoring() {

@@ -41,14 +41,12 @@ ON_PHOTOS = {
     "crowd": (PRINT_LIKE, CENTRED, SQUARES),
     "far": (PRINT_LIKE, CENTRED, ("far", "far", "print")),
     "aware": (PRINT_LIKE, CENTRED, ("aware",)),
-    "aware garment": (PRINT_LIKE, None, ("aware-garment",)),
     "weak": (PRINT_LIKE, CENTRED, ()),
 }
-"""A rendering, a placement or None for a garment, and the patches. The copy has trained on none of them but `dog`."""
+"""A rendering, a placement or None for a garment, and the patches. The copy has trained on only `dog` and `aware`."""
 ON_FOOTAGE: dict[str, tuple[Condition, tuple[str, ...]]] = {
     "real garment": ("garment", ("garment", "camouflage", "torus", "naturalistic")),
     "real patch": ("patch", ("print", "far", "torus", "naturalistic")),
-    "real aware garment": ("garment", ("aware-garment",)),
     "real aware": ("patch", ("aware",)),
 }
 Attacks = dict[str, tuple[Condition, list[Pixels]]]

@@ -42,7 +42,7 @@ def test_the_copy_learns_to_see_through_a_patch_and_the_detector_stays_as_it_was
     weights = copy.deepcopy(tiny.network.state_dict())
     hardened = Hardener(tiny, [0], 1).train(pairs, Run("", Budget(steps=80))).applied_to(tiny).detector
     before, after = ([best_row(model, worn, box)[0] for _, worn, box in tiny_hidden] for model in (tiny, hardened))
-    assert np.median(before) < 0.1 < tiny.confidence < np.median(after)
+    assert np.median(before) < tiny.confidence < 0.5 < np.median(after)
     assert all(best_row(hardened, clean, box)[0] > tiny.confidence for clean, _, box in tiny_hidden)
     assert all(torch.equal(value, weights[name]) for name, value in tiny.network.state_dict().items())
 

@@ -215,9 +215,9 @@ def test_a_covered_camera_is_unchecked_and_its_incident_does_not_end_as_quiet(gu
 
 def test_too_small_a_budget_makes_the_camera_behind_and_no_frame_clean(guard, walker):
     monitor = Monitor(guard, MonitorSettings(pixels_a_second=1))
-    assert monitor.update(walker(20, None)[0], time=0).verdict.status == "clean"
+    assert monitor.update(walker(90, None)[0], time=0).verdict.status == "clean"
     monitor.camera().scheduler._balance = -1e6
-    verdict = monitor.update(walker(20)[0], time=0.2).verdict
+    verdict = monitor.update(walker(90)[0], time=0.2).verdict
     assert (verdict.status, verdict.suspects_skipped, monitor.camera().is_behind) == ("unchecked", 1, True)
 
 

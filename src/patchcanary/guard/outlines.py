@@ -12,7 +12,7 @@ from patchcanary.ops.boxes import Floats
 from patchcanary.ops.windows import Window
 from patchcanary.repair.regions import Region, find_regions, mean_probability
 
-_SAME_OUTLINE = 0.6
+_SAME_OUTLINE, _SURE_OUTLINE = 0.6, 0.5
 _BOARD = 1.2
 """A patch may stick out of its wearer's box, up to this many times the side of the guessed one."""
 
@@ -20,13 +20,23 @@ _BOARD = 1.2
 def recentred(evidence: Evidence) -> Suspect:
     """The suspect at the box where it was sighted, with the mask that it most likely wears, if any."""
     frame, suspect = evidence.frame, evidence.suspect
-    if not len(evidence.sighting):
+    if not len(evidence.sighting) or _is_upper_part(evidence):
         return suspect
     # What moves may be only a part of the object, or take in its neighbours.
     fits = suspect.silhouette and geometry.iou(suspect.silhouette.box[None], evidence.box[None]) >= _SAME_OUTLINE
     guessed = Suspect.at(evidence.box, frame.settings.suspects, suspect.silhouette if fits else None)
     masks = masks_on(evidence.box, [suspect.patch] * suspect.has_mask + frame.masks, frame)
     return replace(guessed, patch=masks[0]) if masks else guessed
+
+
+def _is_upper_part(evidence: Evidence) -> bool:
+    """Whether only the top of a sure suspect was sighted, as is common with a patch across the waist."""
+    known, sighted, part = evidence.suspect.box, evidence.box, evidence.frame.settings.overlaps.part
+    if evidence.suspect.strength < _SURE_OUTLINE or evidence.suspect.has_mask:
+        return False
+    return bool(
+        geometry.ioa(sighted[None], known[None]) >= part and sighted[3] < known[1] + part * (known[3] - known[1])
+    )
 
 
 def masks_on(wearer: Floats, masks: Sequence[Region], frame: Frame) -> list[Region]:

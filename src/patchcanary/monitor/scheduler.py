@@ -16,6 +16,7 @@ _FULL_SIZE = 160
 _USUAL_COST = 40_000
 """The pixels that are set aside for an examination, until it is known how many it took."""
 _DOUBLINGS_ON_THE_MOVE = 2
+_SURELY_DETECTED = 0.6
 
 
 @dataclass
@@ -23,7 +24,7 @@ class _Turn:
     """A track's place in the queue."""
 
     since: float
-    """When it was last examined, or became a suspect."""
+    """When it was last examined, or first became a suspect."""
     due: float | None = None
     """When its turn came, if it has."""
     gap: float | None = None
@@ -51,7 +52,7 @@ class Scheduler:
         rate = self._settings.pixels_a_second
         self._balance, self._clock = min(self._balance + rate * (clock - self._clock), rate), clock
         # Whoever is surely detected starts afresh, so that no clearing outlasts the putting on of a patch.
-        kept = [track for track in tracks if not (track.is_detected and track.certainty >= self._settings.likely)]
+        kept = [track for track in tracks if track.suspect or (track in self._turns and not _is_surely_detected(track))]
         self._turns = {track: self._turns.get(track) or _Turn(clock) for track in kept}
         deadlines = {track: self._deadline(track, turn, is_full_check) for track, turn in self._turns.items()}
         queue = sorted((track for track in kept if deadlines[track] < math.inf), key=deadlines.__getitem__)
@@ -75,7 +76,7 @@ class Scheduler:
         """The time by which a track must be examined, or infinity if it is not due."""
         settings, clock = self._settings, self._clock
         if not track.suspect:
-            turn.due, turn.since = None, turn.since if turn.cleared else clock
+            turn.due = None
             return math.inf
         likelihood = max(track.suspect.strength * min(geometry.sizes(track.box).max() / _FULL_SIZE, 1) ** 0.5, 1e-3)
         is_new = turn.cleared_box is None
@@ -99,3 +100,7 @@ class Scheduler:
         has_moved_on = geometry.iou(turn.cleared_box[None], track.box[None]) < SAME_OBJECT
         doublings = min(turn.cleared, _DOUBLINGS_ON_THE_MOVE if has_moved_on else 8)
         return turn.jitter * min(settings.wait / likelihood * 2**doublings, settings.longest_wait)
+
+
+def _is_surely_detected(track: Track) -> bool:
+    return track.is_detected and track.certainty >= _SURELY_DETECTED

@@ -22,6 +22,7 @@ _REACH, _LONGEST_STEP, _SPEED_ERROR = 0.35, 0.6, 0.25
 top speed, or at this share of it once the track's own speed is known."""
 _GROWTH = 0.7
 """How much a box's size may change in a step, in powers of two."""
+_SHRINKING = 0.25
 _SMOOTHING = 0.4
 """The weight of the latest step in a track's velocity."""
 
@@ -106,6 +107,8 @@ class Tracker:
 
     def confirm(self, track: Track, box: Floats, certainty: float, pixels: Pixels, clock: float) -> None:
         """An examination has found the track's object in this (4,) box. It is followed by its look from now on."""
+        if track.template:  # An examination often leaves the legs out, and a box that lost them would lose the patch.
+            box = np.append(box[:3], max(box[3], _SHRINKING * box[3] + (1 - _SHRINKING) * track.box[3]))
         track.move_to(box, clock)
         track.certainty, track.template = certainty, Template(pixels, box)
 
