@@ -16,7 +16,9 @@ from patchcanary.monitor.monitor import Monitor
 from patchcanary.monitor.tracker import Track
 from patchcanary.ops import boxes as geometry
 
-_EAGER = SequentialTest(ratio=Linear(weights={"odds": 1}, bias=3.5), limits=(-3, 1), threshold=1e6)
+_EAGER = SequentialTest(
+    ratio=Linear(weights={"odds": 1, "silhouette_gain": 1.5}, bias=3), limits=(-3, 1), threshold=1e6
+)
 """While recording, whatever any fitted test might follow up is followed up, and no incident cuts that short."""
 _CLEAN_PEAK = 0.6
 """The highest sum that a clean track may reach, as a share of the threshold."""

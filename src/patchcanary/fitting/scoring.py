@@ -29,9 +29,10 @@ _PENALTY = 1.0
 """On the squared weights of standardised features. It spreads the weight over features that agree."""
 _TAIL = 0.01
 """Each branch is shifted so that this share of the clean frames, its worst, scores 0 on average."""
-_HANDICAP = {"probes": 1.5, "gains": 0.75}
+_HANDICAP = {"probes": 1.5, "gains": 0.5}
 """In log-odds. The branch that reads everything catches most for each false alarm, so it gets most of them."""
-_SCREEN_PASSES = 0.06, 0.02
+_SURE = 2.0
+_SCREEN_PASSES = 0.09, 0.03
 """The share of clean suspects that each branch's screen passes, after the first round and after the second."""
 
 
@@ -61,9 +62,9 @@ def branches_of(checks: Sequence[str]) -> dict[str, Bounds]:
     probes: Bounds = {name: bounds for check in checks for name, bounds in _PROBES.get(check, {}).items()}
     branches: dict[str, Bounds] = {"probes": probes | _PLACE} if probes else {}
     if REPAIR in checks:
+        branches["all"] = probes | _SIGHTINGS | _GAINS | _RECOGNISERS | _PLACE
         # This branch recognises no pattern, so it holds for one that nobody has seen.
         branches["gains"] = _SIGHTINGS | _GAINS | _PLACE
-        branches["all"] = probes | _SIGHTINGS | _GAINS | _RECOGNISERS | _PLACE
     return branches
 
 
@@ -75,6 +76,8 @@ def _fit_scoring(examples: Sequence[Example], checks: Sequence[str], has_copy: b
     screens: list[dict[str, Linear]] = [{} for _ in _SCREEN_PASSES]
     for name, bounds in branches_of(checks).items():
         chosen = _one_for_each_attack(examples, usable(bounds))
+        if name == "gains":  # It is there for the attacks that the branch before it is unsure of.
+            chosen = [each for each in chosen if not each.is_attack or branches["all"](each.features) < _SURE]
         branch = _regression([each.features for each in chosen], [each.is_attack for each in chosen], usable(bounds))
         branches[name] = _shifted(branch, _clean_tail(branch, chosen) + _HANDICAP.get(name, 0))
         # The woodpecker comes in the last round, so a branch with no canary needs the sightings to go by.

@@ -110,6 +110,7 @@ class Evidence:
             "look_gain": max(look - own, 0),
             "own_scale_gain": max(self._mean_level(COPY) - control, 0) if self.values(CONTROL) else 0,
             "repaint_gain": found * max(self._mean_level(REPAINT) - control, 0),
+            "silhouette_gain": max(self._mean_level(REPAINT) - control, 0) * bool(self.suspect.silhouette),
             "fill_gain": found * max(self._mean_level(FILL) - control, 0),
             "woodpecker": max(self._mean_level(WOODPECKER) - own, 0),
         }

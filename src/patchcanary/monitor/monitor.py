@@ -18,7 +18,7 @@ from patchcanary.guard.suspects import Frame
 from patchcanary.media.images import ImageLike
 from patchcanary.monitor.camera import Camera
 from patchcanary.monitor.events import Event
-from patchcanary.monitor.motion import THUMBNAIL_SIDE
+from patchcanary.monitor.motion import THUMBNAIL_SIDE, UPRIGHT_STRENGTH
 from patchcanary.monitor.settings import MonitorSettings
 from patchcanary.monitor.tracker import Track
 from patchcanary.ops.pixels import Pixels, shrink
@@ -161,10 +161,12 @@ class Monitor:
 
         def goes_on(evidence: Evidence) -> bool:
             search = by_frame[id(evidence.frame)]
-            answers = guard.rule.presence(evidence), guard.rule.odds(evidence)
-            return guard.rule.is_in_doubt(evidence) and not search.camera.is_settled(
-                search.due[evidence.index], *answers
-            )
+            track, rule = search.due[evidence.index], guard.rule
+            if search.camera.is_settled(track, rule.presence(evidence), rule.odds(evidence)):
+                return False
+            # An attacker can fool the first round, but not the paint on their moving silhouette in the second.
+            is_walker = evidence.suspect.silhouette and track.suspect and track.suspect.strength >= UPRIGHT_STRENGTH
+            return rule.is_in_doubt(evidence) or bool(is_walker and len(evidence.history) == 1)
 
         suspects = [[track.suspect for track in search.due if track.suspect] for search in searches]
         evidence = examiner.examine([search.frame for search in searches], suspects, guard.checks, goes_on)

@@ -19,7 +19,7 @@ _MOST_MOTION = 0.5
 _UNKNOWN_SHARE = 0.5
 _LEAST_FILL = 0.25
 """The least share of its box that a blob covers. Rain and shaking edges cover less."""
-_UPRIGHT_STRENGTH, _OTHER_STRENGTH, _EXPLAINED_STRENGTH = 0.5, 0.2, 0.05
+UPRIGHT_STRENGTH, _OTHER_STRENGTH, _EXPLAINED_STRENGTH = 0.5, 0.2, 0.05
 
 
 def has_changed(before: Pixels | None, now: Pixels, level: int) -> bool:
@@ -67,7 +67,7 @@ class Motion:
         ).any(1)
         is_explained = is_shadow | (geometry.ioa(boxes, frame.scene.detections.boxes) >= 0.7).any(1)
         strengths = np.where(
-            height > 1.4 * width, _UPRIGHT_STRENGTH, np.where(is_explained, _EXPLAINED_STRENGTH, _OTHER_STRENGTH)
+            height > 1.4 * width, UPRIGHT_STRENGTH, np.where(is_explained, _EXPLAINED_STRENGTH, _OTHER_STRENGTH)
         )
         settings = frame.settings.suspects
         return [
