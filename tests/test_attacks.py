@@ -150,7 +150,7 @@ def test_an_attack_beats_both_controls_on_people_that_it_never_saw(tiny, people,
         assert len(np.unique(patch.reshape(-1, 3), axis=0)) <= 4
 
 
-@pytest.mark.parametrize(("method", "steps"), [("torus", 150), ("tcega", 100)])
+@pytest.mark.parametrize(("method", "steps"), [("torus", 400), ("tcega", 100)])
 def test_a_tile_beats_both_controls(tiny, people, monkeypatch, method, steps):
     monkeypatch.setattr(training, "_MOST_IN_A_STEP", 2)
     preset = Preset(method=method, rendering="sharp", size=16, smoothness=0)

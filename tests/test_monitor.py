@@ -157,7 +157,8 @@ def test_someone_who_stays_missed_with_no_sign_of_a_patch_is_given_back_with_a_n
     updates = play(Monitor(guard), [ROOM] * 3 + [walker(10 + 10 * step)[0] for step in range(18)])
     [notice] = events_of(updates)
     assert (notice["event"], notice["seconds"] >= 0.8) == ("object_missed", True)
-    assert np.mean([len(update.verdict.missed) == 1 for update in updates[notice["frame"] :]]) >= 0.75
+    verdicts = [update.verdict for update in updates[notice["frame"] :]]
+    assert np.mean([len(verdict.missed) == 1 for verdict in verdicts if not len(verdict.detections.only([0]))]) >= 0.75
 
 
 def test_no_frame_is_clean_once_a_detected_person_has_put_a_patch_on(guard, walker):

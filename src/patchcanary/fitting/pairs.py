@@ -42,14 +42,17 @@ class Pair:
     @classmethod
     def stacked(cls, pairs: Sequence["Pair"]) -> "Pair":
         """One batch of all these windows."""
-        return cls(*(torch.cat(column) for column in zip(*(vars(pair).values() for pair in pairs), strict=True)))
+        undressed, dressed = torch.cat([pair.undressed for pair in pairs]), torch.cat([pair.dressed for pair in pairs])
+        return cls(undressed, dressed, torch.cat([pair.attackers for pair in pairs]))
 
     def tiled(self, columns: int) -> "Pair":
         """A batch of one sheet, with the windows side by side in rows of this many."""
         index, (height, width) = torch.arange(len(self.dressed)), self.dressed.shape[2:]
         corners = torch.stack([index % columns * width, index // columns * height], -1).tile(2)
-        sheets = (make_grid(windows, columns, padding=0)[None] for windows in (self.undressed, self.dressed))
-        return Pair(*sheets, (self.attackers[:, 0] + corners)[None])
+        undressed, dressed = (
+            make_grid(windows, columns, padding=0)[None] for windows in (self.undressed, self.dressed)
+        )
+        return Pair(undressed, dressed, (self.attackers[:, 0] + corners)[None])
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,7 @@ class Recording:
 def record(guard: Guard, frames: TimedFrames, name: str, truth: Truth | None = None) -> Recording:
     """Play a clip to a monitor, and keep all that its sequential test is told."""
     monitor, tracks = Monitor(guard), defaultdict[Track, list[Observation]](list)
-    camera, times = monitor.camera(), []
+    camera, times = monitor.camera(), list[float]()
 
     def note(track: Track, features: Features | None) -> None:
         assert camera.scene is not None

@@ -9,7 +9,6 @@ from numpy.random import Generator
 from torch import Tensor
 
 from patchcanary.attacks.placement import Placement
-from patchcanary.core.detections import Detections
 from patchcanary.core.scene import Scene
 from patchcanary.fitting.dressing import Clothed, wear_garment, wear_patch
 from patchcanary.fitting.textures import Textures, harmless
@@ -53,9 +52,7 @@ class ProbeWindows:
         self.clothed, self.textures = clothed, textures
         frames = [Frame(scene, protected, GuardSettings(), np.random.default_rng(0)) for scene in scenes]
         self.suspects = [
-            (frame.scene, suspect.box)
-            for frame in frames
-            for suspect in find_suspects(frame, Detections.none())[:_SUSPECTS_IN_A_SCENE]
+            (frame.scene, suspect.box) for frame in frames for suspect in find_suspects(frame)[:_SUSPECTS_IN_A_SCENE]
         ]
 
     def attacked(self, framing: Framing, rng: Generator) -> Sample:

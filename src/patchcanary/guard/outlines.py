@@ -20,7 +20,7 @@ _BOARD = 1.2
 def recentred(evidence: Evidence) -> Suspect:
     """The suspect at the box where it was sighted, with the mask that it most likely wears, if any."""
     frame, suspect = evidence.frame, evidence.suspect
-    if not len(evidence.sighting) or _is_upper_part(evidence):
+    if not len(evidence.sighting) or _is_part(evidence):
         return suspect
     # What moves may be only a part of the object, or take in its neighbours.
     fits = suspect.silhouette and geometry.iou(suspect.silhouette.box[None], evidence.box[None]) >= _SAME_OUTLINE
@@ -29,14 +29,13 @@ def recentred(evidence: Evidence) -> Suspect:
     return replace(guessed, patch=masks[0]) if masks else guessed
 
 
-def _is_upper_part(evidence: Evidence) -> bool:
-    """Whether only the top of a sure suspect was sighted, as is common with a patch across the waist."""
+def _is_part(evidence: Evidence) -> bool:
+    """Whether only a part of a sure suspect was sighted, as is common with a patch across the waist."""
     known, sighted, part = evidence.suspect.box, evidence.box, evidence.frame.settings.overlaps.part
     if evidence.suspect.strength < _SURE_OUTLINE or evidence.suspect.has_mask:
         return False
-    return bool(
-        geometry.ioa(sighted[None], known[None]) >= part and sighted[3] < known[1] + part * (known[3] - known[1])
-    )
+    is_smaller = geometry.areas(sighted) < part**2 * geometry.areas(known)
+    return bool(is_smaller and geometry.ioa(sighted[None], known[None]) >= part)
 
 
 def masks_on(wearer: Floats, masks: Sequence[Region], frame: Frame) -> list[Region]:

@@ -36,7 +36,10 @@ class TrackEvidence:
 
     def add(self, judgement: Judgement, features: Features, test: SequentialTest, *, is_present: bool) -> None:
         """Take in one examination."""
-        self.total, self.latest = test.step(self.total, features), judgement
+        self.total = test.step(self.total, features)
+        # An alarm stands for as long as the sum does, so that one poor examination makes no frame clean.
+        if judgement.is_alarm or not (self.total and self.latest and self.latest.is_alarm):
+            self.latest = judgement
         self.sightings = self.sightings + 1 if is_present else 0
         if not (is_present or self.total):
             self.began, self.missed_seconds = None, 0.0

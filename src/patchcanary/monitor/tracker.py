@@ -22,7 +22,7 @@ _REACH, _LONGEST_STEP, _SPEED_ERROR = 0.35, 0.6, 0.25
 top speed, or at this share of it once the track's own speed is known."""
 _GROWTH = 0.7
 """How much a box's size may change in a step, in powers of two."""
-_SHRINKING = 0.25
+_SHRINKING = 0.3
 _SMOOTHING = 0.4
 """The weight of the latest step in a track's velocity."""
 
@@ -91,7 +91,9 @@ class Tracker:
             if track.suspect and track.found_at == clock:
                 boxes = geometry.stack(suspect.box for suspect in unclaimed)
                 is_own = geometry.duplicates(boxes, track.box[None], overlap=SAME_OBJECT, inside=PART)[:, 0]
-                track.suspect = _as_one([track.suspect, *compress(unclaimed, is_own)])
+                own = list(compress(unclaimed, is_own))
+                wholes = [suspect for suspect in own if suspect.silhouette and _is_upper_part(track.box, suspect.box)]
+                track.suspect = _as_one([*wholes, track.suspect, *own])
                 unclaimed = list(compress(unclaimed, ~is_own))
         free = [track for track in lost if track.found_at < clock]
         boxes = geometry.stack(suspect.box for suspect in unclaimed)
@@ -107,8 +109,10 @@ class Tracker:
 
     def confirm(self, track: Track, box: Floats, certainty: float, pixels: Pixels, clock: float) -> None:
         """An examination has found the track's object in this (4,) box. It is followed by its look from now on."""
-        if track.template:  # An examination often leaves the legs out, and a box that lost them would lose the patch.
-            box = np.append(box[:3], max(box[3], _SHRINKING * box[3] + (1 - _SHRINKING) * track.box[3]))
+        # An examination often finds only a part, and a box that shrank to that would lose the patch.
+        if track.template and track.found_at == clock:
+            is_inward = (box - track.box) * [1, 1, -1, -1] > 0
+            box = np.where(is_inward, track.box + _SHRINKING * (box - track.box), box)
         track.move_to(box, clock)
         track.certainty, track.template = certainty, Template(pixels, box)
 
@@ -189,6 +193,12 @@ def may_return(box: Floats, shape: Shape, seconds: float) -> bool:
     Whoever was lost at the border a while ago has left, so the next to come in there is someone else.
     """
     return seconds <= _LONGEST_STEP or not (np.abs(box - geometry.whole(*shape)) < 0.02 * max(shape)).any()
+
+
+def _is_upper_part(box: Floats, whole: Floats) -> bool:
+    """Whether a box is only the top of an object that moves as a whole. The detector often sees that above a patch."""
+    shares = geometry.sizes(box) / geometry.sizes(whole)
+    return bool(geometry.ioa(box[None], whole[None]) >= PART and shares[0] > PART**2 and shares[1] < PART)
 
 
 def _as_one(outlines: Sequence[Suspect]) -> Suspect:
