@@ -47,7 +47,7 @@ SHARES = {"yolov8n": 1.0, "yolo11n": 0.2}
 """Of the cases, for each detector."""
 WITHOUT_COPY = 3
 """One case in this many is examined with no copy too."""
-CAMERAS = (("yolov8n", 640, 0.25), ("yolo11n", 320, 0.25), ("yolov8n", 640, 0.5))
+CAMERAS = (("yolov8n", 640, 0.25), ("yolo11n", 320, 0.25))
 CLEAN_SECONDS, INFORMED_MINUTES = 15, 12
 CALIBRATION_FRAMES, DETR_PHOTOS = 200, 80
 

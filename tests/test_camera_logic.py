@@ -22,7 +22,7 @@ from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import paste
 
 NAMES, SETTINGS, TEST = ("person",), GuardSettings(), shipped_scoring(has_copy=True).sequential_test
-OPEN_PLACE = {"size": 0.5, "crowded": 0.0, "at_border": 0.0}
+OPEN_PLACE = {"size": 0.5, "copy": 0.0, "silhouette_gain": 0.0, "crowded": 0.0, "at_border": 0.0}
 ATTACK, HONEST = 6.0, -6.0
 
 
@@ -275,7 +275,7 @@ def test_a_test_that_is_fitted_on_a_replay_catches_its_attacks_and_keeps_clean_t
     rng = np.random.default_rng(0)
 
     def recording(mean_odds, is_attack):
-        context = OPEN_PLACE | {"presence": 1.0, "moving": 1.0}
+        context = OPEN_PLACE | {"presence": 1.0, "moving": 1.0, "has_moved": 1.0, "smallness": 0.0}
         track = [Observation(step / 6, context | {"odds": rng.normal(mean_odds)}, is_attack) for step in range(20)]
         return Recording("clip", [track], 0.0 if is_attack else None)
 

@@ -17,16 +17,21 @@ from patchcanary.monitor.tracker import Track
 from patchcanary.ops import boxes as geometry
 
 _EAGER = SequentialTest(
-    ratio=Linear(weights={"odds": 1, "silhouette_gain": 1.5}, bias=3), limits=(-3, 1), threshold=1e6
+    ratios=[Linear(weights={"odds": 1, "silhouette_gain": 1.5}, bias=3)], limits=(-3, 1), threshold=1e6
 )
 """While recording, whatever any fitted test might follow up is followed up, and no incident cuts that short."""
 _CLEAN_PEAK = 0.6
 """The highest sum that a clean track may reach, as a share of the threshold."""
 _THRESHOLD, _LIMITS = 6.0, (-3.0, 4.0)
 """Two strong examinations make an incident. The fit scales the ratio to suit these."""
-_SLOPES, _BIASES = (0.5, 0.75, 1, 1.5), np.arange(-3, 2.01, 0.25)
-_CONTEXT = {"moving": (0, 0.75, 1.5), "presence": (0, 1, 2), "crowded": (0, -1), "at_border": (0, -2)}
-"""The weights to try, in the guard's log-odds. They are small, so that none of them is a veto."""
+_RATIOS: tuple[dict[str, tuple[float, ...]], ...] = (
+    {"odds": (1, 1.5), "moving": (0, 1, 2), "has_moved": (0, 0.75), "smallness": (0, -2, -4), "at_border": (0, -2)},
+    {"silhouette_gain": (0.75, 1, 1.5), "copy": (0, 0.3), "has_moved": (0, 1), "smallness": (0, -2)},
+)
+"""The weights to try for each ratio: one from the guard's odds, and one from the paint on a moving silhouette. Those
+of the circumstances are small, so that none of them is a veto."""
+_BIASES = np.arange(0, -9, -0.25).tolist()
+"""From the boldest. None is over 0, so a still thing that the guard passes never adds up to an incident."""
 
 
 @dataclass(frozen=True)
@@ -92,30 +97,36 @@ def fit_sequential_test(recordings: Sequence[Recording]) -> SequentialTest:
     attacked = [recording for recording in recordings if recording.hidden_from is not None]
     clean = [_only_notable(recording) for recording in recordings if recording.hidden_from is None]
 
-    def boldest(slope: float, context: dict[str, float]) -> SequentialTest:
-        """The test with these weights and the highest bias that the clean tracks allow."""
-        weights = {name: slope * weight for name, weight in ({"odds": 1} | context).items() if weight}
-        # A sure, moving object in the open gets the bias itself, and any other gets less.
-        best_case = sum(max(weight, 0) for weight in context.values())
-        for bias in _BIASES[::-1].tolist():
-            ratio = Linear(weights=weights, bias=slope * (bias - best_case))
-            test = SequentialTest(ratio=ratio, limits=_LIMITS, threshold=_THRESHOLD)
-            if all(peak(test, recording) <= _CLEAN_PEAK for recording in clean):
-                break
-        return test
-
     def merit(test: SequentialTest) -> float:
         delays = (delay(test, recording) for recording in attacked)
         return sum(1 - 0.1 * min(seconds, 4) for seconds in delays if seconds is not None)
 
-    contexts = [dict(zip(_CONTEXT, weights, strict=True)) for weights in itertools.product(*_CONTEXT.values())]
-    return max((boldest(slope, context) for slope in _SLOPES for context in contexts), key=merit)
+    def boldest(earlier: list[Linear], weights: dict[str, float]) -> SequentialTest:
+        """The test with one more ratio, of these weights and the highest bias that the clean tracks allow."""
+        for bias in _BIASES:
+            test = SequentialTest(
+                ratios=[*earlier, Linear(weights=weights, bias=bias)], limits=_LIMITS, threshold=_THRESHOLD
+            )
+            if all(peak(test, recording) <= _CLEAN_PEAK for recording in clean):
+                break
+        return test
+
+    ratios: list[Linear] = []
+    for choices in _RATIOS:
+        grid = (dict(zip(choices, weights, strict=True)) for weights in itertools.product(*choices.values()))
+        test = max(
+            (boldest(ratios, {name: weight for name, weight in weights.items() if weight}) for weights in grid),
+            key=merit,
+        )
+        ratios = test.ratios
+    return test
 
 
 def _only_notable(recording: Recording) -> Recording:
     """The recording without the tracks whose sum no test would raise, which are nearly all."""
 
-    def is_notable(track: Sequence[Observation]) -> bool:
-        return any(observation.features and observation.features["odds"] > -_BIASES[-1] for observation in track)
+    def is_notable(features: Features | None) -> bool:
+        return features is not None and (features["odds"] > -3 or features["silhouette_gain"] > 0)
 
-    return Recording(recording.name, list(filter(is_notable, recording.tracks)), None)
+    tracks = [track for track in recording.tracks if any(is_notable(observation.features) for observation in track)]
+    return Recording(recording.name, tracks, None)

@@ -56,22 +56,27 @@ class Scoring(BaseModel, frozen=True):
 class SequentialTest(BaseModel, frozen=True):
     """How a camera adds a track's examinations up: a sum of log-likelihood ratios that never falls under 0 (CUSUM)."""
 
-    ratio: Linear
-    """One examination's log-likelihood ratio, from the guard's `odds` and from what the camera knows of the track."""
+    ratios: list[Linear] = Field(min_length=1)
+    """One examination's log-likelihood ratio is the highest of these. They read the guard's `odds` and features, and
+    what the camera knows of the track."""
     limits: tuple[FiniteFloat, FiniteFloat]
     """The range of that ratio. The upper limit lies under the threshold, so one frame is never enough."""
     detection: FiniteFloat = -0.4
     """The ratio of a frame in which the detector reports the object."""
     threshold: FiniteFloat = Field(gt=0)
 
+    def ratio(self, features: Features) -> float:
+        """The log-likelihood ratio of one examination, within its limits."""
+        return min(max(*(ratio(features) for ratio in self.ratios), self.limits[0]), self.limits[1])
+
     def step(self, total: float, features: Features | None) -> float:
         """The sum after one more examination, or with no features after a detection. It stops at the threshold.
 
-        >>> test = SequentialTest(ratio=Linear(weights={"odds": 1}, bias=0), limits=(-2, 3), threshold=5)
+        >>> test = SequentialTest(ratios=[Linear(weights={"odds": 1}, bias=0)], limits=(-2, 3), threshold=5)
         >>> test.step(1.0, {"odds": 9.0}), test.step(1.0, {"odds": -9.0})
         (4.0, 0.0)
         """
-        ratio = self.detection if features is None else min(max(self.ratio(features), self.limits[0]), self.limits[1])
+        ratio = self.detection if features is None else self.ratio(features)
         return min(max(total + ratio, 0.0), self.threshold)
 
 

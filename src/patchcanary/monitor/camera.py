@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
+from patchcanary.core.detections import log_odds, probability
 from patchcanary.core.scene import Scene
 from patchcanary.guard.decision import Judgement
 from patchcanary.guard.evidence import Features
@@ -28,6 +29,7 @@ from patchcanary.ops.boxes import Floats
 
 _FOUND = 0.5
 """From this presence on, an examination's outline replaces the track's own."""
+_MOTION_ODDS = 2.2
 _NO_SIGN = -10.0
 """The log-odds of an examination in which no check saw anything."""
 _MISSES_FORGIVEN = 2
@@ -123,10 +125,16 @@ class Camera:
         features = place | {
             "odds": judgement.odds if judgement.signs else _NO_SIGN,
             "presence": judgement.presence,
+            "smallness": max(-place["size"], 0.0),
             "has_moved": float(track.has_moved),
             "moving": min(2 * self.motion.share_moving(judgement.patch.box, scene.shape), 1.0),
         }
         self.recorder(track, features)
+        # Few things but a real object move as a whole, so that makes up for a faint sighting.
+        odds_of_presence = (
+            log_odds(np.float64(judgement.presence)) + _MOTION_ODDS * features["moving"] * track.has_moved
+        )
+        judgement = replace(judgement, presence=probability(odds_of_presence))
         is_present = judgement.presence > frame.settings.looks.missed_presence
         evidence.add(judgement, features, self.test, is_present=is_present)
         gap = self.settings.search_gap[0] if evidence.total else None
