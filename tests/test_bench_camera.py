@@ -112,7 +112,8 @@ def scripted(monkeypatch, tiny):
             told = [Event(name, details={"box": box, "cause": "patch"})] if name else []
             return SimpleNamespace(verdict=Verdict("clean", **verdicts.get(number, {})), events=told)
 
-        monkeypatch.setattr(camera, "Monitor", lambda guard: SimpleNamespace(update=update, close=lambda: None))
+        monitor = SimpleNamespace(update=update, camera=SimpleNamespace, close=lambda: None)
+        monkeypatch.setattr(camera, "Monitor", lambda guard: monitor)
         truth = camera.Truth(boxes=[None] * 3 + [WALKER] * 9, hidden=[False] * 4 + [True] * 8)
         return camera.play_attacked(Guard.load(tiny), scene(0), truth)
 

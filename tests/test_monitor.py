@@ -154,7 +154,11 @@ def test_an_upset_camera_still_catches_a_wearer(guard, walker, upset):
 def test_someone_who_stays_missed_with_no_sign_of_a_patch_is_given_back_with_a_notice(tiny, walker):
     guard = Guard.load(tiny, seed=0)
     guard.rule = type(guard.rule)(guard.rule.checks, guard.rule.scoring, threshold=99)
-    updates = play(Monitor(guard), [ROOM] * 3 + [walker(10 + 10 * step)[0] for step in range(18)])
+    monitor = Monitor(guard)
+    # The test's other ratio would find the patch by the paint on the walker's silhouette.
+    test = monitor.camera().test
+    monitor.camera().test = test.model_copy(update={"ratios": test.ratios[:1]})
+    updates = play(monitor, [ROOM] * 3 + [walker(10 + 10 * step)[0] for step in range(18)])
     [notice] = events_of(updates)
     assert (notice["event"], notice["seconds"] >= 0.8) == ("object_missed", True)
     verdicts = [update.verdict for update in updates[notice["frame"] :]]

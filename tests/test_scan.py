@@ -89,13 +89,13 @@ def test_a_videos_lines_give_the_time_and_say_what_happened(scanning, pair, tmp_
 
 
 def test_the_users_confidence_and_size_are_the_ones_guarded(scanning, folder):
-    def scores(*arguments):
+    def people(*arguments):
         [line] = lines(scanning(folder / "clean", "--json", *arguments)[1])
-        return [it["score"] for it in line["detections"] if not it["restored"] and it["label"] == "person"]
+        return [it for it in line["detections"] if not it["restored"] and it["label"] == "person"]
 
-    [usual] = scores()
-    assert scores("--size", 224) not in ([usual], [])
-    assert scores("--confidence", (usual + 1) / 2) == []
+    [usual] = people()
+    assert people("--size", 224) not in ([usual], [])
+    assert people("--confidence", (usual["score"] + 1) / 2) == []
 
 
 def test_save_keeps_inputs_and_namesakes(scanning, folder):

@@ -34,7 +34,7 @@ def _is_part(evidence: Evidence) -> bool:
     known, sighted, part = evidence.suspect.box, evidence.box, evidence.frame.settings.overlaps.part
     if evidence.suspect.strength < _SURE_OUTLINE or evidence.suspect.has_mask:
         return False
-    is_smaller = geometry.areas(sighted) < part**2 * geometry.areas(known)
+    is_smaller = geometry.areas(sighted) < part * geometry.areas(known)
     return bool(is_smaller and geometry.ioa(sighted[None], known[None]) >= part)
 
 

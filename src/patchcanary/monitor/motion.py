@@ -81,7 +81,7 @@ class Motion:
             return _UNKNOWN_SHARE
         x1, y1, x2, y2 = geometry.clip(box / self._scale(shape), *shape_of(self._foreground)).round().astype(int)
         part = self._foreground[y1:y2, x1:x2]
-        return np.count_nonzero(part) / max(part.size, 1)
+        return int(np.count_nonzero(part)) / max(part.size, 1)
 
     def _blobs(self, frame: Frame) -> list[Region]:
         scale, remaining = self._scale(frame.scene.shape), self._foreground.copy()

@@ -88,8 +88,11 @@ class Tracker:
         groups = geometry.cluster(boxes, order, overlap=SAME_OBJECT)
         unclaimed = [_as_one([suspects[index] for index in group]) for group in groups]
         for track in lost:
+            boxes = geometry.stack(suspect.box for suspect in unclaimed)
+            # A part of it is where it was expected, though its look has changed. Its own outline is the better one.
+            if track.suspect and (geometry.ioa(boxes, track.suspect.box[None]) >= PART).any():
+                track.move_to(track.box if track.found_at == clock else track.suspect.box, clock)
             if track.suspect and track.found_at == clock:
-                boxes = geometry.stack(suspect.box for suspect in unclaimed)
                 is_own = geometry.duplicates(boxes, track.box[None], overlap=SAME_OBJECT, inside=PART)[:, 0]
                 own = list(compress(unclaimed, is_own))
                 wholes = [suspect for suspect in own if suspect.silhouette and _is_upper_part(track.box, suspect.box)]
@@ -110,9 +113,9 @@ class Tracker:
     def confirm(self, track: Track, box: Floats, certainty: float, pixels: Pixels, clock: float) -> None:
         """An examination has found the track's object in this (4,) box. It is followed by its look from now on."""
         # An examination often finds only a part, and a box that shrank to that would lose the patch.
-        if track.template and track.found_at == clock:
-            is_inward = (box - track.box) * [1, 1, -1, -1] > 0
-            box = np.where(is_inward, track.box + _SHRINKING * (box - track.box), box)
+        if track.template and geometry.ioa(box[None], (known := track.expected(clock))[None]) >= PART:
+            is_inward = (box - known) * [1, 1, -1, -1] > 0
+            box = np.where(is_inward, known + _SHRINKING * (box - known), box)
         track.move_to(box, clock)
         track.certainty, track.template = certainty, Template(pixels, box)
 
