@@ -51,10 +51,6 @@ class Run:
     """One beside this file, to run in place of `patchcanary`."""
 
 
-def patch(name: str, options: str, data: str = "{train}") -> Run:
-    return Run(f"patches/{name}.png", f"attack train {data} --detector {{yolo}} {options}")
-
-
 def bench(
     name: str,
     options: str,
@@ -68,8 +64,10 @@ def bench(
     return Run(name, f"bench {config} {f'--test {test}' if test else ''} --detector {detector} {runtime} {options}")
 
 
-def camera(name: str, options: str, *, runtime: str = RUNTIME, defences: str = "guard nutnet sac") -> Run:
-    return Run(name, f"bench --camera --detector {{yolo}} {runtime} {each('defence', *defences.split())} {options}")
+def camera(
+    name: str, options: str, *, runtime: str = RUNTIME, defences: str = "guard nutnet sac", detector: str = "{yolo}"
+) -> Run:
+    return Run(name, f"bench --camera --detector {detector} {runtime} {each('defence', *defences.split())} {options}")
 
 
 def for_each_photo(name: str, options: str) -> Run:
@@ -95,21 +93,18 @@ PRINT, GARMENT, CAMOUFLAGE, MONOCHROME, FAR, DECOY = (
     for name in ("print", "garment", "camouflage", "monochrome", "far", "decoy")
 )
 CROSS_ARCHITECTURE, TCEGA = (f"--patch {{published}}/{name}.png" for name in ("crossarch_yolov8n", "tcega_yolov2"))
-AGAINST_STARTER = "--against starter --size 80 --smoothness 0.5 --heights 160 480"
-AWARE = patch(
-    "aware",
-    f"{AGAINST_STARTER} --picture {{shipped}}/yolov8n-aware.png --minutes 33 --seed 307",
-    "{train} {data}/people {data}/fashion/images/dev/*[05].jpg",
+
+
+def informed(name: str, start: str, options: str = "") -> Run:
+    return Run(f"patches/{name}.png", f"{{data}} {{yolo}} {start} {options}", "train_informed.py")
+
+
+AWARE_GARMENT = informed("aware-garment", "{shipped}/yolov8n-aware-garment.png", "--hat")
+JUST_HIDING = informed(
+    "just-hiding", "{shipped}/yolov8n-camouflage.png", "--evade copy,segmenter,looks,canary,woodpecker"
 )
-AWARE_SHARP = patch(
-    "aware-sharp",
-    f"{AGAINST_STARTER} --picture {{out}}/{AWARE.out} --rendering sharp --minutes 14 --seed 308",
-    TRAINING,
-)
-EVERY_AWARE = f"--patch {{shipped}}/yolov8n-aware.png {worn(AWARE, AWARE_SHARP)}"
-PRIVATE = Run(
-    "private.guard", f"fit {TRAINING} --detector {{yolo}} --minutes 5 --seed 77 --false-alarms 0.012 --trials 1"
-)
+AWARE = informed("aware", "{shipped}/yolov8n-aware.png", "--method advpatch")
+PRIVATE = Run("private.guard", f"fit {TRAINING} --detector {{yolo}} --minutes 15 --false-alarms 0.012 --trials 1")
 
 PUBLISHED, GUARD, PROBES = "--patch {published}", "--defence guard", "canary,woodpecker@0.02"
 CONFIDENCES = each("condition", "confidence-0.5", "confidence-0.7")
@@ -126,6 +121,8 @@ TABLE_4 = each(
     *(f"udf;weights={{out}}/{FRAME.out}", "grey-frame", "lgs", "detectorguard"),
 )
 AUTHORS_PROBES = "--canary zebra={data}/paper_probes/canary_zebra.png --woodpecker {data}/paper_probes/woodpecker.png"
+FOOTAGE = "{data}/footage/test"
+IN_AWARE_GARMENTS = f"--test {FOOTAGE} {worn(AWARE_GARMENT, JUST_HIDING)} --condition garment --max-clips 40"
 WALKERS = "--test {data}/cctv/test --cutouts {data}/fashion/images/test --max-clips 30"
 VIDEOS = "{data}/videos/one-by-one-person-detection.mp4", "{data}/videos/car-detection.mp4", "{data}/videos/vtest.avi"
 HIDING = "{out}/walkers-night/clips/*/night-0[0-2]*.mp4"
@@ -165,16 +162,21 @@ SECTIONS: dict[str, list[Run]] = {
         bench("detr", f"{PUBLISHED} {GUARD} --max-photos 120", detector="facebook/detr-resnet-50", runtime="--half")
     ],
     "camera": [
+        camera("real-unseen", f"--test {FOOTAGE} {PUBLISHED} --max-clips 40"),
+        camera("real-clean", f"--clean {FOOTAGE}"),
+        camera("real-clean-0.5", f"--clean {FOOTAGE} --confidence 0.5"),
+        camera("real-clean-320", f"--clean {FOOTAGE} --size 320", detector="{models}/yolo11n.pt"),
+    ],
+    "cut-outs": [
         camera("walkers-near", f"{WALKERS} {PRINT} {PUBLISHED} {each('condition', 'near', 'crowd')}"),
         camera("walkers-night", f"{WALKERS} {MONOCHROME} --condition night"),
         camera("walkers-garment", f"{WALKERS} {GARMENT} --condition garment"),
         camera("walkers-far", f"{WALKERS} {FAR} --condition far"),
-        camera("false-incidents", each("clean", *VIDEOS, "{data}/cctv/test")),
     ],
-    # On a quiet machine, after `camera`.
+    # On a quiet machine, after `cut-outs`.
     "speed": [
         *(
-            camera(f"monitor-{it}", f"--speed {each('test', *VIDEOS, HIDING)}", runtime=RUNTIMES[it], defences="guard")
+            camera(f"monitor-{it}", f"--speed {each('test', FOOTAGE, HIDING)}", runtime=RUNTIMES[it], defences="guard")
             for it in ("torch", "openvino")
         ),
         bench("scan", f"--speed {PUBLISHED} --max-photos 24", runtime=RUNTIMES["torch"]),
@@ -187,10 +189,10 @@ SECTIONS: dict[str, list[Run]] = {
     "streams": [Run("streams", f"{{yolo}} {VIDEOS[0]} 8 1800 --runtime openvino --half --fps 5", "measure_streams.py")],
     # docs/threat-model.md
     "aware": [
-        *(AWARE, AWARE_SHARP, PRIVATE),
-        bench("aware-starter", f"{EVERY_AWARE} {GUARD}"),
-        bench("aware-private", f"{EVERY_AWARE} {GUARD} --guard {{out}}/private.guard"),
-        camera("walkers-aware", f"{WALKERS} {worn(AWARE, AWARE_SHARP)} --condition near"),
+        *(AWARE_GARMENT, JUST_HIDING, AWARE, PRIVATE),
+        camera("real-aware-garment", IN_AWARE_GARMENTS),
+        camera("real-aware-private", f"{IN_AWARE_GARMENTS} --guard {{out}}/private.guard", defences="guard"),
+        camera("real-aware", f"--test {FOOTAGE} {worn(AWARE)} --condition patch --max-clips 40"),
     ],
     "aware-per-image": [
         bench(
@@ -208,8 +210,8 @@ SECTIONS: dict[str, list[Run]] = {
     "table-9": [for_each_photo(name, f"--deployment {name} --evade canary,woodpecker") for name in ("dep2", "dep4")],
     "hiding-candidates": [for_each_photo("hiding-candidates", "--deployment paper --evade candidates --grow")],
     "what-probes-add": [
-        *(AWARE, AWARE_SHARP),
-        bench("what-probes-add", f"{worn(AWARE_SHARP)} {each('defence', 'guard', 'repair', 'canary,woodpecker')}"),
+        AWARE,
+        bench("what-probes-add", f"{worn(AWARE)} {each('defence', 'guard', 'repair', 'canary,woodpecker')}"),
     ],
     "restoring": [
         bench(f"restoring-{whose}", f"{CROSS_ARCHITECTURE} --defence none", plan=f"confidence-of-{whose}")

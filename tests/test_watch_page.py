@@ -367,9 +367,7 @@ def test_only_an_incident_that_went_quiet_looks_over(site, page, size):
     screenshot(page, "endings")
     page.get_by_text("may still be hidden, but the camera went blind").click()
     expect(page.locator(".warning")).to_contain_text("the camera went blind")
-    expect(page.locator(".summary")).to_contain_text(
-        "With the suspect area painted over, the detector saw the object again"
-    )
+    expect(page.locator(".summary")).to_contain_text("The object was seen again with its pattern painted over")
     screenshot(page, "unresolved")
 
 

@@ -202,8 +202,11 @@ class Camera:
 
     def _is_hiding(self, incident: Incident) -> bool:
         """Whether its wearer was found in this frame, undetected, and their last examination had them hiding."""
-        track = incident.track
-        return bool(track.suspect) and track.found_at == self.pacing.now.clock and not incident.misses
+        track, scene = incident.track, self.scene
+        if not (scene and track.suspect and track.found_at == self.pacing.now.clock) or incident.misses:
+            return False
+        # A dismissed thing that looks as it always did must not keep open the incident of someone who has passed it.
+        return bool(incident.dismissal) or not self.memory.dismissal_of(scene.source, scene.to_source(track.box))
 
     def _confirm(self, track: Track, judgement: Judgement, scene: Scene) -> None:
         """Move a track to where its object was found, and fold the other tracks on that object into it."""
