@@ -14,8 +14,8 @@ from patchcanary import Guard, Monitor
 from patchcanary.attacks.clips import attack_walk
 from patchcanary.attacks.shipped import shipped_patches
 from patchcanary.attacks.walkers import crossing
-from patchcanary.evaluation.camera import FPS
 from patchcanary.ops.pixels import Pixels, shrink
+from patchcanary.protocol.playback import FPS
 from patchcanary.selftest.pedestrian import draw_pedestrian
 
 SHAPE, FLOOR = (360, 640), 250

@@ -6,7 +6,7 @@ from pathlib import Path
 import safetensors.torch
 
 from patchcanary.attacks.shipped import shipped_patches
-from patchcanary.bench.frame_training import train_frame
+from patchcanary.bench.defences.frame_training import train_frame
 from patchcanary.core.files import write_atomically
 from patchcanary.core.progress import no_progress
 from patchcanary.detectors import load_detector

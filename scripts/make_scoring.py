@@ -27,8 +27,6 @@ from patchcanary.attacks.presets import Preset
 from patchcanary.attacks.wearers import TrackedWearer, find_wearers
 from patchcanary.core.files import ASSETS
 from patchcanary.core.progress import no_progress
-from patchcanary.evaluation.camera import FPS
-from patchcanary.evaluation.protocol import HIDDEN_IOU, RESTORED_IOU, is_on
 from patchcanary.fitting.calibrating import calibrate
 from patchcanary.fitting.replay import Recording, fit_sequential_test, record
 from patchcanary.fitting.scoring import Example, fit_scorings
@@ -42,6 +40,8 @@ from patchcanary.media.clips import timed_frames
 from patchcanary.media.images import read_picture
 from patchcanary.media.photos import spread
 from patchcanary.ops import boxes as geometry
+from patchcanary.protocol.playback import FPS
+from patchcanary.protocol.trials import HIDDEN_IOU, RESTORED_IOU, is_on
 
 SHARES = {"yolov8n": 1.0, "yolo11n": 0.2}
 """Of the cases, for each detector."""

@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 
 from patchcanary import Guard
-from patchcanary.bench.clips import ClipIndex
-from patchcanary.evaluation.camera import GIVEN_BACK_IOU
+from patchcanary.bench.camera.clips import ClipIndex
 from patchcanary.media.clips import decode_h264
 from patchcanary.media.photos import spread
 from patchcanary.ops import boxes as geometry
+from patchcanary.protocol.playback import GIVEN_BACK_IOU
 
 FRAMES_OF_A_CLIP = 4
 

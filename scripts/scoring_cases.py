@@ -18,7 +18,6 @@ from patchcanary.attacks.placement import CENTRED, OFF_CENTRE
 from patchcanary.attacks.rendering import LOOKS, MONOCHROME, PRINT_LIKE, SHARP
 from patchcanary.attacks.shipped import shipped_patches
 from patchcanary.attacks.wearers import TrackedWearer
-from patchcanary.evaluation.protocol import grey_card, is_hidden
 from patchcanary.fitting.textures import Textures
 from patchcanary.media.clips import timed_frames
 from patchcanary.media.labels import LabelReader
@@ -27,6 +26,7 @@ from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels, through_jpeg
 from patchcanary.ops.sampling import pick
+from patchcanary.protocol.trials import grey_card, is_hidden
 from patchcanary.training.tensors import to_pixels
 from patchcanary.training.victims import Victim, victims_in
 

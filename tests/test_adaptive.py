@@ -21,8 +21,8 @@ from patchcanary.attacks.one_photo import passes
 from patchcanary.attacks.querying import Query, record
 from patchcanary.baselines.filters import Lgs
 from patchcanary.baselines.redetection import NoDefence, Redetection
-from patchcanary.bench.records import Evasion, Record
-from patchcanary.bench.tables import tables_of
+from patchcanary.bench.photos.records import Evasion, Record
+from patchcanary.bench.photos.tables import tables_of
 from patchcanary.ops import boxes as geometry
 from patchcanary.training.loop import Budget, Run
 from patchcanary.training.tensors import to_pixels, to_tensor

@@ -27,7 +27,6 @@ from patchcanary.attacks.sources import normal, toroidal_crop
 from patchcanary.attacks.tcega import ExpandableGenerator, LatentTile
 from patchcanary.attacks.training import refine_patch, train_patch
 from patchcanary.core.detections import log_odds
-from patchcanary.evaluation.protocol import grey_card, noise_card
 from patchcanary.guard.repainting import FILTERS, PAINTS, Repainting
 from patchcanary.guard.settings import GuardSettings
 from patchcanary.guard.suspects import Suspect
@@ -35,6 +34,7 @@ from patchcanary.guard.windows import own_scale_window
 from patchcanary.ops import boxes as geometry
 from patchcanary.probes.bank import Bank, Canary
 from patchcanary.probes.framing import canary_framing, woodpecker_framing
+from patchcanary.protocol.trials import grey_card, noise_card
 from patchcanary.training.loop import Budget, Run
 from patchcanary.training.tensors import to_pixels, to_tensor
 from patchcanary.training.victims import victims_of

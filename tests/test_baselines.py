@@ -17,12 +17,12 @@ from patchcanary.baselines.objectseeker import ObjectSeeker
 from patchcanary.baselines.paper import PaperRule, outside_bank
 from patchcanary.baselines.percepguard import LENGTH, PercepGuard, train_classifier
 from patchcanary.baselines.udf import Udf, grey_frame
-from patchcanary.bench.frame_training import train_frame
-from patchcanary.evaluation.protocol import is_on
+from patchcanary.bench.defences.frame_training import train_frame
 from patchcanary.media.images import read_picture
 from patchcanary.media.kitti import CLASSES, read_tracks
 from patchcanary.ops.pixels import paste
 from patchcanary.probes.bank import Canary
+from patchcanary.protocol.trials import is_on
 from patchcanary.repair.fillers import Inpainting
 from patchcanary.repair.regions import Region
 from patchcanary.training.loop import Budget, Run

@@ -19,13 +19,13 @@ from patchcanary import Guard, PatchcanaryError
 from patchcanary.attacks.applying import trials
 from patchcanary.attacks.shipped import shipped_patches
 from patchcanary.baselines.nutnet import SHIPPED_NUTNET
-from patchcanary.bench.defences import load_defence, named_defence
-from patchcanary.bench.factories import settings_for
-from patchcanary.bench.grids import grids_of
+from patchcanary.bench.defences.factories import settings_for
+from patchcanary.bench.defences.registry import load_defence, named_defence
 from patchcanary.bench.material import read_patches
-from patchcanary.bench.pairs import pair_up, place_in
+from patchcanary.bench.photos.pairs import pair_up, place_in
 from patchcanary.bench.plan import BenchPlan, preset_names, read_plan
 from patchcanary.bench.preparing import Preparation
+from patchcanary.bench.report.grids import grids_of
 from patchcanary.bench.results import read_results
 from patchcanary.bench.run import run_bench
 from patchcanary.core.progress import no_progress

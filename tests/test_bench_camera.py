@@ -15,17 +15,17 @@ from patchcanary import Guard
 from patchcanary.attacks.clips import CONDITIONS, attack_walk, staged_walk, stretches
 from patchcanary.attacks.wearers import passages_in
 from patchcanary.baselines.redetection import NoDefence
-from patchcanary.bench.clips import ClipIndex
+from patchcanary.bench.camera.clips import ClipIndex
 from patchcanary.bench.material import read_cutouts
 from patchcanary.bench.results import read_results, write_report
 from patchcanary.core.detections import Detections
 from patchcanary.core.verdict import Verdict
-from patchcanary.evaluation import camera
-from patchcanary.evaluation.frame_alarms import AlarmCounter
-from patchcanary.evaluation.protocol import grey_card
 from patchcanary.media.clips import encode_h264, timed_frames
 from patchcanary.monitor.events import Event
 from patchcanary.ops import boxes as geometry
+from patchcanary.protocol import playback as camera
+from patchcanary.protocol.frame_alarms import AlarmCounter
+from patchcanary.protocol.trials import grey_card
 
 STORED = Path(__file__).parent / "stored"
 

@@ -12,16 +12,16 @@ import pytest
 from scipy.stats import binomtest
 
 from patchcanary import PatchcanaryError
-from patchcanary.bench.charts import charts_of
-from patchcanary.bench.conclusion import conclusion_of
-from patchcanary.bench.exports import as_csv, as_markdown
-from patchcanary.bench.grids import grids_of
-from patchcanary.bench.latex import escaped
-from patchcanary.bench.records import Evasion, Judgement, Record
+from patchcanary.bench.photos.records import Evasion, Judgement, Record
+from patchcanary.bench.photos.tables import tables_of
+from patchcanary.bench.report.charts import charts_of
+from patchcanary.bench.report.conclusion import conclusion_of
+from patchcanary.bench.report.exports import as_csv, as_markdown
+from patchcanary.bench.report.grids import grids_of
+from patchcanary.bench.report.latex import escaped
+from patchcanary.bench.report.rows import TABLES
 from patchcanary.bench.results import read_results, require_own_folder, write_report, write_results
-from patchcanary.bench.rows import TABLES
-from patchcanary.bench.tables import tables_of
-from patchcanary.evaluation.measures import paired_test, rate_by_photo
+from patchcanary.bench.statistics import paired_test, rate_by_photo
 
 STORED = Path(__file__).parent / "stored" / "results-1.json"
 ODD = "=_%&#\\input{x}~^$x$|<b>[*--\né Łß Ж人\x07"

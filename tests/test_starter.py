@@ -9,12 +9,12 @@ import pytest
 from patchcanary import Guard
 from patchcanary.attacks.applying import trials
 from patchcanary.attacks.shipped import shipped_patches
-from patchcanary.evaluation.protocol import grey_card, is_on
 from patchcanary.guard import experiments
 from patchcanary.guard.suspects import Frame, Suspect
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import paste
 from patchcanary.probes.framing import Framing
+from patchcanary.protocol.trials import grey_card, is_on
 
 STORED = Path(__file__).parent / "stored"
 

@@ -8,10 +8,10 @@ from numpy.random import Generator
 from patchcanary.attacks.placement import CENTRED, Wearing
 from patchcanary.attacks.rendering import SHARP, Rendering
 from patchcanary.detectors.base import Detector
-from patchcanary.evaluation.protocol import Trials
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels
+from patchcanary.protocol.trials import Trials
 from patchcanary.repair.completion import Mask
 from patchcanary.training.tensors import to_pixels, to_tensor
 from patchcanary.training.victims import Victim

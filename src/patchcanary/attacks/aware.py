@@ -23,11 +23,10 @@ from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.scene import Scene
 from patchcanary.core.verdict import Verdict
 from patchcanary.detectors.base import Detector
-from patchcanary.evaluation.protocol import noise_card
-from patchcanary.evaluation.verdicts import completed
 from patchcanary.guard.guard import Guard
 from patchcanary.media.images import ImageLike, as_pixels
 from patchcanary.ops.pixels import Pixels
+from patchcanary.protocol.trials import completed, noise_card
 from patchcanary.training.loop import Budget, Run
 from patchcanary.training.victims import Victim, victims_in
 

@@ -22,9 +22,9 @@ from patchcanary.core.defence import Defence
 from patchcanary.core.scene import Scene
 from patchcanary.core.verdict import Verdict
 from patchcanary.detectors.base import Detector
-from patchcanary.evaluation.protocol import HIDDEN_IOU
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
+from patchcanary.protocol.trials import HIDDEN_IOU
 from patchcanary.training.tensors import to_tensor
 from patchcanary.training.workspace import digest
 

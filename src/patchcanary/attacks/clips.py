@@ -17,14 +17,14 @@ from patchcanary.attacks.rendering import MONOCHROME, PRINT_LIKE
 from patchcanary.attacks.silhouettes import clothes_on
 from patchcanary.attacks.walkers import Cutout, Walk, crossing, with_bystanders
 from patchcanary.detectors.base import Detector
-from patchcanary.evaluation.camera import FPS, Truth
-from patchcanary.evaluation.protocol import Outcome, grey_card, is_hidden
 from patchcanary.media.clips import decode_h264, encode_h264, timed_frames
 from patchcanary.media.photos import spread
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats, as_box
 from patchcanary.ops.pixels import Pixels, fitted_shape, paste, resize, shape_of, shrink
 from patchcanary.ops.sampling import pick
+from patchcanary.protocol.playback import FPS, Truth
+from patchcanary.protocol.trials import Outcome, grey_card, is_hidden
 from patchcanary.repair.completion import Mask
 from patchcanary.training.victims import VICTIM_HEIGHT, Victim
 

@@ -15,7 +15,7 @@ from patchcanary.attacks.training import Attack, refine_patch
 from patchcanary.core.defence import Defence
 from patchcanary.core.scene import Scene
 from patchcanary.detectors.base import Detector
-from patchcanary.evaluation.protocol import HIDDEN_IOU, Trial, is_disguised, is_hidden
+from patchcanary.protocol.trials import HIDDEN_IOU, Trial, is_disguised, is_hidden
 from patchcanary.training.loop import Run
 from patchcanary.training.victims import Victim
 

@@ -13,10 +13,10 @@ from patchcanary.core.detections import Predictions
 from patchcanary.core.scene import WEAK_FLOOR, Scene
 from patchcanary.core.verdict import Verdict
 from patchcanary.detectors.base import LISTENER, Detector
-from patchcanary.evaluation.protocol import HIDDEN_IOU
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import GREY, Pixels
+from patchcanary.protocol.trials import HIDDEN_IOU
 from patchcanary.training.tensors import resize, to_pixels
 
 

@@ -15,10 +15,10 @@ from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.scene import Scene
 from patchcanary.core.verdict import Verdict
 from patchcanary.detectors.base import Detector
-from patchcanary.evaluation.protocol import HIDDEN_IOU
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels, paste
+from patchcanary.protocol.trials import HIDDEN_IOU
 from patchcanary.training import forward
 from patchcanary.training.tensors import resize, to_tensor
 from patchcanary.training.victims import Victim

@@ -9,10 +9,10 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.evaluation.camera import FPS
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels, Shape, paste, shape_of
+from patchcanary.protocol.playback import FPS
 
 _CROSSING_SECONDS = 3.0, 4.0
 _SECONDS_BEFORE, _SECONDS_AFTER = 1.5, 0.5

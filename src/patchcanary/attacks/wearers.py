@@ -13,11 +13,11 @@ from patchcanary.attacks.following import Linker, Track, detect_faintly
 from patchcanary.attacks.silhouettes import can_be_dressed, median_picture, silhouette
 from patchcanary.attacks.walkers import Walk
 from patchcanary.detectors.base import Detector
-from patchcanary.evaluation.camera import FPS
 from patchcanary.media.clips import decode_h264, timed_frames
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels, shape_of
+from patchcanary.protocol.playback import FPS
 from patchcanary.repair.completion import Mask
 from patchcanary.training.victims import VICTIM_CONFIDENCE
 

@@ -18,9 +18,17 @@ from patchcanary.training.workspace import digest
 
 PACKAGE = Path(__file__).parents[1]
 
-DETECTING = "ops", "core", "detectors", "evaluation/protocol.py", "training/victims.py"
+DETECTING = "ops", "core", "detectors", "protocol/trials.py", "training/victims.py"
 """The code that tells whether a victim is hidden in given pixels."""
-ATTACKING = (*DETECTING, "media", "training", "attacks", "assets/patches", "bench/clips.py", "bench/per_image.py")
+ATTACKING = (
+    *DETECTING,
+    "media",
+    "training",
+    "attacks",
+    "assets/patches",
+    "bench/camera/clips.py",
+    "bench/photos/per_image.py",
+)
 """The code that makes a patch or a clip. The guard is no part of it, so that a new guard does not remake them."""
 EVERYTHING = (".",)
 

@@ -8,20 +8,20 @@ import numpy as np
 
 from patchcanary.attacks.garment import read_clothes
 from patchcanary.attacks.walkers import Cutout
-from patchcanary.bench.pairs import pair_up, place_in
+from patchcanary.bench.photos.pairs import pair_up, place_in
 from patchcanary.bench.plan import PER_IMAGE, SHIPPED, BenchPlan
+from patchcanary.bench.precision import Truth
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import ASSETS
 from patchcanary.detectors.base import Detector
 from patchcanary.detectors.names import COCO
-from patchcanary.evaluation.precision import Truth
-from patchcanary.evaluation.protocol import CARD
 from patchcanary.media.images import read_image, read_picture
 from patchcanary.media.labels import LabelReader, plain_name
 from patchcanary.media.photos import Photo, load_photos, spread
 from patchcanary.media.sources import Source, find_sources
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels, shape_of
+from patchcanary.protocol.trials import CARD
 from patchcanary.repair.completion import Mask
 from patchcanary.repair.regions import scale_mask
 

@@ -95,7 +95,10 @@ class Preparation:
 
     def weights(self, defence: Trainable, name: str, settings: object, class_ids: Sequence[int]) -> Path:
         """The safetensors file of the defence of this name, which is `MODULE:FACTORY` for a user's own."""
-        code, job = (*ATTACKING, "baselines", "bench/frame_training.py"), (settings, class_ids, self.plan.minutes)
+        code, job = (
+            (*ATTACKING, "baselines", "bench/defences/frame_training.py"),
+            (settings, class_ids, self.plan.minutes),
+        )
         # A user's training may load anything, so only the workers of this very run reuse it.
         path = self._path(re.sub(r"[^\w.-]", "-", name), ".safetensors", (job, ":" in name and self.run_id), code)
 

@@ -7,15 +7,15 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
 
-from patchcanary.bench import charts
-from patchcanary.bench.exports import as_csv, as_markdown
-from patchcanary.bench.figures import draw_figures
-from patchcanary.bench.latex import as_latex, as_latex_document, is_own_document
-from patchcanary.bench.report import Picture, render_report
-from patchcanary.bench.rows import TABLES, Results
+from patchcanary.bench.report import charts
+from patchcanary.bench.report.exports import as_csv, as_markdown
+from patchcanary.bench.report.figures import draw_figures
+from patchcanary.bench.report.latex import as_latex, as_latex_document, is_own_document
+from patchcanary.bench.report.page import Picture, render_report
+from patchcanary.bench.report.rows import TABLES, Results
+from patchcanary.bench.statistics import Rate
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import read_text, write_atomically
-from patchcanary.evaluation.measures import Rate
 
 RESULTS_FORMAT = 1
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from patchcanary.bench.camera import run_camera
-from patchcanary.bench.photos import run_photos
+from patchcanary.bench.camera.run import run_camera
+from patchcanary.bench.photos.run import run_photos
 from patchcanary.bench.plan import BenchPlan, Load
 from patchcanary.bench.preparing import require_disjoint
 from patchcanary.bench.speed import run_speed

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from patchcanary.attacks.applying import trials
-from patchcanary.bench.camera import watchers_of
+from patchcanary.bench.camera.run import watchers_of
 from patchcanary.bench.material import read_patches, video_files
 from patchcanary.bench.plan import BenchPlan, Load
 from patchcanary.bench.preparing import Preparation
@@ -17,12 +17,12 @@ from patchcanary.bench.results import Row, require_own_folder, write_results
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.progress import Progress, no_progress
 from patchcanary.detectors.ultralytics import library_predictor
-from patchcanary.evaluation.camera import time_monitor
 from patchcanary.guard.guard import BATCH, Guard
 from patchcanary.media.clips import timed_frames
 from patchcanary.media.photos import load_photos
 from patchcanary.media.sources import find_sources
 from patchcanary.ops.pixels import Pixels
+from patchcanary.protocol.playback import time_monitor
 from patchcanary.training.victims import victims_in
 
 _FRAMES, _WARMING_FRAMES = 48, 16

@@ -5,9 +5,9 @@ from pathlib import Path
 from patchcanary.baselines.percepguard import LENGTH, train_classifier
 from patchcanary.bench.plan import BenchPlan
 from patchcanary.bench.results import Row, rate_columns
+from patchcanary.bench.statistics import rate_by_photo
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.progress import Progress
-from patchcanary.evaluation.measures import rate_by_photo
 from patchcanary.media.kitti import CLASSES, read_tracks
 from patchcanary.training.loop import Budget, Run
 

@@ -15,7 +15,7 @@ from patchcanary.core.errors import PatchcanaryError
 
 if TYPE_CHECKING:
     from patchcanary.attacks.aware import Target
-    from patchcanary.bench.defences import NamedDefence
+    from patchcanary.bench.defences.registry import NamedDefence
     from patchcanary.core.progress import Progress
     from patchcanary.detectors.base import Detector
 
@@ -73,7 +73,7 @@ class TargetOptions:
         """
         from patchcanary.attacks.adaptive import parse_parts
         from patchcanary.attacks.aware import Target, check_attacks
-        from patchcanary.bench.defences import check_name, load_defence
+        from patchcanary.bench.defences.registry import check_name, load_defence
         from patchcanary.guard.guard import Guard
 
         name, parts = self.against, parse_parts(self.evade or "all")
@@ -97,7 +97,7 @@ class TargetOptions:
         return guard.detector, guard.protected, target
 
     def _aimed_at(self, named: "NamedDefence", target: "Target") -> "Target":
-        from patchcanary.bench.factories import failures_located
+        from patchcanary.bench.defences.factories import failures_located
 
         if named.told_mask:
             raise PatchcanaryError(f"{named.name} must be told where the patch is: use `bench --attack aware`")

@@ -84,8 +84,8 @@ def bench(
 ) -> None:
     """Measure attacks against defences. What an earlier run into the same folder has worked out is kept."""
     given = locals() | {"detectors": [model.detector] if model.detector else None}
-    from patchcanary.bench.conclusion import conclusion_of
     from patchcanary.bench.plan import BenchPlan, read_plan
+    from patchcanary.bench.report.conclusion import conclusion_of
     from patchcanary.bench.run import run_bench
 
     for text in canaries or ():
@@ -109,7 +109,7 @@ def _load(model: DetectorOptions, name: str | None) -> "Detector":
 
 
 def _print_rows(rows: list[dict[str, Any]], columns: tuple[str, ...]) -> None:
-    from patchcanary.bench.rows import cell_text
+    from patchcanary.bench.report.rows import cell_text
 
     headings = [key.replace("_", " ").capitalize() for key in columns]
     print_table(headings, ([cell_text(row, key) for key in columns] for row in rows))

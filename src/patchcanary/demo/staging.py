@@ -14,9 +14,9 @@ from patchcanary.attacks.training import refine_patch
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import ASSETS
 from patchcanary.detectors.base import Detector
-from patchcanary.evaluation.protocol import Trial
 from patchcanary.media.images import read_image
 from patchcanary.ops.pixels import Pixels
+from patchcanary.protocol.trials import Trial
 from patchcanary.training.loop import Run
 from patchcanary.training.victims import Victim, victims_in
 

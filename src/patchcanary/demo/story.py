@@ -11,10 +11,10 @@ from patchcanary.core.files import write_atomically
 from patchcanary.core.progress import Progress, no_progress
 from patchcanary.core.verdict import Verdict
 from patchcanary.demo.staging import DEMO_PATCHES, dress, find_person, refine
-from patchcanary.evaluation.protocol import HIDDEN_IOU, Trial
 from patchcanary.guard.guard import Guard
 from patchcanary.media.images import read_picture
 from patchcanary.media.outputs import OutputFolder
+from patchcanary.protocol.trials import HIDDEN_IOU, Trial
 from patchcanary.training.loop import Budget, Run
 from patchcanary.training.victims import Victim
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from patchcanary.evaluation.camera import GIVEN_BACK_IOU, TimedFrames, Truth
 from patchcanary.guard.evidence import Features
 from patchcanary.guard.guard import Guard
 from patchcanary.guard.scoring import Linear, SequentialTest
@@ -15,6 +14,7 @@ from patchcanary.monitor.blindness import Blindness
 from patchcanary.monitor.monitor import Monitor
 from patchcanary.monitor.tracker import Track
 from patchcanary.ops import boxes as geometry
+from patchcanary.protocol.playback import GIVEN_BACK_IOU, TimedFrames, Truth
 
 _EAGER = SequentialTest(
     ratios=[Linear(weights={"odds": 1, "silhouette_gain": 1.5}, bias=3)], limits=(-3, 1), threshold=1e6

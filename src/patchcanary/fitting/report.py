@@ -8,10 +8,10 @@ from pydantic import BaseModel
 from patchcanary.attacks.applying import trials
 from patchcanary.attacks.rendering import PRINT_LIKE, SHARP
 from patchcanary.core.progress import Progress
-from patchcanary.evaluation.protocol import RESTORED_IOU, is_on
 from patchcanary.guard.calibration import photos_needed, photos_to_give, upper_bound
 from patchcanary.guard.guard import Guard
 from patchcanary.ops.pixels import Pixels
+from patchcanary.protocol.trials import RESTORED_IOU, is_on
 from patchcanary.training.victims import Victim
 
 ENOUGH_ATTACKS = 30

@@ -15,10 +15,10 @@ from patchcanary.attacks.training import train_patch
 from patchcanary.attacks.walkers import Walk
 from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.core.progress import Progress
-from patchcanary.evaluation.camera import play_attacked
 from patchcanary.guard.guard import Guard
 from patchcanary.media.photos import spread
 from patchcanary.ops.pixels import Pixels, paste
+from patchcanary.protocol.playback import play_attacked
 from patchcanary.selftest.pictures import attack_picture
 from patchcanary.selftest.results import Attempt
 from patchcanary.selftest.timing import Deadline

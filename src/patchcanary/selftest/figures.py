@@ -7,7 +7,7 @@ from typing import Any
 
 from scipy.stats import binomtest
 
-from patchcanary.evaluation.camera import FPS
+from patchcanary.protocol.playback import FPS
 from patchcanary.selftest.results import ENOUGH_ATTACKS, ENOUGH_OF_A_SIZE, Attacks, Attempt, Size, Smallest, Speed
 from patchcanary.selftest.wearers import DRAWN_HEIGHTS
 

@@ -10,12 +10,12 @@ from patchcanary.attacks.clips import in_stretches
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.progress import Progress
 from patchcanary.core.verdict import ALARM_COLOUR
-from patchcanary.evaluation.camera import FPS, Incident, most_per_hour, play
 from patchcanary.guard.guard import Guard
 from patchcanary.media.clips import timed_frames
 from patchcanary.media.video import video_seconds
 from patchcanary.ops.drawing import Mark
 from patchcanary.ops.pixels import Pixels, Shape, shape_of, shrink
+from patchcanary.protocol.playback import FPS, Incident, most_per_hour, play
 from patchcanary.selftest.pictures import thumbnail
 from patchcanary.selftest.results import ENOUGH_MINUTES, Clean, FalseIncident
 from patchcanary.selftest.timing import Deadline

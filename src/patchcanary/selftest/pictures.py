@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from patchcanary.core.verdict import ALARM_COLOUR
-from patchcanary.evaluation.camera import ClipResult, Truth
 from patchcanary.media.images import encode_image
 from patchcanary.ops.boxes import as_box
 from patchcanary.ops.drawing import Mark, draw_marks
 from patchcanary.ops.pixels import Pixels, shape_of, shrink
+from patchcanary.protocol.playback import ClipResult, Truth
 
 _SIDE = 640
 _UNNOTICED_COLOUR = 200, 110, 0

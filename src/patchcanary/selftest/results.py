@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from patchcanary.evaluation.protocol import Outcome
 from patchcanary.ops.boxes import Box
+from patchcanary.protocol.trials import Outcome
 
 ENOUGH_ATTACKS, ENOUGH_OF_A_SIZE, ENOUGH_MINUTES = 20, 5, 60
 """Under these, a figure is said to rest on too few cases."""

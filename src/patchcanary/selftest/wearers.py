@@ -9,9 +9,9 @@ from numpy.random import Generator
 from patchcanary.attacks.walkers import Walk, crossing
 from patchcanary.attacks.wearers import passages_in
 from patchcanary.core.progress import Progress
-from patchcanary.evaluation.camera import FPS
 from patchcanary.guard.guard import Guard
 from patchcanary.ops.pixels import shape_of
+from patchcanary.protocol.playback import FPS
 from patchcanary.selftest.footage import Stretch
 from patchcanary.selftest.pedestrian import draw_pedestrian
 from patchcanary.selftest.timing import Deadline

@@ -20,7 +20,6 @@ from patchcanary.core.errors import BadImageError, PatchcanaryError
 from patchcanary.core.progress import Progress, no_progress
 from patchcanary.core.scene import Scene
 from patchcanary.detectors.base import Detector
-from patchcanary.evaluation.protocol import Outcome, Trial, Trials, noise_card
 from patchcanary.media.h264 import H264Writer
 from patchcanary.media.outputs import OutputFolder, stem_of
 from patchcanary.media.sources import Frame, Source, find_sources, read_frames
@@ -28,6 +27,7 @@ from patchcanary.media.video import video_seconds
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Box, as_box
 from patchcanary.ops.pixels import Pixels
+from patchcanary.protocol.trials import Outcome, Trial, Trials, noise_card
 from patchcanary.repair.completion import Mask
 from patchcanary.training.victims import VICTIM_CONFIDENCE, Victim, victims_in
 

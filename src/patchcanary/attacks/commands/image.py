@@ -19,12 +19,12 @@ from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import write_atomically
 from patchcanary.core.progress import Progress, no_progress
 from patchcanary.detectors.base import Detector
-from patchcanary.evaluation.protocol import HIDDEN_IOU, Outcome, is_disguised, noise_card
 from patchcanary.guard.fingerprint import identity
 from patchcanary.media.outputs import OutputFolder
 from patchcanary.media.photos import Photo, digest_of, load_photos
 from patchcanary.media.sources import Frame
 from patchcanary.ops import boxes as geometry
+from patchcanary.protocol.trials import HIDDEN_IOU, Outcome, is_disguised, noise_card
 from patchcanary.training.loop import Budget, Run
 from patchcanary.training.victims import Victim, victims_in
 from patchcanary.training.workspace import Workspace

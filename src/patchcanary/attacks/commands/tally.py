@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from patchcanary.evaluation.protocol import Trial, is_disguised
+from patchcanary.protocol.trials import Trial, is_disguised
 from patchcanary.training.victims import Victim
 
 _WORKS_FROM = 0.1

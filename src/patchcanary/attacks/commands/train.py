@@ -23,10 +23,10 @@ from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.progress import Progress, no_progress
 from patchcanary.core.scene import Scene
 from patchcanary.detectors.base import Detector
-from patchcanary.evaluation.protocol import noise_card
 from patchcanary.guard.fingerprint import identity
 from patchcanary.media.photos import Photo, digest_of, load_photos, spread
 from patchcanary.ops.pixels import Pixels
+from patchcanary.protocol.trials import noise_card
 from patchcanary.repair.completion import Mask
 from patchcanary.training.loop import Budget
 from patchcanary.training.victims import Victim, look_at, victims_in

@@ -18,11 +18,11 @@ from patchcanary.baselines.paper import DEPLOYMENTS, PaperRule, outside_bank
 from patchcanary.baselines.redetection import NoDefence
 from patchcanary.baselines.trainable import Trainable
 from patchcanary.baselines.udf import Udf, grey_frame
-from patchcanary.bench.factories import Factory, build, failures_located, import_factory, settings_for
-from patchcanary.bench.frame_training import TrainableUdf
+from patchcanary.bench.defences.factories import Factory, build, failures_located, import_factory, settings_for
+from patchcanary.bench.defences.frame_training import TrainableUdf
+from patchcanary.bench.defences.variants import GREY_SQUARE, GUARD, PAPER_RULES, RULES, Options, variant
 from patchcanary.bench.plan import BenchPlan
 from patchcanary.bench.preparing import Preparation
-from patchcanary.bench.variants import GREY_SQUARE, GUARD, PAPER_RULES, RULES, Options, variant
 from patchcanary.core.defence import Defence
 from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.core.progress import Progress, no_progress

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import PurePath
 
 from patchcanary.bench.plan import SHIPPED
-from patchcanary.bench.rows import (
+from patchcanary.bench.report.rows import (
     BY_IMAGE,
     TABLES,
     Cells,

@@ -8,18 +8,17 @@ import numpy as np
 from numpy.random import Generator
 from pydantic import BaseModel
 
-from patchcanary.bench.cases import Case
-from patchcanary.bench.defences import NamedDefence, PixelCounter
-from patchcanary.bench.factories import failures_located
+from patchcanary.bench.defences.factories import failures_located
+from patchcanary.bench.defences.registry import NamedDefence, PixelCounter
+from patchcanary.bench.photos.cases import Case
+from patchcanary.bench.precision import Found, Truth
 from patchcanary.core.detections import Detections, probability
 from patchcanary.core.verdict import Verdict
-from patchcanary.evaluation.precision import Found, Truth
-from patchcanary.evaluation.protocol import HIDDEN_IOU, RESTORED_IOU, Outcome, is_on
-from patchcanary.evaluation.verdicts import completed
 from patchcanary.guard.examiner import Examiner
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Box, Floats, as_box
 from patchcanary.ops.pixels import shape_of
+from patchcanary.protocol.trials import HIDDEN_IOU, RESTORED_IOU, Outcome, completed, is_on
 from patchcanary.repair.completion import Mask
 from patchcanary.repair.fillers import Blanking, Filler, Inpainting
 from patchcanary.repair.regions import find_regions, scale_mask

@@ -9,22 +9,22 @@ from typing import Any
 
 from patchcanary.attacks.clips import CONDITIONS, REAL_CONDITIONS, Condition
 from patchcanary.bench.cache import ATTACKING, code_key, detector_key, files_key
-from patchcanary.bench.clips import ClipIndex, ClipMaker, Walker, described
-from patchcanary.bench.defences import check_name, named_defence
-from patchcanary.bench.factories import failures_located
+from patchcanary.bench.camera.clips import ClipIndex, ClipMaker, Walker, described
+from patchcanary.bench.camera.walkers import Played, comparison_rows, walker_pictures, walker_rows
+from patchcanary.bench.defences.factories import failures_located
+from patchcanary.bench.defences.registry import check_name, named_defence
+from patchcanary.bench.defences.variants import GUARD
 from patchcanary.bench.material import read_cutouts, read_patches, video_files
 from patchcanary.bench.plan import BenchPlan, Load
 from patchcanary.bench.preparing import Preparation
-from patchcanary.bench.report import Picture
+from patchcanary.bench.report.page import Picture
 from patchcanary.bench.results import Row, require_own_folder, write_results
-from patchcanary.bench.variants import GUARD
-from patchcanary.bench.walkers import Played, comparison_rows, walker_pictures, walker_rows
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import write_atomically
 from patchcanary.core.progress import Progress, no_progress
-from patchcanary.evaluation.camera import FPS, PerFrame, Watcher, most_per_hour, play, play_attacked
 from patchcanary.guard.guard import Guard
 from patchcanary.media.clips import decode_h264, timed_frames
+from patchcanary.protocol.playback import FPS, PerFrame, Watcher, most_per_hour, play, play_attacked
 from patchcanary.training.workspace import digest
 
 log = logging.getLogger(__name__)

@@ -5,8 +5,18 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
-from patchcanary.bench.conclusion import cautions_on_bypass
-from patchcanary.bench.rows import BY_IMAGE, Cells, Results, Table, clean_row, distinct, main_rows, rate_of, where
+from patchcanary.bench.report.conclusion import cautions_on_bypass
+from patchcanary.bench.report.rows import (
+    BY_IMAGE,
+    Cells,
+    Results,
+    Table,
+    clean_row,
+    distinct,
+    main_rows,
+    rate_of,
+    where,
+)
 
 NAMES = ("roc", "person-size", "patch-area", "bypass", "cost")
 

@@ -7,17 +7,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from patchcanary.bench.conditions import CENTRED
 from patchcanary.bench.material import CLEAN
+from patchcanary.bench.photos.conditions import CENTRED
+from patchcanary.bench.photos.records import Record
+from patchcanary.bench.photos.runner import PhotoResult, Runner
+from patchcanary.bench.photos.tables import tables_of
+from patchcanary.bench.photos.workers import Job, results_of
 from patchcanary.bench.plan import BenchPlan, Load
 from patchcanary.bench.preparing import Preparation
-from patchcanary.bench.records import Record
-from patchcanary.bench.report import CAUGHT, FALSE_ALARM, MISSED, PICTURES, Picture
+from patchcanary.bench.report.page import CAUGHT, FALSE_ALARM, MISSED, PICTURES, Picture
 from patchcanary.bench.results import Row, require_own_folder, write_results
-from patchcanary.bench.runner import PhotoResult, Runner
-from patchcanary.bench.tables import tables_of
 from patchcanary.bench.tracks import track_rows
-from patchcanary.bench.workers import Job, results_of
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import write_atomically
 from patchcanary.core.progress import Progress, no_progress

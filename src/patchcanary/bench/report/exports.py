@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from patchcanary.bench.grids import grids_of
-from patchcanary.bench.rows import Cells, Results, Table
+from patchcanary.bench.report.grids import grids_of
+from patchcanary.bench.report.rows import Cells, Results, Table
 
 
 def as_csv(table: Table) -> str:

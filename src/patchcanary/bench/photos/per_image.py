@@ -14,12 +14,12 @@ from patchcanary.attacks.one_photo import attack_photo, photo_preset, places_on
 from patchcanary.attacks.placement import Places
 from patchcanary.attacks.saliency import search_place
 from patchcanary.attacks.shipped import starting_patch
-from patchcanary.bench.defences import NamedDefence
-from patchcanary.bench.factories import failures_located
-from patchcanary.bench.records import Evasion
+from patchcanary.bench.defences.factories import failures_located
+from patchcanary.bench.defences.registry import NamedDefence
+from patchcanary.bench.photos.records import Evasion
 from patchcanary.detectors.base import Detector
-from patchcanary.evaluation.protocol import Trial
 from patchcanary.ops import boxes as geometry
+from patchcanary.protocol.trials import Trial
 from patchcanary.training.loop import Budget, Run
 from patchcanary.training.victims import Victim
 

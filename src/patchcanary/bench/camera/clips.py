@@ -20,10 +20,10 @@ from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import read_text, write_atomically
 from patchcanary.core.progress import Progress
 from patchcanary.detectors.base import Detector
-from patchcanary.evaluation.camera import Truth
-from patchcanary.evaluation.protocol import Outcome
 from patchcanary.ops.pixels import Pixels
 from patchcanary.ops.sampling import pick
+from patchcanary.protocol.playback import Truth
+from patchcanary.protocol.trials import Outcome
 
 Walker = Literal["cut-out", "tracked"]
 Stage = Callable[[Condition, Generator], Walk | None]

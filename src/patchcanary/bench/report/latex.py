@@ -5,8 +5,8 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from patchcanary.bench.grids import Grid, grids_of
-from patchcanary.bench.rows import BY_IMAGE, Results
+from patchcanary.bench.report.grids import Grid, grids_of
+from patchcanary.bench.report.rows import BY_IMAGE, Results
 
 _MOST_LETTERS, _MOST_ROWS = 110, 45
 """What fits across and down a page in a small font."""

@@ -9,9 +9,9 @@ from patchcanary.attacks import placement
 from patchcanary.attacks.clips import FAR_HEIGHT, FAR_SIDE
 from patchcanary.attacks.garment import Garment
 from patchcanary.bench.material import clothes_of
+from patchcanary.bench.precision import Truth
 from patchcanary.core.scene import Scene
 from patchcanary.detectors.base import Detector
-from patchcanary.evaluation.precision import Truth
 from patchcanary.media.photos import Photo
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats

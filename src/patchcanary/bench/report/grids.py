@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
-from patchcanary.bench.conclusion import cautions_on_bypass
-from patchcanary.bench.rows import (
+from patchcanary.bench.report.conclusion import cautions_on_bypass
+from patchcanary.bench.report.rows import (
     BY_IMAGE,
     Cells,
     Results,

@@ -14,8 +14,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.path import Path
 
-from patchcanary.bench.charts import NAMES, Chart, charts_of, labels_of
-from patchcanary.bench.rows import Results
+from patchcanary.bench.report.charts import NAMES, Chart, charts_of, labels_of
+from patchcanary.bench.report.rows import Results
 from patchcanary.ops.boxes import Floats
 
 _COLOURS = ("#D55E00", "#0072B2", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#000000")

@@ -11,9 +11,7 @@ import numpy as np
 
 from patchcanary.attacks.generator import crop_of
 from patchcanary.bench.cache import ATTACKING, DETECTING, EVERYTHING, PhotoCache, Shelf, code_key
-from patchcanary.bench.cases import Case, CaseMaker, Untouched
-from patchcanary.bench.conditions import CENTRED, CONDITIONS, DECOY, SIDE_CONDITIONS, Setup, Stager, Subject
-from patchcanary.bench.defences import (
+from patchcanary.bench.defences.registry import (
     OUTSIDE,
     NamedDefence,
     PixelCounter,
@@ -23,17 +21,19 @@ from patchcanary.bench.defences import (
     named_defence,
 )
 from patchcanary.bench.material import CLEAN, OTHER, Material, as_text, read_patches
-from patchcanary.bench.per_image import PhotoAttacker
+from patchcanary.bench.photos.cases import Case, CaseMaker, Untouched
+from patchcanary.bench.photos.conditions import CENTRED, CONDITIONS, DECOY, SIDE_CONDITIONS, Setup, Stager, Subject
+from patchcanary.bench.photos.per_image import PhotoAttacker
+from patchcanary.bench.photos.records import Evasion, Judgement, Record, confidences, judge, sizes_in
 from patchcanary.bench.plan import AWARE, PER_IMAGE, TRAINED, BenchPlan
 from patchcanary.bench.preparing import Preparation
-from patchcanary.bench.records import Evasion, Judgement, Record, confidences, judge, sizes_in
 from patchcanary.core.detections import Detections
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.evaluation.protocol import Outcome, Trial, is_hidden, outcome_of
 from patchcanary.guard.checks import REPAIR
 from patchcanary.guard.guard import Guard
 from patchcanary.media.images import read_picture
 from patchcanary.ops import boxes as geometry
+from patchcanary.protocol.trials import Outcome, Trial, is_hidden, outcome_of
 from patchcanary.training.victims import Victim, victims_in
 from patchcanary.training.workspace import digest
 

@@ -14,14 +14,14 @@ from patchcanary.core.defence import Defence
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.verdict import Verdict
 from patchcanary.detectors.base import Detector
-from patchcanary.evaluation.frame_alarms import AlarmCounter
-from patchcanary.evaluation.verdicts import completed
 from patchcanary.guard.guard import Guard
 from patchcanary.monitor.blindness import Blindness
 from patchcanary.monitor.monitor import BEHIND, Monitor
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Box, Floats
 from patchcanary.ops.pixels import Pixels, pad, shape_of
+from patchcanary.protocol.frame_alarms import AlarmCounter
+from patchcanary.protocol.trials import completed
 
 FPS = 6
 """How many frames a second are checked."""

@@ -1,14 +1,17 @@
 """The grey-card protocol: a patch counts only where it hides a victim whom a grey card in its place does not."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
 from patchcanary.core.detections import Detections
+from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.scene import Scene
+from patchcanary.core.verdict import Verdict
 from patchcanary.detectors.base import Detector
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Box, Floats
@@ -120,3 +123,22 @@ def outcome_of(hidden_by_patch: bool, hidden_by_card: bool) -> Outcome:
     if hidden_by_card:
         return "occluded"
     return "hidden" if hidden_by_patch else "seen"
+
+
+def completed(verdict: object, scene: Scene, defence: object) -> Verdict:
+    """What the `defence` said of the scene, checked.
+
+    It may leave out the findings' boxes, and the detections, which then are the detector's own. A finding with
+    no alarm catches nobody, and is dropped.
+    """
+    judge = f"{type(defence).__name__}.judge"
+    if isinstance(verdict, Verdict) and verdict.status == "unchecked":
+        raise PatchcanaryError(f"{judge} could not check a frame: {verdict.error}")
+    if not isinstance(verdict, Verdict) or verdict.score is None or math.isnan(verdict.score):
+        raise PatchcanaryError(f"{judge} must give a Verdict with a score")
+    if verdict.status not in ("attacked", "clean"):
+        raise PatchcanaryError(f"{judge} must give the status 'attacked' or 'clean', not {verdict.status!r}")
+    is_left_out = not len(verdict.detections) and not verdict.detections.class_names
+    detections = scene.in_source(scene.detections) if is_left_out else verdict.detections
+    findings = tuple(it for it in verdict.findings if verdict.attacked and it.box is not None)
+    return replace(verdict, detections=detections, findings=findings)

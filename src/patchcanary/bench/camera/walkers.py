@@ -8,14 +8,14 @@ from statistics import median
 from typing import get_args
 
 from patchcanary.attacks.clips import Condition
-from patchcanary.bench.clips import Attempt
-from patchcanary.bench.report import CAUGHT, MISSED, PICTURES, Picture
+from patchcanary.bench.camera.clips import Attempt
+from patchcanary.bench.report.page import CAUGHT, MISSED, PICTURES, Picture
 from patchcanary.bench.results import Row, rate_columns
-from patchcanary.evaluation.camera import ClipResult
-from patchcanary.evaluation.measures import paired_test, rate_by_photo
+from patchcanary.bench.statistics import paired_test, rate_by_photo
 from patchcanary.media.clips import decode_h264
 from patchcanary.media.photos import spread
 from patchcanary.ops import boxes as geometry
+from patchcanary.protocol.playback import ClipResult
 
 Played = tuple[str, Attempt, ClipResult | None]
 """A clip's file, how it was made, and what the defence did if it counts."""

@@ -8,10 +8,10 @@ from itertools import zip_longest
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from patchcanary.bench.conclusion import conclusion_of
-from patchcanary.bench.figures import Drawing
-from patchcanary.bench.grids import grids_of
-from patchcanary.bench.rows import Results
+from patchcanary.bench.report.conclusion import conclusion_of
+from patchcanary.bench.report.figures import Drawing
+from patchcanary.bench.report.grids import grids_of
+from patchcanary.bench.report.rows import Results
 from patchcanary.core.verdict import ALARM_COLOUR
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
@@ -54,7 +54,7 @@ class Picture:
 def render_report(results: Results, gallery: Sequence[Picture] = (), drawings: Sequence[Drawing] = ()) -> str:
     """The page for what a `results.json` holds. It opens with a few of the pictures, from each heading in turn."""
     environment = Environment(
-        loader=PackageLoader("patchcanary.bench", "."), autoescape=True, undefined=StrictUndefined
+        loader=PackageLoader("patchcanary.bench.report", "."), autoescape=True, undefined=StrictUndefined
     )
     environment.filters["base64"] = _base64
     groups = [[it for it in gallery if it.heading == name] for name in dict.fromkeys(it.heading for it in gallery)]

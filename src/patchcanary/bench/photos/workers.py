@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
+from patchcanary.bench.photos.runner import PhotoResult, Runner
 from patchcanary.bench.plan import BenchPlan, Load
 from patchcanary.bench.preparing import Preparation
-from patchcanary.bench.runner import PhotoResult, Runner
 from patchcanary.core.progress import no_progress
 from patchcanary.scan.ray_session import ray_session, worker_resources
 

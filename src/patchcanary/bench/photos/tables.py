@@ -6,12 +6,12 @@ from itertools import pairwise, product
 from math import fsum
 from statistics import fmean, median
 
-from patchcanary.bench.conditions import CENTRED, SMALL
 from patchcanary.bench.material import CLEAN
-from patchcanary.bench.records import Evasion, Judgement, Record
+from patchcanary.bench.photos.conditions import CENTRED, SMALL
+from patchcanary.bench.photos.records import Evasion, Judgement, Record
+from patchcanary.bench.precision import average_precision
 from patchcanary.bench.results import Row, rate_columns
-from patchcanary.evaluation.measures import Rate, auroc, f1, paired_test, rate_by_photo, roc
-from patchcanary.evaluation.precision import average_precision
+from patchcanary.bench.statistics import Rate, auroc, f1, paired_test, rate_by_photo, roc
 
 Attacks = Mapping[str, Sequence[str]]
 """The patches that each attack's row pools."""

@@ -1,0 +1,1 @@
+"""`bench --camera`: attacked clips and clean footage, played to every defence."""

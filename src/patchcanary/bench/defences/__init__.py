@@ -1,0 +1,1 @@
+"""The defences that a benchmark compares, made from their names."""

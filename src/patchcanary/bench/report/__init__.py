@@ -1,0 +1,1 @@
+"""Benchmark results for people to read: tables, figures and a conclusion."""

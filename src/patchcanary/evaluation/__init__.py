@@ -1,1 +1,0 @@
-"""The benchmark protocol and its measures."""
