@@ -16,7 +16,7 @@ from patchcanary import BadImageError
 from patchcanary.media.images import as_pixels, read_picture
 from patchcanary.media.outputs import OutputFolder
 from patchcanary.media.photos import load_photos
-from patchcanary.media.sources import Frame, Source, find_sources, read_frames
+from patchcanary.media.sources import FileFrame, Source, find_sources, read_frames
 
 
 @pytest.fixture
@@ -150,7 +150,7 @@ def test_copies_of_a_photo_count_once(tmp_path, photo):
 
 def test_outputs_never_replace_a_file(tmp_path, photo):
     (tmp_path / "a.png").write_text("an input")
-    frame, folder = Frame(Source(tmp_path / "a.png"), 0), OutputFolder(tmp_path)
+    frame, folder = FileFrame(Source(tmp_path / "a.png"), 0), OutputFolder(tmp_path)
     assert [folder.save(frame, {".png": photo})[0].name for _ in range(2)] == ["a-2.png", "a-3.png"]
     assert (tmp_path / "a.png").read_text() == "an input"
 

@@ -14,7 +14,7 @@ from patchcanary.baselines.redetection import verdict_from
 from patchcanary.core.defence import Defence
 from patchcanary.core.scene import Scene
 from patchcanary.core.verdict import Finding, Verdict
-from patchcanary.media.kitti import CLASSES, Track
+from patchcanary.media.kitti import CLASSES, KittiTrack
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.sampling import pick
@@ -46,7 +46,7 @@ class TrackClassifier(nn.Module):
         return float(1 + chances[~own].max() - (chances * own).sum()) / 2
 
 
-def train_classifier(tracks: Sequence[Track], run: Run) -> TrackClassifier:
+def train_classifier(tracks: Sequence[KittiTrack], run: Run) -> TrackClassifier:
     """On random pieces of the tracks, as many of each class."""
     with seeded(run.seed):
         classifier = TrackClassifier()

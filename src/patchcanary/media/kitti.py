@@ -16,7 +16,7 @@ _FRAME = np.array([1242, 375] * 2, np.float32)
 
 
 @dataclass(frozen=True)
-class Track:
+class KittiTrack:
     """One object through one video. `boxes` is (T, 4) x1, y1, x2, y2, in shares of the frame."""
 
     video: str
@@ -24,7 +24,7 @@ class Track:
     boxes: Floats
 
 
-def read_tracks(folder: Path) -> list[Track]:
+def read_tracks(folder: Path) -> list[KittiTrack]:
     """The tracks in a folder of NNNN.txt files, with their classes named as in COCO."""
     found: dict[tuple[str, int, str], dict[int, list[float]]] = defaultdict(dict)
     for path in sorted(folder.glob("*.[tT][xX][tT]")):
@@ -40,6 +40,6 @@ def read_tracks(folder: Path) -> list[Track]:
     if not found:
         raise PatchcanaryError(f"{folder} has no KITTI tracking labels: give a folder of NNNN.txt files")
     return [
-        Track(video, label, np.array([boxes[frame] for frame in sorted(boxes)], np.float32) / _FRAME)
+        KittiTrack(video, label, np.array([boxes[frame] for frame in sorted(boxes)], np.float32) / _FRAME)
         for (video, _, label), boxes in found.items()
     ]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.media.images import write_image
-from patchcanary.media.sources import Frame
+from patchcanary.media.sources import FileFrame
 from patchcanary.ops.pixels import Pixels
 
 _MAX_STEM_BYTES = 180
@@ -24,7 +24,7 @@ class OutputFolder:
         # Remembered, so that thousands of files called snapshot.jpg do not each try every number.
         self._taken: Counter[tuple[str, ...]] = Counter()
 
-    def save(self, frame: Frame, pictures: dict[str, Pixels]) -> list[Path]:
+    def save(self, frame: FileFrame, pictures: dict[str, Pixels]) -> list[Path]:
         """Write `pictures`, each under the frame's name plus its key, such as ".repaired.png"."""
         stem = stem_of(frame.source.path)
         if frame.source.is_video or frame.index:

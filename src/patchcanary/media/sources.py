@@ -50,7 +50,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Frame:
+class FileFrame:
     """Either (H, W, 3) RGB `pixels` or an `error`. `time` is a video's own timestamp, in seconds."""
 
     source: Source
@@ -73,10 +73,10 @@ def find_sources(names: Iterable[str | os.PathLike[str]]) -> list[Source]:
     return list(found.values())
 
 
-def read_frames(source: Source) -> Iterator[Frame]:
+def read_frames(source: Source) -> Iterator[FileFrame]:
     """Every frame. A file that cannot be read, or not to its end, gives a last frame with the error."""
     if source.error:
-        yield Frame(source, 0, error=source.error)
+        yield FileFrame(source, 0, error=source.error)
         return
     count = 0
     try:
@@ -84,21 +84,21 @@ def read_frames(source: Source) -> Iterator[Frame]:
             count += 1
             yield frame
     except BadImageError as error:
-        yield Frame(source, count, error=str(error))
+        yield FileFrame(source, count, error=str(error))
 
 
-def _pages(source: Source) -> Iterator[Frame]:
-    return (Frame(source, index, pixels) for index, pixels in enumerate(read_pages(source.path)))
+def _pages(source: Source) -> Iterator[FileFrame]:
+    return (FileFrame(source, index, pixels) for index, pixels in enumerate(read_pages(source.path)))
 
 
-def _video_frames(source: Source) -> Iterator[Frame]:
+def _video_frames(source: Source) -> Iterator[FileFrame]:
     from patchcanary.media.video import decode_video
 
     for index, frame in enumerate(decode_video(source.path)):
         try:
-            yield Frame(source, index, frame.pixels(), frame.time)
+            yield FileFrame(source, index, frame.pixels(), frame.time)
         except BadImageError as error:
-            yield Frame(source, index, None, frame.time, str(error))
+            yield FileFrame(source, index, None, frame.time, str(error))
 
 
 def _expand(name: str) -> Iterator[Source]:

@@ -9,7 +9,7 @@ from patchcanary.core.errors import first_line, shortage
 from patchcanary.core.verdict import Verdict
 from patchcanary.guard.guard import BATCH, Guard
 from patchcanary.media.outputs import OutputFolder
-from patchcanary.media.sources import Frame, Source, find_sources, read_frames
+from patchcanary.media.sources import FileFrame, Source, find_sources, read_frames
 
 _BYTES_IN_A_BATCH = 100e6
 
@@ -24,7 +24,7 @@ class PictureSaver:
         self.failures = 0
         self.last_cause = ""
 
-    def save(self, frame: Frame, verdict: Verdict) -> None:
+    def save(self, frame: FileFrame, verdict: Verdict) -> None:
         """Write the pictures of a frame that was checked."""
         try:
             pictures = {f".{verdict.status}.jpg": verdict.plot()}
@@ -66,8 +66,8 @@ def unchecked(source: Source, error: str | None, frame: int = 0) -> Verdict:
     return Verdict("unchecked", error=error, source=str(source.path), frame=frame)
 
 
-def _batches(frames: Iterable[Frame]) -> Iterator[list[Frame]]:
-    batch: list[Frame] = []
+def _batches(frames: Iterable[FileFrame]) -> Iterator[list[FileFrame]]:
+    batch: list[FileFrame] = []
     for frame in frames:
         batch.append(frame)
         size = sum(it.pixels.nbytes for it in batch if it.pixels is not None)

@@ -22,7 +22,7 @@ from patchcanary.core.scene import Scene
 from patchcanary.detectors.base import Detector
 from patchcanary.media.h264 import H264Writer
 from patchcanary.media.outputs import OutputFolder, stem_of
-from patchcanary.media.sources import Frame, Source, find_sources, read_frames
+from patchcanary.media.sources import FileFrame, Source, find_sources, read_frames
 from patchcanary.media.video import video_seconds
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Box, as_box
@@ -78,7 +78,7 @@ class PatchApplier:
             else:
                 yield from (self._on_photo(frame, next(numbers), folder) for frame in read_frames(source))
 
-    def _on_photo(self, frame: Frame, number: int, folder: OutputFolder) -> Applied:
+    def _on_photo(self, frame: FileFrame, number: int, folder: OutputFolder) -> Applied:
         path = frame.source.path
         if frame.pixels is None:
             return Applied(path, frame.index, error=frame.error)

@@ -22,7 +22,7 @@ from patchcanary.detectors.base import Detector
 from patchcanary.guard.fingerprint import identity
 from patchcanary.media.outputs import OutputFolder
 from patchcanary.media.photos import Photo, digest_of, load_photos
-from patchcanary.media.sources import Frame
+from patchcanary.media.sources import FileFrame
 from patchcanary.ops import boxes as geometry
 from patchcanary.protocol.trials import HIDDEN_IOU, Outcome, is_disguised, noise_card
 from patchcanary.training.loop import Budget, Run
@@ -116,7 +116,7 @@ class PhotoAttack:
         queries = target.queries - asked_before if target else 0
         trial, wrong = attempt.trial, self._wrong_class
         stages = {".stages.png": draw_stages(victim, search, trial.scene, attempt.steps)} if search else {}
-        output = folder.save(Frame(photo.source, photo.index), {".png": trial.pixels} | stages)[0]
+        output = folder.save(FileFrame(photo.source, photo.index), {".png": trial.pixels} | stages)[0]
         evaded = target.recorded(adaptive) if target and adaptive else {"evades": []}
         write_patch(output, trial.pixels, self._settings(places) | evaded | {"seed": run.seed, "steps": steps})
         fresh = np.random.default_rng([run.seed, 2])
