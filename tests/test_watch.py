@@ -19,10 +19,10 @@ from patchcanary import Guard, Monitor, PatchcanaryError, Update, Verdict
 from patchcanary.cli.options import DetectorOptions
 from patchcanary.cli.watch_display import status_table
 from patchcanary.monitor.settings import MonitorSettings
-from patchcanary.watch import camera as camera_module
+from patchcanary.watch import feed as feed_module
 from patchcanary.watch import loop
-from patchcanary.watch.camera import CameraState
 from patchcanary.watch.config import read_config
+from patchcanary.watch.feed import Feed
 from patchcanary.watch.readers import FileReader, Frame, Lag
 
 BLACK = np.zeros((100, 200, 3), np.uint8)
@@ -143,9 +143,9 @@ def test_frames_that_queue_up_are_late_and_a_drifting_clock_is_not():
 
 @pytest.mark.parametrize(("fps", "told"), [(5, 1), (0.6, 0)])
 def test_a_camera_that_is_checked_far_under_its_budget_is_behind(tiny, monkeypatch, fps, told):
-    camera = CameraState(Monitor(Guard.load(tiny)).camera(), SimpleNamespace(is_live=True, error=None), fps)
+    camera = Feed(Monitor(Guard.load(tiny)).camera(), SimpleNamespace(is_live=True, error=None), fps)
     for check in range(15):
-        monkeypatch.setattr(camera_module, "time", SimpleNamespace(monotonic=lambda at=1.8 * check: at, time=lambda: 0))
+        monkeypatch.setattr(feed_module, "time", SimpleNamespace(monotonic=lambda at=1.8 * check: at, time=lambda: 0))
         list(camera.take_in(Frame(BLACK, 45 * check, 1.8 * check, None), Update(Verdict("clean"))))
     assert (camera.counts["falling_behind"], camera.status == "behind", camera.counts["dropped"]) == (
         told,
@@ -163,7 +163,7 @@ def test_a_budget_picks_other_frames_each_time_and_no_budget_drops_none(tmp_path
 
 
 def test_a_failed_check_is_told_once_and_is_not_clean(tiny, tmp_path):
-    camera = CameraState(Monitor(Guard.load(tiny)).camera("[red]a"), FileReader(tmp_path / "a.mp4", None))
+    camera = Feed(Monitor(Guard.load(tiny)).camera("[red]a"), FileReader(tmp_path / "a.mp4", None))
     frame, failed = Frame(BLACK, 0, 0, 0), Update(Verdict("unchecked", error="no memory"))
     assert [it.name for _ in range(3) for it in camera.take_in(frame, failed)] == ["check_failed"]
     with (console := Console()).capture() as table:

@@ -14,7 +14,7 @@ from watching import watching, write_clip
 
 from patchcanary import PatchcanaryError
 from patchcanary.monitor.events import Event
-from patchcanary.watch.camera import CameraState
+from patchcanary.watch.feed import Feed
 from patchcanary.watch.sinks import delivery
 from patchcanary.watch.sinks import frigate as sink
 from patchcanary.watch.sinks.delivery import Refused
@@ -152,9 +152,9 @@ def test_a_webhook_that_leaves_its_body_open_gets_each_event_once(watch_files, s
 def test_a_notice_is_logged_and_published_but_is_no_incident_and_wakes_nobody(
     watch_files, run, scenes, tmp_path, keep, monkeypatch
 ):
-    notice, poll = Event("object_missed", "door", {"label": "person", "box": [1.0, 2.0, 3.0, 4.0]}), CameraState.poll
+    notice, poll = Event("object_missed", "door", {"label": "person", "box": [1.0, 2.0, 3.0, 4.0]}), Feed.poll
     notices = [notice]
-    monkeypatch.setattr(CameraState, "poll", lambda self: [*(notices.pop() for _ in notices[:1]), *poll(self)])
+    monkeypatch.setattr(Feed, "poll", lambda self: [*(notices.pop() for _ in notices[:1]), *poll(self)])
     webhook, phone, frigate, broker = map(keep, (Receiver(), Receiver(), Frigate(["door"]), Broker(tmp_path)))
     messages, client = broker.subscribe()
     arguments = write_clip(tmp_path / "door.mp4", [scenes[0]]), "--notify", phone.ntfy, "--frigate", frigate.address

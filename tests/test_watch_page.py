@@ -24,9 +24,9 @@ from watching import watching
 from patchcanary import PatchcanaryError
 from patchcanary.monitor.dismissals import Look
 from patchcanary.monitor.events import Event
-from patchcanary.watch.metrics import Metrics
 from patchcanary.watch.store.evidence import ClipRecorder, EvidenceFolder
 from patchcanary.watch.store.incidents import IncidentStore
+from patchcanary.watch.web.metrics import Metrics
 from patchcanary.watch.web.page import page_app
 from patchcanary.watch.web.server import Server
 

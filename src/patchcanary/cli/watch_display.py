@@ -20,7 +20,7 @@ from patchcanary.watch.wording import place_in_words
 
 if TYPE_CHECKING:
     from patchcanary.monitor.events import Event
-    from patchcanary.watch.camera import CameraState
+    from patchcanary.watch.feed import Feed
 
 _COLOURS = {"clean": "green", "attacked": "bold red", "ended": "dim"}
 
@@ -40,7 +40,7 @@ class Display:
     """Prints events. A file's are timed as in its clip, and its incidents are kept for `sum_up`."""
 
     def __init__(self, *, as_json: bool) -> None:
-        self.cameras: Sequence[CameraState] = ()
+        self.cameras: Sequence[Feed] = ()
         self._as_json = as_json
         self._rows: defaultdict[str, dict[str, _Row]] = defaultdict(dict)
 
@@ -74,7 +74,7 @@ class Display:
 
 
 @contextmanager
-def showing_status(cameras: Sequence["CameraState"]) -> Iterator[None]:
+def showing_status(cameras: Sequence["Feed"]) -> Iterator[None]:
     """Keep a table of the cameras at the bottom of the terminal, if there is one."""
     console = Console(stderr=True)
     if not console.is_terminal:
@@ -86,7 +86,7 @@ def showing_status(cameras: Sequence["CameraState"]) -> Iterator[None]:
         yield
 
 
-def status_table(cameras: Sequence["CameraState"]) -> Table:
+def status_table(cameras: Sequence["Feed"]) -> Table:
     """One row for each camera, with a bar while it learns or reads a file."""
     table = Table("Camera", "Status", "Checks/s", "Frames", "Incidents", "", "", box=None)
     for camera in cameras:
@@ -100,7 +100,7 @@ def status_table(cameras: Sequence["CameraState"]) -> Table:
     return table
 
 
-def _coverage(camera: "CameraState") -> str:
+def _coverage(camera: "Feed") -> str:
     counts, reader = camera.counts, camera.reader
     checked = counts["clean"] + counts["attacked"]
     text = f"Checked {checked} of {counted(reader.received, 'frame')}, in {clip_time(reader.position)} of video."

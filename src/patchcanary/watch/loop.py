@@ -21,8 +21,8 @@ from patchcanary.monitor.blindness import Blindness
 from patchcanary.monitor.events import Event
 from patchcanary.monitor.monitor import CameraFrame, Monitor, Update
 from patchcanary.ops import boxes as geometry
-from patchcanary.watch.camera import CameraState
 from patchcanary.watch.config import Camera, WatchConfig
+from patchcanary.watch.feed import Feed
 from patchcanary.watch.learning import CleanFootage
 from patchcanary.watch.outputs import Outputs
 from patchcanary.watch.readers import FileReader, Frame, LiveReader, Reader
@@ -32,7 +32,7 @@ _IDLE_SECONDS, _POLL_SECONDS = 0.05, 0.25
 _STOP_PATIENCE_SECONDS = 2.0
 _GIVE_UP_AFTER_TIMEOUTS = 12
 
-Batch = Sequence[tuple[CameraState, Frame]]
+Batch = Sequence[tuple[Feed, Frame]]
 Result = TypeVar("Result")
 
 log = logging.getLogger(__name__)
@@ -50,8 +50,8 @@ class Watch:
     ) -> None:
         self.guard, self.config, self._on_event, self._progress = guard, config, on_event, progress
         self.monitor = Monitor(guard)
-        self.cameras: list[CameraState] = []
-        self._footage: dict[CameraState, CleanFootage] = {}
+        self.cameras: list[Feed] = []
+        self._footage: dict[Feed, CleanFootage] = {}
         self._stopped_at: float | None = None
         self._frame_came = threading.Event()
         self._worker = Worker()
@@ -110,7 +110,7 @@ class Watch:
             view = self.monitor.camera(name)
             view.memory.ignored, view.incident_on_missed = geometry.stack(camera.ignore), camera.incident_on_missed
             view.blindness = Blindness(frozen_seconds=camera.frozen_seconds if reader.is_live else None)
-            self.cameras.append(state := CameraState(view, reader, fps))
+            self.cameras.append(state := Feed(view, reader, fps))
             if camera.clean:
                 self._footage[state], state.share_learned = CleanFootage(camera.clean, name, self.monitor), 0.0
 
@@ -123,7 +123,7 @@ class Watch:
     def _next_batch(self) -> Batch:
         """Those that have waited longest go first, so that no camera can starve another."""
         running = [camera for camera in self.cameras if not camera.reader.finished and not camera.is_learning]
-        batch: list[tuple[CameraState, Frame]] = []
+        batch: list[tuple[Feed, Frame]] = []
         for camera in sorted(running, key=lambda camera: camera.last_frame_time + random.uniform(0, 0.05)):
             if len(batch) < BATCH:
                 batch += [(camera, frame) for frame in camera.reader.take(1)]
@@ -183,7 +183,7 @@ class Watch:
         self._outputs.set_available(True)
         return answer.result()
 
-    def _take_in(self, camera: CameraState, frame: Frame, update: Update) -> Iterator[Event]:
+    def _take_in(self, camera: Feed, frame: Frame, update: Update) -> Iterator[Event]:
         try:
             self._outputs.take_frame(camera, update, frame.clock)
         finally:  # A picture that cannot be drawn must not cost an incident its event.
@@ -198,7 +198,7 @@ class Watch:
         elif shares and not all(camera.reader.finished for camera in self.cameras if not camera.reader.is_live):
             self._progress("Checking the video", sum(shares) / len(shares))
 
-    def _tell_of(self, camera: CameraState, events: Iterator[Event]) -> None:
+    def _tell_of(self, camera: Feed, events: Iterator[Event]) -> None:
         """Send a camera's events. An error in working them out costs that camera a frame, and the others nothing."""
         try:
             self._tell(events)

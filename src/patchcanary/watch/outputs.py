@@ -14,9 +14,8 @@ from patchcanary.monitor.dismissals import Dismissal, Look
 from patchcanary.monitor.events import Event
 from patchcanary.monitor.monitor import Update
 from patchcanary.ops.pixels import Pixels
-from patchcanary.watch.camera import CameraState
 from patchcanary.watch.config import WatchConfig
-from patchcanary.watch.metrics import Metrics
+from patchcanary.watch.feed import Feed
 from patchcanary.watch.sinks.delivery import Delivery
 from patchcanary.watch.sinks.frigate import Frigate
 from patchcanary.watch.sinks.home_assistant import HomeAssistant
@@ -27,6 +26,7 @@ from patchcanary.watch.sinks.webhook import Webhook
 from patchcanary.watch.store.evidence import ClipRecorder, EvidenceFolder
 from patchcanary.watch.store.incidents import IncidentStore
 from patchcanary.watch.store.journal import Journal
+from patchcanary.watch.web.metrics import Metrics
 from patchcanary.watch.web.server import Server, require_web_libraries
 
 _REFRESH_SECONDS = 0.25
@@ -39,9 +39,7 @@ log = logging.getLogger(__name__)
 class Outputs:
     """Opens what `config` asks for, and leaves it to `stack` to close. `on_event` gets each event, on a thread."""
 
-    def __init__(
-        self, config: WatchConfig, cameras: Sequence[CameraState], on_event: Send | None, stack: ExitStack
-    ) -> None:
+    def __init__(self, config: WatchConfig, cameras: Sequence[Feed], on_event: Send | None, stack: ExitStack) -> None:
         self._config, self._cameras, self._stack = config, cameras, stack
         self._deliveries: list[Delivery] = []
         self._metrics: Metrics | None = None
@@ -61,7 +59,7 @@ class Outputs:
             raise PatchcanaryError(message) from error
         self.refresh()
 
-    def take_frame(self, camera: CameraState, update: Update, clock: float) -> None:
+    def take_frame(self, camera: Feed, update: Update, clock: float) -> None:
         """Record a frame, and the evidence of the incidents that start in it. Call it before `tell`."""
         if (image := update.verdict.image) is None:
             return

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from patchcanary.ops.pixels import Pixels, encode_jpeg, shrink
-from patchcanary.watch.camera import CameraState
+from patchcanary.watch.feed import Feed
 from patchcanary.watch.sinks.mqtt import Mqtt
 
 _PICTURE_SIDE = 1280
@@ -45,7 +45,7 @@ class HomeAssistant:
                 for ending in ("evidence", "attack", "problem", "attributes", "available"):
                     self._mqtt.retain(f"{self._topic_of(camera[1])}/{ending}", "")
 
-    def update(self, camera: CameraState) -> None:
+    def update(self, camera: Feed) -> None:
         """Publish what has changed in a camera's state."""
         status, topic = camera.status, self._topic_of(camera.name)
         is_attacked = bool(camera.incidents)

@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
-from patchcanary.watch.metrics import Metrics
+from patchcanary.watch.web.metrics import Metrics
 
 
 def monitoring_routes(metrics: Metrics, is_allowed: Callable[[Request], bool]) -> list[Route]:

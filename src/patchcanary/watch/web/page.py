@@ -21,13 +21,13 @@ from starlette.staticfiles import StaticFiles
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.ops.pixels import encode_jpeg
-from patchcanary.watch.camera import CameraState
-from patchcanary.watch.metrics import Metrics
+from patchcanary.watch.feed import Feed
 from patchcanary.watch.store import browsing
 from patchcanary.watch.store.database import StoreError
 from patchcanary.watch.store.incidents import Incident, IncidentStore
 from patchcanary.watch.store.log import INCIDENT_ID
 from patchcanary.watch.web.access import Access, ProtectiveHeaders, read_form
+from patchcanary.watch.web.metrics import Metrics
 from patchcanary.watch.web.monitoring import monitoring_routes
 from patchcanary.watch.wording import local_time
 
@@ -38,7 +38,7 @@ _OWN_ADDRESS = re.compile(r"([\w-]+(/[\w-]+)*)?(\?.*)?")
 
 
 def page_app(
-    cameras: Sequence[CameraState],
+    cameras: Sequence[Feed],
     store: IncidentStore,
     metrics: Metrics,
     token: str,
@@ -100,7 +100,7 @@ class _Views:
 
     def __init__(
         self,
-        cameras: Sequence[CameraState],
+        cameras: Sequence[Feed],
         store: IncidentStore,
         metrics: Metrics,
         access: Access,

@@ -4,18 +4,18 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from patchcanary.core.errors import import_extra
-from patchcanary.watch.camera import CameraState
+from patchcanary.watch.feed import Feed
 from patchcanary.watch.sinks.delivery import Delivery
 
 _STATUSES = ("clean", "attacked", "unchecked", "blind")
-_COUNTERS: dict[str, tuple[str, Callable[[CameraState], float]]] = {
+_COUNTERS: dict[str, tuple[str, Callable[[Feed], float]]] = {
     "frames_dropped": ("Frames that were not checked", lambda it: it.counts["dropped"]),
     "incidents": ("Incidents that started", lambda it: it.counts["incident_started"]),
     "examinations_suppressed": ("Evidence that clean footage explained", lambda it: it.view.counts["suppressed"]),
     "alarms_suppressed": ("Incidents that a dismissal silenced", lambda it: it.counts["alarm_suppressed"]),
     "reconnects": ("Returns after a break", lambda it: max(it.counts["camera_online"] - 1, 0)),
 }
-_GAUGES: dict[str, tuple[str, Callable[[CameraState], float]]] = {
+_GAUGES: dict[str, tuple[str, Callable[[Feed], float]]] = {
     "camera_up": ("1 while the camera sees and its frames are checked in time", lambda it: it.is_healthy),
     "open_incidents": ("Incidents that have not ended", lambda it: len(it.incidents)),
     "last_frame_timestamp_seconds": ("When a frame was last checked", lambda it: it.last_frame_time),
@@ -27,7 +27,7 @@ class Metrics:
 
     def __init__(
         self,
-        cameras: Sequence[CameraState],
+        cameras: Sequence[Feed],
         deliveries: Sequence[Delivery],
         storage_problem: Callable[[], str | None] = lambda: None,
     ) -> None:

@@ -21,7 +21,7 @@ _CAUGHT_UP_AFTER = 5.0
 _SLOWEST_GAP, _CHECKS_TO_JUDGE_BY = 0.5, 10
 
 
-class CameraState:
+class Feed:
     """Turns a reader's state, and the monitor's updates on its frames, into events."""
 
     def __init__(self, view: Camera, reader: Reader, fps: float | None = None) -> None:
