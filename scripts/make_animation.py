@@ -11,9 +11,9 @@ import numpy as np
 from PIL import Image
 
 from patchcanary import Guard, Monitor
-from patchcanary.attacks.clips import attack_walk
-from patchcanary.attacks.shipped import shipped_patches
-from patchcanary.attacks.walkers import crossing
+from patchcanary.attacks.footage.clips import attack_walk
+from patchcanary.attacks.footage.walks import crossing
+from patchcanary.attacks.patch_files import shipped_patches
 from patchcanary.ops.pixels import Pixels, shrink
 from patchcanary.protocol.playback import FPS
 from patchcanary.selftest.pedestrian import draw_pedestrian

@@ -3,12 +3,12 @@
 import sys
 from pathlib import Path
 
-from patchcanary.attacks.shipped import shipped_patches
+from patchcanary.attacks.patch_files import shipped_patches
 from patchcanary.demo.staging import DEMO_PATCHES, dress, find_person, refine
 from patchcanary.detectors import load_detector
+from patchcanary.gradients.loop import Budget, Run
 from patchcanary.media.images import write_image
 from patchcanary.ops.pixels import resize
-from patchcanary.training.loop import Budget, Run
 
 
 def main(name: str) -> None:

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import safetensors.torch
 
-from patchcanary.attacks.shipped import shipped_patches
+from patchcanary.attacks.patch_files import shipped_patches
 from patchcanary.bench.defences.frame_training import train_frame
 from patchcanary.core.files import write_atomically
 from patchcanary.core.progress import no_progress
 from patchcanary.detectors import load_detector
+from patchcanary.gradients.loop import Budget
+from patchcanary.gradients.workspace import Workspace
 from patchcanary.media.photos import load_photos
-from patchcanary.training.loop import Budget
-from patchcanary.training.victims import look_at, victims_of
-from patchcanary.training.workspace import Workspace
+from patchcanary.protocol.victims import look_at, victims_of
 
 
 def main() -> None:

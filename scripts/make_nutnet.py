@@ -14,20 +14,20 @@ from numpy.random import Generator
 from torch import Tensor
 from torch.nn import functional
 
-from patchcanary.attacks.rendering import MONOCHROME
+from patchcanary.attacks.wearing.rendering import MONOCHROME
 from patchcanary.baselines.nutnet import BLOCK, SIDE, Autoencoder, blocks_of
 from patchcanary.core.detections import Detections
 from patchcanary.core.scene import Scene
+from patchcanary.fitting.augmentation import log_uniform
 from patchcanary.fitting.dressing import wear_patch
 from patchcanary.fitting.textures import Textures, training_patches
+from patchcanary.gradients.loop import Budget, Run, optimise
+from patchcanary.gradients.tensors import seeded, to_pixels, to_tensor
 from patchcanary.media.photos import load_photos
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import Pixels, resize, shrink, through_jpeg
 from patchcanary.ops.sampling import pick
 from patchcanary.ops.windows import Window
-from patchcanary.training.augmentation import log_uniform
-from patchcanary.training.loop import Budget, Run, optimise
-from patchcanary.training.tensors import seeded, to_pixels, to_tensor
 
 PHOTO_SIDE, WINDOW = 640, 240
 WINDOWS, STEPS = 6000, 12000

@@ -4,15 +4,15 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from patchcanary.attacks.garment import clothes_of
-from patchcanary.attacks.presets import Preset
-from patchcanary.attacks.training import train_patch
+from patchcanary.attacks.reusable.presets import Preset
+from patchcanary.attacks.reusable.training import train_patch
+from patchcanary.attacks.wearing.garment import clothes_of
 from patchcanary.core.files import ASSETS
 from patchcanary.detectors import load_detector
+from patchcanary.gradients.loop import Budget, Run
 from patchcanary.media.images import write_image
 from patchcanary.media.photos import load_photos, split_photos
-from patchcanary.training.loop import Budget, Run
-from patchcanary.training.victims import victims_in
+from patchcanary.protocol.victims import victims_in
 
 FOLDER = ASSETS / "patches"
 

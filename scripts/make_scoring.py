@@ -22,9 +22,9 @@ from scoring_cases import ON_PHOTOS, Attacks, Case, Cases, shipped_attacks
 from train_informed import train
 
 from patchcanary import Detector, Guard, load_detector
-from patchcanary.attacks.clips import attack_walk
-from patchcanary.attacks.presets import Preset
-from patchcanary.attacks.wearers import TrackedWearer, find_wearers
+from patchcanary.attacks.footage.clips import attack_walk
+from patchcanary.attacks.footage.wearers import TrackedWearer, find_wearers
+from patchcanary.attacks.reusable.presets import Preset
 from patchcanary.core.files import ASSETS
 from patchcanary.core.progress import no_progress
 from patchcanary.fitting.calibrating import calibrate

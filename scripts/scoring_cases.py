@@ -11,14 +11,15 @@ import numpy as np
 from numpy.random import Generator
 
 from patchcanary import Detector, Scene
-from patchcanary.attacks.applying import trials
-from patchcanary.attacks.clips import Condition, dresser
-from patchcanary.attacks.garment import Garment, read_clothes
-from patchcanary.attacks.placement import CENTRED, OFF_CENTRE
-from patchcanary.attacks.rendering import LOOKS, MONOCHROME, PRINT_LIKE, SHARP
-from patchcanary.attacks.shipped import shipped_patches
-from patchcanary.attacks.wearers import TrackedWearer
+from patchcanary.attacks.footage.clips import Condition, dresser
+from patchcanary.attacks.footage.wearers import TrackedWearer
+from patchcanary.attacks.patch_files import shipped_patches
+from patchcanary.attacks.wearing.garment import Garment, read_clothes
+from patchcanary.attacks.wearing.photos import trials
+from patchcanary.attacks.wearing.placement import CENTRED, OFF_CENTRE
+from patchcanary.attacks.wearing.rendering import LOOKS, MONOCHROME, PRINT_LIKE, SHARP
 from patchcanary.fitting.textures import Textures
+from patchcanary.gradients.tensors import to_pixels
 from patchcanary.media.clips import timed_frames
 from patchcanary.media.labels import LabelReader
 from patchcanary.media.photos import Photo, load_photos, split_photos, spread
@@ -27,8 +28,7 @@ from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels, through_jpeg
 from patchcanary.ops.sampling import pick
 from patchcanary.protocol.trials import grey_card, is_hidden
-from patchcanary.training.tensors import to_pixels
-from patchcanary.training.victims import Victim, victims_in
+from patchcanary.protocol.victims import Victim, victims_in
 
 SETS = ("coco/images/train", "voc", "people", "fashion/images/dev")
 SQUARES = ("torus", "naturalistic", "dog", "print", "print", "decoy")

@@ -10,18 +10,18 @@ from itertools import islice
 from pathlib import Path
 
 from patchcanary import Detections, Guard, Scene
-from patchcanary.attacks.adaptive import evading, parse_parts
-from patchcanary.attacks.presets import Preset
-from patchcanary.attacks.silhouettes import clothes_on
-from patchcanary.attacks.training import train_patch
-from patchcanary.attacks.wearers import TrackedWearer, find_wearers
+from patchcanary.attacks.adaptive.losses import evading, parse_parts
+from patchcanary.attacks.footage.silhouettes import clothes_on
+from patchcanary.attacks.footage.wearers import TrackedWearer, find_wearers
+from patchcanary.attacks.reusable.presets import Preset
+from patchcanary.attacks.reusable.training import train_patch
+from patchcanary.gradients.loop import Budget, Run
 from patchcanary.media.images import write_image
 from patchcanary.media.photos import spread
 from patchcanary.ops.pixels import shape_of
+from patchcanary.protocol.victims import Victim
 from patchcanary.repair.completion import Mask
 from patchcanary.repair.regions import Region
-from patchcanary.training.loop import Budget, Run
-from patchcanary.training.victims import Victim
 
 FRAMES_OF_A_WEARER = 3
 

@@ -17,14 +17,14 @@ os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))
 import tiny as drawn
 
 from patchcanary import Guard
-from patchcanary.attacks.applying import trials
-from patchcanary.attacks.shipped import shipped_patches
+from patchcanary.attacks.patch_files import shipped_patches
+from patchcanary.attacks.wearing.photos import trials
 from patchcanary.cli import main
 from patchcanary.detectors import load_detector
 from patchcanary.media.images import read_image
 from patchcanary.media.photos import load_photos
+from patchcanary.protocol.victims import look_at, victims_of
 from patchcanary.scan import scan
-from patchcanary.training.victims import look_at, victims_of
 
 pytest_plugins = ["watching"]
 

@@ -14,19 +14,19 @@ from PIL import Image
 
 from patchcanary import Finding, PatchcanaryError, Verdict
 from patchcanary.attacks import aware
-from patchcanary.attacks.alignment import Aligner, Alignment
+from patchcanary.attacks.adaptive.alignment import Aligner, Alignment
+from patchcanary.attacks.adaptive.querying import Query, record
 from patchcanary.attacks.aware import Target, attack_defence
 from patchcanary.attacks.objectives import Worn
-from patchcanary.attacks.one_photo import passes
-from patchcanary.attacks.querying import Query, record
+from patchcanary.attacks.per_photo.refining import passes
 from patchcanary.baselines.filters import Lgs
 from patchcanary.baselines.redetection import NoDefence, Redetection
 from patchcanary.bench.photos.records import Evasion, Record
 from patchcanary.bench.photos.tables import tables_of
+from patchcanary.gradients.loop import Budget, Run
+from patchcanary.gradients.tensors import to_pixels, to_tensor
 from patchcanary.ops import boxes as geometry
-from patchcanary.training.loop import Budget, Run
-from patchcanary.training.tensors import to_pixels, to_tensor
-from patchcanary.training.victims import victims_of
+from patchcanary.protocol.victims import victims_of
 
 
 class Median(Redetection):

@@ -12,7 +12,7 @@ from clips import write_video
 from PIL import Image
 
 from patchcanary import Detections
-from patchcanary.attacks.following import follow
+from patchcanary.attacks.footage.following import follow
 from patchcanary.media.h264 import H264Writer
 from patchcanary.media.sources import Source, read_frames
 

@@ -9,24 +9,25 @@ import torch
 from PIL import Image
 
 from patchcanary import Guard, PatchcanaryError
-from patchcanary.attacks import training, views
-from patchcanary.attacks.adaptive import deploy, evading
-from patchcanary.attacks.applying import trials, wear
-from patchcanary.attacks.cloth import crease
-from patchcanary.attacks.garment import Garment
-from patchcanary.attacks.generator import load_generator, make_generator
+from patchcanary.attacks.adaptive import evasion as views
+from patchcanary.attacks.adaptive.losses import deploy, evading
 from patchcanary.attacks.objectives import Worn, hide
-from patchcanary.attacks.one_photo import attack_photo, passes, places_on
-from patchcanary.attacks.patch_file import write_print
-from patchcanary.attacks.placement import CENTRED, OFF_CENTRE, Placement
-from patchcanary.attacks.presets import Preset
-from patchcanary.attacks.rendering import LOOKS, MONOCHROME, SHARP
-from patchcanary.attacks.saliency import eigen_cam
-from patchcanary.attacks.shipped import shipped_patches
-from patchcanary.attacks.sources import normal, toroidal_crop
-from patchcanary.attacks.tcega import ExpandableGenerator, LatentTile
-from patchcanary.attacks.training import refine_patch, train_patch
+from patchcanary.attacks.patch_files import shipped_patches, write_print
+from patchcanary.attacks.per_photo.refining import attack_photo, passes, places_on
+from patchcanary.attacks.per_photo.saliency import eigen_cam
+from patchcanary.attacks.reusable import training
+from patchcanary.attacks.reusable.generator import load_generator, make_generator
+from patchcanary.attacks.reusable.presets import Preset
+from patchcanary.attacks.reusable.sources import normal, toroidal_crop
+from patchcanary.attacks.reusable.tcega import ExpandableGenerator, LatentTile
+from patchcanary.attacks.reusable.training import refine_patch, train_patch
+from patchcanary.attacks.wearing.garment import Garment
+from patchcanary.attacks.wearing.photos import trials, wear
+from patchcanary.attacks.wearing.placement import CENTRED, OFF_CENTRE, Placement
+from patchcanary.attacks.wearing.rendering import LOOKS, MONOCHROME, SHARP, crease
 from patchcanary.core.detections import log_odds
+from patchcanary.gradients.loop import Budget, Run
+from patchcanary.gradients.tensors import to_pixels, to_tensor
 from patchcanary.guard.repainting import FILTERS, PAINTS, Repainting
 from patchcanary.guard.settings import GuardSettings
 from patchcanary.guard.suspects import Suspect
@@ -35,9 +36,7 @@ from patchcanary.ops import boxes as geometry
 from patchcanary.probes.bank import Bank, Canary
 from patchcanary.probes.framing import canary_framing, woodpecker_framing
 from patchcanary.protocol.trials import grey_card, noise_card
-from patchcanary.training.loop import Budget, Run
-from patchcanary.training.tensors import to_pixels, to_tensor
-from patchcanary.training.victims import victims_of
+from patchcanary.protocol.victims import victims_of
 
 WEARER = np.float32([[40, 10, 100, 160]])
 

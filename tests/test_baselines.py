@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from patchcanary import Detections, Scene
-from patchcanary.attacks.applying import trials
 from patchcanary.attacks.objectives import Worn
-from patchcanary.attacks.shipped import shipped_patches
+from patchcanary.attacks.patch_files import shipped_patches
+from patchcanary.attacks.wearing.photos import trials
 from patchcanary.baselines.detectorguard import DetectorGuard, Predictor, train_predictor
 from patchcanary.baselines.filters import Jpeg, Lgs, Sac, TrueMask, smooth_gradients
 from patchcanary.baselines.nutnet import NutNet
@@ -18,16 +18,16 @@ from patchcanary.baselines.paper import PaperRule, outside_bank
 from patchcanary.baselines.percepguard import LENGTH, PercepGuard, train_classifier
 from patchcanary.baselines.udf import Udf, grey_frame
 from patchcanary.bench.defences.frame_training import train_frame
+from patchcanary.gradients.loop import Budget, Run
+from patchcanary.gradients.tensors import to_tensor
 from patchcanary.media.images import read_picture
 from patchcanary.media.kitti import CLASSES, read_tracks
 from patchcanary.ops.pixels import paste
 from patchcanary.probes.bank import Canary
 from patchcanary.protocol.trials import is_on
+from patchcanary.protocol.victims import victims_in
 from patchcanary.repair.fillers import Inpainting
 from patchcanary.repair.regions import Region
-from patchcanary.training.loop import Budget, Run
-from patchcanary.training.tensors import to_tensor
-from patchcanary.training.victims import victims_in
 
 RNG = np.random.default_rng(0)
 

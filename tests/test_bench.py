@@ -16,8 +16,8 @@ from PIL import Image
 
 import patchcanary
 from patchcanary import Guard, PatchcanaryError
-from patchcanary.attacks.applying import trials
-from patchcanary.attacks.shipped import shipped_patches
+from patchcanary.attacks.patch_files import shipped_patches
+from patchcanary.attacks.wearing.photos import trials
 from patchcanary.baselines.nutnet import SHIPPED_NUTNET
 from patchcanary.bench.defences.factories import settings_for
 from patchcanary.bench.defences.registry import load_defence, named_defence
@@ -32,7 +32,7 @@ from patchcanary.core.progress import no_progress
 from patchcanary.ops.pixels import pad, resize
 from patchcanary.probes.bank import Bank, Canary
 from patchcanary.probes.framing import canary_framing, woodpecker_framing
-from patchcanary.training.victims import victims_in
+from patchcanary.protocol.victims import victims_in
 
 STORED = Path(__file__).parent / "stored" / "results-1.json"
 OWN_DEFENCES = """

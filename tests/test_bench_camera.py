@@ -12,8 +12,8 @@ import tiny as drawn
 from PIL import Image
 
 from patchcanary import Guard
-from patchcanary.attacks.clips import CONDITIONS, attack_walk, staged_walk, stretches
-from patchcanary.attacks.wearers import passages_in
+from patchcanary.attacks.footage.clips import CONDITIONS, attack_walk, staged_walk, stretches
+from patchcanary.attacks.footage.wearers import passages_in
 from patchcanary.baselines.redetection import NoDefence
 from patchcanary.bench.camera.clips import ClipIndex
 from patchcanary.bench.material import read_cutouts

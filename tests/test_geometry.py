@@ -3,13 +3,13 @@ import pytest
 import torch
 from torchvision.ops import box_iou, nms
 
+from patchcanary.gradients import pasting
+from patchcanary.gradients.tensors import to_pixels, to_tensor
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import paste
 from patchcanary.ops.windows import Window
 from patchcanary.probes.framing import Framing, canary_framing, woodpecker_framing
 from patchcanary.repair.regions import Region
-from patchcanary.training import pasting
-from patchcanary.training.tensors import to_pixels, to_tensor
 
 SEEDS = range(25)
 

@@ -9,11 +9,11 @@ import torch
 from PIL import Image
 
 from patchcanary import BadImageError, Detections, Guard, PatchcanaryError, Scene, UncheckedError
+from patchcanary.gradients.tensors import to_tensor
 from patchcanary.guard.settings import GuardSettings
 from patchcanary.guard.suspects import Frame, find_suspects
 from patchcanary.ops import boxes as geometry
 from patchcanary.repair.segmenter import Segmenter
-from patchcanary.training.tensors import to_tensor
 
 
 @pytest.fixture

@@ -9,20 +9,20 @@ import torch
 from references import export_yolo
 
 from patchcanary import Guard, load_detector
-from patchcanary.attacks.applying import trials
-from patchcanary.attacks.garment import Garment
-from patchcanary.attacks.shipped import shipped_patches
+from patchcanary.attacks.patch_files import shipped_patches
+from patchcanary.attacks.wearing.garment import Garment
+from patchcanary.attacks.wearing.photos import trials
 from patchcanary.detectors.pytorch import convolutions
 from patchcanary.fitting.cutouts import cutouts_in
 from patchcanary.fitting.hardening import Hardener
 from patchcanary.fitting.pairs import Pairs
 from patchcanary.fitting.textures import Textures
+from patchcanary.gradients.loop import Budget, Run
 from patchcanary.guard.hardened import dressed_odds
 from patchcanary.guard.settings import GuardSettings
 from patchcanary.guard.windows import own_scale_window
 from patchcanary.media.photos import load_photos
 from patchcanary.ops import boxes as geometry
-from patchcanary.training.loop import Budget, Run
 
 
 def best_row(detector, pixels, box):

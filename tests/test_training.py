@@ -3,30 +3,29 @@ import pytest
 import tiny as drawn
 import torch
 
-from patchcanary.attacks.applying import wear
-from patchcanary.attacks.garment import Garment
-from patchcanary.attacks.placement import Places
-from patchcanary.attacks.printability import median_filter, non_printability, total_variation
-from patchcanary.attacks.rendering import MONOCHROME, PRINT_LIKE
-from patchcanary.attacks.shipped import shipped_patches
+from patchcanary.attacks.patch_files import shipped_patches
+from patchcanary.attacks.reusable.sources import median_filter, non_printability, total_variation
+from patchcanary.attacks.wearing.garment import Garment
+from patchcanary.attacks.wearing.photos import wear
+from patchcanary.attacks.wearing.placement import Places
+from patchcanary.attacks.wearing.rendering import MONOCHROME, PRINT_LIKE
 from patchcanary.fitting.adversarial import AdversarialPatches
+from patchcanary.fitting.augmentation import photograph
 from patchcanary.fitting.batches import SegmenterBatches
 from patchcanary.fitting.dressing import Clothed, clothed_in, wear_garment
 from patchcanary.fitting.segmenter import SegmenterTraining, evade, miss_loss, train_segmenter
 from patchcanary.fitting.textures import Textures, training_patches
+from patchcanary.gradients import loop
+from patchcanary.gradients.loop import Budget, Run, optimise
+from patchcanary.gradients.segmenter import SegmenterNetwork, export_graph, exposure
+from patchcanary.gradients.tensors import LearnedPicture, seeded, to_tensor
 from patchcanary.media.images import write_image
 from patchcanary.media.photos import load_photos
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import resize
+from patchcanary.protocol.victims import look_at, victims_of
 from patchcanary.repair.regions import MaskSettings, find_regions
 from patchcanary.repair.segmenter import Segmenter, SegmenterWeights
-from patchcanary.training import loop
-from patchcanary.training.augmentation import photograph
-from patchcanary.training.loop import Budget, Run, optimise
-from patchcanary.training.picture import LearnedPicture
-from patchcanary.training.segmenter import SegmenterNetwork, export_graph, exposure
-from patchcanary.training.tensors import seeded, to_tensor
-from patchcanary.training.victims import look_at, victims_of
 
 
 def test_a_killed_run_resumes_to_the_same_result(tmp_path, monkeypatch):

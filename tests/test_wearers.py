@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import tiny as drawn
 
-from patchcanary.attacks.following import Linker
-from patchcanary.attacks.silhouettes import silhouette
-from patchcanary.attacks.wearers import find_wearers
+from patchcanary.attacks.footage.following import Linker
+from patchcanary.attacks.footage.silhouettes import silhouette
+from patchcanary.attacks.footage.wearers import find_wearers
 from patchcanary.core.detections import Detections
 from patchcanary.media.clips import encode_h264
 from patchcanary.ops import boxes as geometry

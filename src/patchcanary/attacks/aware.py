@@ -8,27 +8,25 @@ import numpy as np
 from numpy.random import Generator
 from torch import Tensor
 
-from patchcanary.attacks.adaptive import own_objective
-from patchcanary.attacks.applying import trials
-from patchcanary.attacks.bpda import Bpda
-from patchcanary.attacks.evasion import PARTS
+from patchcanary.attacks.adaptive.evasion import PARTS
+from patchcanary.attacks.adaptive.losses import own_objective
+from patchcanary.attacks.adaptive.querying import Bpda, VerdictSearch, record, without_victims
 from patchcanary.attacks.objectives import Objective, Worn
-from patchcanary.attacks.one_photo import attack_photo, passes, photo_preset, places_on
-from patchcanary.attacks.querying import record, without_victims
-from patchcanary.attacks.search import VerdictSearch
-from patchcanary.attacks.shipped import STARTS, starting_patch
+from patchcanary.attacks.patch_files import STARTS, starting_patch
+from patchcanary.attacks.per_photo.refining import attack_photo, passes, photo_preset, places_on
+from patchcanary.attacks.wearing.photos import trials
 from patchcanary.baselines.paper import PaperRule
 from patchcanary.core.defence import Defence
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.scene import Scene
 from patchcanary.core.verdict import Verdict
 from patchcanary.detectors.base import Detector
+from patchcanary.gradients.loop import Budget, Run
 from patchcanary.guard.guard import Guard
 from patchcanary.media.images import ImageLike, as_pixels
 from patchcanary.ops.pixels import Pixels
 from patchcanary.protocol.trials import completed, noise_card
-from patchcanary.training.loop import Budget, Run
-from patchcanary.training.victims import Victim, victims_in
+from patchcanary.protocol.victims import Victim, victims_in
 
 OWN_LOSS, BPDA, SEARCH = ADAPTIVE = "own-loss", "bpda", "search"
 """From the one that knows most of the defence to the one that knows least."""

@@ -11,9 +11,9 @@ from torchvision.ops import masks_to_boxes
 
 from patchcanary.core.detections import Predictions, log_odds
 from patchcanary.detectors.base import Detector
+from patchcanary.gradients import forward
 from patchcanary.ops import boxes as geometry
 from patchcanary.probes.presence import presence
-from patchcanary.training import forward
 
 _ABSENT = -30.0
 """The log-odds given to a box that does not count."""

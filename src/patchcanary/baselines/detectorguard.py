@@ -17,11 +17,11 @@ from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.core.scene import Scene
 from patchcanary.core.verdict import Finding, Status, Verdict
 from patchcanary.detectors.base import Detector
+from patchcanary.gradients.loop import Budget, Run, optimise
+from patchcanary.gradients.tensors import seeded, to_tensor
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats, as_box
 from patchcanary.ops.pixels import Pixels, shrink
-from patchcanary.training.loop import Budget, Run, optimise
-from patchcanary.training.tensors import seeded, to_tensor
 
 BACKBONE = "resnet18.a1_in1k"
 _SIDE = 416

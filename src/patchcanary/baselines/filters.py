@@ -12,6 +12,7 @@ from patchcanary.baselines.redetection import Redetection, new_objects, verdict_
 from patchcanary.core.detections import Detections
 from patchcanary.core.scene import Scene
 from patchcanary.core.verdict import Verdict
+from patchcanary.gradients.tensors import to_pixels, to_tensor
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import through_jpeg
 from patchcanary.repair.completion import Mask, complete_shape
@@ -19,7 +20,6 @@ from patchcanary.repair.fillers import Blanking, Filler
 from patchcanary.repair.regions import Region, scale_mask
 from patchcanary.repair.removal import Removal
 from patchcanary.repair.segmenter import Segmenter
-from patchcanary.training.tensors import to_pixels, to_tensor
 
 # LGS's own values: the side and stride of a block in pixels, the mean slope of a busy one, and lambda.
 _BLOCK, _STRIDE, _BUSY, _DARKENING = 15, 10, 0.1, 2.3

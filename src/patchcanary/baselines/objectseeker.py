@@ -13,7 +13,7 @@ from patchcanary.core.scene import Scene
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import Shape
 from patchcanary.ops.windows import WholeBox
-from patchcanary.training.victims import Victim
+from patchcanary.protocol.victims import Victim
 
 _PRUNED, _UNITED = 0.6, 0.9
 """A masked box with these shares of its area in a detection is dropped, and in another masked box is united with it."""

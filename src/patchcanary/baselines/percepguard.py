@@ -14,12 +14,12 @@ from patchcanary.baselines.redetection import verdict_from
 from patchcanary.core.defence import Defence
 from patchcanary.core.scene import Scene
 from patchcanary.core.verdict import Finding, Verdict
+from patchcanary.gradients.loop import Run, optimise
+from patchcanary.gradients.tensors import seeded
 from patchcanary.media.kitti import CLASSES, KittiTrack
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.sampling import pick
-from patchcanary.training.loop import Run, optimise
-from patchcanary.training.tensors import seeded
 
 LENGTH = 8
 """The frames of a track that are judged."""

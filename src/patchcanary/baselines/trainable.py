@@ -7,9 +7,9 @@ from typing import Protocol, runtime_checkable
 from torch import Tensor
 
 from patchcanary.core.scene import Scene
+from patchcanary.gradients.loop import Run
 from patchcanary.ops.pixels import Pixels
-from patchcanary.training.loop import Run
-from patchcanary.training.victims import Victim
+from patchcanary.protocol.victims import Victim
 
 Weights = Mapping[str, Tensor]
 
@@ -25,7 +25,7 @@ class Training:
     patches: Sequence[Pixels]
     """The shipped attack patches, each (h, w, 3)."""
     run: Run
-    """Its `seed`, and its `budget.seconds`. `training.loop.optimise` keeps to both."""
+    """Its `seed`, and its `budget.seconds`. `gradients.loop.optimise` keeps to both."""
 
 
 @runtime_checkable

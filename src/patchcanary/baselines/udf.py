@@ -9,11 +9,11 @@ from patchcanary.baselines.redetection import Redetection
 from patchcanary.core.detections import Detections, Predictions
 from patchcanary.core.scene import Scene
 from patchcanary.detectors.base import Detector
+from patchcanary.gradients import forward
+from patchcanary.gradients.tensors import resize, to_pixels, to_tensor
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Array, Floats
 from patchcanary.ops.pixels import GREY, fitted_shape
-from patchcanary.training import forward
-from patchcanary.training.tensors import resize, to_pixels, to_tensor
 
 _BORDER = 0.14
 """The frame's width, as a share of the detector's input."""

@@ -13,8 +13,8 @@ from typing import Any, Literal, get_args
 
 from patchcanary.core.files import write_atomically
 from patchcanary.detectors.base import Detector
+from patchcanary.gradients.workspace import digest
 from patchcanary.guard.fingerprint import identity
-from patchcanary.training.workspace import digest
 
 PACKAGE = Path(__file__).parents[1]
 

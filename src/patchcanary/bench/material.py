@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from patchcanary.attacks.garment import read_clothes
-from patchcanary.attacks.walkers import Cutout
+from patchcanary.attacks.footage.walks import Cutout
+from patchcanary.attacks.wearing.garment import read_clothes
 from patchcanary.bench.photos.pairs import pair_up, place_in
 from patchcanary.bench.plan import PER_IMAGE, SHIPPED, BenchPlan
 from patchcanary.bench.precision import Truth

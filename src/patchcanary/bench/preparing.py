@@ -12,9 +12,9 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from patchcanary.attacks.generator import make_generator
-from patchcanary.attacks.presets import Preset, natural_reference
-from patchcanary.attacks.shipped import shipped_patches
+from patchcanary.attacks.patch_files import shipped_patches
+from patchcanary.attacks.reusable.generator import make_generator
+from patchcanary.attacks.reusable.presets import Preset, natural_reference
 from patchcanary.baselines.trainable import Trainable, Training
 from patchcanary.bench.cache import ATTACKING, EVERYTHING, code_key, detector_key, files_key
 from patchcanary.bench.plan import STARTER, BenchPlan
@@ -25,13 +25,13 @@ from patchcanary.core.scene import Scene
 from patchcanary.detectors.base import Detector
 from patchcanary.fitting.fit import fit
 from patchcanary.fitting.settings import QUICK, FitSettings
+from patchcanary.gradients.loop import Budget
+from patchcanary.gradients.workspace import Workspace, digest
 from patchcanary.guard.guard import Guard
 from patchcanary.media.images import write_image
 from patchcanary.media.photos import load_photos
 from patchcanary.media.sources import find_sources
-from patchcanary.training.loop import Budget
-from patchcanary.training.victims import Victim, look_at, victims_of
-from patchcanary.training.workspace import Workspace, digest
+from patchcanary.protocol.victims import Victim, look_at, victims_of
 
 _GENERATOR_SHARE = 0.4
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from patchcanary.attacks.applying import trials
+from patchcanary.attacks.wearing.photos import trials
 from patchcanary.bench.camera.run import watchers_of
 from patchcanary.bench.material import read_patches, video_files
 from patchcanary.bench.plan import BenchPlan, Load
@@ -23,7 +23,7 @@ from patchcanary.media.photos import load_photos
 from patchcanary.media.sources import find_sources
 from patchcanary.ops.pixels import Pixels
 from patchcanary.protocol.playback import time_monitor
-from patchcanary.training.victims import victims_in
+from patchcanary.protocol.victims import victims_in
 
 _FRAMES, _WARMING_FRAMES = 48, 16
 _PHOTOS_PER_ATTACK = 6

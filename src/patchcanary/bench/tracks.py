@@ -8,8 +8,8 @@ from patchcanary.bench.results import Row, rate_columns
 from patchcanary.bench.statistics import rate_by_photo
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.progress import Progress
+from patchcanary.gradients.loop import Budget, Run
 from patchcanary.media.kitti import CLASSES, read_tracks
-from patchcanary.training.loop import Budget, Run
 
 
 def track_rows(folder: Path, plan: BenchPlan, progress: Progress) -> list[Row]:

@@ -17,8 +17,8 @@ from patchcanary.cli.terminal import printable, share, show_progress, tell
 from patchcanary.core.errors import PatchcanaryError
 
 if TYPE_CHECKING:
-    from patchcanary.attacks.commands.apply import Applied, PatchApplier
-    from patchcanary.attacks.commands.tally import Tally
+    from patchcanary.attacks.applier import Applied, PatchApplier
+    from patchcanary.attacks.wearing.photos import Tally
     from patchcanary.media.sources import Source
 
 app = Typer(no_args_is_help=True, help="Test your own detector and guard with adversarial patches.")
@@ -84,10 +84,10 @@ def train(
     detector_size: shared.DetectorSize = None,
 ) -> None:
     """Train a reusable patch, and report how often it works. After a kill, the same command goes on."""
-    from patchcanary.attacks.commands.train import PatchTrainer
-    from patchcanary.attacks.presets import Preset
-    from patchcanary.training.loop import Budget
-    from patchcanary.training.workspace import claimed
+    from patchcanary.attacks.reusable.presets import Preset
+    from patchcanary.attacks.reusable.trainer import PatchTrainer
+    from patchcanary.gradients.loop import Budget
+    from patchcanary.gradients.workspace import claimed
 
     preset = Preset(
         method=method.value,
@@ -147,11 +147,11 @@ def apply(
     seed: Seed = 0,
 ) -> None:
     """Put a patch on the objects in photos and videos, and report how often it works."""
-    from patchcanary.attacks.commands.apply import PatchApplier
-    from patchcanary.attacks.garment import clothes_of
-    from patchcanary.attacks.placement import CENTRED, OFF_CENTRE, Wearing
-    from patchcanary.attacks.presets import Preset
-    from patchcanary.attacks.rendering import LOOKS
+    from patchcanary.attacks.applier import PatchApplier
+    from patchcanary.attacks.reusable.presets import Preset
+    from patchcanary.attacks.wearing.garment import clothes_of
+    from patchcanary.attacks.wearing.placement import CENTRED, OFF_CENTRE, Wearing
+    from patchcanary.attacks.wearing.rendering import LOOKS
     from patchcanary.media.images import read_picture
 
     preset = Preset(method="garment" if garment or clothes else "advpatch", pieces=pieces, wrong_class=wrong_class)
@@ -208,7 +208,7 @@ def print_patch(
     tiles: Annotated[int, Option(min=1, max=16, help="Repeat a texture this many times each way.")] = 1,
 ) -> None:
     """Save a patch at its size on paper, to test a real camera."""
-    from patchcanary.attacks.patch_file import write_print
+    from patchcanary.attacks.patch_files import write_print
 
     write_print(patch, out, centimetres, tiles)
     print(printable(f"Wrote {out}, {centimetres:g} cm wide"))
@@ -222,8 +222,8 @@ def train_generator(
     seed: Seed = 0,
 ) -> None:
     """Train a small picture generator for the naturalistic attack."""
-    from patchcanary.attacks.generator import make_generator
-    from patchcanary.training.loop import Budget
+    from patchcanary.attacks.reusable.generator import make_generator
+    from patchcanary.gradients.loop import Budget
 
     with show_progress() as progress:
         make_generator(data, out, Budget(60 * minutes), seed, progress)

@@ -16,7 +16,7 @@ from patchcanary.core.errors import PatchcanaryError
 
 if TYPE_CHECKING:
     from patchcanary.attacks.aware import Target
-    from patchcanary.attacks.commands.image import Result
+    from patchcanary.attacks.per_photo.batch import Result
 
 
 class Method(StrEnum):
@@ -67,8 +67,8 @@ def image(
     detector_size: shared.DetectorSize = None,
 ) -> None:
     """Fit a patch to each photo, optionally against a defence. After a kill, the same command goes on."""
-    from patchcanary.attacks.commands.image import PhotoAttack
-    from patchcanary.attacks.presets import Preset
+    from patchcanary.attacks.per_photo.batch import PhotoAttack
+    from patchcanary.attacks.reusable.presets import Preset
 
     preset = Preset(
         method="naturalistic" if method == Method.NATURALISTIC else "advpatch",
@@ -98,7 +98,7 @@ def image(
 
 def _deployed(target: "Target | None", deployment: Deployment, grow: bool) -> "tuple[Target | None, float | None]":
     """The guard as it is to be deployed and, for `--grow`, the score that its victim must get under."""
-    from patchcanary.attacks.adaptive import candidate_threshold, deploy
+    from patchcanary.attacks.adaptive.losses import candidate_threshold, deploy
     from patchcanary.guard.guard import Guard
 
     if not grow and deployment == Deployment.RANDOM:

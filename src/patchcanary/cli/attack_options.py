@@ -71,7 +71,7 @@ class TargetOptions:
 
         A defence that has to be trained learns from the photos in `train`, and its weights are kept in `out`.
         """
-        from patchcanary.attacks.adaptive import parse_parts
+        from patchcanary.attacks.adaptive.losses import parse_parts
         from patchcanary.attacks.aware import Target, check_attacks
         from patchcanary.bench.defences.registry import check_name, load_defence
         from patchcanary.guard.guard import Guard

@@ -120,7 +120,7 @@ def train_segmenter(
 ) -> None:
     """Train a patch segmenter. The detector only shows where objects are."""
     from patchcanary.fitting.segmenter import SegmenterTraining, make_segmenter
-    from patchcanary.training.loop import Budget
+    from patchcanary.gradients.loop import Budget
 
     settings = SegmenterTraining(
         batch=batch,

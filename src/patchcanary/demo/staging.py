@@ -6,19 +6,19 @@ from pathlib import Path
 import numpy as np
 from matplotlib import cbook
 
-from patchcanary.attacks.applying import trials
-from patchcanary.attacks.placement import Places
-from patchcanary.attacks.presets import Preset
-from patchcanary.attacks.rendering import SHARP
-from patchcanary.attacks.training import refine_patch
+from patchcanary.attacks.reusable.presets import Preset
+from patchcanary.attacks.reusable.training import refine_patch
+from patchcanary.attacks.wearing.photos import trials
+from patchcanary.attacks.wearing.placement import Places
+from patchcanary.attacks.wearing.rendering import SHARP
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import ASSETS
 from patchcanary.detectors.base import Detector
+from patchcanary.gradients.loop import Run
 from patchcanary.media.images import read_image
 from patchcanary.ops.pixels import Pixels
 from patchcanary.protocol.trials import Trial
-from patchcanary.training.loop import Run
-from patchcanary.training.victims import Victim, victims_in
+from patchcanary.protocol.victims import Victim, victims_in
 
 DEMO_PATCHES = ASSETS / "demo"
 _CHEST = np.array([0.28, 0.615, 0.72, 0.99], np.float32)

@@ -11,12 +11,12 @@ from patchcanary.core.files import write_atomically
 from patchcanary.core.progress import Progress, no_progress
 from patchcanary.core.verdict import Verdict
 from patchcanary.demo.staging import DEMO_PATCHES, dress, find_person, refine
+from patchcanary.gradients.loop import Budget, Run
 from patchcanary.guard.guard import Guard
 from patchcanary.media.images import read_picture
 from patchcanary.media.outputs import OutputFolder
 from patchcanary.protocol.trials import HIDDEN_IOU, Trial
-from patchcanary.training.loop import Budget, Run
-from patchcanary.training.victims import Victim
+from patchcanary.protocol.victims import Victim
 
 _REFINING_SECONDS = 100
 

@@ -6,7 +6,7 @@ from numpy.random import Generator
 from torch import Tensor, nn
 
 from patchcanary.fitting.textures import Textures
-from patchcanary.training.picture import LearnedPicture
+from patchcanary.gradients.tensors import LearnedPicture
 
 _RATE = 0.012
 _LIFETIMES = 60, 400

@@ -8,8 +8,10 @@ from numpy.random import Generator
 from torch import Tensor
 
 from patchcanary.core.scene import Scene
+from patchcanary.fitting.augmentation import log_uniform, photograph, recolour
 from patchcanary.fitting.dressing import Clothed, wear_garment, wear_patch
 from patchcanary.fitting.textures import Textures, harmless
+from patchcanary.gradients.tensors import resize, to_tensor
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import resize as resize_pixels
@@ -17,8 +19,6 @@ from patchcanary.ops.sampling import pick
 from patchcanary.ops.windows import Window
 from patchcanary.repair.completion import Mask
 from patchcanary.repair.regions import Region
-from patchcanary.training.augmentation import log_uniform, photograph, recolour
-from patchcanary.training.tensors import resize, to_tensor
 
 # Shares of the images.
 _GARMENT_SHARE, _CLEAN_SHARE, _ENLARGED_SHARE, _FAR_SHARE = 0.27, 0.27, 0.18, 0.18

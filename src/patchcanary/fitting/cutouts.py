@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from patchcanary.attacks.garment import read_clothes
+from patchcanary.attacks.wearing.garment import read_clothes
 from patchcanary.core.scene import Scene
 from patchcanary.media.images import read_image
 from patchcanary.media.photos import Photo

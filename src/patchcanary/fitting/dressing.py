@@ -9,18 +9,18 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from patchcanary.attacks.garment import Garment, body_outline, read_clothes
-from patchcanary.attacks.rendering import Rendering
+from patchcanary.attacks.wearing.garment import Garment, body_outline, read_clothes
+from patchcanary.attacks.wearing.rendering import Rendering
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.scene import Scene
+from patchcanary.fitting.augmentation import as_printed, log_uniform, smooth_noise
 from patchcanary.media.photos import Photo
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.windows import Window
+from patchcanary.protocol.victims import Victim
 from patchcanary.repair.completion import Mask
 from patchcanary.repair.regions import Region, scale_mask
-from patchcanary.training.augmentation import as_printed, log_uniform, smooth_noise
-from patchcanary.training.victims import Victim
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from patchcanary.fitting.dressing import clothed_in
 from patchcanary.fitting.report import FitReport, measure
 from patchcanary.fitting.settings import FitSettings
 from patchcanary.fitting.trainer import Trained, Trainer, given_canaries
+from patchcanary.gradients.workspace import Workspace, claimed
 from patchcanary.guard.examiner import Examiner
 from patchcanary.guard.file import GuardFile
 from patchcanary.guard.fingerprint import identity
@@ -20,9 +21,8 @@ from patchcanary.guard.hardened import Hardening
 from patchcanary.guard.matching import open_for, starter_for
 from patchcanary.guard.settings import GuardSettings
 from patchcanary.media.photos import Photo, digest_of, load_photos, split_photos, spread
+from patchcanary.protocol.victims import VICTIM_CONFIDENCE, VICTIM_HEIGHT, look_at, victims_of
 from patchcanary.repair.segmenter import SHIPPED_SEGMENTER, Segmenter, SegmenterWeights
-from patchcanary.training.victims import VICTIM_CONFIDENCE, VICTIM_HEIGHT, look_at, victims_of
-from patchcanary.training.workspace import Workspace, claimed
 
 MIN_PHOTOS, MIN_VICTIMS = 20, 5
 

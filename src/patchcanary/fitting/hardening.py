@@ -18,12 +18,12 @@ from patchcanary.detectors.pytorch import convolutions, with_own_networks
 from patchcanary.detectors.weight_change import LayerChange, WeightChange
 from patchcanary.fitting.pairs import Pair, Pairs
 from patchcanary.fitting.sparring import Sparring
+from patchcanary.gradients.forward import predict
+from patchcanary.gradients.loop import Run, optimise
 from patchcanary.guard.hardened import Hardening, dressed_odds
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import Shape
 from patchcanary.ops.sampling import pick
-from patchcanary.training.forward import predict
-from patchcanary.training.loop import Run, optimise
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,13 @@ from numpy.random import Generator
 from torch import Tensor
 from torchvision.utils import make_grid
 
-from patchcanary.attacks.placement import Placement
+from patchcanary.attacks.wearing.placement import Placement
 from patchcanary.core.scene import Scene
+from patchcanary.fitting.augmentation import log_uniform, photograph, smooth_noise
 from patchcanary.fitting.cutouts import Cutout
 from patchcanary.fitting.dressing import wear_garment, wear_patch
 from patchcanary.fitting.textures import Textures, harmless
+from patchcanary.gradients.tensors import resize, to_tensor
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels, Shape, fitted_shape, shape_of
@@ -23,8 +25,6 @@ from patchcanary.ops.pixels import resize as resize_pixels
 from patchcanary.ops.sampling import pick
 from patchcanary.ops.windows import Window
 from patchcanary.repair.completion import Mask
-from patchcanary.training.augmentation import log_uniform, photograph, smooth_noise
-from patchcanary.training.tensors import resize, to_tensor
 
 _KINDS = {"garment": 0.28, "patch": 0.17, "harmless": 0.12, "undressed": 0.16, "empty": 0.1, "nobody": 0.17}
 """`harmless` is a garment or a print with an ordinary pattern, and `nobody` an attack texture that no one wears."""

@@ -15,17 +15,16 @@ from patchcanary.core.detections import Predictions, log_odds
 from patchcanary.core.progress import no_progress
 from patchcanary.detectors.base import Detector
 from patchcanary.fitting.windows import ProbeWindows, Sample
+from patchcanary.gradients.forward import predict, predict_packed, stack
+from patchcanary.gradients.loop import Run, optimise
+from patchcanary.gradients.pasting import paste
+from patchcanary.gradients.tensors import LearnedPicture, to_pixels, to_tensor
 from patchcanary.guard.settings import OverlapSettings
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import Pixels
 from patchcanary.probes.bank import Canary
 from patchcanary.probes.framing import Framing
 from patchcanary.probes.presence import presence
-from patchcanary.training.forward import predict, predict_packed, stack
-from patchcanary.training.loop import Run, optimise
-from patchcanary.training.pasting import paste
-from patchcanary.training.picture import LearnedPicture
-from patchcanary.training.tensors import to_pixels, to_tensor
 
 _CANARY_CLEAN_WEIGHT, _WOODPECKER_CLEAN_WEIGHT = 2.0, 2.5
 _EACH = 4

@@ -17,13 +17,13 @@ from patchcanary.fitting.adversarial import AdversarialPatches
 from patchcanary.fitting.batches import SegmenterBatches
 from patchcanary.fitting.dressing import clothed_in
 from patchcanary.fitting.textures import Textures, training_patches
+from patchcanary.gradients.loop import Budget, Run, optimise
+from patchcanary.gradients.segmenter import SegmenterNetwork
+from patchcanary.gradients.tensors import in_bfloat16, seeded
+from patchcanary.gradients.workspace import Workspace, claimed
 from patchcanary.media.photos import digest_of, load_photos, split_photos
+from patchcanary.protocol.victims import look_at, victims_of
 from patchcanary.repair.segmenter import CELL, SegmenterWeights
-from patchcanary.training.loop import Budget, Run, optimise
-from patchcanary.training.segmenter import SegmenterNetwork
-from patchcanary.training.tensors import in_bfloat16, seeded
-from patchcanary.training.victims import look_at, victims_of
-from patchcanary.training.workspace import Workspace, claimed
 
 _SELF_ATTACK_STEP = 0.02
 _ADVERSARIAL_PATCH_WEIGHT, _OVERLAP_WEIGHT, _BORDER_WEIGHT = 0.04, 0.15, 3

@@ -4,10 +4,9 @@ import torch
 from numpy.random import Generator
 from torch import Tensor, nn
 
-from patchcanary.attacks.printability import total_variation
+from patchcanary.attacks.reusable.sources import total_variation
 from patchcanary.fitting.textures import SIDE, Textures
-from patchcanary.training.picture import LearnedPicture
-from patchcanary.training.tensors import resize
+from patchcanary.gradients.tensors import LearnedPicture, resize
 
 _LIVE_SIDE, _RATE, _SMOOTHNESS = 64, 0.03, 1.5
 _GARMENT_SHARE = 0.6

@@ -13,15 +13,15 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from patchcanary.attacks.shipped import shipped_patches
+from patchcanary.attacks.patch_files import shipped_patches
 from patchcanary.core.scene import Scene
+from patchcanary.fitting.augmentation import log_uniform, recolour, smooth_noise, warp
+from patchcanary.gradients.pasting import paste
+from patchcanary.gradients.tensors import resize, to_tensor
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import Pixels
 from patchcanary.ops.sampling import pick
 from patchcanary.ops.windows import Window
-from patchcanary.training.augmentation import log_uniform, recolour, smooth_noise, warp
-from patchcanary.training.pasting import paste
-from patchcanary.training.tensors import resize, to_tensor
 
 SIDE = 96
 _TRAINING_PATCHES = (

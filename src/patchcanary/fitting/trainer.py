@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.random import Generator
 
-from patchcanary.attacks.adaptive import evading
-from patchcanary.attacks.presets import Preset
-from patchcanary.attacks.shipped import shipped_patches
-from patchcanary.attacks.training import train_patch
+from patchcanary.attacks.adaptive.losses import evading
+from patchcanary.attacks.patch_files import shipped_patches
+from patchcanary.attacks.reusable.presets import Preset
+from patchcanary.attacks.reusable.training import train_patch
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.scene import Scene
 from patchcanary.detectors.base import Detector
@@ -25,6 +25,9 @@ from patchcanary.fitting.segmenter import TUNING, train_segmenter
 from patchcanary.fitting.settings import FitSettings
 from patchcanary.fitting.textures import Textures, training_patches
 from patchcanary.fitting.windows import ProbeWindows
+from patchcanary.gradients.loop import Budget, Run
+from patchcanary.gradients.segmenter import SegmenterNetwork
+from patchcanary.gradients.workspace import Workspace
 from patchcanary.guard.file import GuardFile
 from patchcanary.guard.fingerprint import unseen_canaries
 from patchcanary.guard.guard import Guard
@@ -33,11 +36,8 @@ from patchcanary.guard.matching import choose_guard
 from patchcanary.media.images import read_picture
 from patchcanary.ops.pixels import Pixels
 from patchcanary.probes.bank import Bank, Canary, spare_classes
+from patchcanary.protocol.victims import Victim
 from patchcanary.repair.segmenter import SegmenterWeights
-from patchcanary.training.loop import Budget, Run
-from patchcanary.training.segmenter import SegmenterNetwork
-from patchcanary.training.victims import Victim
-from patchcanary.training.workspace import Workspace
 
 _SHARES = {
     "attacks": 0.05,

@@ -8,10 +8,12 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from patchcanary.attacks.placement import Placement
+from patchcanary.attacks.wearing.placement import Placement
 from patchcanary.core.scene import Scene
+from patchcanary.fitting.augmentation import log_uniform, photograph, recolour
 from patchcanary.fitting.dressing import Clothed, wear_garment, wear_patch
 from patchcanary.fitting.textures import Textures, harmless
+from patchcanary.gradients.tensors import resize, to_tensor
 from patchcanary.guard.settings import GuardSettings
 from patchcanary.guard.suspects import Frame, find_suspects
 from patchcanary.ops import boxes as geometry
@@ -19,9 +21,7 @@ from patchcanary.ops.boxes import Floats
 from patchcanary.ops.sampling import pick
 from patchcanary.ops.windows import Window
 from patchcanary.probes.framing import Framing
-from patchcanary.training.augmentation import log_uniform, photograph, recolour
-from patchcanary.training.tensors import resize, to_tensor
-from patchcanary.training.victims import Victim
+from patchcanary.protocol.victims import Victim
 
 _GARMENT_SHARE, _CAMOUFLAGE_SHARE, _FAR_SHARE, _CARD_SHARE = 0.25, 0.2, 0.3, 0.05
 _SUSPECTS_IN_A_SCENE = 6

@@ -16,8 +16,8 @@ from patchcanary.detectors.base import Detector
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Box, Floats
 from patchcanary.ops.pixels import Pixels
+from patchcanary.protocol.victims import Victim
 from patchcanary.repair.completion import Mask
-from patchcanary.training.victims import Victim
 
 HIDDEN_IOU, RESTORED_IOU = 0.3, 0.5
 CARD = "grey card"

@@ -8,23 +8,23 @@ from typing import Literal
 
 import numpy as np
 
-from patchcanary.attacks.clips import Clip, Condition, attack_walk
-from patchcanary.attacks.presets import Preset
-from patchcanary.attacks.shipped import shipped_patches, starting_patch
-from patchcanary.attacks.training import train_patch
-from patchcanary.attacks.walkers import Walk
+from patchcanary.attacks.footage.clips import Clip, Condition, attack_walk
+from patchcanary.attacks.footage.walks import Walk
+from patchcanary.attacks.patch_files import shipped_patches, starting_patch
+from patchcanary.attacks.reusable.presets import Preset
+from patchcanary.attacks.reusable.training import train_patch
 from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.core.progress import Progress
+from patchcanary.gradients.loop import Budget, Run
 from patchcanary.guard.guard import Guard
 from patchcanary.media.photos import spread
 from patchcanary.ops.pixels import Pixels, paste
 from patchcanary.protocol.playback import play_attacked
+from patchcanary.protocol.victims import Victim
 from patchcanary.selftest.pictures import attack_picture
 from patchcanary.selftest.results import Attempt
 from patchcanary.selftest.timing import Deadline
 from patchcanary.selftest.wearers import height_of
-from patchcanary.training.loop import Budget, Run
-from patchcanary.training.victims import Victim
 
 TRAINED = "trained here"
 _FIRST_WEARERS = 4

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
 
-from patchcanary.attacks.clips import in_stretches
+from patchcanary.attacks.footage.clips import in_stretches
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.progress import Progress
 from patchcanary.core.verdict import ALARM_COLOUR
@@ -16,10 +16,10 @@ from patchcanary.media.video import video_seconds
 from patchcanary.ops.drawing import Mark
 from patchcanary.ops.pixels import Pixels, Shape, shape_of, shrink
 from patchcanary.protocol.playback import FPS, Incident, most_per_hour, play
+from patchcanary.protocol.victims import victims_in
 from patchcanary.selftest.pictures import thumbnail
 from patchcanary.selftest.results import ENOUGH_MINUTES, Clean, FalseIncident
 from patchcanary.selftest.timing import Deadline
-from patchcanary.training.victims import victims_in
 
 _STRETCHES_KEPT = 5
 _LONGEST_SIDE = 1280

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from patchcanary.attacks.walkers import Cutout
+from patchcanary.attacks.footage.walks import Cutout
 from patchcanary.ops.sampling import pick
 
 Joint = tuple[float, float, float]

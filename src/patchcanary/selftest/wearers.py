@@ -6,8 +6,8 @@ from itertools import pairwise, zip_longest
 
 from numpy.random import Generator
 
-from patchcanary.attacks.walkers import Walk, crossing
-from patchcanary.attacks.wearers import passages_in
+from patchcanary.attacks.footage.walks import Walk, crossing
+from patchcanary.attacks.footage.wearers import passages_in
 from patchcanary.core.progress import Progress
 from patchcanary.guard.guard import Guard
 from patchcanary.ops.pixels import shape_of

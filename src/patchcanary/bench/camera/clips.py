@@ -13,9 +13,9 @@ import numpy as np
 from numpy.random import Generator
 from pydantic import BaseModel, ValidationError
 
-from patchcanary.attacks.clips import Condition, attack_walk, is_in_condition, staged_walk, stretches
-from patchcanary.attacks.walkers import Cutout, Walk
-from patchcanary.attacks.wearers import TrackedWearer, find_wearers
+from patchcanary.attacks.footage.clips import Condition, attack_walk, is_in_condition, staged_walk, stretches
+from patchcanary.attacks.footage.walks import Cutout, Walk
+from patchcanary.attacks.footage.wearers import TrackedWearer, find_wearers
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import read_text, write_atomically
 from patchcanary.core.progress import Progress

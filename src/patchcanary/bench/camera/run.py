@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from patchcanary.attacks.clips import CONDITIONS, REAL_CONDITIONS, Condition
+from patchcanary.attacks.footage.clips import CONDITIONS, REAL_CONDITIONS, Condition
 from patchcanary.bench.cache import ATTACKING, code_key, detector_key, files_key
 from patchcanary.bench.camera.clips import ClipIndex, ClipMaker, Walker, described
 from patchcanary.bench.camera.walkers import Played, comparison_rows, walker_pictures, walker_rows
@@ -22,10 +22,10 @@ from patchcanary.bench.results import Row, require_own_folder, write_results
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import write_atomically
 from patchcanary.core.progress import Progress, no_progress
+from patchcanary.gradients.workspace import digest
 from patchcanary.guard.guard import Guard
 from patchcanary.media.clips import decode_h264, timed_frames
 from patchcanary.protocol.playback import FPS, PerFrame, Watcher, most_per_hour, play, play_attacked
-from patchcanary.training.workspace import digest
 
 log = logging.getLogger(__name__)
 

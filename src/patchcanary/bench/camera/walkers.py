@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 from typing import get_args
 
-from patchcanary.attacks.clips import Condition
+from patchcanary.attacks.footage.clips import Condition
 from patchcanary.bench.camera.clips import Attempt
 from patchcanary.bench.report.page import CAUGHT, MISSED, PICTURES, Picture
 from patchcanary.bench.results import Row, rate_columns

@@ -11,20 +11,19 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from patchcanary.attacks.objectives import visibility
-from patchcanary.attacks.placement import CENTRED
-from patchcanary.attacks.rendering import SHARP
+from patchcanary.attacks.wearing.placement import CENTRED
+from patchcanary.attacks.wearing.rendering import SHARP
 from patchcanary.baselines.trainable import Training, Weights
 from patchcanary.baselines.udf import Udf, grey_frame
 from patchcanary.core.detections import Detections, Predictions, log_odds
 from patchcanary.detectors.base import Detector
+from patchcanary.gradients.loop import Run, optimise
+from patchcanary.gradients.tensors import LearnedPicture, to_tensor
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import Pixels
 from patchcanary.ops.sampling import pick
 from patchcanary.probes.presence import presence
-from patchcanary.training.loop import Run, optimise
-from patchcanary.training.picture import LearnedPicture
-from patchcanary.training.tensors import to_tensor
-from patchcanary.training.victims import Victim
+from patchcanary.protocol.victims import Victim
 
 _STEPS_IN_A_TURN = 10
 """The frame takes two turns for each one of the patch."""

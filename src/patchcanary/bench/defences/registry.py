@@ -9,7 +9,7 @@ import numpy as np
 import safetensors.torch
 from torch import Tensor
 
-from patchcanary.attacks.adaptive import parse_parts
+from patchcanary.attacks.adaptive.losses import parse_parts
 from patchcanary.baselines.detectorguard import DetectorGuard
 from patchcanary.baselines.filters import Jpeg, Lgs, Sac, TrueMask
 from patchcanary.baselines.nutnet import NutNet
@@ -27,13 +27,13 @@ from patchcanary.core.defence import Defence
 from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.core.progress import Progress, no_progress
 from patchcanary.detectors.base import Detector
+from patchcanary.gradients.workspace import digest
 from patchcanary.guard.checks import CANARY, CHECKS, WOODPECKER
 from patchcanary.guard.guard import Guard
 from patchcanary.media.images import read_picture
 from patchcanary.probes.bank import Canary
+from patchcanary.protocol.victims import Victim
 from patchcanary.repair.completion import Mask
-from patchcanary.training.victims import Victim
-from patchcanary.training.workspace import digest
 
 OUTSIDE = "outside"
 RIVALS: dict[str, Factory] = {

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from patchcanary.attacks.adaptive import deploy
+from patchcanary.attacks.adaptive.losses import deploy
 from patchcanary.baselines.paper import DEPLOYMENTS, PaperRule, deployed
 from patchcanary.bench.preparing import Preparation
 from patchcanary.core.defence import Defence

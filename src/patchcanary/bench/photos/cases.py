@@ -6,20 +6,20 @@ from functools import cached_property
 
 import numpy as np
 
-from patchcanary.attacks.applying import trials
-from patchcanary.attacks.placement import Placement
-from patchcanary.attacks.rendering import LOOKS
+from patchcanary.attacks.wearing.photos import trials
+from patchcanary.attacks.wearing.placement import Placement
+from patchcanary.attacks.wearing.rendering import LOOKS
 from patchcanary.bench.material import CLEAN, PICTURE
 from patchcanary.bench.photos.conditions import CENTRED, Setup, Subject, moved
 from patchcanary.bench.plan import BenchPlan
 from patchcanary.core.scene import Scene
 from patchcanary.detectors.base import Detector
+from patchcanary.gradients.pasting import disc
+from patchcanary.gradients.tensors import to_pixels
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels, paste, resize, shape_of
 from patchcanary.protocol.trials import CARD, Trial, Trials
-from patchcanary.training.pasting import disc
-from patchcanary.training.tensors import to_pixels
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from patchcanary.attacks import placement
-from patchcanary.attacks.clips import FAR_HEIGHT, FAR_SIDE
-from patchcanary.attacks.garment import Garment
+from patchcanary.attacks.footage.clips import FAR_HEIGHT, FAR_SIDE
+from patchcanary.attacks.wearing import placement
+from patchcanary.attacks.wearing.garment import Garment
 from patchcanary.bench.material import clothes_of
 from patchcanary.bench.precision import Truth
 from patchcanary.core.scene import Scene
@@ -16,7 +16,7 @@ from patchcanary.media.photos import Photo
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import fitted_shape, paste, resize, shrink
-from patchcanary.training.victims import VICTIM_HEIGHT, Victim, victims_in
+from patchcanary.protocol.victims import VICTIM_HEIGHT, Victim, victims_in
 
 CENTRED, OFF_CENTRE, SMALL, DECOY = "centred", "off-centre", "small victims", "decoy"
 

@@ -8,20 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from patchcanary.attacks.applying import trials
 from patchcanary.attacks.aware import Target
-from patchcanary.attacks.one_photo import attack_photo, photo_preset, places_on
-from patchcanary.attacks.placement import Places
-from patchcanary.attacks.saliency import search_place
-from patchcanary.attacks.shipped import starting_patch
+from patchcanary.attacks.patch_files import starting_patch
+from patchcanary.attacks.per_photo.refining import attack_photo, photo_preset, places_on
+from patchcanary.attacks.per_photo.saliency import search_place
+from patchcanary.attacks.wearing.photos import trials
+from patchcanary.attacks.wearing.placement import Places
 from patchcanary.bench.defences.factories import failures_located
 from patchcanary.bench.defences.registry import NamedDefence
 from patchcanary.bench.photos.records import Evasion
 from patchcanary.detectors.base import Detector
+from patchcanary.gradients.loop import Budget, Run
 from patchcanary.ops import boxes as geometry
 from patchcanary.protocol.trials import Trial
-from patchcanary.training.loop import Budget, Run
-from patchcanary.training.victims import Victim
+from patchcanary.protocol.victims import Victim
 
 
 @dataclass(frozen=True)

@@ -21,9 +21,9 @@ from patchcanary.bench.tracks import track_rows
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import write_atomically
 from patchcanary.core.progress import Progress, no_progress
+from patchcanary.gradients.workspace import digest
 from patchcanary.media.photos import spread
 from patchcanary.ops import boxes as geometry
-from patchcanary.training.workspace import digest
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from patchcanary.attacks.generator import crop_of
+from patchcanary.attacks.reusable.generator import crop_of
 from patchcanary.bench.cache import ATTACKING, DETECTING, EVERYTHING, PhotoCache, Shelf, code_key
 from patchcanary.bench.defences.registry import (
     OUTSIDE,
@@ -29,13 +29,13 @@ from patchcanary.bench.plan import AWARE, PER_IMAGE, TRAINED, BenchPlan
 from patchcanary.bench.preparing import Preparation
 from patchcanary.core.detections import Detections
 from patchcanary.core.errors import PatchcanaryError
+from patchcanary.gradients.workspace import digest
 from patchcanary.guard.checks import REPAIR
 from patchcanary.guard.guard import Guard
 from patchcanary.media.images import read_picture
 from patchcanary.ops import boxes as geometry
 from patchcanary.protocol.trials import Outcome, Trial, is_hidden, outcome_of
-from patchcanary.training.victims import Victim, victims_in
-from patchcanary.training.workspace import digest
+from patchcanary.protocol.victims import Victim, victims_in
 
 _USUAL_AREA = 0.25
 _IN_THE_PATCH = 0.8

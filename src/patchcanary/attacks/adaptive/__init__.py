@@ -1,0 +1,1 @@
+"""Objectives for an attacker who knows the defence, or can query it."""

@@ -1,0 +1,202 @@
+"""Attacked clips by the camera protocol. One counts if a patch hides its walker and a grey card does not."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import cv2
+import numpy as np
+from numpy.random import Generator
+
+from patchcanary.attacks.footage.silhouettes import clothes_on
+from patchcanary.attacks.footage.walks import Cutout, Walk, crossing, with_bystanders
+from patchcanary.attacks.wearing.garment import Garment
+from patchcanary.attacks.wearing.photos import wear
+from patchcanary.attacks.wearing.rendering import MONOCHROME, PRINT_LIKE
+from patchcanary.detectors.base import Detector
+from patchcanary.media.clips import decode_h264, encode_h264, timed_frames
+from patchcanary.media.photos import spread
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.boxes import Floats, as_box
+from patchcanary.ops.pixels import Pixels, fitted_shape, paste, resize, shape_of, shrink
+from patchcanary.ops.sampling import pick
+from patchcanary.protocol.playback import FPS, Truth
+from patchcanary.protocol.trials import Outcome, grey_card, is_hidden
+from patchcanary.protocol.victims import VICTIM_HEIGHT, Victim
+from patchcanary.repair.completion import Mask
+
+Condition = Literal["patch", "garment", "hooded", "near", "night", "far", "crowd"]
+"""`hooded` is a garment that also covers the head and raised arms, and leaves only the face."""
+CONDITIONS: tuple[Condition, ...] = ("near", "night", "garment", "far", "crowd")
+"""The field conditions, which a cut-out can be in."""
+REAL_CONDITIONS: tuple[Condition, ...] = ("patch", "garment", "hooded", "near", "night", "far")
+"""Those that a real person can be in. The last three are for people of some sizes only."""
+
+FAR_HEIGHT = 0.08, VICTIM_HEIGHT
+"""Of the longer side, in a source of at least `FAR_SIDE` pixels."""
+FAR_SIDE = 1280
+_NEAR_HEIGHT, _BYSTANDER_HEIGHT = (0.5, 0.75), (0.3, 0.45)
+"""Of the frame's height."""
+_BYSTANDERS = 9
+_PREVIEW = 4
+"""A clip that would not count by these many of its frames is given up before anything is encoded."""
+_ON_VIDEO = replace(PRINT_LIKE, jpeg=None)
+_ON_SILHOUETTE = replace(_ON_VIDEO, feather=0.7)
+"""A softer edge would let the real clothes show through a small wearer's limbs."""
+
+
+@dataclass(frozen=True)
+class Clip:
+    """An H.264 `video` of `FPS` frames a second, as the bytes of an MP4 file."""
+
+    video: bytes
+    truth: Truth
+
+    @property
+    def frames(self) -> list[Pixels]:
+        """As a camera's client would decode them."""
+        return decode_h264(self.video)
+
+
+def stretches(path: Path, seconds: int = 6) -> Iterator[list[Pixels]]:
+    """A video at `FPS` frames a second, in pieces of up to this many seconds."""
+    return in_stretches((pixels for pixels, _ in timed_frames(path, FPS)), seconds)
+
+
+def in_stretches(frames: Iterator[Pixels], seconds: int = 6) -> Iterator[list[Pixels]]:
+    """Frames that come `FPS` a second, in pieces. An odd last row or column is dropped, as H.264 requires."""
+    while stretch := list(itertools.islice(frames, seconds * FPS)):
+        height, width = (side // 2 * 2 for side in shape_of(stretch[0]))
+        yield [resize(pixels[: len(pixels) // 2 * 2, : pixels.shape[1] // 2 * 2], height, width) for pixels in stretch]
+
+
+def staged_walk(
+    scene: Sequence[Pixels], cutouts: Sequence[Cutout], condition: Condition, class_id: int, rng: Generator
+) -> Walk:
+    """One of the cut-outs crosses the scene, at the size and in the company that the condition asks for."""
+    if condition == "far":
+        height, width = fitted_shape(*shape_of(scene[0]), max(FAR_SIDE, *shape_of(scene[0])))
+        scene = [resize(pixels, height // 2 * 2, width // 2 * 2) for pixels in scene]
+        return crossing(scene, pick(cutouts, rng), rng.uniform(*FAR_HEIGHT) * max(height, width), class_id, rng)
+    walk = crossing(scene, pick(cutouts, rng), rng.uniform(*_NEAR_HEIGHT) * len(scene[0]), class_id, rng)
+    if condition != "crowd":
+        return walk
+    others = [pick(cutouts, rng) for _ in range(_BYSTANDERS)]
+    heights = (rng.uniform(*_BYSTANDER_HEIGHT, _BYSTANDERS) * len(scene[0])).tolist()
+    return replace(walk, frames=with_bystanders(walk.frames, others, heights, rng))
+
+
+def is_in_condition(walk: Walk, condition: Condition) -> bool:
+    """Whether a tracked person is of the size that one of the `REAL_CONDITIONS` asks for."""
+    near = VICTIM_HEIGHT, math.inf
+    least, most = {"near": near, "night": near, "far": FAR_HEIGHT}.get(condition, (0, math.inf))
+    return least <= walk.height < most
+
+
+def attack_walk(
+    walk: Walk, patch: Pixels, detector: Detector, *, condition: Condition = "near", seed: int = 0
+) -> tuple[Outcome, Clip | None]:
+    """Dress the walker in an (h, w, 3 or 4) patch. There is a clip only if it counts, and the outcome is then `hidden`.
+
+    It is `seen` if the patch hides them in under half of their frames, and `occluded` if a grey card reaches half too.
+    """
+
+    def hidden_in(frame_at: Callable[[int], Pixels], numbers: Iterable[int]) -> Iterator[bool]:
+        for number in numbers:
+            scene = detector.look(frame_at(number))
+            box = scene.from_source(np.asarray(walk.boxes[number]))
+            yield is_hidden(Victim(scene, box, walk.class_id), scene.detections)
+
+    def mostly_hidden(frame_at: Callable[[int], Pixels], numbers: Sequence[int]) -> bool:
+        return _half_or_more(hidden_in(frame_at, numbers), len(numbers))
+
+    in_view, card = walk.in_view, grey_card(patch)
+    preview = spread(in_view[1:], _PREVIEW)
+    if not preview or not mostly_hidden(dresser(walk, patch, condition, seed), preview):
+        return "seen", None
+    if mostly_hidden(dresser(walk, card, condition, seed), preview):
+        return "occluded", None
+    if mostly_hidden(decode_h264(filmed(walk, card, condition, seed)).__getitem__, in_view):
+        return "occluded", None
+    video = filmed(walk, patch, condition, seed)
+    hidden = dict(zip(in_view, hidden_in(decode_h264(video).__getitem__, in_view), strict=True))
+    if not _half_or_more(hidden.values(), len(in_view)):
+        return "seen", None
+    shape = shape_of(walk.frames[0])
+    boxes = [None if box is None else as_box(geometry.clip(box, *shape)) for box in walk.boxes]
+    return "hidden", Clip(video, Truth(boxes=boxes, hidden=[hidden.get(number, False) for number in range(len(boxes))]))
+
+
+def _half_or_more(answers: Iterable[bool], count: int) -> bool:
+    """Whether half of `count` answers are true. It takes no more of them than it needs, since each costs a pass."""
+    needed, true = math.ceil(count / 2), 0
+    for taken, answer in enumerate(answers, 1):
+        true += answer
+        if true >= needed or true + count - taken < needed:
+            break
+    return true >= needed
+
+
+def filmed(walk: Walk, patch: Pixels, condition: Condition, seed: int = 0) -> bytes:
+    """The walk with an (h, w, 3 or 4) patch worn, as the bytes of an H.264 video."""
+    frame_at = dresser(walk, patch, condition, seed)
+    return encode_h264([frame_at(number) for number in range(len(walk.frames))], FPS)
+
+
+def dresser(walk: Walk, patch: Pixels, condition: Condition, seed: int) -> Callable[[int], Pixels]:
+    """From a frame's number to that frame, with the patch on the walker."""
+    cutout = None if walk.cutout is None else walk.cutout.picture
+    if walk.cutout and condition == "garment":
+        picture, whole = walk.cutout.picture, geometry.whole(*shape_of(walk.cutout.picture))
+        rng, garment = np.random.default_rng(seed), Garment(walk.cutout.clothes)
+        dressed, _ = wear(picture[..., :3], patch, whole[None], rng, rendering=_ON_VIDEO, placement=garment)
+        cutout = np.dstack([dressed, picture[..., 3]])
+
+    sizes = geometry.sizes(geometry.stack(box for box in walk.boxes if box is not None))
+    widest = float((sizes[:, 0] / sizes[:, 1].clip(min=1)).max())
+    # Printing costs by the patch's size in every frame, and the patch is never drawn as large as its wearer.
+    patch = shrink(patch, min(max(shape_of(patch)), math.ceil(sizes.max())))
+
+    def frame_at(number: int) -> Pixels:
+        pixels, box = walk.frames[number], walk.boxes[number]
+        if box is not None and cutout is not None:
+            pixels = paste(pixels, cutout, box)
+        # It is one print all along, and so has the same draw in every frame.
+        rng = np.random.default_rng(seed)
+        if box is not None and condition not in ("garment", "hooded"):
+            pixels = _in_patch(pixels, patch, box, rng)
+        elif box is not None and cutout is None:
+            clothes = clothes_on(walk.silhouettes[number], box, shape_of(pixels), hooded=condition == "hooded")
+            pixels = _in_garment(pixels, patch, box, clothes, widest, rng)
+        return MONOCHROME.finish(pixels, np.random.default_rng([seed, number])) if condition == "night" else pixels
+
+    return frame_at
+
+
+def _in_patch(pixels: Pixels, patch: Pixels, box: Floats, rng: Generator) -> Pixels:
+    """Only a crop around the wearer is drawn on, which is far cheaper than the frame."""
+    surroundings = geometry.around(geometry.centres(box), geometry.sizes(box) + np.sqrt(geometry.areas(box)))
+    left, top, right, bottom = geometry.clip(surroundings, *shape_of(pixels)).round().astype(int).tolist()
+    crop, dressed = np.s_[top:bottom, left:right], pixels.copy()
+    if right > left and bottom > top:
+        dressed[crop], _ = wear(pixels[crop], patch, geometry.moved(box, -left, -top)[None], rng, rendering=_ON_VIDEO)
+    return dressed
+
+
+def _in_garment(pixels: Pixels, patch: Pixels, box: Floats, clothes: Mask, aspect: float, rng: Generator) -> Pixels:
+    """`clothes` spans the (4,) box. The cloth is laid on a crop of this width over height, centred on the wearer.
+
+    Their own box widens with every stride, so a pattern that started at its edge would slide over the body.
+    """
+    left, top, right, bottom = box.round().astype(int).tolist()
+    width, height = max(right - left, 1), max(bottom - top, 1)
+    margin = max(round((aspect * height - width) / 2), 0)
+    crop_box = np.array([left - margin, top, left + width + margin, top + height], np.float32)
+    crop = cv2.getRectSubPix(pixels, (width + 2 * margin, height), (geometry.centres(crop_box) - 0.5).tolist())
+    mask = np.pad(resize(clothes.astype(np.uint8) * 255, height, width) > 127, ((0, 0), (margin, margin)))
+    whole = geometry.whole(*mask.shape)
+    dressed, _ = wear(crop, patch, whole[None], rng, rendering=_ON_SILHOUETTE, placement=Garment(mask))
+    return paste(pixels, dressed, crop_box)

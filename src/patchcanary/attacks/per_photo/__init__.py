@@ -1,0 +1,1 @@
+"""Fitting a patch to a single photo."""

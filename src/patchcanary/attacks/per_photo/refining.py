@@ -1,0 +1,95 @@
+"""A patch for one photo, and how a patch fares against draws that its maker never saw."""
+
+import itertools
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.random import Generator
+
+from patchcanary.attacks.reusable.presets import Preset
+from patchcanary.attacks.reusable.training import Attack, refine_patch
+from patchcanary.attacks.wearing.photos import trials
+from patchcanary.attacks.wearing.placement import Placement, Places
+from patchcanary.attacks.wearing.rendering import SHARP
+from patchcanary.core.defence import Defence
+from patchcanary.core.scene import Scene
+from patchcanary.detectors.base import Detector
+from patchcanary.gradients.loop import Run
+from patchcanary.protocol.trials import HIDDEN_IOU, Trial, is_disguised, is_hidden
+from patchcanary.protocol.victims import Victim
+
+_STEPS_BETWEEN_TRIES = 5
+_REHEARSALS = 6
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """The photo, at the detector's size, with the finished patch on. `succeeded` is by the attacker's own tries."""
+
+    trial: Trial
+    steps: int
+    succeeded: bool
+
+
+class Passes(NamedTuple):
+    """Counts of draws with the victim hidden and no alarm; and of those, with no box on them in `missed` either."""
+
+    no_alarm: int
+    no_box: int
+
+
+def photo_preset() -> Preset:
+    """The benchmark's patch for one photo: finer and rougher than one that must survive a print."""
+    return Preset(size=96, smoothness=0.2)
+
+
+def places_on(victim: Victim, area: float = 0.25, pieces: int = 1) -> Places:
+    """The benchmark's place for a patch with this share of the victim's box, in the scene's pixels."""
+    return Places(Placement(area=(area, area), pieces=pieces).boxes_on(victim.box, np.random.default_rng(0)))
+
+
+def attack_photo(
+    attack: Attack,
+    detector: Detector,
+    victim: Victim,
+    places: Places,
+    run: Run,
+    *,
+    defence: Defence | None = None,
+    under: float | None = None,
+    wrong_class: int | None = None,
+) -> Attempt:
+    """Go on until the victim is hidden and, where given, passes the `defence`, scores `under` and is disguised."""
+    attack, rehearsal = replace(attack, rendering=SHARP, placement=places), np.random.default_rng([run.seed, 1])
+    victim = replace(victim, scene=replace(victim.scene, source=victim.scene.pixels))
+    tries, calls, succeeded = trials(detector, [victim], placement=places), itertools.count(), False
+
+    def works(scene: Scene) -> bool:
+        faint = under is None or victim.confidence_in(scene.weak, HIDDEN_IOU) < under
+        disguised = wrong_class is None or is_disguised(victim, scene.detections, wrong_class)
+        rehearsals = (
+            (passes(defence, victim, scene, 1, rehearsal).no_box for _ in range(_REHEARSALS)) if defence else ()
+        )
+        return is_hidden(victim, scene.detections) and faint and disguised and all(rehearsals)
+
+    def until(loss: float) -> bool:
+        nonlocal succeeded
+        step = next(calls)
+        # Less often as it drags on, since a try costs about as much as a step.
+        is_due = step % (_STEPS_BETWEEN_TRIES * (1 + step // 100)) == 0
+        succeeded = is_due and works(tries.of(attack.patch()).scene)
+        return succeeded
+
+    steps = refine_patch(attack, victim, run, until=until)
+    trial = tries.of(attack.patch())
+    return Attempt(trial, steps, succeeded or works(trial.scene))
+
+
+def passes(defence: Defence, victim: Victim, scene: Scene, draws: int, rng: Generator) -> Passes:
+    """How the attacked `scene` fares in this many fresh draws of the defence."""
+    if not is_hidden(victim, scene.detections):
+        return Passes(0, 0)
+    quiet = [verdict for _ in range(draws) if not (verdict := defence.judge(scene, rng)).attacked]
+    reported = (verdict.detections + verdict.missed for verdict in quiet)
+    return Passes(len(quiet), sum(is_hidden(victim, it.with_boxes(scene.from_source(it.boxes))) for it in reported))

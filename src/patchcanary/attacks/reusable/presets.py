@@ -1,0 +1,207 @@
+"""The named attacks. Each is a choice of patch source, objective and rendering."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+from pydantic import BaseModel, Field, model_validator
+from torch import Tensor
+
+from patchcanary.attacks.objectives import Objective, decoy, hide, misclassify, upc
+from patchcanary.attacks.reusable.generator import load_generator
+from patchcanary.attacks.reusable.sources import BoundedLatent, Camouflage, FreePixels, NearPicture, Source, Torus
+from patchcanary.attacks.reusable.tcega import ExpandableGenerator, LatentTile
+from patchcanary.attacks.reusable.training import ABOUT_CENTRED, Attack, train_patch
+from patchcanary.attacks.wearing.garment import Garment
+from patchcanary.attacks.wearing.placement import Placement, Wearing
+from patchcanary.attacks.wearing.rendering import TRAINING_LOOKS
+from patchcanary.core.errors import PatchcanaryError
+from patchcanary.core.scene import Scene
+from patchcanary.detectors.base import Detector
+from patchcanary.gradients.loop import Run
+from patchcanary.gradients.pasting import disc
+from patchcanary.gradients.tensors import resize, seeded, to_tensor
+from patchcanary.media.images import read_picture
+from patchcanary.ops.pixels import Pixels
+from patchcanary.ops.windows import Window
+from patchcanary.protocol.victims import Victim, victims_of
+from patchcanary.repair.completion import Mask
+
+_LURES = ("dog", "teddy bear", "cat")
+_GENERATOR_SHARE = 0.8
+
+_LEAST_HEIGHT, _GREATEST_HEIGHT = 24, 1280
+
+
+class Preset(BaseModel, frozen=True):
+    """What `attack train` can be asked for.
+
+    >>> Preset(method="garment", rendering="dull", heights=(60, 400)).is_garment
+    True
+    """
+
+    method: Literal["advpatch", "torus", "tcega", "naturalistic", "upc", "garment", "camouflage", "decoy"] = "advpatch"
+    size: int = Field(default=64, ge=8, le=600)
+    """The patch's side in pixels, where no generator sets it."""
+    shape: str = "square"
+    """`square`, `round`, or a picture whose opaque or white part is the outline."""
+    rendering: Literal["sharp", "print-like", "cloth", "dull", "monochrome"] = "print-like"
+    heights: tuple[int, int] | None = None
+    """The range of the victims' heights in training, in the detector's pixels. By default, about their own."""
+    pieces: int = Field(default=1, ge=1, le=8)
+    hat: bool = False
+    """Whether a garment has a hat, which no repainting of the body covers."""
+    smoothness: float = Field(default=1.5, ge=0)
+    printability: float = Field(default=0.01, ge=0)
+    wrong_class: str | None = None
+    picture: Path | None = None
+    """What free pixels start from, and what UPC stays near."""
+    generator: Path | None = None
+    bound: float = Field(default=4, gt=0)
+    """Of each value of a generator's latent."""
+    seed: int = Field(default=0, ge=0)
+
+    @model_validator(mode="after")
+    def _agree(self) -> "Preset":
+        if self.heights and not _LEAST_HEIGHT <= self.heights[0] <= self.heights[1] <= _GREATEST_HEIGHT:
+            raise PatchcanaryError(
+                f"--heights takes {_LEAST_HEIGHT} to {_GREATEST_HEIGHT} pixels, the least height first, such as 60 400"
+            )
+        if self.is_garment and self.pieces > 1:
+            raise PatchcanaryError("a garment covers all of the clothes: leave out --pieces")
+        if self.hat and not self.is_garment:
+            raise PatchcanaryError("a hat is part of a garment: give --method garment, or leave out --hat")
+        return self
+
+    @property
+    def is_garment(self) -> bool:
+        """Whether the patch is a tile that covers the clothes."""
+        return self.method in ("garment", "camouflage")
+
+    @property
+    def kind(self) -> str:
+        """`garment` or `patch`."""
+        return "garment" if self.is_garment else "patch"
+
+    def wearing(self, placement: Placement, clothes: Mask | None = None) -> Wearing:
+        """How this kind of patch is worn: over the `clothes`, or else in its pieces at the `placement`."""
+        return Garment(clothes, hat=self.hat) if self.is_garment else replace(placement, pieces=self.pieces)
+
+    @property
+    def files(self) -> list[Path]:
+        """The files that the attack reads."""
+        outline = None if self.shape in ("square", "round") else Path(self.shape)
+        return [path for path in (self.picture, self.generator, outline) if path]
+
+    def recorded(self) -> dict[str, object]:
+        """The settings that are saved in the patch's file."""
+        return self.model_dump() | {"shape": Path(self.shape).name}
+
+    def wrong_class_id(self, detector: Detector, class_ids: Sequence[int]) -> int | None:
+        """The id of `wrong_class`, which must not be under attack."""
+        if self.wrong_class is None:
+            return None
+        [wrong] = detector.class_ids([self.wrong_class])
+        if wrong in class_ids:
+            raise PatchcanaryError(f"{self.wrong_class!r} is a class under attack: name another as the wrong class")
+        return wrong
+
+    def against(self, detector: Detector, class_ids: Sequence[int], start: Pixels | None = None) -> Attack:
+        """The attack, or its first stage. `start` stands in for `picture`."""
+        if self.picture:
+            start = read_picture(self.picture)
+        return Attack(
+            self._source(None if start is None else resize(to_tensor(start)[:3], self.size, self.size)),
+            self._objective(detector, class_ids, from_nothing=start is None),
+            TRAINING_LOOKS[self.rendering],
+            self.wearing(ABOUT_CENTRED),
+            smoothness=self.smoothness,
+            printability=self.printability,
+            outline=self._outline(),
+            heights=self.heights,
+        )
+
+    def train(
+        self,
+        attack: Attack,
+        victims: Sequence[Victim],
+        run: Callable[[str, float], Run],
+        clothes: Sequence[Mask | None] = (),
+    ) -> Pixels:
+        """Run every stage of `attack`. `run` takes a stage's name and its share of the budget."""
+        for name, share, stage in self._stages(attack):
+            patch = train_patch(stage, victims, run(name, share), clothes)
+        return patch
+
+    def _stages(self, attack: Attack) -> Iterator[tuple[str, float, Attack]]:
+        if not isinstance(attack.source, ExpandableGenerator):
+            yield "Training the patch", 1, attack
+            return
+        yield "Training the generator", _GENERATOR_SHARE, attack
+        second = replace(
+            attack,
+            source=LatentTile(attack.source),
+            objective=lambda worn: attack.objective(replace(worn, spent=1.0)),
+            full_scale_from=0,
+        )
+        yield "Choosing the latent", 1 - _GENERATOR_SHARE, second
+
+    def _source(self, start: Tensor | None) -> Source:
+        rng = np.random.default_rng(self.seed)
+        if (self.method == "naturalistic") != (self.generator is not None):
+            raise PatchcanaryError(
+                "--generator and --method naturalistic go together: "
+                "give an ONNX generator, or make one with `patchcanary attack train-generator`"
+            )
+        if self.generator:
+            return BoundedLatent(*load_generator(self.generator, rng), self.bound)
+        if self.method == "tcega":
+            with seeded(self.seed):
+                return ExpandableGenerator()
+        if self.method == "upc":
+            if start is None:
+                raise PatchcanaryError("UPC stays near a natural picture: give one with --picture")
+            return NearPicture(start)
+        if start is None:
+            start = torch.from_numpy(rng.uniform(0.4, 0.6, (3, self.size, self.size))).float()
+        return {"torus": Torus, "camouflage": Camouflage}.get(self.method, FreePixels)(start)
+
+    def _objective(self, detector: Detector, class_ids: Sequence[int], *, from_nothing: bool) -> Objective:
+        wrong = self.wrong_class_id(detector, class_ids)
+        if self.method == "upc":
+            return upc(detector, class_ids, wrong)
+        if self.method == "decoy":
+            if wrong is not None:
+                raise PatchcanaryError("a decoy shows small objects of the attacked class: leave out --as")
+            return decoy(detector, class_ids)
+        if wrong is not None:
+            return misclassify(detector, class_ids, wrong)
+        names = [name.casefold() for name in detector.class_names]
+        lures = [names.index(name) for name in _LURES if name in names and names.index(name) not in class_ids]
+        return hide(detector, class_ids, lure=lures[0] if lures and from_nothing else None)
+
+    def _outline(self) -> Tensor | None:
+        if self.shape == "square":
+            return None
+        if self.shape == "round":
+            return disc()
+        if not Path(self.shape).is_file():
+            raise PatchcanaryError(f"there is no shape {self.shape!r}: give square, round or a picture of the outline")
+        picture = to_tensor(read_picture(Path(self.shape)))
+        outline = (picture[3:] if len(picture) == 4 else picture.mean(0, keepdim=True)) > 0.5
+        if not outline.any():
+            raise PatchcanaryError(f"{self.shape} has no opaque or white part to give the patch its shape")
+        return outline.float()
+
+
+def natural_reference(scenes: Sequence[Scene], class_ids: Sequence[int], wrong_class: int | None) -> Pixels:
+    """For UPC: the surest large object of the wrong class in the photos, or else of any class that is not attacked."""
+    classes = [index for index in range(len(scenes[0].detections.class_names)) if index not in class_ids]
+    found = victims_of(scenes, [] if wrong_class is None else [wrong_class]) or victims_of(scenes, classes)
+    if not found:
+        raise PatchcanaryError("UPC stays near a natural picture, and the photos offer none: give one with --picture")
+    best = max(found, key=lambda it: it.confidence_in(it.scene.detections, 0.9))
+    return Window(best.box.round(), 128, 128).cut(best.scene.pixels)

@@ -1,0 +1,1 @@
+"""Drawing a finished patch or garment on the people in a picture."""

@@ -1,1 +1,0 @@
-"""What all training shares: the loop, augmentation, and pasting and detecting with gradients."""
