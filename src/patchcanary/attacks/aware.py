@@ -56,6 +56,8 @@ class AwareResult:
     """Those with no box on the victim in `missed` either."""
     pixels: Pixels = field(repr=False)
     """The (H, W, 3) photo with the patch on, at the detector's size."""
+    patch: Pixels = field(repr=False)
+    """The (h, w, 3) patch itself."""
 
 
 @dataclass
@@ -118,7 +120,7 @@ class Target(Defence):
         queries, trial = self.queries - queries_before, attempt.trial
         passed = passes(self, victim, trial.scene, _FRESH_DRAWS, np.random.default_rng([run.seed, 2]))
         return AwareResult(
-            attack, start, attempt.steps, queries, trial.hides(victim), _FRESH_DRAWS, *passed, trial.pixels
+            attack, start, attempt.steps, queries, trial.hides(victim), _FRESH_DRAWS, *passed, trial.pixels, trial.patch
         )
 
     def _own_objective(self) -> Objective | None:

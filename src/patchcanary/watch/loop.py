@@ -26,6 +26,7 @@ from patchcanary.watch.feed import Feed
 from patchcanary.watch.learning import CleanFootage
 from patchcanary.watch.outputs import Outputs
 from patchcanary.watch.readers import FileReader, Frame, LiveReader, Reader
+from patchcanary.watch.visibility import Visibility
 from patchcanary.watch.worker import Worker
 
 _IDLE_SECONDS, _POLL_SECONDS = 0.05, 0.25
@@ -52,6 +53,7 @@ class Watch:
         self.monitor = Monitor(guard)
         self.cameras: list[Feed] = []
         self._footage: dict[Feed, CleanFootage] = {}
+        self._visibility = {name: Visibility(guard, name) for name in config.cameras}
         self._stopped_at: float | None = None
         self._frame_came = threading.Event()
         self._worker = Worker()
@@ -68,6 +70,7 @@ class Watch:
         with self._stack:
             for camera in self.cameras:
                 self._tell_of(camera, camera.end_incidents("watch_stopped"))
+                self._visibility[camera.name].log_warnings()
             self._tell([Event("watch_stopped")])
 
     @property
@@ -188,6 +191,8 @@ class Watch:
             self._outputs.take_frame(camera, update, frame.clock)
         finally:  # A picture that cannot be drawn must not cost an incident its event.
             yield from camera.take_in(frame, update)
+        if update.verdict.status != "unchecked":
+            self._visibility[camera.name].add(update.verdict.detections)
         if camera.reader.is_live:
             self._outputs.observe("frame_to_verdict", time.monotonic() - frame.clock)
 
