@@ -95,7 +95,7 @@ def test_what_cannot_give_a_whole_attacked_video_leaves_none(apply, tmp_path, mo
 @pytest.mark.parametrize("rate", [Fraction(24000, 1001), Fraction(30000, 1001), 25, 2])
 def test_a_faithful_video_has_the_exact_rate_and_length(tmp_path, rate):
     with av.open(tmp_path / "a.mp4", "w") as file:
-        writer = H264Writer(file, faithful=True)
+        writer = H264Writer(file, "faithful")
         for number, pixels in enumerate(walking(5)):
             writer.add(pixels, float(number / rate))
         writer.finish()

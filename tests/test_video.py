@@ -8,6 +8,7 @@ from clips import moving, with_packet_changed, write_video
 
 from patchcanary.media.photos import load_photos, split_photos
 from patchcanary.media.sources import Source, read_frames
+from patchcanary.media.video import decode_video
 
 
 @pytest.fixture
@@ -67,6 +68,37 @@ def test_a_camera_that_skips_frames_before_encoding_is_not_damaged(tmp_path, pho
     times = [100 * index for index in range(30) if index not in (7, 15, 16)]
     frames = frames_of(write_video(tmp_path / "a.mp4", moving(photo, 27), times, codec=codec))
     assert [it.error for it in frames] == [None] * 27
+
+
+def test_a_lost_key_frame_is_found_when_the_next_frame_repeats_the_last_number(tmp_path, photo):
+    # x264 counts frames modulo 16, so the frames on both sides of the key frame at 18 have the number 1.
+    whole = write_video(tmp_path / "whole.mkv", moving(photo, 38), codec="libx264", options={"g": "18", "bf": "0"})
+    frames = frames_of(with_packet_changed(whole, tmp_path / "a.mkv", 18, lambda _: None))
+    assert [bool(frame.error) for frame in frames] == [False] * 18 + [True] * 17 + [False] * 2
+
+
+@pytest.mark.parametrize("suffix", [".mp4", ".ts"])
+@pytest.mark.parametrize("pyramid", ["none", "normal"])
+def test_frames_that_nothing_needs_are_skipped_and_the_rest_are_unchanged(tmp_path, photo, suffix, pyramid):
+    options = {"g": "30", "x264-params": f"bframes=5:b-adapt=0:b-pyramid={pyramid}"}
+    path = write_video(tmp_path / f"a{suffix}", moving(photo, 60), codec="libx264", options=options)
+    every, given = list(decode_video(path)), list(decode_video(path, fps=2))
+    assert len(every) == 60 and len(given) <= 46 and given[-1].index == 59
+    assert np.diff([frame.index for frame in given]).max() <= 3
+    for frame in given:
+        assert frame.position == pytest.approx(every[frame.index].position)
+        assert np.array_equal(frame.pixels(), every[frame.index].pixels())
+    assert len(list(decode_video(path, fps=6))) == 60
+
+
+def test_skipping_frames_hides_no_damage(tmp_path, photo):
+    options = {"x264-params": "bframes=3:b-adapt=0"}
+    whole = write_video(tmp_path / "whole.mkv", moving(photo, 25), codec="libx264", options=options)
+    right = {frame.time: frame.pixels() for frame in decode_video(whole)}
+    for number in range(1, 16):
+        frames = list(decode_video(with_packet_changed(whole, tmp_path / "a.mkv", number, lambda _: None), fps=2))
+        assert all(frame.damage or np.array_equal(frame.pixels(), right[frame.time]) for frame in frames)
+        assert not frames[-1].damage
 
 
 def test_an_end_marker_inside_the_last_frame_is_not_damage(tmp_path, photo):
@@ -133,8 +165,10 @@ def test_timestamps_that_wrap_are_not_a_truncation(tmp_path, photo, seen):
 def test_recordings_that_were_joined_are_read_whole(tmp_path, photo):
     halves = [write_video(tmp_path / "a.ts", moving(it, 15), codec="libx264").read_bytes() for it in (photo, ~photo)]
     (tmp_path / "a.ts").write_bytes(b"".join(halves))
-    assert [it.error for it in frames_of(tmp_path / "a.ts")] == [None] * 30
-    assert [it.index for it in load_photos([tmp_path / "a.ts"], lambda pixels: pixels)] == list(range(0, 30, 5))
+    frames = frames_of(tmp_path / "a.ts")
+    assert [frame.error for frame in frames] == [None] * 30
+    assert [frame.position for frame in frames[13:17]] == pytest.approx([1.3, 1.4, 1.44, 1.54])
+    assert [it.index for it in load_photos([tmp_path / "a.ts"], lambda pixels: pixels)] == [0, 5, 10, 16, 21, 26]
 
 
 @pytest.mark.parametrize("suffix", [".mp4", ".mkv"])

@@ -107,7 +107,7 @@ class PatchApplier:
         count, is_worn = 0, False
         try:
             with av.open(f"file:{output}", "w", format="mp4") as file:
-                writer = H264Writer(file, faithful=True)
+                writer = H264Writer(file, "faithful")
                 for pixels, time, wearers in frames:
                     dress = partial(self._dress, pixels, wearers, placement, number, count)
                     worn, outcomes = self._on_frame(pixels, wearers, Trials(self.detector, dress))

@@ -1,4 +1,4 @@
-"""Parse, call, print. Commands import the library when they run, so that `--help` is quick."""
+"""The command line. Commands import the library when they run, so that `--help` is quick."""
 
 from patchcanary.cli.app import main
 

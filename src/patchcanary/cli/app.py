@@ -31,8 +31,8 @@ app.add_typer(attack.app, name="attack")
 
 def _show_version(asked: bool) -> None:
     if asked:
-        installed = (it for name in ("patchcanary", "patchcanary-slim") for it in distributions(name=name))
-        print(next((f"{it.name} {it.version}" for it in installed), "patchcanary (not installed)"))
+        installed = [*distributions(name="patchcanary"), *distributions(name="patchcanary-slim")]
+        print(f"{installed[0].name} {installed[0].version}" if installed else "patchcanary (not installed)")
         raise typer.Exit
 
 
@@ -71,12 +71,12 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def _command_line() -> Any:
-    """Typer's tree of commands, with what Typer has no setting for."""
+    """Typer's tree of commands, with the changes that Typer has no setting for."""
     root = typer.main.get_command(app)
     for names, command in _walk(root):
         for parameter in command.get_params(typer.Context(command)):
             if getattr(parameter, "is_flag", False):
-                parameter.metavar = ""  # Or the help shows "<bool>", as if the flag took a value.
+                parameter.metavar = ""  # Otherwise the help shows "<bool>", as if the flag took a value.
         if names and names[0] in _NEED_PYTORCH and command.callback:
             command.callback = partial(_run_with_pytorch, " ".join(names), command.callback)
     return root
@@ -94,7 +94,7 @@ def _run_with_pytorch(name: str, callback: Callable[..., None], /, **options: An
 
 
 def _flush_output() -> bool:
-    """Whether all results were written. What cannot be is dropped, or Python would try again and exit with 120."""
+    """Whether all results were written. A stream that fails is closed, or Python would retry it and exit with 120."""
     is_written = True
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:

@@ -80,20 +80,20 @@ class DetectorOptions:
 def with_detector(command: Callable[..., None]) -> Callable[..., None]:
     """Show Typer each field of `DetectorOptions` in place of the command's `model`.
 
-    Where a command has its own option of the same name, such as a patch's `size`, that one stands.
+    Where a command has its own option of the same name, such as a patch's `size`, the command's option is kept.
     """
-    own = [it for it in inspect.signature(command).parameters.values() if it.name != "model"]
-    taken = {it.name for it in own}
-    shared = [it for it in inspect.signature(DetectorOptions).parameters.values() if it.name not in taken]
+    own = [option for name, option in inspect.signature(command).parameters.items() if name != "model"]
+    taken = {option.name for option in own}
+    shared = [option for name, option in inspect.signature(DetectorOptions).parameters.items() if name not in taken]
 
     @functools.wraps(command)
     def call(**options: Any) -> None:
-        model = DetectorOptions(**{it.name: options.pop(it.name) for it in shared})
+        model = DetectorOptions(**{option.name: options.pop(option.name) for option in shared})
         command(model=model, **options)
 
-    parameters = [it.replace(kind=it.KEYWORD_ONLY) for it in (*own, *shared)]
+    parameters = [option.replace(kind=option.KEYWORD_ONLY) for option in (*own, *shared)]
     call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    call.__annotations__ = {it.name: it.annotation for it in parameters}
+    call.__annotations__ = {option.name: option.annotation for option in parameters}
     return call
 
 

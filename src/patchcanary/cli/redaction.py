@@ -1,4 +1,4 @@
-"""The one place that keeps the passwords among a command's arguments out of all that it prints."""
+"""Keeps the passwords in a command's arguments out of everything that the command prints."""
 
 import glob
 import json
@@ -34,7 +34,7 @@ def secrets_in(arguments: Iterable[str]) -> list[str]:
 
 @contextmanager
 def redacted_output(secrets: Iterable[str]) -> Iterator[None]:
-    """Standard output and standard error show `***` in place of these."""
+    """Make standard output and standard error show `***` in place of the secrets."""
     spellings = sorted({spelling for secret in secrets for spelling in _spellings(secret)}, key=len, reverse=True)
     if not spellings:
         yield
@@ -47,14 +47,14 @@ def redacted_output(secrets: Iterable[str]) -> Iterator[None]:
 
 
 def _spellings(secret: str) -> Iterator[str]:
-    """An option may take its value as a path or as a list, and a message may quote it as Python or JSON does."""
+    """The forms that a secret may be printed in: read as a path or a list, and quoted as Python or JSON does."""
     for text in (secret, re.sub("/+", "/", secret), re.split("[,;]", secret)[0]):
         if ":" in text or "=" in text:
             yield from (text, repr(text)[1:-1], json.dumps(text)[1:-1])
 
 
 class _Redacted:
-    """A text stream that passes all but the secrets on to another."""
+    """A text stream that writes to another, with `***` in place of the secrets."""
 
     def __init__(self, stream: TextIO, secrets: re.Pattern[str]) -> None:
         self._stream, self._secrets = stream, secrets

@@ -1,6 +1,7 @@
 """Progress and notes, on standard error."""
 
 import logging
+import math
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,19 +11,19 @@ from typing import TextIO
 
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 _SECONDS_BETWEEN_LINES = 20
 
 
 def tell(text: str) -> None:
-    """Print a note. A closed pipe or a full disk there must not end the command."""
+    """Print a note. A closed pipe or a full disk must not end the command."""
     with suppress(OSError):
         print(text, file=sys.stderr, flush=True)
 
 
 def printable(text: str) -> str:
-    """A file or class name must not be able to move the cursor or forge a line."""
+    """The text with control characters escaped, so that a file's name cannot move the cursor or forge a line."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
@@ -51,44 +52,27 @@ class NoteHandler(logging.Handler):
         tell(self.format(record) if record.exc_info else printable(record.getMessage()))
 
 
-class _Clock:
-    """The time left in the current stage, from its pace so far."""
-
-    stage, started, done_at_start = "", 0.0, 0.0
-
-    def left(self, stage: str, done: float) -> str:
-        if stage != self.stage or done < self.done_at_start:
-            self.stage, self.started, self.done_at_start = stage, time.monotonic(), done
-        if done <= self.done_at_start:
-            return ""
-        seconds = (time.monotonic() - self.started) * (1 - done) / (done - self.done_at_start)
-        return f"{timedelta(seconds=round(seconds))} left"
-
-
 @contextmanager
 def show_progress() -> Iterator[Callable[[str, float], None]]:
-    """A bar on a terminal; in a log, a line now and then."""
-    console, clock = Console(stderr=True), _Clock()
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        TaskProgressColumn(),
-        TextColumn("{task.fields[left]}"),
-    )
-    last_line = 0.0
-    with Progress(
-        *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("Starting", total=1, left="")
+    """A progress callback, which draws a bar on a terminal and prints a line now and then to a log."""
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+    bar = Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal)
+    bar.speed_estimate_period, last_line = math.inf, 0.0
+    task_id = bar.add_task("Starting", total=1)
+    [task] = bar.tasks
 
-        def report(stage: str, done: float) -> None:
-            nonlocal last_line
-            stage = printable(stage)
-            is_new = stage != clock.stage
-            left = clock.left(stage, done)
-            bar.update(task, description=stage, completed=done, left=left)
-            if not console.is_terminal and (is_new or time.monotonic() - last_line > _SECONDS_BETWEEN_LINES):
-                tell(f"{stage}: {done:.0%}, {left}" if left else stage)
-                last_line = time.monotonic()
+    def report(stage: str, done: float) -> None:
+        nonlocal last_line
+        stage = printable(stage)
+        is_new = stage != task.description
+        if is_new or done < task.completed:
+            bar.reset(task_id, description=stage)
+        bar.update(task_id, completed=done)
+        if not console.is_terminal and (is_new or time.monotonic() - last_line > _SECONDS_BETWEEN_LINES):
+            left = task.time_remaining
+            tell(f"{stage}: {done:.0%}, {timedelta(seconds=left)} left" if left else stage)
+            last_line = time.monotonic()
 
+    with bar:
         yield report

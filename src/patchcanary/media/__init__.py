@@ -1,1 +1,1 @@
-"""Images and video in, pictures out."""
+"""Reading images, video, live streams and labels, and writing pictures and video."""

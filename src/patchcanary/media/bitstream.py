@@ -1,52 +1,34 @@
-"""Finds the damage to H.264 and HEVC that FFmpeg covers up without a word: lost frames, and zeroed data.
+"""Finds the damage to H.264 and HEVC that FFmpeg conceals without reporting it: lost frames, and zeroed data.
 
-In H.264, each slice header holds `frame_num`, which goes up by one after every frame that others may refer to
-(ITU-T H.264, sections 7.3.2.1.1 and 7.4.3). A jump in it tells a lost frame from a frame rate that varies.
+In H.264, each slice header holds `frame_num`, which goes up by one after every reference frame (ITU-T H.264, sections
+7.3.2.1.1 and 7.4.3). A jump in that number tells a lost frame from a frame rate that varies.
 """
 
 import re
-from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 
-_SLICE, _IDR_SLICE, _SEQUENCE_PARAMETERS, _PICTURE_PARAMETERS = 1, 5, 7, 8
+_SLICE, _IDR_SLICE, _SEQUENCE_PARAMETERS = 1, 5, 7
 _HEVC_SLICE_TYPES = 32
 # Zeros may pad a unit's end, and some muxers leave a start code and one more unit there.
 _ZEROS = re.compile(rb"\x00\x00\x00[^\x00\x01]")
 _PROFILES_WITH_CHROMA_FORMAT = {44, 83, 86, 100, 110, 118, 122, 128, 134, 135, 138, 139, 244}
 _SLICE_HEADER_BYTES, _PARAMETER_BYTES = 24, 1024
+_AVC_HEADER_BYTES = 8
+"""In the header of an MP4 or Matroska stream, the first sequence parameters start after this many bytes."""
 
 
 class _Bits:
     """Reads the fields of a NAL unit. Raises ValueError past its end."""
 
     def __init__(self, payload: bytes) -> None:
-        unescaped = payload.replace(b"\0\0\3", b"\0\0")
-        self._bits = "".join(f"{byte:08b}" for byte in unescaped)
-        self._position = 0
+        self._bits = "".join(f"{byte:08b}" for byte in payload.replace(b"\0\0\3", b"\0\0"))
 
     def fixed(self, count: int) -> int:
-        start = self._position
-        self._position += count
-        return int(self._bits[start : self._position], 2)
+        field, self._bits = self._bits[:count], self._bits[count:]
+        return int(field, 2)
 
-    def unsigned(self) -> int:
-        """An Exp-Golomb number."""
-        zeros = self._bits.index("1", self._position) - self._position
-        return self.fixed(2 * zeros + 1) - 1
-
-    def signed(self) -> int:
-        code = self.unsigned()
-        return (code + 1) // 2 if code % 2 else -code // 2
-
-
-@dataclass(frozen=True)
-class _Sequence:
-    """What it takes to read and count `frame_num`."""
-
-    frame_num_bits: int
-    has_colour_planes: bool
-    has_fields: bool
+    def exp_golomb(self) -> int:
+        return self.fixed(2 * self._bits.index("1") + 1) - 1
 
 
 class Bitstream:
@@ -54,118 +36,83 @@ class Bitstream:
 
     def __init__(self, codec: str, extradata: bytes | None) -> None:
         self._is_h264 = codec == "h264"
-        self._sequences: dict[int, _Sequence] = {}
-        self._sequence_of_picture: dict[int, int] = {}
-        self._expected: set[int] = set()
+        self._frame_num_bits = 0
+        self._expected_frame_nums: set[int] = set()
         # MP4 and Matroska put a length before each unit. The other containers put a start code.
         header, length_at = extradata or b"", 4 if self._is_h264 else 21
         has_lengths = len(header) > length_at + 1 and header[0] == 1
         self._length_bytes = (header[length_at] & 3) + 1 if has_lengths else 0
-        if self._is_h264:
-            self._read(_units_of_avc_header(header) if has_lengths else self._units(header), is_key=False)
+        self.follows_a_loss([header[_AVC_HEADER_BYTES:]] if has_lengths else self.units(header))
 
-    def follows_a_loss(self, packet: bytes, *, is_key: bool) -> bool:
-        """Whether a frame that others refer to is missing before this packet. HEVC's decoder tells that itself."""
-        return self._is_h264 and self._read(self._units(packet), is_key)
+    def units(self, packet: bytes) -> list[bytes]:
+        """The NAL units of a packet."""
+        if not self._length_bytes:
+            return [unit for unit in packet.split(b"\0\0\1")[1:] if unit]
+        units, position = [], 0
+        while position < len(packet):
+            start = position + self._length_bytes
+            position = start + int.from_bytes(packet[position:start])
+            units.append(packet[start:position])
+        return [unit for unit in units if unit]
 
-    def is_partly_zeroed(self, packet: bytes) -> bool:
-        """Whether its picture data holds three zero bytes in a row, which both standards forbid."""
-        return any(self._is_slice(unit) and _ZEROS.search(unit) for unit in self._units(packet) if unit)
+    def is_partly_zeroed(self, units: list[bytes]) -> bool:
+        """Whether a packet's picture data holds three zero bytes in a row, which both standards forbid."""
+        return any(self._is_slice(unit) and _ZEROS.search(unit) for unit in units)
+
+    def is_disposable(self, units: list[bytes]) -> bool:
+        """Whether no other frame refers to this packet. HEVC's packets do not say so reliably."""
+        return self._is_h264 and not any(map(_is_reference, units))
+
+    def follows_a_loss(self, units: list[bytes], *, is_key: bool = False, may_be_field: bool = False) -> bool:
+        """Whether a reference frame is missing before this packet. HEVC's decoder reports that itself."""
+        for unit in filter(None, units) if self._is_h264 else ():
+            # A header that makes no sense is left for the decoder to report.
+            with suppress(ValueError):
+                if unit[0] & 31 == _SEQUENCE_PARAMETERS:
+                    self._frame_num_bits = _frame_num_bits(_Bits(unit[1:_PARAMETER_BYTES]))
+                elif self._is_slice(unit):
+                    return self._frame_num_jumps(unit, is_key, may_be_field)
+        return False
 
     def _is_slice(self, unit: bytes) -> bool:
         return unit[0] & 31 in (_SLICE, _IDR_SLICE) if self._is_h264 else unit[0] >> 1 < _HEVC_SLICE_TYPES
 
-    def _units(self, packet: bytes) -> Iterator[bytes]:
-        if not self._length_bytes:
-            yield from packet.split(b"\0\0\1")[1:]
-            return
-        position = 0
-        while position < len(packet):
-            start = position + self._length_bytes
-            position = start + int.from_bytes(packet[position:start])
-            yield packet[start:position]
-
-    def _read(self, units: Iterator[bytes], is_key: bool) -> bool:
-        is_lost = False
-        for unit in filter(None, units):
-            kind = unit[0] & 31
-            # A header that makes no sense is the decoder's to report.
-            with suppress(ValueError, KeyError):
-                if kind == _SEQUENCE_PARAMETERS:
-                    number, sequence = _read_sequence(_Bits(unit[1:_PARAMETER_BYTES]))
-                    self._sequences[number] = sequence
-                elif kind == _PICTURE_PARAMETERS:
-                    bits = _Bits(unit[1:_SLICE_HEADER_BYTES])
-                    number = bits.unsigned() % 256
-                    self._sequence_of_picture[number] = bits.unsigned()
-                elif kind in (_SLICE, _IDR_SLICE):
-                    is_lost |= self._count_slice(unit, is_key)
-        return is_lost
-
-    def _count_slice(self, unit: bytes, is_key: bool) -> bool:
+    def _frame_num_jumps(self, unit: bytes, is_key: bool, may_be_field: bool) -> bool:
         bits = _Bits(unit[1:_SLICE_HEADER_BYTES])
-        first_macroblock, _slice_type, picture = bits.unsigned(), bits.unsigned(), bits.unsigned()
-        if first_macroblock > 0:
-            return False
-        sequence = self._sequences[self._sequence_of_picture[picture]]
-        if sequence.has_colour_planes and bits.fixed(2) > 0:
-            return False
-        frame_num = bits.fixed(sequence.frame_num_bits)
-        is_lost = bool(self._expected) and frame_num not in self._expected and unit[0] & 31 != _IDR_SLICE
-
-        is_reference = unit[0] >> 5 > 0
-        self._expected = {(frame_num + is_reference) % 2**sequence.frame_num_bits}
-        if sequence.has_fields:  # The two fields of a frame share a number.
-            self._expected.add(frame_num)
+        _first_macroblock, _slice_type, _picture_parameters = (bits.exp_golomb() for _ in range(3))
+        frame_num, expected = bits.fixed(self._frame_num_bits), self._expected_frame_nums
+        self._expected_frame_nums = {(frame_num + _is_reference(unit)) % 2**self._frame_num_bits}
+        if may_be_field:  # The two fields of an interlaced frame share a number.
+            self._expected_frame_nums.add(frame_num)
         if is_key:  # A key frame may start the count again.
-            self._expected.add(1)
-        return is_lost
+            self._expected_frame_nums.add(1)
+        return bool(expected) and frame_num not in expected and unit[0] & 31 != _IDR_SLICE
 
 
-def _units_of_avc_header(header: bytes) -> Iterator[bytes]:
-    """The sequence parameters, then the picture parameters, each list after its count."""
-    position = 5
-    for count_mask in (31, 255):
-        count = int.from_bytes(header[position : position + 1]) & count_mask
-        position += 1
-        for _ in range(count):
-            start = position + 2
-            position = start + int.from_bytes(header[position:start])
-            yield header[start:position]
+def _is_reference(unit: bytes) -> bool:
+    return unit[0] >> 5 > 0
 
 
-def _read_sequence(bits: _Bits) -> tuple[int, _Sequence]:
-    profile, _constraints_and_level, number = bits.fixed(8), bits.fixed(16), bits.unsigned()
-    has_colour_planes = False
+def _frame_num_bits(bits: _Bits) -> int:
+    """The length of `frame_num`, from the sequence parameters."""
+    profile, _constraints_and_level, _number = bits.fixed(8), bits.fixed(16), bits.exp_golomb()
     if profile in _PROFILES_WITH_CHROMA_FORMAT:
-        is_444 = bits.unsigned() == 3
-        has_colour_planes = is_444 and bits.fixed(1) == 1
-        _luma_depth, _chroma_depth, _is_lossless = bits.unsigned(), bits.unsigned(), bits.fixed(1)
-        if bits.fixed(1):
-            _skip_scaling_lists(bits, 12 if is_444 else 8)
-    frame_num_bits = bits.unsigned() + 4
-    if number > 31 or frame_num_bits > 16:
+        is_444 = bits.exp_golomb() == 3
+        _has_colour_planes = is_444 and bits.fixed(1)
+        _luma_depth, _chroma_depth, _is_lossless = bits.exp_golomb(), bits.exp_golomb(), bits.fixed(1)
+        scaling_lists = (12 if is_444 else 8) if bits.fixed(1) else 0
+        for index in range(scaling_lists):
+            if bits.fixed(1):
+                _skip_scaling_list(bits, 16 if index < 6 else 64)
+    if (length := bits.exp_golomb() + 4) > 16:
         raise ValueError("the sequence parameters are out of range")
-    _skip_picture_order(bits)
-    _references, _allows_gaps, _width, _height = bits.unsigned(), bits.fixed(1), bits.unsigned(), bits.unsigned()
-    return number, _Sequence(frame_num_bits, has_colour_planes, has_fields=bits.fixed(1) == 0)
+    return length
 
 
-def _skip_scaling_lists(bits: _Bits, count: int) -> None:
-    for index in range(count):
-        if bits.fixed(1):
-            scale = 8
-            for _ in range(16 if index < 6 else 64):
-                scale = (scale + bits.signed()) % 256
-                if scale == 0:
-                    break
-
-
-def _skip_picture_order(bits: _Bits) -> None:
-    method = bits.unsigned()
-    if method == 0:
-        bits.unsigned()
-    elif method == 1:
-        _is_always_zero, _offset, _field_offset = bits.fixed(1), bits.signed(), bits.signed()
-        for _ in range(bits.unsigned()):
-            bits.signed()
+def _skip_scaling_list(bits: _Bits, length: int) -> None:
+    scale = 8
+    for _ in range(length):
+        code = bits.exp_golomb()
+        scale = (scale + ((code + 1) // 2 if code % 2 else -code // 2)) % 256
+        if scale == 0:
+            return

@@ -7,11 +7,9 @@ from pathlib import Path
 import av
 
 from patchcanary.core.errors import BadImageError
+from patchcanary.media.h264 import H264Writer
 from patchcanary.media.sources import Source, read_frames
 from patchcanary.ops.pixels import Pixels
-
-_UNTIMED_FPS = 25
-"""What FFmpeg assumes of a stream with no times."""
 
 
 def timed_frames(
@@ -19,41 +17,32 @@ def timed_frames(
 ) -> Iterator[tuple[Pixels, float]]:
     """A video's frames, each with its seconds since the first: all of them, or about `fps` a second.
 
-    A damaged frame raises, since a measurement on what is left would be of another video, unless `on_damage` takes
-    its error. Where the timestamps restart, the seconds go on.
+    A damaged frame raises, since a measurement on the rest would be of another video, unless `on_damage` takes its
+    error.
     """
-    previous, time, turn = None, 0.0, 0
-    for frame in read_frames(Source(path)):
-        if frame.pixels is None:
-            if on_damage is None:
-                raise BadImageError(f"{path}: {frame.error}")
+    for frame in read_frames(Source(path), fps):
+        if frame.pixels is not None:
+            yield frame.pixels, frame.position
+        elif on_damage:
             on_damage(str(frame.error))
-            continue
-        stamp = frame.index / _UNTIMED_FPS if frame.time is None else frame.time
-        if previous is not None:
-            time += stamp - previous if stamp > previous else 1 / _UNTIMED_FPS
-        previous = stamp
-        if fps is None or (due := int(time * fps + 1e-3)) >= turn:
-            turn = 0 if fps is None else due + 1
-            yield frame.pixels, time
+        else:
+            raise BadImageError(f"{path}: {frame.error}")
 
 
 def encode_h264(frames: Sequence[Pixels], fps: int) -> bytes:
-    """An MP4 file's bytes, at x264's default quality. An odd last row or column is dropped, as H.264 requires."""
+    """The content of an MP4 file, compressed as a camera would. An odd last row or column is dropped."""
     height, width = (side // 2 * 2 for side in frames[0].shape[:2])
-    file = io.BytesIO()
-    with av.open(file, "w", format="mp4") as container:
-        # With one thread, the same frames always give the same bytes.
-        stream = container.add_stream("libx264", fps, options={"preset": "veryfast", "threads": "1"})
-        stream.height, stream.width, stream.pix_fmt = height, width, "yuv420p"
-        for pixels in frames:
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels[:height, :width].copy(), format="rgb24")))
-        container.mux(stream.encode())
-    return file.getvalue()
+    content = io.BytesIO()
+    with av.open(content, "w", "mp4") as file:
+        writer = H264Writer(file, "camera", fps)
+        for number, pixels in enumerate(frames):
+            writer.add(pixels[:height, :width].copy(), number / fps)
+        writer.finish()
+    return content.getvalue()
 
 
 def decode_h264(video: bytes) -> list[Pixels]:
-    """The frames of what `encode_h264` gave.
+    """The frames of a file that `encode_h264` made.
 
     >>> import numpy as np
     >>> [frame.shape for frame in decode_h264(encode_h264([np.zeros((33, 48, 3), np.uint8)] * 2, fps=6))]

@@ -1,4 +1,4 @@
-"""From a decoded video frame to the picture that a player shows."""
+"""Converts a decoded video frame to the picture that a player shows."""
 
 from fractions import Fraction
 
@@ -11,8 +11,8 @@ from patchcanary.media.images import check_size
 from patchcanary.media.levels import to_eight_bits
 from patchcanary.ops.pixels import Pixels
 
-# Colour matrices, by their number in ITU-T H.273, that FFmpeg does not convert. These have a close relative that it
-# does: 3 is reserved and means nothing, and the rest are variants of BT.2020.
+# Colour matrices, by their number in ITU-T H.273, that FFmpeg does not convert. Each is replaced by a close
+# relative: 3 is reserved and means nothing, and the rest are variants of BT.2020.
 _CLOSEST_MATRIX = {3: Colorspace.ITU601, 10: Colorspace.BT2020, 12: Colorspace.BT2020, 13: Colorspace.BT2020}
 
 
@@ -44,18 +44,12 @@ def _to_rgb(frame: av.VideoFrame, height: int, width: int) -> Pixels:
     if is_deep and not frame.format.is_rgb:
         grey = frame.to_ndarray(width=width, height=height, format="gray16le")
         return to_eight_bits(grey)[..., None].repeat(3, axis=2)
-    rgb = frame.to_ndarray(
-        width=width,
-        height=height,
-        format="rgb48le" if is_deep else "rgb24",
-        src_colorspace=matrix,
-        dst_colorspace=matrix,
-    )
-    return to_eight_bits(rgb)
+    rgb_format = "rgb48le" if is_deep else "rgb24"
+    return to_eight_bits(frame.reformat(width, height, rgb_format, matrix, matrix).to_ndarray())
 
 
 def _oriented(pixels: Pixels, frame: av.VideoFrame) -> Pixels:
-    """`frame.rotation` is not enough, since it reads a mirror as half a turn."""
+    """The pixels after the display matrix. `frame.rotation` would read a mirror as half a turn."""
     side_data = frame.side_data.get("DISPLAYMATRIX")
     if side_data is None:
         return pixels
@@ -65,8 +59,4 @@ def _oriented(pixels: Pixels, frame: av.VideoFrame) -> Pixels:
     if abs(x_to_y) + abs(y_to_x) > abs(x_to_x) + abs(y_to_y):
         pixels = pixels.swapaxes(0, 1)
         across, down = y_to_x, x_to_y
-    if across < 0:
-        pixels = pixels[:, ::-1]
-    if down < 0:
-        pixels = pixels[::-1]
-    return pixels
+    return pixels[:: -1 if down < 0 else 1, :: -1 if across < 0 else 1]

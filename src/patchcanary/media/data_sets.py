@@ -1,4 +1,4 @@
-"""What a YOLO data set says of itself: its class names, and how many keypoints follow each box."""
+"""The description of a YOLO data set: its class names, and how many keypoints follow each box."""
 
 import math
 import re
@@ -11,7 +11,7 @@ from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.core.files import read_text
 
 _USUAL_YAML = ("data.yaml", "dataset.yaml", "data.yml", "dataset.yml")
-# As LabelImg, Label Studio, Darknet, CVAT and Roboflow export them.
+# LabelImg, Label Studio, Darknet, CVAT and Roboflow export the class names in these files.
 _LISTS = ("classes.txt", "labels.txt", "names.txt", "*.names", "*.labels")
 _NAMES_KEY = re.compile(r"""(^|[{,]\s*)["']?names["']?\s*:""", re.MULTILINE)
 
@@ -25,13 +25,13 @@ class YoloDataSet:
 
 
 def find_data_set(labels: Path) -> YoloDataSet | None:
-    """From the nearest YAML file or list of names, in the folder `labels` or the two above it."""
+    """The description in the nearest YAML file or list of names, in the folder `labels` or the two above it."""
     for folder in (labels.resolve(), *labels.resolve().parents[:2]):
-        files = sorted(it for it in folder.glob("*.*") if it.is_file() and not it.name.startswith("."))
-        usual = [it for it in files if it.name.lower() in _USUAL_YAML]
-        yaml_files = usual or [it for it in files if it.suffix.lower() in (".yaml", ".yml") and _has_names(it)]
-        lists = [it for it in files if any(Path(it.name.lower()).match(pattern) for pattern in _LISTS)]
-        found = {_read_yaml(it): it for it in yaml_files} or {_read_list(it): it for it in lists}
+        files = sorted(file for file in folder.glob("*.*") if file.is_file() and not file.name.startswith("."))
+        usual = [file for file in files if file.name.lower() in _USUAL_YAML]
+        yaml_files = usual or [file for file in files if file.suffix.lower() in (".yaml", ".yml") and _has_names(file)]
+        lists = [file for file in files if any(Path(file.name.lower()).match(pattern) for pattern in _LISTS)]
+        found = {_read_yaml(file): file for file in yaml_files} or {_read_list(file): file for file in lists}
         if len(found) > 1:
             first, second, *_ = found.values()
             raise PatchcanaryError(f"{first} and {second.name} name other classes: keep the one that the labels follow")
@@ -41,13 +41,13 @@ def find_data_set(labels: Path) -> YoloDataSet | None:
 
 
 def _has_names(path: Path) -> bool:
-    """Judged without parsing, so that a data set's broken file is refused and an unrelated one is passed over."""
+    """Whether a YAML file has the key `names`. It is not parsed, so that an unrelated broken file does no harm."""
     return _NAMES_KEY.search(path.read_text(encoding="ascii", errors="ignore").replace("\0", "")) is not None
 
 
 def _read_yaml(path: Path) -> YoloDataSet:
     try:
-        # As text, or a class called "no" would turn into False.
+        # Every value is read as text, or a class called "no" would turn into False.
         content = yaml.load(read_text(path), yaml.BaseLoader)
         names = content["names"]
         names = names if isinstance(names, list) else [names[str(index)] for index in range(len(names))]
@@ -59,7 +59,7 @@ def _read_yaml(path: Path) -> YoloDataSet:
 
 
 def _read_list(path: Path) -> YoloDataSet:
-    """One name on each line, or on each its number from 0 on and then its name."""
+    """A file with one class name on each line, which may follow the class's number."""
     lines = [line.strip() for line in read_text(path).strip().splitlines()]
     numbered = [re.fullmatch(rf"{index}[\s:]+(.+)", line) for index, line in enumerate(lines)]
     names = [match[1] for match in numbered if match] if all(numbered) else lines

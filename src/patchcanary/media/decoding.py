@@ -1,6 +1,6 @@
-"""From video packets to frames that say whether they are whole. For files and live streams alike.
+"""Decodes the packets of a file or a live stream into frames that say whether they are damaged.
 
-A decoder covers up damage and goes on, and every frame that is predicted from a damaged one inherits the smear, which
+A decoder conceals damage and goes on, and every frame that is predicted from a damaged one inherits the smear, which
 may be where the attacker stood. So damage lasts until the next key frame.
 """
 
@@ -13,6 +13,7 @@ from av.codec.context import Flags
 
 from patchcanary.core.errors import BadImageError
 from patchcanary.media.bitstream import Bitstream
+from patchcanary.media.clock import Clock
 from patchcanary.media.conversion import upright
 from patchcanary.ops.pixels import Pixels
 
@@ -25,9 +26,13 @@ _MOST_PACKETS_HELD_BACK = 34
 
 @dataclass(frozen=True)
 class VideoFrame:
-    """One frame, not yet converted. `time` is its own timestamp in seconds, and `damage` says why it is not whole."""
+    """One frame, not yet converted to RGB. `damage` says why it is not whole."""
 
+    index: int
     time: float | None
+    """The frame's own timestamp, in seconds."""
+    position: float
+    """The seconds since the first frame. They go on where timestamps wrap or restart."""
     damage: str | None = None
     decoded: av.VideoFrame | None = None
     sample_aspect: Fraction | None = None
@@ -47,15 +52,18 @@ class _Packet:
     time: float | None
     is_key: bool
     is_shown: bool
-    """False for the packets that an edit list cuts off."""
+    """False for the packets that are skipped, and those that an edit list cuts off."""
     sample_aspect: Fraction | None = None
     damage: str | None = None
     has_frame: bool = False
     is_settled: bool = False
     """All packets before it are accounted for, so `damage` is final."""
 
+    def seconds_until(self, other: "_Packet") -> float:
+        return 0 if self.time is None or other.time is None else other.time - self.time
+
     def is_before(self, other: "_Packet") -> bool:
-        return self.time is not None and other.time is not None and self.time < other.time
+        return self.seconds_until(other) > 0
 
 
 class Decoder:
@@ -63,22 +71,26 @@ class Decoder:
 
     H.264 and HEVC show a lost frame in their own numbering. With other codecs only the timestamps can: give
     `frame_step`, the ticks from one packet to the next, if the stream is known to keep a steady rate.
+
+    A frame that no other refers to is not decoded if a frame that is decoded follows within `skip_seconds`.
     """
 
-    def __init__(self, stream: av.VideoStream, frame_step: float | None = None) -> None:
+    def __init__(self, stream: av.VideoStream, frame_step: float | None = None, skip_seconds: float = 0) -> None:
         context = stream.codec_context
         if context is None:
             raise BadImageError("the video's codec cannot be decoded: save it as H.264")
-        # Otherwise frames that lack a reference are dropped without a word.
+        # Otherwise frames that lack a reference are dropped silently.
         context.flags |= Flags.output_corrupt
         if context.name == "h264":
-            context.thread_count = 1  # With more, it does not look for missing parts of a frame.
+            context.thread_count = 1  # With more threads, FFmpeg does not look for missing parts of a frame.
         else:
             context.options = {"err_detect": "crccheck+explode"}
         self._stream = stream
         self._bitstream = Bitstream(context.name, context.extradata) if context.name in ("h264", "hevc") else None
         self._frame_step = None if self._bitstream else frame_step
-        self._was_flagged = False
+        self._skip_seconds, self._skipped_times = skip_seconds, list[float]()
+        self._was_flagged = self._is_progressive = False
+        self._clock, self._index = Clock(), -1
         # The container's aspect ratio overrides the codec's, which may change along the stream.
         is_overridden = stream.sample_aspect_ratio != context.sample_aspect_ratio
         self._container_aspect = stream.sample_aspect_ratio if is_overridden else None
@@ -99,35 +111,56 @@ class Decoder:
         """
         is_end = packet.size == 0 and packet.pts is None and packet.dts is None
         if packet.size:
-            self._note(packet, is_flagged=packet.is_corrupt if lost_data is None else lost_data)
-        if self._recent and (packet.size or is_end):
+            units = self._bitstream.units(bytes(packet)) if self._bitstream else []
+            noted = self._note(packet, units, is_flagged=packet.is_corrupt if lost_data is None else lost_data)
+            if noted.time is not None and self._can_skip(noted, units):
+                noted.is_shown = False
+                self._skipped_times.append(noted.time)
+            else:
+                self._send(packet)
+        elif is_end and self._recent:
             self._send(packet)
         while self._unsettled and (is_end or self._is_accounted_for(self._unsettled[0])):
             self._settle(self._unsettled.popleft())
         ready = []
         while self._output and self._output[0][0].is_settled:
-            source, frame = self._output.pop(0)
-            ready.append(VideoFrame(source.time, source.damage, frame, source.sample_aspect))
+            ready.append(self._numbered(*self._output.pop(0)))
         return ready
 
-    def _note(self, packet: av.Packet, is_flagged: bool) -> None:
+    def _numbered(self, source: _Packet, frame: av.VideoFrame | None) -> VideoFrame:
+        """The next frame to show. The skipped frames before it count towards its index."""
+        still_ahead = [time for time in self._skipped_times if source.time is None or time > source.time]
+        self._index += 1 + len(self._skipped_times) - len(still_ahead)
+        self._skipped_times, position = still_ahead, self._clock.advance(source.time)
+        return VideoFrame(self._index, source.time, position, source.damage, frame, source.sample_aspect)
+
+    def _can_skip(self, packet: _Packet, units: list[bytes]) -> bool:
+        # The packets of interlaced video may be single fields, which must be neither parted nor counted as frames.
+        is_plain = self._is_progressive and packet.is_shown and not packet.damage
+        if not (is_plain and self._bitstream and self._bitstream.is_disposable(units)):
+            return False
+        return any(other.is_shown and 0 < packet.seconds_until(other) <= self._skip_seconds for other in self._recent)
+
+    def _note(self, packet: av.Packet, units: list[bytes], is_flagged: bool) -> _Packet:
         number = self._recent[-1].number + 1 if self._recent else 0
         time = None if packet.pts is None else float(packet.pts * packet.time_base)
         noted = _Packet(number, time, packet.is_keyframe, is_shown=not packet.is_discard)
-        loss = self._loss_before(packet)
+        loss = self._loss_before(packet, units)
         if loss and noted.is_key:
             self._damage = self._damage or loss  # Only the frames that are shown before the key frame can suffer.
         elif loss:
             noted.damage = loss
         # FFmpeg may flag the packet before the one that lost data.
-        if is_flagged or self._was_flagged or (self._bitstream and self._bitstream.is_partly_zeroed(bytes(packet))):
+        if is_flagged or self._was_flagged or (self._bitstream and self._bitstream.is_partly_zeroed(units)):
             noted.damage = DAMAGED
         self._was_flagged = is_flagged
         self._recent.append(noted)
         self._unsettled.append(noted)
+        return noted
 
-    def _loss_before(self, packet: av.Packet) -> str | None:
-        if self._bitstream and self._bitstream.follows_a_loss(bytes(packet), is_key=packet.is_keyframe):
+    def _loss_before(self, packet: av.Packet, units: list[bytes]) -> str | None:
+        is_key, may_be_field = packet.is_keyframe, not self._is_progressive
+        if self._bitstream and self._bitstream.follows_a_loss(units, is_key=is_key, may_be_field=may_be_field):
             return _AFTER_DAMAGE
         previous, self._last_tick = self._last_tick, packet.dts
         if self._frame_step and previous is not None and packet.dts is not None:
@@ -136,8 +169,8 @@ class Decoder:
 
     def _send(self, packet: av.Packet) -> None:
         newest = self._recent[-1]
-        # Frames come out in another order, with the timestamp of their packet. Real ones may be missing or repeat,
-        # so the packet's number stands in.
+        # Frames come out in another order, with the timestamp of their packet. Real timestamps may be missing or
+        # repeat, so the packet's number stands in.
         timestamp = packet.pts
         packet.pts = newest.number if packet.size else None
         try:
@@ -148,15 +181,15 @@ class Decoder:
             packet.pts = timestamp
         newest.sample_aspect = self._container_aspect or self._stream.codec_context.sample_aspect_ratio
         for frame in frames:
-            source = next((it for it in reversed(self._recent) if it.number == frame.pts), newest)
-            source.has_frame = True
+            source = next((sent for sent in reversed(self._recent) if sent.number == frame.pts), newest)
+            source.has_frame, self._is_progressive = True, not frame.interlaced_frame
             source.is_key |= frame.key_frame
             if frame.is_corrupt:
                 source.damage = DAMAGED
             self._output.append((source, frame))
 
     def _is_accounted_for(self, packet: _Packet) -> bool:
-        """Whether its frame has come out, or never will."""
+        """Whether the packet's frame has come out, or never will."""
         if packet.has_frame or not packet.is_shown or len(self._unsettled) > _MOST_PACKETS_HELD_BACK:
             return True
         return any(packet.is_before(source) and packet.number < source.number for source, _ in self._output)
@@ -176,5 +209,5 @@ class Decoder:
         packet.is_settled = True
         # A whole packet may have no frame of its own, such as a second field. A damaged one must be reported.
         if packet.damage and packet.is_shown and not packet.has_frame:
-            later = (at for at, (it, _) in enumerate(self._output) if packet.is_before(it) or not it.is_settled)
-            self._output.insert(next(later, len(self._output)), (packet, None))
+            is_later = [packet.is_before(other) or not other.is_settled for other, _ in self._output]
+            self._output.insert([*is_later, True].index(True), (packet, None))

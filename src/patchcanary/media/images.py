@@ -1,4 +1,4 @@
-"""From whatever form an image comes in to upright 8-bit RGB."""
+"""Reads an image of any form as upright 8-bit RGB, and writes image files."""
 
 import io
 import os
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 MAX_PIXELS = 80_000_000
 RAW_SUFFIXES = {".dng", ".cr2", ".cr3", ".nef", ".nrw", ".arw", ".raf", ".orf", ".rw2", ".pef", ".srw"}
-# Named, so that a file cannot pick a decoder such as EPS, which runs Ghostscript.
+# The formats are listed so that a file cannot pick a decoder such as EPS, which runs Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM", "JPEG2000")
 _TIFF_BITS_PER_SAMPLE = 258
 
@@ -75,7 +75,7 @@ def encode_image(pixels: Pixels, suffix: str) -> bytes:
 def as_pixels(image: ImageLike, *, bgr: bool = False) -> Pixels:
     """(H, W, 3) RGB from a path, a PIL image, an (H, W, C) array or a (C, H, W) tensor.
 
-    Arrays and tensors hold uint8, uint16, or floats in 0..1. `bgr` applies to those two alone.
+    Arrays and tensors hold uint8, uint16, or floats in 0..1. `bgr` applies only to arrays and tensors.
 
     >>> as_pixels(np.array([[[0.0, 0.2, 1.0]]]), bgr=True).tolist()
     [[[255, 51, 0]]]
@@ -87,7 +87,7 @@ def as_pixels(image: ImageLike, *, bgr: bool = False) -> Pixels:
             return _from_pillow(image)
     if isinstance(image, np.ndarray):
         return _from_array(image, bgr)
-    # Whoever holds a tensor has imported PyTorch already.
+    # A caller who holds a tensor has imported PyTorch already.
     if (torch := sys.modules.get("torch")) and isinstance(image, torch.Tensor):
         values = image.detach().cpu()
         array = (values.float() if values.dtype == torch.bfloat16 else values).numpy()
@@ -144,12 +144,12 @@ def _from_pillow(image: Image.Image) -> Pixels:
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
         return _from_array(to_eight_bits(np.asarray(image)))
-    # By way of RGBA, or Pillow warns of a palette's transparency.
+    # A palette is converted by way of RGBA, or Pillow warns of its transparency.
     return _from_array(np.array(image.convert("RGBA" if image.mode == "P" else "RGB")))
 
 
 def _content(image: Any) -> bytes:
-    """The bytes of the image's file, as long as Pillow has not decoded them and the caller cannot have drawn on it."""
+    """The bytes of the image's file. Empty once Pillow has decoded them, since the caller may have drawn on it."""
     if not getattr(image, "tile", None) or image.fp is None:
         return b""
     image.fp.seek(0)
@@ -167,7 +167,7 @@ def _may_have_deep_colour(image: Any) -> bool:
 
 
 def _with_deep_colour(image: Image.Image, content: bytes) -> Image.Image:
-    """Pillow keeps the top 8 of 16 bits, which are nearly empty if the camera has 10 or 12. OpenCV keeps all."""
+    """The image as OpenCV reads it. Pillow keeps only the top 8 of 16 bits, nearly empty if a camera has 10 or 12."""
     page = image.tell()
     is_read, pages = cv2.imdecodemulti(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED, range=(page, page + 1))
     if not is_read:
@@ -203,7 +203,7 @@ def _opened(file: Path | bytes) -> Iterator[Image.Image]:
 
 @contextmanager
 def _decoding() -> Iterator[None]:
-    # Training code often switches this on, and Pillow then pads a cut file without a word.
+    # Training code often switches this on, and Pillow then pads a cut file silently.
     was_lenient, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, False
     try:
         yield

@@ -12,7 +12,7 @@ _END = b"\xff\xd9"
 _SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)
 _START_OF_SCAN, _FIRST_METADATA = 0xDA, 0xE0
 _FRAME_HEADERS = (0xC0, 0xC1, 0xC2)
-# What libjpeg-turbo says of whole pictures: many cameras pad with a few bytes, or fill in a header loosely.
+# libjpeg-turbo gives these warnings for whole pictures: many cameras add padding, or write a loose header.
 _HARMLESS = re.compile(r"data: (\d|1[0-6]) extraneous bytes|Invalid SOS parameters|subsampling|color conversion")
 _MOST_BYTES_BETWEEN_FRAMES = 512
 _MOST_BYTES_IN_TWO_FRAMES = 32_000_000
@@ -26,7 +26,7 @@ def check_jpeg(content: bytes) -> None:
     # Only the first complaint is reported, so the metadata is left out, and with it any complaint about that.
     tables = b"".join(segment for segment in segments if segment[1] < _FIRST_METADATA)
     try:
-        # At the smallest scale, which still reads all the data.
+        # The smallest scale is the quickest, and still reads all the data.
         simplejpeg.decode_jpeg(JPEG_START[:2] + tables + content[scan_start:], min_height=1, min_width=1, strict=True)
     except ValueError as error:
         if not _HARMLESS.search(str(error)):

@@ -23,6 +23,7 @@ _SPELLINGS = {
     **{"aeroplane": "airplane", "motorbike": "motorcycle", "sofa": "couch", "tvmonitor": "tv"},
     **{"diningtable": "dining table", "pottedplant": "potted plant"},
 }
+_VOC_CORNERS = "xmin", "ymin", "xmax", "ymax"
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ class Label:
 
 
 class LabelReader:
-    """`source` is a COCO file or a folder of YOLO or VOC files. Without it, they are sought in the usual places.
+    """Reads photos' labels from `source`, a COCO file or a folder of YOLO or VOC files, or else from the usual places.
 
     `class_names` stand in for those of a YOLO data set that names none.
     """
@@ -58,18 +59,18 @@ class LabelReader:
         self._read_coco = cache(_read_coco)
         self._coco = source if source and not source.is_dir() else None
         if self._coco:
-            self._read_coco(self._coco)  # Raises if it is no such file.
+            self._read_coco(self._coco)  # A file that is not in COCO's format is refused at once.
         self._files_in = cache(_files_in)
         self._data_set_of = cache(self._find_data_set)
 
     def of(self, photo: Path, shape: tuple[int, int]) -> list[Label] | None:
-        """None when nobody labelled this photo, whose upright height and width are `shape`."""
+        """The labels of a photo whose upright height and width are `shape`, or None if it is unlabelled."""
         # COCO's own file goes first, since its copies in YOLO's format leave out the crowds.
         for file in filter(None, [self._coco]) if self._source else _usual_coco_files(photo):
             if image := self._read_coco(file).get(_composed(photo.name)):
                 size, objects = image
-                frame = _frame(size, shape, f"{file}, image {photo.name}")
-                return [Label(name, np.array(box, np.float32) / frame, is_crowd) for name, box, is_crowd in objects]
+                scale = _box_scale(size, shape, f"{file}, image {photo.name}")
+                return [Label(name, np.array(box, np.float32) / scale, is_crowd) for name, box, is_crowd in objects]
         if self._coco:
             return None
         for folder in [self._source] if self._source else _usual_folders(photo):
@@ -88,20 +89,21 @@ class LabelReader:
 
 
 def _composed(name: str) -> str:
-    """macOS stores an accent apart from its letter."""
+    """The name in one Unicode form, since macOS stores an accent apart from its letter."""
     return unicodedata.normalize("NFC", name)
 
 
 def _files_in(folder: Path) -> dict[tuple[str, str], Path]:
-    """By stem and lower-case suffix."""
-    return {(_composed(it.stem), it.suffix.lower()): it for it in sorted(folder.glob("*.*"))}
+    """A folder's files, by stem and lower-case suffix."""
+    return {(_composed(file.stem), file.suffix.lower()): file for file in sorted(folder.glob("*.*"))}
 
 
 def _usual_coco_files(photo: Path) -> list[Path]:
     """For photos in `val2017/` or `images/val2017/`: `instances_val2017.json` beside that, or in `annotations/`."""
     folder = photo.absolute().parent
     root = folder.parent.parent if folder.parent.name.lower() == "images" else folder.parent
-    return [file for it in (root, root / "annotations") if (file := it / f"instances_{folder.name}.json").is_file()]
+    files = (place / f"instances_{folder.name}.json" for place in (root, root / "annotations"))
+    return [file for file in files if file.is_file()]
 
 
 def _usual_folders(photo: Path) -> list[Path]:
@@ -115,7 +117,7 @@ def _usual_folders(photo: Path) -> list[Path]:
     return [*twins[:2], folder.parent / "Annotations", folder.parent / "annotations", folder]
 
 
-def _frame(size: tuple[float, float], shape: tuple[int, int], where: str) -> Floats:
+def _box_scale(size: tuple[float, float], shape: tuple[int, int], where: str) -> Floats:
     width, height = size if min(size) > 0 else shape[::-1]
     if abs(math.log(width * shape[0] / (height * shape[1]))) > 0.05:
         raise PatchcanaryError(
@@ -140,21 +142,19 @@ def _number(text: object) -> float:
 def _read_coco(path: Path) -> dict[str, tuple[tuple[float, float], list[tuple[str, list[float], bool]]]]:
     try:
         data = json.loads(read_text(path))
-        names = {str(it["id"]): plain_name(_text(it["name"], "a category's name")) for it in data["categories"]}
+        names = {str(kind["id"]): plain_name(_text(kind["name"], "a category's name")) for kind in data["categories"]}
         objects = defaultdict(list)
-        for it in data["annotations"]:
-            x, y, width, height = map(_number, it["bbox"])
-            box = [x, y, x + width, y + height]
-            objects[str(it["image_id"])].append((names[str(it["category_id"])], box, bool(int(it.get("iscrowd") or 0))))
-        if unknown := objects.keys() - {str(it["id"]) for it in data["images"]}:
+        for annotation in data["annotations"]:
+            x, y, width, height = map(_number, annotation["bbox"])
+            name, is_crowd = names[str(annotation["category_id"])], bool(int(annotation.get("iscrowd") or 0))
+            objects[str(annotation["image_id"])].append((name, [x, y, x + width, y + height], is_crowd))
+        if unknown := objects.keys() - {str(image["id"]) for image in data["images"]}:
             raise ValueError(f"no image has the id {min(unknown)}")
-        images = {
-            _composed(PureWindowsPath(_text(it["file_name"], "a file_name")).name): (
-                (_number(it.get("width") or 0), _number(it.get("height") or 0)),
-                objects[str(it["id"])],
-            )
-            for it in data["images"]
-        }
+        images = {}
+        for image in data["images"]:
+            name = _composed(PureWindowsPath(_text(image["file_name"], "a file_name")).name)
+            size = _number(image.get("width") or 0), _number(image.get("height") or 0)
+            images[name] = size, objects[str(image["id"])]
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else first_line(error)
         raise PatchcanaryError(f"{path} is not a COCO label file: {cause}") from None
@@ -169,13 +169,13 @@ def _read_voc(path: Path, shape: tuple[int, int]) -> Iterator[Label]:
         if root.tag != "annotation":
             raise ValueError(f"it starts with <{root.tag}>")
         width, height = (_number(root.findtext(f"size/{side}") or 0) for side in ("width", "height"))
-        frame = _frame((width, height), shape, str(path))
-        # Direct children only: a <part> has a box too, and it is a head or a hand.
-        for it in root.findall("object"):
-            corners = [_number(it.findtext(f"bndbox/{key}", f"no {key}")) for key in ("xmin", "ymin", "xmax", "ymax")]
-            name = plain_name(_text(it.findtext("name"), "an object's name"))
+        scale = _box_scale((width, height), shape, str(path))
+        # Only direct children count, since a <part>, such as a head or a hand, has a box too.
+        for element in root.findall("object"):
+            corners = [_number(element.findtext(f"bndbox/{key}", f"no {key}")) for key in _VOC_CORNERS]
+            name = plain_name(_text(element.findtext("name"), "an object's name"))
             box = np.subtract(corners, [1, 1, 0, 0], dtype=np.float32).clip(min=0)
-            yield Label(name, box / frame, it.findtext("difficult", "").strip().lower() in ("1", "true"))
+            yield Label(name, box / scale, element.findtext("difficult", "").strip().lower() in ("1", "true"))
     except (ElementTree.ParseError, ValueError, LookupError) as error:
         raise PatchcanaryError(f"{path} is not a VOC label file: {first_line(error)}") from None
 
@@ -195,7 +195,7 @@ def _read_yolo(path: Path, data_set: YoloDataSet) -> Iterator[Label]:
 
 
 def _yolo_box(values: Floats, keypoint_values: int) -> Floats:
-    """From the numbers after the class: a box, a box and a score, a box and keypoints, or an outline."""
+    """The box, from the numbers after the class: a box, a box and a score, a box and keypoints, or an outline."""
     extra = values[4:]
     if keypoint_values and len(extra) not in (0, 1, keypoint_values, keypoint_values + 1):
         raise ValueError(f"by the data set's kpt_shape, {keypoint_values} numbers must follow the box")

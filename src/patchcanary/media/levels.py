@@ -1,6 +1,4 @@
-"""From deep pixels to 8 bits, without flattening a picture that fills only a part of its range."""
-
-from collections.abc import Iterator
+"""Converts pixels of more than 8 bits to 8, without flattening a picture that fills only a part of its range."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,31 +31,16 @@ def to_eight_bits(values: NDArray[np.number]) -> Pixels:
     # The brightest and darkest tenths are left out, so that a fire or a dead pixel cannot pass for contrast.
     low, high = np.percentile(sample, 10, method="lower"), np.percentile(sample, 90, method="higher")
     levels = np.unique(sample[(sample >= low) & (sample <= high)])
-    for black, white in _ranges(values, sample):
-        levels_kept = len(np.unique(_scaled(levels, black, white)))
-        if levels_kept >= min(_ENOUGH_LEVELS, 0.75 * len(levels)):
-            return _scaled(values, black, white)
-    return _equalised(values, sample)
-
-
-def _ranges(values: NDArray[np.number], sample: NDArray[np.float64]) -> Iterator[tuple[float, float]]:
-    """Choices of black and white, the most faithful first."""
-    darkest, brightest = float(values.min()), float(values.max())
     whites = _WHITES if values.dtype.kind == "f" else _WHITES[1:]
-    if darkest >= 0 and brightest <= whites[-1]:
-        yield 0, next(white for white in whites if brightest <= white)
-    black, white = np.percentile(sample, [0.1, 99.9], method="nearest")
-    if white > black:
-        yield black, white
-    yield darkest, max(brightest, darkest + 1)
+    darkest, brightest = float(values.min()), float(values.max())
+    usual_ranges = [(0, white) for white in whites if darkest >= 0 and brightest <= white][:1]
+    for black, white in (*usual_ranges, np.percentile(sample, [0.1, 99.9], method="nearest")):
+        if white > black and len(np.unique(_scaled(levels, black, white))) >= min(_ENOUGH_LEVELS, 0.75 * len(levels)):
+            return _scaled(values, black, white)
+    # Histogram equalisation is the last resort: each of the 256 levels gets as many pixels as the next.
+    return np.searchsorted(np.quantile(sample, np.arange(1, 256) / 256), values).astype(np.uint8)
 
 
 def _scaled(values: NDArray[np.number], black: float, white: float) -> Pixels:
     shares = (values.astype(np.float32) - np.float32(black)) / np.float32(white - black)
     return np.rint(shares.clip(0, 1) * 255).astype(np.uint8)
-
-
-def _equalised(values: NDArray[np.number], sample: NDArray[np.float64]) -> Pixels:
-    """Each of the 256 levels gets as many pixels as the next."""
-    edges = np.quantile(sample, np.arange(1, 256) / 256)
-    return np.searchsorted(edges, values).astype(np.uint8)

@@ -21,7 +21,7 @@ class OutputFolder:
         except OSError as error:
             raise PatchcanaryError(f"cannot make the folder {path} ({error.strerror}): name another") from error
         self.path = path
-        # Remembered, so that thousands of files called snapshot.jpg do not each try every number.
+        # Taken numbers are remembered, so that thousands of files of one name do not each try them all.
         self._taken: Counter[tuple[str, ...]] = Counter()
 
     def save(self, frame: FileFrame, pictures: dict[str, Pixels]) -> list[Path]:

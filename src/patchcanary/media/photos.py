@@ -2,9 +2,9 @@
 
 import hashlib
 import logging
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,8 +14,7 @@ from patchcanary.ops.pixels import Pixels, shape_of
 
 MAX_PHOTOS = 1000
 ASIDE_SHARE = 0.46
-_SECONDS_BETWEEN_FRAMES = 0.5
-_FRAMES_BETWEEN_UNTIMED = 12
+_PHOTOS_A_SECOND = 2
 _FRAMES_IN_A_STRETCH = 250
 
 log = logging.getLogger(__name__)
@@ -48,7 +47,7 @@ def load_photos(
     kept: list[Photo] = []
     seen: set[bytes] = set()
     stride = 1
-    for photo in (it for source in spread(sources, limit) for it in _photos(source)):
+    for photo in chain.from_iterable(map(_photos, spread(sources, limit))):
         digest = hashlib.sha256(photo.pixels.tobytes()).digest()
         if digest not in seen and len(seen) % stride == 0:
             kept.append(replace(photo, pixels=resize(photo.pixels)))
@@ -59,7 +58,7 @@ def load_photos(
 
 
 def split_photos(photos: Sequence[Photo]) -> tuple[list[Photo], list[Photo]]:
-    """Photos to train on and photos to keep aside. It goes by file name, and keeps neighbouring frames together."""
+    """Photos to train on and photos to keep aside, split by file name. Neighbouring frames stay together."""
 
     def shuffle_key(photo: Photo) -> tuple[bytes, int]:
         stretch = f"{photo.source.path.name}#{photo.index // _FRAMES_IN_A_STRETCH}"
@@ -85,17 +84,11 @@ def spread(items: Sequence[Item], limit: int) -> list[Item]:
 
 def _photos(source: Source) -> Iterator[Photo]:
     """A photo, or about two frames of each second of a video."""
-    last_time, errors = math.inf, []
-    for frame in read_frames(source):
+    errors = []
+    for frame in read_frames(source, _PHOTOS_A_SECOND):
         if frame.pixels is None:
             errors.append(frame.error)
-            continue
-        if frame.time is None:
-            is_due = frame.index % _FRAMES_BETWEEN_UNTIMED == 0
-        else:  # Times run back where a recorder was restarted.
-            is_due = not last_time <= frame.time < last_time + _SECONDS_BETWEEN_FRAMES
-        if is_due:
-            last_time = frame.time or 0.0
+        else:
             yield Photo(source, frame.index, frame.pixels, shape_of(frame.pixels))
     if errors:
         log.warning("Skipping %s%s: %s", "parts of " if source.is_video else "", source.path, errors[0])

@@ -1,4 +1,4 @@
-"""From the images, folders, globs and videos that a user names to frames."""
+"""Finds the images and videos that a user names, by path, folder or glob, and reads their frames."""
 
 import glob
 import os
@@ -34,8 +34,8 @@ class Source:
 
     @cached_property
     def content(self) -> str | None:
-        """What the file holds, whatever its name: "image", "video" or None."""
-        if self.error or not os.path.isfile(self.path):  # noqa: PTH113 (Path's raises in a folder that is closed to us)
+        """The kind of content, whatever the file's name: "image", "video" or None."""
+        if self.error or not os.path.isfile(self.path):  # noqa: PTH113 (Path.is_file raises without permission)
             return None
         if is_image(self.path):
             return "video" if holds_motion_jpeg(self.path) else "image"
@@ -45,19 +45,22 @@ class Source:
 
     @property
     def is_video(self) -> bool:
-        """Whether it holds a video, or is named as one and holds nothing that is known."""
+        """Whether the file holds a video, or is named as one and holds nothing that is known."""
         return self.content == "video" or (self.content is None and self.path.suffix.lower() in VIDEO_SUFFIXES)
 
 
 @dataclass(frozen=True)
 class FileFrame:
-    """Either (H, W, 3) RGB `pixels` or an `error`. `time` is a video's own timestamp, in seconds."""
+    """One frame of a file: either (H, W, 3) RGB `pixels` or an `error`."""
 
     source: Source
     index: int
     pixels: Pixels | None = None
     time: float | None = None
+    """A video's own timestamp, in seconds."""
     error: str | None = None
+    position: float = 0.0
+    """The seconds since a video's first frame."""
 
 
 def find_sources(names: Iterable[str | os.PathLike[str]]) -> list[Source]:
@@ -73,32 +76,34 @@ def find_sources(names: Iterable[str | os.PathLike[str]]) -> list[Source]:
     return list(found.values())
 
 
-def read_frames(source: Source) -> Iterator[FileFrame]:
-    """Every frame. A file that cannot be read, or not to its end, gives a last frame with the error."""
-    if source.error:
-        yield FileFrame(source, 0, error=source.error)
-        return
-    count = 0
+def read_frames(source: Source, fps: float | None = None) -> Iterator[FileFrame]:
+    """Every frame, or of a video the first in each `1 / fps` seconds and all that are damaged.
+
+    A file that cannot be read, or not to its end, gives a last frame with the error.
+    """
+    frame = FileFrame(source, -1)
     try:
-        for frame in _video_frames(source) if source.is_video else _pages(source):
-            count += 1
+        if source.error:
+            raise BadImageError(source.error)
+        pages = (FileFrame(source, index, pixels) for index, pixels in enumerate(read_pages(source.path)))
+        for frame in _video_frames(source, fps) if source.is_video else pages:
             yield frame
     except BadImageError as error:
-        yield FileFrame(source, count, error=str(error))
+        yield FileFrame(source, frame.index + 1, error=str(error))
 
 
-def _pages(source: Source) -> Iterator[FileFrame]:
-    return (FileFrame(source, index, pixels) for index, pixels in enumerate(read_pages(source.path)))
-
-
-def _video_frames(source: Source) -> Iterator[FileFrame]:
+def _video_frames(source: Source, fps: float | None) -> Iterator[FileFrame]:
     from patchcanary.media.video import decode_video
 
-    for index, frame in enumerate(decode_video(source.path)):
-        try:
-            yield FileFrame(source, index, frame.pixels(), frame.time)
-        except BadImageError as error:
-            yield FileFrame(source, index, None, frame.time, str(error))
+    last_interval = -1
+    for frame in decode_video(source.path):
+        interval = int(frame.position * fps + 1e-3) if fps else frame.index
+        if interval > last_interval or frame.damage:
+            try:
+                pixels, error, last_interval = frame.pixels(), None, interval
+            except BadImageError as problem:
+                pixels, error = None, str(problem)
+            yield FileFrame(source, frame.index, pixels, frame.time, error, frame.position)
 
 
 def _expand(name: str) -> Iterator[Source]:
@@ -131,7 +136,7 @@ def _walk(folder: str) -> Iterator[Source]:
 
 
 def _media(paths: Iterable[Path]) -> Iterator[Source]:
-    """Leaves out only the files that are known to hold no pictures."""
+    """The sources among the paths. Only files that are known to hold no pictures are left out."""
     for path in paths:
         # macOS keeps metadata beside each picture, in a file with the same suffix.
         is_named_as_media = path.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES and not path.name.startswith("._")

@@ -1,11 +1,11 @@
-"""Live pictures from streams, snapshot addresses and webcams. An address may hold a password, so none is repeated."""
+"""Live pictures from streams, snapshot addresses and webcams. No message repeats an address or its password."""
 
 import ssl
 import time
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from http.client import HTTPResponse
+from itertools import takewhile
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -16,7 +16,7 @@ from patchcanary.core.errors import BadImageError
 from patchcanary.media.decoding import Decoder, VideoFrame
 from patchcanary.media.images import check_size, read_image
 from patchcanary.media.tls import Tunnel, explain_connection_error, tls_context
-from patchcanary.media.web import Download, WebCamera, content_kind, read_snapshot
+from patchcanary.media.web import Download, WebCamera
 from patchcanary.media.webcams import WEBCAM, open_webcam
 from patchcanary.ops.pixels import Pixels
 
@@ -74,7 +74,7 @@ def read_stream(
     except av.ExitError:
         raise BadImageError(f"nothing came for {timeout:g} s") from None
     except (av.FFmpegError, OSError) as error:
-        # Its own text and its traceback hold the address.
+        # The error's own text and traceback hold the address.
         raise BadImageError(explain_connection_error(error)) from None
     raise BadImageError("the stream ended")
 
@@ -95,17 +95,12 @@ def _read_through_tunnel(source: str, timeout: float, tls: ssl.SSLContext) -> It
 
 
 def _read_web(camera: WebCamera, timeout: float, snapshots_a_second: float) -> Iterator[LiveFrame | None]:
-    response = camera.get(camera.address)
-    with closing(Download(camera, response)) as download:
-        kind = content_kind(response)
-        if kind == "snapshot":
-            yield from _poll(camera, response, 1 / snapshots_a_second)
+    with camera.client, closing(Download(camera, camera.address)) as download:
+        if (kind := download.kind()) == "snapshot":
+            yield from _poll(camera, download, 1 / snapshots_a_second)
         try:
             container = _open(download, timeout, _WEB_OPTIONS, format=kind, io_open=camera.open_for_ffmpeg)
-            for frame in _decode(container, timeout):
-                if camera.error:
-                    break
-                yield frame
+            yield from takewhile(lambda _: not camera.error, _decode(container, timeout))
         except av.FFmpegError:
             # To FFmpeg a failed download is a file that ends, so its own error would not name the cause.
             if not camera.error:
@@ -114,12 +109,12 @@ def _read_web(camera: WebCamera, timeout: float, snapshots_a_second: float) -> I
         raise camera.error
 
 
-def _poll(camera: WebCamera, response: HTTPResponse, interval: float) -> Iterator[Snapshot]:
+def _poll(camera: WebCamera, download: Download, interval: float) -> Iterator[Snapshot]:
     asked_at = time.monotonic()
     while True:
-        yield Snapshot(read_snapshot(response))
+        yield Snapshot(download.read_picture())
         time.sleep(max(asked_at + interval - time.monotonic(), 0))
-        asked_at, response = time.monotonic(), camera.get(camera.address)
+        asked_at, download = time.monotonic(), Download(camera, camera.address)
 
 
 def _open(file: str | Download, timeout: float, options: dict[str, str], **arguments: Any) -> InputContainer:
@@ -136,13 +131,11 @@ def _decode(container: InputContainer, timeout: float) -> Iterator[VideoFrame | 
             frames = decoder.decode(packet) if packet.stream.index == stream.index else []
             for decoded in (frame.decoded for frame in frames if frame.decoded):
                 check_size(decoded.height, decoded.width)
-            yield from frames
-            if not frames:
-                yield None
+            yield from frames or [None]
 
 
 def _packets(container: InputContainer, timeout: float) -> Iterator[av.Packet]:
-    """A webcam on macOS does not wait for its next frame: it raises, and wants to be asked again."""
+    """The container's packets. A webcam on macOS raises instead of waiting for a frame, so it is asked again."""
     deadline = time.monotonic() + timeout
     while time.monotonic() < deadline:
         try:

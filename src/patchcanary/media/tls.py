@@ -1,4 +1,4 @@
-"""Verified TLS for cameras and brokers. An address may hold a password, so nothing here repeats one.
+"""Verified TLS for cameras and brokers. An address may hold a password, so no message here repeats one.
 
 All TLS goes through Python. FFmpeg cannot pin a certificate, does not say why it refuses one, and does not pass its
 settings on to the segments of a playlist.
@@ -16,12 +16,12 @@ from pathlib import Path
 from patchcanary.core.errors import PatchcanaryError
 
 _WRONG_HOST_CODES = (62, 64)
-"""OpenSSL's, for a name and for an IP address. Their own messages repeat the host."""
+"""OpenSSL's codes for a wrong name and a wrong IP address, whose messages repeat the host."""
 _CHUNK_BYTES = 65536
 
 
 class _PinMismatch(ssl.SSLError):
-    pass
+    """The server's certificate is not the pinned one."""
 
 
 def tls_context(ca_file: Path | None = None, pin: str | None = None) -> ssl.SSLContext:
@@ -57,6 +57,8 @@ def _pinning_context(digest: bytes) -> ssl.SSLContext:
 
 def explain_connection_error(error: BaseException, advice: str = "give it a ca_file or a pin") -> str:
     """Why a connection failed, without the address. `advice` follows when the certificate is the cause."""
+    while not isinstance(error, OSError) and error.__context__:  # httpx wraps the socket's error in its own.
+        error = error.__context__
     if isinstance(error, _PinMismatch):
         return "its certificate does not match the pin"
     if isinstance(error, ssl.SSLCertVerificationError):
@@ -66,7 +68,7 @@ def explain_connection_error(error: BaseException, advice: str = "give it a ca_f
         return "no answer came in time"
     if isinstance(error, ssl.SSLError):
         return f"TLS failed ({error.reason or 'the connection closed'})"
-    if isinstance(error, http.client.HTTPException):
+    if isinstance(error, http.client.HTTPException) or type(error).__name__.endswith("ProtocolError"):
         return "its answer is cut short or is not HTTP"
     return getattr(error, "strerror", None) or type(error).__name__
 
@@ -82,7 +84,7 @@ class Tunnel:
         self._timeout = timeout
         with socket.create_connection((host, port), timeout) as connection:
             self._server = context.wrap_socket(connection, server_hostname=host)
-        # It stays open until the end, so that no other program can take the port and be sent the password.
+        # The listener stays open until the end, so that no other program can take the port and be sent the password.
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._listener.settimeout(timeout)
         self.port: int = self._listener.getsockname()[1]
@@ -102,7 +104,7 @@ class Tunnel:
                     pass
 
     def _forward(self, source: socket.socket, target: socket.socket) -> bool:
-        """Whether the connection goes on."""
+        """Pass on the bytes that have arrived. Returns whether the connection is still open."""
         # A readable TLS socket may hold only a record of the protocol's own, and must not block the other direction.
         source.setblocking(False)
         try:

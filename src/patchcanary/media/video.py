@@ -25,13 +25,17 @@ _TEXT_ART = {"tty", "bin", "adf", "idf", "xbin"}
 _STILLS = {"heic", "heix", "mif1", "avif", "crx "}
 
 
-def decode_video(path: Path) -> Iterator[VideoFrame]:
-    """Each frame, unconverted. A file that cannot be read to its end raises `BadImageError` after its last frame."""
+def decode_video(path: Path, fps: float | None = None) -> Iterator[VideoFrame]:
+    """Each frame, unconverted. A file that cannot be read to its end raises `BadImageError` after its last frame.
+
+    For a caller who takes only about `fps` frames a second, H.264 frames that no other frame needs are left out, where
+    a frame that is given follows within half of that caller's interval.
+    """
     try:
-        if path.stat().st_size == 0:
+        if not path.stat().st_size:
             raise BadImageError("the file is empty")
         with _open(path) as container:
-            yield from _decode(container, container.format.name == "mpegts" and _starts_damaged(path))
+            yield from _decode(container, container.format.name == "mpegts" and _starts_damaged(path), fps)
     except BadImageError:
         raise
     except Exception as error:  # PyAV raises many types on odd files.
@@ -40,11 +44,11 @@ def decode_video(path: Path) -> Iterator[VideoFrame]:
 
 
 def probe(path: Path) -> str | None:
-    """What FFmpeg finds in the file: "video", "image" or None."""
+    """The kind of content that FFmpeg finds in the file: "video", "image" or None."""
     try:
         with _open(path) as container:
             name = container.format.name
-            if name in _TEXT_ART or not any(it.codec_context and it.width for it in _tracks(container)):
+            if name in _TEXT_ART or not any(track.codec_context and track.width for track in _tracks(container)):
                 return None
             is_still = name == "image2" or name.endswith("_pipe") or container.metadata.get("major_brand") in _STILLS
             return "image" if is_still else "video"
@@ -71,10 +75,10 @@ def _open(path: Path, **options: str) -> InputContainer:
 
 
 def _tracks(container: InputContainer) -> list[av.VideoStream]:
-    return [it for it in container.streams.video if not it.disposition & Disposition.attached_pic]
+    return [track for track in container.streams.video if not track.disposition & Disposition.attached_pic]
 
 
-def _decode(container: InputContainer, starts_damaged: bool) -> Iterator[VideoFrame]:
+def _decode(container: InputContainer, starts_damaged: bool, fps: float | None) -> Iterator[VideoFrame]:
     if not (tracks := _tracks(container)):
         raise BadImageError("the file has no video stream")
     stream = tracks[0]
@@ -82,7 +86,7 @@ def _decode(container: InputContainer, starts_damaged: bool) -> Iterator[VideoFr
     reached = 0.0
 
     def demux() -> Iterator[av.Packet]:
-        nonlocal reached  # By any stream, since the sound may go on for longer than the pictures.
+        nonlocal reached  # Every stream counts, since the sound may go on for longer than the pictures.
         for packet in container.demux():
             if packet.pts is not None and packet.time_base:
                 reached = max(reached, float((packet.pts + (packet.duration or 0)) * packet.time_base))
@@ -91,7 +95,8 @@ def _decode(container: InputContainer, starts_damaged: bool) -> Iterator[VideoFr
 
     packets = demux()
     ahead = deque(islice(packets, _PACKETS_READ_AHEAD))
-    decoder = Decoder(stream, _steady_step([it.dts for it in ahead if it.dts is not None]))
+    frame_step = _steady_step([packet.dts for packet in ahead if packet.dts is not None])
+    decoder = Decoder(stream, frame_step, skip_seconds=0.5 / fps if fps else 0)
     packet_count, frame_count = 0, 0
     while ahead:
         packet = ahead.popleft()
@@ -110,13 +115,13 @@ def _decode(container: InputContainer, starts_damaged: bool) -> Iterator[VideoFr
 
 
 def _starts_damaged(path: Path) -> bool:
-    """Whether the first packet lost data. FFmpeg's parser moves each flag one packet back, and so drops that one."""
+    """Whether the first packet lost data. FFmpeg's parser moves each flag one packet back, and so loses the first."""
     with _open(path, fflags="noparse+nofillin") as container:
         return any(packet.is_corrupt for packet in islice(container.demux(_tracks(container)[:1]), 1))
 
 
 def _has_join(packets: Sequence[av.Packet]) -> bool:
-    """Whether another recording starts among them: a key frame whose time does not follow from the one before."""
+    """Whether another recording starts among the packets: a key frame whose time does not follow on."""
     return any(
         later.is_keyframe and not 0 < (later.dts - earlier.dts) * later.time_base < _LONGEST_FRAME_SECONDS
         for earlier, later in pairwise(packets)
@@ -125,7 +130,7 @@ def _has_join(packets: Sequence[av.Packet]) -> bool:
 
 
 def _steady_step(ticks: Sequence[int]) -> float | None:
-    """The ticks from one frame to the next, if nearly all frames keep to it."""
+    """The ticks from one frame to the next, if nearly all frames keep to one rate."""
     steps = [later - earlier for earlier, later in pairwise(ticks)]
     if len(steps) < 6:
         return None

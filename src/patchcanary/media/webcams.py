@@ -16,7 +16,7 @@ _MACOS_FRAME_RATES = (30, 25, 15, 60)
 
 
 def open_webcam(source: str, timeout: float) -> InputContainer:
-    """`source` matches `WEBCAM`. Raises FFmpeg's error if the device cannot be opened."""
+    """Open a `source` that matches `WEBCAM`. Raises FFmpeg's error if the device cannot be opened."""
     if sys.platform == "darwin":
         return _open_on_macos(source.removeprefix("video="), timeout)
     if sys.platform == "win32":
@@ -38,7 +38,7 @@ def _open_on_macos(device: str, timeout: float) -> InputContainer:
 
 
 def _name_on_windows(number: int) -> str:
-    """DirectShow takes no numbers."""
+    """The name of the webcam with this number, since DirectShow takes no numbers."""
     webcams = [device for device in av.enumerate_input_devices("dshow") if "video" in device.media_types]
     if number >= len(webcams):
         raise BadImageError(f"there is no webcam {number}: {len(webcams)} found, counted from 0, or give video=NAME")

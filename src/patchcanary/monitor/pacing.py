@@ -8,13 +8,12 @@ from numbers import Real
 from numpy.random import Generator
 
 from patchcanary.core.errors import PatchcanaryError
+from patchcanary.media.clock import Clock
 from patchcanary.monitor.motion import has_changed
 from patchcanary.monitor.sequential import Moment
 from patchcanary.monitor.settings import MonitorSettings
 from patchcanary.ops.pixels import Pixels
 
-_UNTIMED_GAP = 1 / 25
-"""Taken as the time between two frames when the source's own time stands still or runs back."""
 _LONGEST_STEP = 2.0
 """One checked frame speaks for no more seconds than this."""
 
@@ -31,7 +30,7 @@ class Pacing:
         self.changed_at = 0.0
         """The clock of the last search of a changed picture."""
         self._settings, self._rng = settings, rng
-        self._stamp: float | None = None
+        self._clock = Clock()
         self._searched: Pixels | None = None
         self._searched_at = 0.0
         self._next_search = self._next_full_check = -math.inf
@@ -45,10 +44,9 @@ class Pacing:
                 raise PatchcanaryError(
                     f"a frame's time must be a number of seconds, as time.time() gives, not {given!r}"
                 )
-        step = 0.0 if self._stamp is None else float(stamp) - self._stamp if stamp > self._stamp else _UNTIMED_GAP
-        self._stamp, number = float(stamp), self.now.frame + 1 if number is None else int(number)
+        number = self.now.frame + 1 if number is None else int(number)
         source_time = None if source_time is None else float(source_time)
-        self.now = Moment(number, source_time, self.now.clock + step, datetime.now(UTC))
+        self.now = Moment(number, source_time, self._clock.advance(float(stamp)), datetime.now(UTC))
 
     def plan(self, thumbnail: Pixels) -> None:
         """Decide whether the frame needs the detector, and the whole-frame passes."""

@@ -17,7 +17,6 @@ from patchcanary.media.video import decode_video, video_seconds
 from patchcanary.ops.pixels import Pixels
 
 _FIRST_WAIT, _LONGEST_WAIT = 0.5, 10.0
-_FRAMES_A_SECOND_IF_UNTIMED = 25
 _chance = random.SystemRandom()
 
 
@@ -97,16 +96,13 @@ class FileReader:
         self._frames = iter(())
 
     def _read(self, path: Path, fps: float | None) -> Iterator[Frame]:
-        clock, due, previous = 0.0, 0.0, None
+        due = 0.0
         try:
             length = video_seconds(path)
-            for index, frame in enumerate(decode_video(path)):
-                stamp = frame.time
-                step = 0.0 if stamp is None or previous is None else stamp - previous
-                if index:
-                    clock += step if step > 0 else 1 / _FRAMES_A_SECOND_IF_UNTIMED
-                self.received, self.position, previous = index + 1, clock, stamp
-                self._stamp_at_start = (stamp or 0.0) - clock
+            for frame in decode_video(path, fps):
+                index, clock = frame.index, frame.position
+                self.received, self.position = index + 1, clock
+                self._stamp_at_start = (frame.time or 0.0) - clock
                 self.share_done = min(clock / length, 1.0) if length else None
                 if clock >= due or frame.damage:
                     due = max(due + random_gap(fps), clock)
