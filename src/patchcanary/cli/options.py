@@ -41,7 +41,8 @@ class DetectorOptions:
     detector: Annotated[
         str | None,
         _option(
-            f"A .pt or .onnx file, a Hugging Face name or folder, or torchvision:NAME. Default: {DEFAULT_DETECTOR}", "D"
+            f"A .pt, .onnx, .tflite or .xml file, a Hugging Face name or torchvision:NAME. Default: {DEFAULT_DETECTOR}",
+            "D",
         ),
     ] = None
     confidence: Annotated[
@@ -51,12 +52,12 @@ class DetectorOptions:
     runtime: Annotated[str | None, _option("torch, onnxruntime or openvino. Default: the file's own.", "NAME")] = None
     half: Annotated[bool, _option("Half precision, where the hardware has it.", None, "--half")] = False
     device: Annotated[str | None, _option("cpu, cuda, cuda:1, ... CUDA is used when present.", "NAME")] = None
-    head: Annotated[str | None, _option("An ambiguous ONNX file's layout, or nms-free for a .pt.", "NAME")] = None
-    names: Annotated[str | None, _option("An ONNX file's classes: a label file, or a,b,c.", "FILE")] = None
+    head: Annotated[str | None, _option("An ambiguous export's layout, or nms-free for a .pt.", "NAME")] = None
+    names: Annotated[str | None, _option("An export's classes: a label file, or a,b,c.", "FILE")] = None
     anchors: Annotated[str | None, _option("The anchors of a raw YOLO head not trained on COCO.", "W,H,...")] = None
     convention: Annotated[
         str | None,
-        _option("An ONNX file's input and boxes, such as bgr,0..255. Skips the test that it sees a person.", "WORDS"),
+        _option("An export's input and boxes, such as bgr,0..255. Skips the test that it sees a person.", "WORDS"),
     ] = None
 
     def given(self) -> dict[str, Any]:

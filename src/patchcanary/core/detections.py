@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from patchcanary.ops import boxes as geometry
-from patchcanary.ops.arrays import array_namespace
-from patchcanary.ops.boxes import Array, Box, Floats, as_box
+from patchcanary.ops.boxes import Array, Box, Floats, array_namespace, as_box
 
 
 @dataclass(frozen=True)

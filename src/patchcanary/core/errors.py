@@ -3,9 +3,11 @@
 import errno
 import importlib
 import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
-_SLIM_EXTRAS = ("openvino", "watch", "supervision")
+_SLIM_EXTRAS = ("openvino", "tflite", "watch", "supervision")
 
 
 class PatchcanaryError(Exception):
@@ -17,7 +19,7 @@ class BadImageError(PatchcanaryError, ValueError):
 
 
 class UncheckedError(PatchcanaryError):
-    """The outcome of a frame that was not checked was asked for."""
+    """Raised on reading the outcome of a frame that was not checked."""
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
@@ -32,7 +34,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 
 def require_pytorch(what: str) -> None:
-    """Raise where `what`, which needs PyTorch, is asked of the slim package."""
+    """Raise if PyTorch is not installed. `what` names the feature that needs it."""
     if not _has_pytorch():
         raise PatchcanaryError(
             f"{what} needs PyTorch, which patchcanary-slim leaves out: "
@@ -45,17 +47,23 @@ def _has_pytorch() -> bool:
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of another library's error."""
+    """The first line of an error's message, or else the name of its type."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
-def explained(error: Exception, guess: str) -> PatchcanaryError:
-    """Another library's failure, put down to the `guess` unless the disk or the memory ran out."""
-    return PatchcanaryError(shortage(error) or f"{guess} ({first_line(error)})")
+@contextmanager
+def blaming(likely_cause: str) -> Iterator[None]:
+    """Turn another library's failure into an error that names the `likely_cause`, unless disk or memory ran out."""
+    try:
+        yield
+    except PatchcanaryError:
+        raise
+    except Exception as error:
+        raise PatchcanaryError(shortage(error) or f"{likely_cause} ({first_line(error)})") from error
 
 
 def shortage(error: BaseException) -> str | None:
-    """What ran out, if that is the error: the disk or the memory."""
+    """A message if the error means that the disk or the memory ran out, and otherwise None."""
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return f"the disk is full ({error.strerror})"
     return "out of memory" if isinstance(error, MemoryError) else None

@@ -1,4 +1,4 @@
-"""One small adapter per model family."""
+"""The `Detector` interface, and one adapter for each kind of model. `load_detector` chooses among them."""
 
 from patchcanary.detectors.loading import DEFAULT_DETECTOR, load_detector
 

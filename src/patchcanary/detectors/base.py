@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import partial
-from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 import cv2
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 from patchcanary.core.detections import Detections, Predictions
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.scene import WEAK_FLOOR, Scene
+from patchcanary.detectors.runtimes import TORCH
 from patchcanary.detectors.weight_change import WeightChange
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.packing import in_batches, pack
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from torch import Tensor, device
 
 LISTENER: ContextVar[Callable[["Detector", Pixels, Predictions], None] | None] = ContextVar("listener", default=None)
-"""While set, it is told of each (B, H, W, 3) batch that any detector is shown, and of the answer."""
+"""A callback that gets every (B, H, W, 3) batch that any detector runs on, and the predictions. Attacks set it."""
 
 
 class Detector(ABC):
@@ -34,6 +34,8 @@ class Detector(ABC):
     `size` is the longer side of its input in pixels, and `confidence` the score above which a box is a detection.
     """
 
+    final_boxes_only = False
+    """Whether the model applies its own threshold and NMS. It then has no gradients, probes or hardened copy."""
     stride = 32
     """Inputs are padded to a multiple of this."""
     fixed_shape: Shape | None = None
@@ -42,20 +44,20 @@ class Detector(ABC):
     """Whether padding surrounds the image, or lies to its right and below."""
     pad_value = GREY
     exportable = True
-    """Whether tracing `predict` gives a graph that holds for every image."""
+    """Whether tracing `predict` gives a graph that is valid for every image."""
     rows_are_cells = True
-    """Whether each row of its predictions belongs to a fixed place. Only then can a hardened copy learn row by row."""
-    runtime = "torch"
+    """Whether each row of predictions belongs to a fixed grid cell. Training a hardened copy needs that."""
+    runtime = TORCH
     half = False
     nms_iou: float | None = 0.7
-    """The overlap above which the weaker of two boxes of one class is dropped. None for a model with no NMS."""
+    """The IoU above which the weaker of two boxes of one class is dropped. None for a model that needs no NMS."""
     multi_label = False
     """Whether one box may be a detection of several classes."""
-    max_detections = 300
+    max_detections: int | None = 300
     quantised = False
-    """Whether it computes in 8-bit integers, which swamps the faint answers that a guard knows its detector by."""
-    defaults: Mapping[str, float] = MappingProxyType({})
-    """The size and confidence that nobody chose. A guard file replaces these, and never a value of the user's."""
+    """Whether the model computes in 8-bit integers, whose noise swamps the faint scores of a guard's fingerprint."""
+    defaults: Mapping[str, float] = {}
+    """The size and confidence, where the user did not choose them. A guard file may replace only these."""
 
     def __init__(
         self,
@@ -66,28 +68,25 @@ class Detector(ABC):
         confidence: float = 0.25,
         device: "device | str" = "cpu",
     ) -> None:
-        self.name = name
-        self.class_names = tuple(class_names)
-        self.size = size
-        self.confidence = confidence
-        self.device = str(device)
+        self.name, self.class_names = name, tuple(class_names)
+        self.size, self.confidence, self.device = size, confidence, str(device)
 
     @abstractmethod
     def predict(self, images: "Tensor") -> Predictions:
         """Dense predictions for (B, 3, H, W) RGB images in 0..1 on `self.device`, differentiable if possible."""
 
     def infer(self, images: Pixels) -> Predictions:
-        """`predict` for (B, H, W, 3) uint8 images, with its answer on the CPU. Other runtimes replace this."""
-        from patchcanary.detectors.pytorch import infer
+        """`predict` for (B, H, W, 3) uint8 images, with its result on the CPU. Other runtimes replace this method."""
+        from patchcanary.detectors import pytorch
 
-        return infer(self, images)
+        return pytorch.infer(self.predict, images, self.device, self.half)
 
     def infer_above(self, images: Pixels, floor: float) -> Predictions:
-        """`infer`, which may save time by leaving out rows that score under `floor` in every image."""
+        """`infer`, but free to save time by leaving out rows that score under `floor` in every image."""
         return self.infer(images)
 
     def proposals(self, images: "Tensor") -> Predictions | None:
-        """A two-stage model's class-free boxes, each with one score."""
+        """A two-stage model's region proposals, each with one objectness score. None for other models."""
         return None
 
     def with_settings(self, *, size: int | None = None, confidence: float | None = None) -> "Detector":
@@ -109,17 +108,33 @@ class Detector(ABC):
         vars(other).update(other.defaults)
         return other
 
+    def with_runtime(self, runtime: str, half: bool) -> "Detector":
+        """The same PyTorch model with `infer` on another runtime or in half precision. `predict` stays in PyTorch."""
+        if self.runtime != TORCH or self.half:
+            raise PatchcanaryError(f"{self.name} was loaded for {self.runtime}: load it again to change that")
+        other = copy.copy(self)
+        other.runtime, other.half = runtime, half
+        if runtime != TORCH:
+            from patchcanary.detectors.exporting import exported_infer
+
+            other.infer = exported_infer(self, runtime, half)  # type: ignore[method-assign, assignment]
+        return other
+
     def with_change(self, change: WeightChange) -> "Detector | None":
-        """A copy with changed weights, or None if it lacks a layer that the change is for."""
-        from patchcanary.detectors.exported import with_change
+        """A copy on the same runtime with changed weights, or None if the model lacks a layer of the change."""
+        from patchcanary.detectors import pytorch
 
-        return with_change(self, change)
+        if (changed := pytorch.with_change(self, change)) is None:
+            return None
+        vars(changed).pop("infer", None)
+        changed.runtime, changed.half = TORCH, False
+        return changed.with_runtime(self.runtime, self.half)
 
-    def _note_defaults(self) -> None:
+    def _mark_as_defaults(self) -> None:
         self.defaults = {"size": self.size, "confidence": self.confidence}
 
     def resized_shape(self, height: int, width: int) -> Shape:
-        """A frame's longer side becomes `size`, or less if that would not fit a fixed shape."""
+        """The shape that a frame is scaled to: its longer side becomes `size`, or less to fit a fixed shape."""
         tallest, widest = self.fixed_shape or (self.size, self.size)
         gain = min(tallest / height, widest / width)
         return max(round(height * gain), 1), max(round(width * gain), 1)
@@ -137,10 +152,14 @@ class Detector(ABC):
         full_height, full_width = self.padded_shape(height, width)
         return ((full_width - width) // 2, (full_height - height) // 2) if self.centred else (0, 0)
 
+    def sheet_shape(self) -> Shape | None:
+        """The largest sheet that small windows are packed on. None for a model that takes each at its own size."""
+        return self.fixed_shape
+
     def select(self, predictions: Predictions) -> Detections:
-        """One image's detections, best first. It gets the kind of arrays that the model gives, on the CPU."""
+        """One image's detections after threshold and NMS, best first. `predictions` are `infer`'s kind of arrays."""
         predictions = predictions.to_numpy()
-        rows, class_ids = _cells_above(predictions.scores, self.confidence)
+        rows, class_ids = _scores_above(predictions.scores, self.confidence)
         if not self.multi_label:
             is_best = class_ids == predictions.scores[rows].argmax(-1)
             rows, class_ids = rows[is_best], class_ids[is_best]
@@ -154,38 +173,48 @@ class Detector(ABC):
         return found.where(order[: self.max_detections])
 
     def look(self, pixels: Pixels) -> Scene:
-        """One pass over an (H, W, 3) uint8 frame of any size."""
+        """Run the model once on an (H, W, 3) uint8 frame of any size."""
         return self.look_at_all([pixels])[0]
 
     def look_at_all(self, frames: Sequence[Pixels]) -> list[Scene]:
-        """Frames share a batch only with those of their own shape, so that the batch never changes their padding."""
-        resized = [it if shape_of(it) == self.resized_shape(*shape_of(it)) else self.resize(it) for it in frames]
-        answers = in_batches(partial(self._infer_padded, floor=WEAK_FLOOR), resized)
-        return [self._scene(*each) for each in zip(frames, resized, answers, strict=True)]
+        """`look` for several frames. Only frames of one shape share a batch, so a batch never changes the padding."""
+        resized = [
+            frame if shape_of(frame) == self.resized_shape(*shape_of(frame)) else self.resize(frame) for frame in frames
+        ]
+        predictions = self._infer_each(resized, floor=WEAK_FLOOR)
+        return [self._scene(*parts) for parts in zip(frames, resized, predictions, strict=True)]
 
     def detect(self, pixels: Pixels) -> Detections:
-        """What the detector's own library returns for this frame, in the frame's pixels."""
+        """The detections that the detector's own library gives for this frame, in the frame's pixels."""
         scene = self.look(pixels)
         return scene.in_source(scene.detections)
 
     def on_windows(self, windows: Sequence[Pixels]) -> list[Predictions]:
-        """NumPy predictions for images that are taken at their own size: in batches, or packed into a fixed input."""
-        if not self.fixed_shape:
-            return [it.to_numpy() for it in in_batches(self._infer_padded, windows)]
-        answers = {}
-        for tiles in pack([shape_of(window) for window in windows], self.fixed_shape):
+        """NumPy predictions for images that are not rescaled. They run in batches, or side by side on sheets."""
+        if not (sheet_shape := self.sheet_shape()):
+            return [found.to_numpy() for found in self._infer_each(windows)]
+        by_window = {}
+        for tiles in pack([shape_of(window) for window in windows], sheet_shape):
             if len(tiles) == 1:
                 [index] = tiles
-                answers[index] = self._infer_padded(windows[index][None])[0].to_numpy()
+                by_window[index] = self._infer_padded(windows[index][None])[0].to_numpy()
                 continue
-            sheet = np.full((*self.fixed_shape, 3), GREY, np.uint8)
+            _, _, used_width, used_height = map(max, *tiles.values())
+            sheet = np.full((*self.padded_shape(used_height, used_width), 3), GREY, np.uint8)
             for index, (left, top, right, bottom) in tiles.items():
                 sheet[top:bottom, left:right] = windows[index]
             found = self._infer_padded(sheet[None])[0].to_numpy()
-            answers |= {index: found.on_tile(tile) for index, tile in tiles.items()}
-        return [answers[index] for index in range(len(windows))]
+            by_window |= {index: found.on_tile(tile) for index, tile in tiles.items()}
+        return [by_window[index] for index in range(len(windows))]
+
+    def _infer_each(self, images: Sequence[Pixels], floor: float = 0) -> list[Predictions]:
+        # Final boxes cannot share a batch, because their number differs from image to image.
+        if self.final_boxes_only:
+            return [self._infer_padded(image[None])[0] for image in images]
+        return in_batches(partial(self._infer_padded, floor=floor), images)
 
     def _infer_padded(self, images: Pixels, floor: float = 0) -> Predictions:
+        """Pad a batch to the model's input, or shrink one that is too large. Boxes come in the batch's own pixels."""
         height, width = images.shape[1:3]
         full = self.padded_shape(height, width)
         if height > full[0] or width > full[1]:
@@ -198,11 +227,11 @@ class Detector(ABC):
         if (height, width) != full:
             padded = np.stack([pad(image, full, left, top, self.pad_value) for image in images])
         predictions = self.infer_above(padded, floor) if floor else self.infer(padded)
-        # The largest value is not finite if any is not, and is quicker to find than a sum.
-        if not all(np.isfinite(np.asarray(it).max(initial=0)) for it in (predictions.boxes, predictions.scores)):
+        # One NaN or infinity makes the maximum non-finite, and a maximum is quicker to find than a sum.
+        if not all(np.isfinite(np.asarray(part).max(initial=0)) for part in (predictions.boxes, predictions.scores)):
             raise PatchcanaryError(f"{self.name} gave scores or boxes that are not numbers: check its weights")
-        boxes = geometry.moved(predictions.boxes, -left, -top) if left or top else predictions.boxes
-        predictions = Predictions(boxes, predictions.scores)
+        if left or top:
+            predictions = Predictions(geometry.moved(predictions.boxes, -left, -top), predictions.scores)
         if listener := LISTENER.get():
             listener(self, images, predictions)
         return predictions
@@ -211,36 +240,34 @@ class Detector(ABC):
         predictions = predictions.above(WEAK_FLOOR)
         found = self.select(predictions)
         predictions = predictions.to_numpy()
-        rows, class_ids = _cells_above(predictions.scores, WEAK_FLOOR)
+        rows, class_ids = _scores_above(predictions.scores, WEAK_FLOOR)
         weak = Detections.of(predictions.boxes[rows], predictions.scores[rows, class_ids], class_ids, self.class_names)
         found, weak = (part.with_boxes(geometry.clip(part.boxes, *shape_of(resized))) for part in (found, weak))
         return Scene(resized, found, weak, frame)
 
     def class_id(self, name: str) -> int:
-        """The first class of this name."""
+        """The id of the first class with this name."""
         return self.class_ids([name])[0]
 
     def class_ids(self, names: Iterable[str]) -> list[int]:
-        """Every class that has one of these names, whatever its case. Several ids may share a name."""
+        """The ids of all classes with one of these names, in upper or lower case. Several ids may share a name."""
         found = []
         for name in names:
             ids = [index for index, known in enumerate(self.class_names) if known.casefold() == name.casefold()]
             if not ids:
-                close = difflib.get_close_matches(name, self.class_names, n=5, cutoff=0)
-                raise PatchcanaryError(
-                    f"{self.name} has no class {name!r}: name one of its own, such as {', '.join(close)}"
-                )
+                similar = ", ".join(difflib.get_close_matches(name, self.class_names, n=5, cutoff=0))
+                raise PatchcanaryError(f"{self.name} has no class {name!r}: name one of its own, such as {similar}")
             found += sorted(ids, key=lambda index: self.class_names[index] != name)
         return list(dict.fromkeys(found))
 
     def protected_ids(self, names: Sequence[str] = ()) -> list[int]:
-        """The classes named, or `person`."""
+        """The ids of the classes to guard: those named, or else `person`."""
         if not names and "person" not in map(str.casefold, self.class_names):
             examples = ", ".join(self.class_names[:5])
             raise PatchcanaryError(f"{self.name} has no class 'person': pass --protect with one such as {examples}")
         return self.class_ids(names or ["person"])
 
 
-def _cells_above(scores: geometry.Floats, floor: float) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+def _scores_above(scores: geometry.Floats, floor: float) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     """The rows and columns of the (N, classes) scores above `floor`. Several times quicker than `np.nonzero`."""
     return np.divmod(np.flatnonzero(scores > floor), scores.shape[1])

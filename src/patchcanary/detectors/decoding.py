@@ -1,4 +1,4 @@
-"""From each family's raw outputs to `Predictions`, for NumPy arrays and for tensors, whose gradients are kept."""
+"""Decoding each family's outputs into `Predictions`. It works on NumPy arrays, and on tensors with gradients."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,17 +9,18 @@ import numpy as np
 from patchcanary.core.detections import Predictions
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.ops import boxes as geometry
-from patchcanary.ops.arrays import array_namespace
-from patchcanary.ops.boxes import Array, Floats
+from patchcanary.ops.boxes import Array, Floats, array_namespace
 from patchcanary.ops.pixels import Shape
 
+LARGEST_RELATIVE = 2
+"""Coordinates that all lie under this value are relative to the input's sides, and not in pixels."""
 _LARGEST_LOG_SIZE = 10
 """Keeps the exponential of a wild output finite."""
 
 
 @dataclass(frozen=True)
 class Output:
-    """What a graph gave for an input of `shape`, and what is needed to read it."""
+    """A model's output tensors for an input of `shape`, with the class count and the anchors to decode them by."""
 
     tensors: Sequence[Array]
     shape: Shape
@@ -37,15 +38,15 @@ class Output:
         return xp.asarray(values, dtype=xp.float32, device=self.first.device)
 
     def in_pixels(self, boxes: Array) -> Array:
-        """(..., 4) boxes that are given as shares of the input's sides."""
+        """Convert (..., 4) relative boxes to the input's pixels."""
         return boxes * self.constant(self.shape[::-1] * 2)
 
 
 def columns(output: Output) -> Predictions:
     """(B, 4 + classes, N): centre, size and scores. YOLOv9 may give its auxiliary branch too, before the main one."""
-    found = [it for it in output.tensors if it.shape == output.first.shape][-1]
+    found = [tensor for tensor in output.tensors if tensor.shape == output.first.shape][-1]
     centres, half_sizes = found[:, :2], found[:, 2:4] / 2
-    # Worked out along the long axis, which is several times quicker in NumPy than by rows.
+    # The corners are computed along the long axis, which is several times quicker in NumPy than by rows.
     corners = array_namespace(found).concat([centres - half_sizes, centres + half_sizes], axis=1)
     return Predictions(corners.mT, found[:, 4:].mT)
 
@@ -56,7 +57,7 @@ def rows(output: Output) -> Predictions:
 
 
 def rows_with_objectness(output: Output) -> Predictions:
-    """(B, N, 5 + classes): centre, size, objectness and the classes' shares of it."""
+    """(B, N, 5 + classes): centre, size, objectness, and class scores that the objectness multiplies."""
     return Predictions(_corners(output.first), _scores(output.first))
 
 
@@ -65,9 +66,8 @@ def yolox(output: Output) -> Predictions:
     found = output.first
     grid = output.constant(cells_of_all_levels(output.shape)[: found.shape[1]])
     cells, strides = grid[:, :2], grid[:, 2:]
-    return Predictions(
-        geometry.around((found[..., :2] + cells) * strides, _exp(found[..., 2:4]) * strides), _scores(found)
-    )
+    centres, sizes = (found[..., :2] + cells) * strides, _exp(found[..., 2:4]) * strides
+    return Predictions(geometry.around(centres, sizes), _scores(found))
 
 
 def corners_and_scores(output: Output) -> Predictions:
@@ -82,16 +82,38 @@ def queries(output: Output) -> Predictions:
     return Predictions(_corners(boxes), _sigmoid(logits))
 
 
-def best_rows(output: Output) -> Predictions:
-    """(B, N, 6): corners, score and class."""
+def best_rows(output: Output, *, box: int = 0, score: int = 4, class_id: int = 5) -> Predictions:
+    """(B, N, 6), or one image's (N, 7) or (1, 1, N, 7): a row for each box. The options are the columns' indices."""
     found = output.first
-    return Predictions(found[..., :4], _spread(found[..., 4], found[..., 5], output))
+    if found.ndim != 3:
+        found = found.reshape(1, -1, 7)
+        # The first column is the image's index. OpenVINO ends the list with a -1 there, and junk may follow.
+        found = found[:, (found[0, :, 0] < 0).cumsum(0) == 0]
+    scores = scores_by_class(found[..., score], found[..., class_id], output.classes)
+    return Predictions(found[..., box : box + 4], scores)
 
 
 def labels_boxes_scores(output: Output) -> Predictions:
     """(B, N) classes, (B, N, 4) corners and (B, N) scores."""
     class_ids, boxes, scores = output.tensors
-    return Predictions(boxes, _spread(scores, class_ids, output))
+    return Predictions(boxes, scores_by_class(scores, class_ids, output.classes))
+
+
+def counted_boxes(output: Output, *, order: Sequence[str], y_first: bool) -> Predictions:
+    """One image's (1, N, 4) `boxes`, (1, N) `scores` and `class_ids`, and the `count` of valid rows, in this order."""
+    tensors = dict(zip(order, output.tensors, strict=True))
+    count = int(tensors["count"].item())
+    boxes, scores, class_ids = (tensors[name][:, :count] for name in ("boxes", "scores", "class_ids"))
+    corners = boxes[..., [1, 0, 3, 2]] if y_first else boxes
+    return Predictions(corners, scores_by_class(scores, class_ids, output.classes))
+
+
+def scores_by_class(scores: Array, class_ids: Array, classes: int) -> Array:
+    """(..., N, classes), with each row's score in its class's column and zero elsewhere."""
+    if (class_ids >= classes).any():
+        raise PatchcanaryError(f"the detector gave class {class_ids.max():.0f}, which has no name: fix its names")
+    columns = array_namespace(class_ids).arange(classes, device=class_ids.device)
+    return (class_ids[..., None] == columns) * scores[..., None]
 
 
 def region(output: Output) -> Predictions:
@@ -108,18 +130,18 @@ def region(output: Output) -> Predictions:
 def levels(output: Output, *, reach: Sequence[float], squared_sizes: bool = False) -> Predictions:
     """One output for each stride, with its three anchors among the channels or on an axis of their own.
 
-    `reach` is how many cells a centre can span at each level, from the finest. Sizes are the anchor's, in pixels,
-    times an exponential of the output, or from YOLOv5 on a square of its sigmoid.
+    `reach` is Darknet's `scale_x_y` for each level, finest first. A box's size is its anchor's times the exponential
+    of the output, or with `squared_sizes` (YOLOv5 and later) times the square of twice its sigmoid.
     """
     xp = array_namespace(output.first)
-    # All levels are asked, since one of them may be three cells wide.
-    in_order = all(it.ndim == 5 and it.shape[3] == 3 for it in output.tensors)
-    by_anchor = output.tensors if in_order else [_anchors_last(it, 3) for it in output.tensors]
+    # Every level is checked, because a level that is three cells wide looks as if its anchors came last.
+    anchors_are_last = all(level.ndim == 5 and level.shape[3] == 3 for level in output.tensors)
+    by_anchor = output.tensors if anchors_are_last else [_anchors_last(level, 3) for level in output.tensors]
     finest_first = sorted(by_anchor, key=lambda level: -level.shape[1])
     anchors = output.constant(output.anchors).reshape(len(finest_first), 3, 2)
     boxes, scores = [], []
     for level, sizes, span in zip(finest_first, anchors, reach, strict=False):
-        # Some exporters leave the sigmoid to the reader. Logits of the background are far below zero.
+        # Some exporters leave the sigmoid to the caller. Logits of the background are far below zero.
         scores_are_logits = bool(xp.min(level[..., 4]) < 0)
         boxes_are_logits = scores_are_logits or bool(xp.min(level[..., :2]) < 0)
         box = _sigmoid(level[..., :4]) if boxes_are_logits else level[..., :4]
@@ -154,13 +176,6 @@ def _anchors_last(level: Array, anchors: int) -> Array:
     if level.ndim == 5:
         return xp.permute_dims(level, (0, 2, 3, 1, 4))
     return xp.permute_dims(level.reshape(len(level), anchors, -1, *level.shape[2:]), (0, 3, 4, 1, 2))
-
-
-def _spread(scores: Array, class_ids: Array, output: Output) -> Array:
-    """(B, N, classes), with each row's score under its class and zero elsewhere."""
-    if class_ids.max() >= output.classes:
-        raise PatchcanaryError(f"the model gives class {class_ids.max():.0f}, which has no name: fix --names")
-    return (class_ids[..., None] == output.constant(np.arange(output.classes, dtype=np.float32))) * scores[..., None]
 
 
 def _corners(found: Array) -> Array:

@@ -1,15 +1,13 @@
-"""ONNX graphs: reading one, and turning one into a PyTorch module for gradients."""
+"""ONNX graphs: reading them, changing their weights, and converting them to PyTorch modules for gradients."""
 
-import importlib.util
+import copy
 import warnings
-from functools import cache
-from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from patchcanary.core.errors import PatchcanaryError, explained, first_line, import_extra
+from patchcanary.core.errors import blaming, import_extra
 from patchcanary.detectors.weight_change import WeightChange
 
 if TYPE_CHECKING:
@@ -18,30 +16,17 @@ if TYPE_CHECKING:
 Graph = Any
 """An `onnx.ModelProto`."""
 OPSET = 17
-"""The last that onnx2torch knows."""
-
-
-@cache
-def _schema() -> Any:
-    """ONNX's own protobuf classes. The package around them takes longer to import than a model does to load."""
-    package: Any = importlib.util.find_spec("onnx")
-    spec: Any = PathFinder.find_spec("onnx_ml_pb2", package.submodule_search_locations)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+"""The newest opset that onnx2torch can read."""
 
 
 def read_graph(path: Path) -> Graph:
     """The graph in an ONNX file, with its weights."""
-    try:
-        graph = _schema().ModelProto.FromString(path.read_bytes())
-        input_shape(graph)
-        if any(tensor.external_data for tensor in graph.graph.initializer):
-            import onnx
+    import onnx
 
-            onnx.load_external_data_for_model(graph, str(path.absolute().parent))
-    except Exception as error:
-        raise explained(error, f"{path} is damaged or is not ONNX: export it again") from error
+    with blaming(f"{path} is damaged or is not ONNX: export it again"):
+        graph = onnx.load_from_string(path.read_bytes())
+        onnx.load_external_data_for_model(graph, str(path.absolute().parent))
+        input_shape(graph)
     return graph
 
 
@@ -57,14 +42,11 @@ def input_shape(graph: Graph) -> list[int | None]:
     return [axis.dim_value if axis.dim_value > 0 else None for axis in axes]
 
 
-def input_type(graph: Graph) -> np.dtype[Any]:
-    """The type of the first input's values."""
-    return _type_of(inputs_of(graph)[0])
+def type_of(entry: Any) -> np.dtype[Any]:
+    """The NumPy type of one of the graph's inputs."""
+    from onnx import helper
 
-
-def _type_of(entry: Any) -> np.dtype[Any]:
-    name = _schema().TensorProto.DataType.Name(entry.type.tensor_type.elem_type).lower()
-    return np.dtype("float32" if name == "float" else name if name in np.sctypeDict else "object")
+    return helper.tensor_dtype_to_np_dtype(entry.type.tensor_type.elem_type)
 
 
 def is_quantised(graph: Graph) -> bool:
@@ -74,18 +56,17 @@ def is_quantised(graph: Graph) -> bool:
 
 def fix_input(graph: Graph, entry: Any, values: Any) -> None:
     """Make one of the graph's inputs a constant."""
-    array = np.asarray(values, _type_of(entry).newbyteorder("<"))
-    data_type = entry.type.tensor_type.elem_type
-    graph.graph.initializer.add(name=entry.name, data_type=data_type, dims=array.shape, raw_data=array.tobytes())
+    from onnx import numpy_helper
+
+    graph.graph.initializer.append(numpy_helper.from_array(np.asarray(values, type_of(entry)), entry.name))
     graph.graph.input.remove(entry)
 
 
 def with_change(graph: Graph, change: WeightChange) -> Graph | None:
-    """A copy with changed weights, or None if it does not hold every layer that the change is for as plain floats."""
+    """A copy with changed weights, or None if a layer of the change is missing or is not stored as floats."""
     from onnx import numpy_helper
 
-    changed = type(graph)()
-    changed.CopyFrom(graph)
+    changed = copy.deepcopy(graph)
     stored = {tensor.name: tensor for tensor in changed.graph.initializer}
     parameters = (node.input[1:] for node in changed.graph.node if node.op_type == "Conv")
     layers = [[stored[name] for name in names] for names in parameters if set(names) <= stored.keys()]
@@ -101,30 +82,26 @@ def with_change(graph: Graph, change: WeightChange) -> Graph | None:
 def as_module(graph: Graph) -> "nn.Module":
     """The graph as a frozen PyTorch module."""
     onnx2torch = import_extra("onnx2torch", "onnx")
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return onnx2torch.convert(_lowered(graph)).eval().requires_grad_(False)
-    except Exception as error:
-        raise PatchcanaryError(
-            f"this ONNX graph cannot be differentiated or run in PyTorch ({first_line(error)}): "
-            "fit or attack the checkpoint that it came from, whose guard serves the export too"
-        ) from error
+    advice = "this ONNX graph cannot be differentiated or run in PyTorch: use the checkpoint that it came from"
+    with blaming(advice), warnings.catch_warnings(action="ignore"):
+        return onnx2torch.convert(_lowered(graph)).eval().requires_grad_(False)
 
 
 def _lowered(graph: Graph) -> Graph:
     """A copy that onnx2torch can read. The operators of detectors have only gained options since opset 17."""
-    lowered = type(graph)()
-    lowered.CopyFrom(graph)
+    from onnx import TensorProto
+
+    lowered = copy.deepcopy(graph)
     # PyTorch's exporter stores equal weights once, and passes them on through Identity nodes.
     weights = {tensor.name: tensor for tensor in lowered.graph.initializer}
-    for node in [it for it in lowered.graph.node if it.op_type == "Identity" and it.input[0] in weights]:
+    for node in [node for node in lowered.graph.node if node.op_type == "Identity" and node.input[0] in weights]:
         lowered.graph.initializer.add().CopyFrom(weights[node.input[0]])
         lowered.graph.initializer[-1].name = node.output[0]
         lowered.graph.node.remove(node)
     # onnx2torch cannot read a Clip that has only an upper limit.
-    for node in [it for it in lowered.graph.node if it.op_type == "Clip" and it.input[1:2] == [""]]:
+    for node in [node for node in lowered.graph.node if node.op_type == "Clip" and node.input[1:2] == [""]]:
         node.input[1] = f"{node.output[0]}.lowest"
-        lowered.graph.initializer.add(name=node.input[1], data_type=_schema().TensorProto.FLOAT, float_data=[-np.inf])
+        lowered.graph.initializer.add(name=node.input[1], data_type=TensorProto.FLOAT, float_data=[-np.inf])
     for opset in lowered.opset_import:
         if opset.domain in ("", "ai.onnx") and opset.version > OPSET:
             opset.version = OPSET
@@ -133,11 +110,11 @@ def _lowered(graph: Graph) -> Graph:
 
 
 def _axes_to_attributes(graph: Graph) -> None:
-    """Opset 18 made the axes of a reduction an input."""
+    """Turn the axes of each reduction back into an attribute. Opset 18 made them an input."""
     import onnx
 
     constants = {tensor.name: tensor for tensor in graph.graph.initializer}
-    constants |= {it.output[0]: it.attribute[0].t for it in graph.graph.node if it.op_type == "Constant"}
+    constants |= {node.output[0]: node.attribute[0].t for node in graph.graph.node if node.op_type == "Constant"}
     for node in graph.graph.node:
         if node.op_type.startswith("Reduce") and node.op_type != "ReduceSum" and len(node.input) > 1:
             axes = onnx.numpy_helper.to_array(constants[node.input.pop()]).tolist()

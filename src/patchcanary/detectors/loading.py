@@ -1,4 +1,4 @@
-"""From a name, a path or a loaded model to a `Detector`. An adapter and its library are imported only when needed."""
+"""Making a `Detector` from a name, a path, a loaded model or a function. Libraries are imported only when needed."""
 
 import logging
 import os
@@ -9,9 +9,12 @@ from typing import Any
 from patchcanary.core.errors import PatchcanaryError, require_pytorch
 from patchcanary.detectors.base import Detector
 from patchcanary.detectors.conventions import Convention
+from patchcanary.detectors.formats import RUNTIME_BY_SUFFIX
+from patchcanary.detectors.function import FunctionDetector
 from patchcanary.detectors.heads import HEAD_NAMES, NMS_FREE
+from patchcanary.detectors.model_file import FileDetector
 from patchcanary.detectors.names import Names, for_classes, read_names
-from patchcanary.detectors.runtimes import ONNXRUNTIME, RUNTIMES, TORCH, has_half, pick_device
+from patchcanary.detectors.runtimes import RUNTIMES, TORCH, has_half, pick_device
 
 DEFAULT_DETECTOR = "facebook/detr-resnet-50"
 
@@ -31,75 +34,75 @@ def load_detector(
     anchors: Sequence[float] | None = None,
     convention: str | None = None,
 ) -> Detector:
-    """Wrap a `.pt` or `.onnx` file, a Hugging Face name or folder, `torchvision:NAME`, or a loaded model.
+    """Wrap a model file, a Hugging Face name or folder, `torchvision:NAME`, a loaded model, or a function.
 
-    A loaded model is copied and left as it is. `size` is the longer side of the detector's input; a guard keeps it
-    and `confidence` where they are given. CUDA is used when present, unless `device` says otherwise. `head`, `names`,
-    `anchors` and `convention` are for an ONNX file that does not tell them. `head="nms-free"` also chooses that head
-    of a YOLOv10 or YOLO26 checkpoint.
+    A file is `.pt`, `.onnx`, `.tflite` or OpenVINO's `.xml`. A loaded model is copied and left as it is. A function
+    takes an (H, W, 3) uint8 RGB image, returns x1, y1, x2, y2 boxes in pixels, scores and class ids, and needs `names`.
+
+    `size` is the longer side of the detector's input; a guard keeps it and `confidence` where they are given. CUDA is
+    used when present, unless `device` says otherwise. `head`, `names`, `anchors` and `convention` are for an exported
+    file that does not state them. `head="nms-free"` also chooses that head of a YOLOv10 or YOLO26 checkpoint.
 
     >>> load_detector("facebook/detr-resnet-50", confidence=0.8).class_id("person")
     1
     """
-    head = head and head.lower()
-    _check_options(size, confidence, runtime, head, convention)
-    if anchors and (len(anchors) % 2 or not all(0 < length < 1e5 for length in anchors)):
-        raise PatchcanaryError("--anchors takes a positive width and height for each anchor")
-    labels = read_names(names) if isinstance(names, str | os.PathLike) else names or ()
-    is_onnx = _check_source(model) == ".onnx"
-    if not is_onnx and (head not in (None, *NMS_FREE.names) or anchors or convention):
-        raise PatchcanaryError("--head, --anchors and --convention describe an ONNX file: leave them out")
-    runtime = runtime or (model.runtime if isinstance(model, Detector) else ONNXRUNTIME if is_onnx else TORCH)
-    device = _device_for(model, None if device is None else str(device), runtime)
-    if half and not has_half(device, runtime):
-        log.warning("There is no half-precision arithmetic for %s on this machine, so it runs in float32", runtime)
-        half = False
-    if is_onnx:
-        from patchcanary.detectors.onnx_file import OnnxDetector
-
-        told: dict[str, Any] = {"head": head, "names": labels, "anchors": anchors or (), "convention": convention}
-        detector: Detector = OnnxDetector(Path(model), device, runtime=runtime, half=half, **told)
-    else:
-        detector = model if isinstance(model, Detector) else _adapt(model, device, labels, nms_free=bool(head))
-        if head and detector.nms_iou is not None:
-            raise PatchcanaryError(f"{detector.name} has no NMS-free head: leave out --head")
-        if labels and for_classes(labels, len(detector.class_names), detector.name) != detector.class_names:
-            raise PatchcanaryError(f"{detector.name} names its own classes: leave out --names")
-        if runtime != detector.runtime or (half and not detector.half):
-            from patchcanary.detectors.exported import on_runtime
-
-            detector = on_runtime(detector, runtime, half)
-    return detector.with_settings(size=size, confidence=confidence)
-
-
-def _check_options(
-    size: int | None, confidence: float | None, runtime: str | None, head: str | None, convention: str | None
-) -> None:
+    head, anchors = head and head.lower(), anchors or ()
     if size is not None and not 64 <= size <= 4096:
         raise PatchcanaryError(f"the input size must be from 64 to 4096, not {size}")
     if confidence is not None and not 0.01 < confidence < 1:
         raise PatchcanaryError(f"the confidence must lie between 0.01 and 1, not {confidence}")
-    if runtime not in (None, *RUNTIMES):
-        raise PatchcanaryError(f"there is no runtime {runtime!r}: choose from {', '.join(RUNTIMES)}")
-    if head not in (None, *HEAD_NAMES):
-        raise PatchcanaryError(f"there is no head {head!r}: choose from {', '.join(HEAD_NAMES)}")
+    for option, value, choices in (("runtime", runtime, RUNTIMES), ("head", head, HEAD_NAMES)):
+        if value not in (None, *choices):
+            raise PatchcanaryError(f"there is no {option} {value!r}: choose from {', '.join(choices)}")
+    if len(anchors) % 2 or not all(0 < length < 1e5 for length in anchors):
+        raise PatchcanaryError("--anchors takes a positive width and height for each anchor")
     if convention is not None:
         Convention().told(convention)
+    labels = read_names(names) if isinstance(names, str | os.PathLike) else names or ()
+    if callable(model) and "torch" not in _libraries_of(model) and not isinstance(model, Detector):
+        model = FunctionDetector(model, labels)
+
+    path = _exported_file(model)
+    if not path and (head not in (None, *NMS_FREE.names) or anchors or convention):
+        raise PatchcanaryError("--head, --anchors and --convention describe an exported file: leave them out")
+    own_runtime = model.runtime if isinstance(model, Detector) else TORCH
+    runtime = runtime or (RUNTIME_BY_SUFFIX[path.suffix.lower()] if path else own_runtime)
+    device = _device_for(model, None if device is None else str(device), runtime)
+    if half and not has_half(device, runtime):
+        log.warning("There is no half-precision arithmetic for %s on this machine, so it runs in float32", runtime)
+        half = False
+
+    if path:
+        loaded = FileDetector(path, device, runtime, half, head, labels, anchors, convention)
+        return loaded.with_settings(size=size, confidence=confidence)
+    detector = model if isinstance(model, Detector) else _pytorch_adapter(model, device, labels, nms_free=bool(head))
+    if head and detector.nms_iou is not None:
+        raise PatchcanaryError(f"{detector.name} has no NMS-free head: leave out --head")
+    if labels and for_classes(labels, len(detector.class_names), detector.name) != detector.class_names:
+        raise PatchcanaryError(f"{detector.name} names its own classes: leave out --names")
+    if runtime != detector.runtime or (half and not detector.half):
+        detector = detector.with_runtime(runtime, half)
+    return detector.with_settings(size=size, confidence=confidence)
 
 
-def _check_source(model: Any) -> str:
-    """The suffix of a model that is given by name, once it is known that it can be loaded here."""
+def _exported_file(model: Any) -> Path | None:
+    """The ONNX, TFLite or OpenVINO file that `model` names, if any. Raises for a name that cannot be loaded here."""
     if not isinstance(model, str | os.PathLike):
-        return ""
+        return None
     path = Path(model)
-    suffix, is_file = path.suffix.lower(), os.path.isfile(path)  # noqa: PTH113 (Path's raises for a long name)
-    if suffix in (".pt", ".onnx") and not is_file:
+    # Unlike Path's methods, these tests are false for a name that is too long to be a file's.
+    if os.path.isdir(path) and len(in_folder := list(path.glob("*.xml"))) == 1:  # noqa: PTH112
+        return in_folder[0]
+    suffix, is_file = path.suffix.lower(), os.path.isfile(path)  # noqa: PTH113
+    is_model_file = suffix in (".pt", *RUNTIME_BY_SUFFIX)
+    if is_model_file and not is_file:
         raise PatchcanaryError(f"{path} does not exist: give the path of the weights, which are never downloaded")
-    if suffix not in (".pt", ".onnx") and is_file:
-        raise PatchcanaryError(f"cannot load {path}: give a .pt or .onnx file, or a Hugging Face name or folder")
-    if suffix != ".onnx":
-        require_pytorch(f"{os.fspath(model)} is not an .onnx file, so it")
-    return suffix
+    if is_file and not is_model_file:
+        raise PatchcanaryError(f"cannot load {path}: give a .pt, .onnx, .tflite or .xml file, or a Hugging Face name")
+    if suffix in RUNTIME_BY_SUFFIX:
+        return path
+    require_pytorch(f"{os.fspath(model)} is not an .onnx, .tflite or .xml file, so it")
+    return None
 
 
 def _device_for(model: Any, asked: str | None, runtime: str) -> str:
@@ -110,24 +113,23 @@ def _device_for(model: Any, asked: str | None, runtime: str) -> str:
     return model.device if runtime == model.runtime else pick_device(model.device, runtime)
 
 
-def _adapt(model: Any, device: str, names: Names, *, nms_free: bool) -> Detector:
-    """The adapter for a PyTorch model, which is given by name or is loaded."""
-    name = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
-    libraries = {base.__module__.partition(".")[0] for base in type(model).__mro__}
-    if "ultralytics" in libraries or name.lower().endswith(".pt"):
-        from patchcanary.detectors.ultralytics import UltralyticsDetector
+def _libraries_of(model: Any) -> set[str]:
+    return {base.__module__.partition(".")[0] for base in type(model).__mro__}
 
-        if name:
-            return UltralyticsDetector.from_file(Path(name), device, nms_free=nms_free)
-        return UltralyticsDetector.from_model(model, device, nms_free=nms_free)
+
+def _pytorch_adapter(model: Any, device: str, names: Names, *, nms_free: bool) -> Detector:
+    """The adapter for a PyTorch model, which is given by name or is already loaded."""
+    name, libraries = os.fspath(model) if isinstance(model, str | os.PathLike) else "", _libraries_of(model)
+    if "ultralytics" in libraries or name.lower().endswith(".pt"):
+        from patchcanary.detectors.ultralytics import load_yolo
+
+        return load_yolo(name or model, device, nms_free=nms_free)
     if "torchvision" in libraries or name.startswith("torchvision:"):
         from patchcanary.detectors.torchvision import FasterRcnnDetector
 
-        if name:
-            return FasterRcnnDetector.from_name(name.partition(":")[2], device)
-        return FasterRcnnDetector.from_model(model, device, names)
+        return FasterRcnnDetector(name.partition(":")[2] if name else model, device, names)
     if "transformers" in libraries or name:
         from patchcanary.detectors.huggingface import HuggingFaceDetector
 
-        return HuggingFaceDetector.from_name(name, device) if name else HuggingFaceDetector.from_model(model, device)
-    raise PatchcanaryError(f"cannot guard a {type(model).__name__}: wrap it in a patchcanary.Detector")
+        return HuggingFaceDetector(name or model, device)
+    raise PatchcanaryError(f"cannot guard a {type(model).__name__}: wrap it in a function or a patchcanary.Detector")

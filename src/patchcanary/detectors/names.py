@@ -20,17 +20,17 @@ _COCO = (
 )
 COCO = tuple(_COCO.split(","))
 _UNUSED_IDS = (0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
-COCO_BY_ID = tuple("" if it in _UNUSED_IDS else COCO[it - bisect(_UNUSED_IDS, it)] for it in range(91))
-"""By the data set's own ids, which have gaps."""
+COCO_BY_ID = tuple("" if index in _UNUSED_IDS else COCO[index - bisect(_UNUSED_IDS, index)] for index in range(91))
+"""COCO's names by the data set's own ids, which have gaps."""
 
 Names = Sequence[str] | Mapping[int, str]
-"""In the order of the classes, or by class id. A blank or a missing id is a class with no name."""
+"""Class names, in order or by id. A blank, a missing id or TensorFlow's "???" is a class with no name."""
 
-_NUMBERED = re.compile(r"(\d{1,5})(?:(\s*[:,]\s*|\s+)(.*))?")
+_NUMBERED = re.compile(r"(?P<id>\d{1,5})(?:(?P<separator>\s*[:,]\s*|\s+)(?P<name>.*))?")
 
 
 def read_names(given: "str | os.PathLike[str]") -> Names:
-    """From a text file, with a name or an id and a name on each line; or from names with commas between them.
+    """Names from a file that has `name` or `id name` on each line, or from a list with commas.
 
     >>> read_names("person, hard hat")
     ['person', 'hard hat']
@@ -60,14 +60,22 @@ def for_classes(names: Names, count: int, model: str) -> tuple[str, ...]:
         if not count and len(named) < len(names):
             raise PatchcanaryError(f"name {list(names).index('') + 1} is blank: give one name for each class")
         names = named
-    return tuple(name or f"class {index}" for index, name in enumerate(names))
+    return tuple(name if name not in ("", "???") else f"class {index}" for index, name in enumerate(names))
+
+
+def without_background(names: Names) -> Names:
+    """A label map's names without its first row, if that is the background's. The other ids then fall by one."""
+    by_id = dict(names if isinstance(names, Mapping) else enumerate(names))
+    if len(by_id) < 2 or by_id.get(0, "").strip("_").casefold() not in ("???", "background"):
+        return names
+    return {class_id - 1: name for class_id, name in by_id.items() if class_id}
 
 
 def _is_numbered(lines: list[str]) -> bool:
-    """Names such as "30 km/h" begin with a number too, so a mere space counts only in a list that starts at 0 or 1."""
-    numbered = [it for it in map(_NUMBERED.fullmatch, lines) if it and it[3]]
-    is_most = 2 * len(numbered) > sum(map(bool, lines))
-    return is_most and any(int(it[1]) <= 1 or it[2] != " " for it in numbered)
+    """Whether most lines start with an id. "30 km/h" is a name, so ids before one space must include 0 or 1."""
+    numbered = [match for match in map(_NUMBERED.fullmatch, lines) if match and match["name"]]
+    most_are_numbered = 2 * len(numbered) > sum(map(bool, lines))
+    return most_are_numbered and any(int(match["id"]) <= 1 or match["separator"] != " " for match in numbered)
 
 
 def _by_id(lines: list[str], where: object) -> dict[int, str]:
@@ -77,7 +85,7 @@ def _by_id(lines: list[str], where: object) -> dict[int, str]:
             continue
         if not (parts := _NUMBERED.fullmatch(line)):
             raise PatchcanaryError(f"line {number} of {where} has no class id, and others have: give each line one")
-        class_id, name = int(parts[1]), (parts[3] or "").strip("'\"")
+        class_id, name = int(parts["id"]), (parts["name"] or "").strip("'\"")
         if names.setdefault(class_id, name) != name:
             raise PatchcanaryError(f"line {number} of {where} names class {class_id} again: give each id one name")
     return names

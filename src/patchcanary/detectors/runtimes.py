@@ -14,12 +14,12 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from patchcanary.core.errors import PatchcanaryError, explained, import_extra, require_pytorch
-from patchcanary.detectors.graphs import is_quantised
+from patchcanary.core.errors import PatchcanaryError, blaming, import_extra, require_pytorch
+from patchcanary.detectors.graphs import Graph, is_quantised
 
 TORCH, ONNXRUNTIME, OPENVINO = RUNTIMES = ("torch", "onnxruntime", "openvino")
 Runner = Callable[[NDArray[Any]], Sequence[NDArray[Any]]]
-"""From a batch, of the type that the graph takes, to all the graph's outputs."""
+"""A function from a batch, of the type that the model takes, to all the model's outputs."""
 
 _CUDA_PROVIDER = "CUDAExecutionProvider"
 _OPENVINO_KERNELS = 1000
@@ -28,22 +28,22 @@ _OPENVINO_KERNELS = 1000
 log = logging.getLogger(__name__)
 
 
-def runner_for(graph: Any, runtime: str, device: str, *, half: bool = False) -> Runner:
-    """Prepare an `onnx.ModelProto` that has one input to run on a device from `pick_device`."""
+def runner_for(graph: Graph, runtime: str, device: str, *, half: bool = False) -> Runner:
+    """Prepare an ONNX graph that has one input to run on a device from `pick_device`."""
     if runtime == TORCH:
-        from patchcanary.detectors import pytorch
+        from patchcanary.detectors.pytorch import Differentiable
 
-        return pytorch.runner_for(graph, device, half)
-    try:
-        return _in_onnxruntime(graph, device, half) if runtime == ONNXRUNTIME else _in_openvino(graph, half)
-    except PatchcanaryError:
-        raise
-    except Exception as error:
-        raise explained(error, f"{runtime} cannot run this model: try another --runtime") from error
+        return Differentiable(graph, device, half).on_arrays
+    with blaming(f"{runtime} cannot run this model: try another --runtime"):
+        if runtime == ONNXRUNTIME:
+            return _onnxruntime_runner(graph, device, half)
+        # With its own integer kernels, OpenVINO finds nothing in the int8 ONNX files that Ultralytics writes.
+        settings = {"LP_TRANSFORMS_MODE": False} if is_quantised(graph) else {}
+        return openvino_runner(openvino_core().read_model(graph.SerializeToString()), half, **settings)
 
 
 def pick_device(name: str | None, runtime: str) -> str:
-    """The device of this name, if the runtime can use it. With no name, CUDA where it works and else the CPU."""
+    """The device of this name, if the runtime can use it. The default is CUDA where it works, or else the CPU."""
     if runtime == TORCH:
         require_pytorch("--runtime torch")
         from patchcanary.detectors import pytorch
@@ -53,7 +53,7 @@ def pick_device(name: str | None, runtime: str) -> str:
         return "cuda" if runtime == ONNXRUNTIME and _onnxruntime_has_cuda() else "cpu"
     if name == "cpu":
         return name
-    if runtime == OPENVINO or not re.fullmatch(r"cuda(:\d+)?", name):
+    if runtime != ONNXRUNTIME or not re.fullmatch(r"cuda(:\d+)?", name):
         raise PatchcanaryError(f"{runtime} cannot use the device {name!r}: try --device cpu, or another --runtime")
     if not _onnxruntime_has_cuda():
         raise _no_cuda(name)
@@ -68,7 +68,7 @@ def has_half(device: str, runtime: str) -> bool:
         from patchcanary.detectors import pytorch
 
         return pytorch.cpu_has_half()
-    return runtime == OPENVINO and "BF16" in _openvino().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    return runtime == OPENVINO and "BF16" in openvino_core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
 def thread_count() -> int:
@@ -82,7 +82,7 @@ def thread_count() -> int:
 
 @cache
 def _onnxruntime() -> Any:
-    # It reports to its makers as it starts, unless the variable is set. The call covers Windows' own tracing.
+    # ONNX Runtime sends telemetry as it starts, unless the variable is set. The call covers Windows' own tracing.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
@@ -92,7 +92,7 @@ def _onnxruntime() -> Any:
 
 @cache
 def _onnxruntime_has_cuda() -> bool:
-    """The provider is listed even where its libraries or the GPU are missing, so an empty graph is tried on it."""
+    """Whether a trivial graph runs on CUDA. The provider is listed even where the GPU or its libraries are missing."""
     if _CUDA_PROVIDER not in _onnxruntime().get_available_providers():
         return False
     from onnx import parser
@@ -115,12 +115,12 @@ def _no_cuda(device: str) -> PatchcanaryError:
     )
 
 
-def _in_onnxruntime(graph: Any, device: str, half: bool) -> Runner:
+def _onnxruntime_runner(graph: Graph, device: str, half: bool) -> Runner:
     options = _onnxruntime().SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = thread_count(), 3
     # Idle threads must leave the cores to the guard's other sessions.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    # A plan is kept for every shape that was ever seen, and the guard's batches have many.
+    # ONNX Runtime would keep a memory plan for every shape that it sees, and the guard's batches have many.
     options.enable_mem_pattern = False
     providers: list[Any] = ["CPUExecutionProvider"]
     if device != "cpu":
@@ -140,33 +140,31 @@ def _in_onnxruntime(graph: Any, device: str, half: bool) -> Runner:
 
 
 @cache
-def _openvino() -> Any:
-    # Importing OpenVINO reports to its makers, unless it cannot find the package that does so.
+def openvino_core() -> Any:
+    """OpenVINO's `Core` object."""
+    # Importing OpenVINO sends telemetry, unless its telemetry package cannot be imported.
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
     return import_extra("openvino", "openvino").Core()
 
 
-def _in_openvino(graph: Any, half: bool) -> Runner:
-    settings = {
-        # Left alone, it would choose bfloat16 on a CPU that has it.
+def openvino_runner(model: Any, half: bool, **settings: Any) -> Runner:
+    """Compile an `openvino.Model` for the CPU, with these further settings."""
+    settings |= {
+        # By default, OpenVINO would choose bfloat16 on a CPU that has it.
         "INFERENCE_PRECISION_HINT": "bf16" if half else "f32",
         "INFERENCE_NUM_THREADS": thread_count(),
         "ENABLE_CPU_PINNING": False,
         "PERFORMANCE_HINT": "LATENCY",
         "CPU_RUNTIME_CACHE_CAPACITY": _OPENVINO_KERNELS,
     }
-    if is_quantised(graph):
-        # With its own integer kernels, OpenVINO finds nothing in the int8 files that Ultralytics writes.
-        settings["LP_TRANSFORMS_MODE"] = False
-    model = _openvino().read_model(graph.SerializeToString())
-    request = _openvino().compile_model(model, "CPU", settings).create_infer_request()
+    request = openvino_core().compile_model(model, "CPU", settings).create_infer_request()
 
     def run(batch: NDArray[Any]) -> Sequence[NDArray[Any]]:
         return request.infer([batch], share_inputs=True).to_tuple()
 
     def run_one_by_one(batch: NDArray[Any]) -> Sequence[NDArray[Any]]:
-        each = [run(image[None]) for image in batch]
-        return each[0] if len(each) == 1 else [np.concatenate(part) for part in zip(*each, strict=True)]
+        results = [run(image[None]) for image in batch]
+        return results[0] if len(batch) == 1 else [np.concatenate(parts) for parts in zip(*results, strict=True)]
 
     # Every length of batch would be another shape, with kernels and memory of its own.
     return run_one_by_one if model.input(0).partial_shape[0].is_dynamic else run

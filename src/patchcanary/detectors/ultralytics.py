@@ -4,8 +4,7 @@ import copy
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +13,12 @@ import torch
 from torch import Tensor
 
 from patchcanary.core.detections import Predictions
-from patchcanary.core.errors import PatchcanaryError, explained, import_extra
+from patchcanary.core.errors import PatchcanaryError, blaming, import_extra
 from patchcanary.detectors.base import Detector
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import Pixels
 
-# Read when Ultralytics is imported: no analytics, no run-time installs, no chatter on standard output.
+# Ultralytics reads these as it is imported: no analytics, no run-time installs, no chatter on standard output.
 _QUIET = {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "false", "YOLO_VERBOSE": "false"}
 
 
@@ -39,35 +38,31 @@ class UltralyticsDetector(Detector):
         self.stride = max(int(network.stride.max()), 32)
         network = network.float().eval().fuse(verbose=False).requires_grad_(False)
         self.network = network.to(device, memory_format=torch.channels_last)
-        # A cached grid would be frozen into an export, and one made by `predict` cannot carry gradients.
+        # A cached anchor grid would be frozen into an export, or come from inference mode and block gradients.
         self.network.model[-1].dynamic = True
-        # The NMS-free head would keep only its best rows, and it gives corners.
+        # The NMS-free head would keep only its best rows. Its boxes are corners already.
         self.network.model[-1].postprocess = _all_rows
-        self._note_defaults()
-
-    @classmethod
-    def from_file(cls, path: Path, device: str, *, nms_free: bool = False) -> "UltralyticsDetector":
-        """From a checkpoint, which is read without running any code from it."""
-        return cls(path.name, *_read_checkpoint(path), device, nms_free=nms_free)
-
-    @classmethod
-    def from_model(cls, model: Any, device: str, *, nms_free: bool = False) -> Detector:
-        """From a copy of a loaded model, with its head and the `conf`, `imgsz`, `iou` and `max_det` of `overrides`."""
-        network = model.model if hasattr(model, "predictor") else model
-        name = Path(getattr(network, "pt_path", None) or "YOLO").name
-        overrides = getattr(model, "overrides", {})
-        detector = cls(name, copy.deepcopy(network), overrides, device, nms_free=nms_free or _runs_nms_free(model))
-        detector.nms_iou = detector.nms_iou and overrides.get("iou", detector.nms_iou)
-        detector.max_detections = overrides.get("max_det", detector.max_detections)
-        # Loading a checkpoint copies its training size among the overrides.
-        trained = (getattr(model, "ckpt", None) or {}).get("train_args") or {}
-        resized = overrides.get("imgsz") not in (None, trained.get("imgsz", 640))
-        return detector.with_settings(size=detector.size if resized else None, confidence=overrides.get("conf"))
+        self._mark_as_defaults()
 
     def predict(self, images: Tensor) -> Predictions:
         rows = self.network(images)[0].transpose(1, 2)
         boxes = rows[..., :4] if self.nms_iou is None else geometry.around(rows[..., :2], rows[..., 2:4])
         return Predictions(boxes, rows[..., 4:])
+
+
+def load_yolo(model: Any, device: str, *, nms_free: bool) -> Detector:
+    """The adapter for a checkpoint's path, or for a copy of a loaded model with the settings of its `overrides`."""
+    if isinstance(model, str):
+        return UltralyticsDetector(Path(model).name, *_read_checkpoint(Path(model)), device, nms_free=nms_free)
+    network = copy.deepcopy(model.model if hasattr(model, "predictor") else model)
+    name, overrides = Path(getattr(network, "pt_path", None) or "YOLO").name, getattr(model, "overrides", {})
+    detector = UltralyticsDetector(name, network, overrides, device, nms_free=nms_free or _runs_nms_free(model))
+    detector.nms_iou = detector.nms_iou and overrides.get("iou", detector.nms_iou)
+    detector.max_detections = overrides.get("max_det", detector.max_detections)
+    # Loading a checkpoint copies its training size into the overrides, so only another size is the user's choice.
+    trained = (getattr(model, "ckpt", None) or {}).get("train_args") or {}
+    resized = overrides.get("imgsz") not in (None, trained.get("imgsz", 640))
+    return detector.with_settings(size=detector.size if resized else None, confidence=overrides.get("conf"))
 
 
 def _runs_nms_free(model: Any) -> bool:
@@ -84,31 +79,21 @@ def _all_rows(rows: Tensor) -> Tensor:
 
 
 def _read_checkpoint(path: Path) -> tuple[Any, dict[str, Any]]:
+    """The network and its training settings, read without running any code from the file."""
     for variable, value in _QUIET.items():
         os.environ.setdefault(variable, value)
     os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))
     tasks = import_extra("ultralytics.nn.tasks", "ultralytics")
-    # From a copy: Ultralytics rewrites some paths, and then downloads or deletes the file that they name.
-    with _temporary_copy(path) as copied:
+    # Ultralytics gets a copy, because it rewrites some paths and then downloads or deletes the file that they name.
+    with blaming("cannot use the temporary folder: set TMPDIR"), tempfile.TemporaryDirectory() as folder:
         try:
+            copied = shutil.copyfile(path, Path(folder, "model.pt"))
+        except OSError as error:
+            advice = "check that the file can be read, and free some space there or set TMPDIR"
+            raise PatchcanaryError(f"cannot copy {path} to the temporary folder ({error.strerror}): {advice}") from None
+        with blaming(f"{path} is damaged or is not a plain Ultralytics checkpoint: save it again"):
             checkpoint, _ = tasks.torch_safe_load(copied, safe_only=True)
-            network = checkpoint.get("ema") or checkpoint["model"]
-        except Exception as error:
-            guess = f"{path} is damaged or is not a plain Ultralytics checkpoint: save it again"
-            raise explained(error, guess) from error
-    return network, checkpoint.get("train_args") or {}
-
-
-@contextmanager
-def _temporary_copy(path: Path) -> Iterator[Path]:
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            yield shutil.copyfile(path, Path(folder, "model.pt"))
-    except OSError as error:
-        raise PatchcanaryError(
-            f"cannot copy {path} to the temporary folder ({error.strerror}): "
-            "check that the file can be read, and free some space there or set TMPDIR"
-        ) from error
+            return checkpoint.get("ema") or checkpoint["model"], checkpoint.get("train_args") or {}
 
 
 def library_predictor(path: Path, *, nms_free: bool = False) -> Callable[[Pixels], object]:
@@ -120,6 +105,6 @@ def library_predictor(path: Path, *, nms_free: bool = False) -> Callable[[Pixels
         overrides=options | {"mode": "predict", "batch": 1, "verbose": False, "nms": False if nms_free else None}
     )
     predictor.setup_model(network.float(), verbose=False)
-    # It sets a thread count of its own.
+    # The predictor has set a thread count of its own.
     torch.set_num_threads(threads)
     return lambda pixels: predictor(cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))

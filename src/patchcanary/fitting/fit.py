@@ -10,7 +10,7 @@ from patchcanary.fitting.calibrating import calibrate
 from patchcanary.fitting.cutouts import cutouts_in
 from patchcanary.fitting.dressing import clothed_in
 from patchcanary.fitting.report import FitReport, measure
-from patchcanary.fitting.settings import FitSettings
+from patchcanary.fitting.settings import TRAINING_OPTIONS, FitSettings
 from patchcanary.fitting.trainer import Trained, Trainer, given_canaries
 from patchcanary.gradients.workspace import Workspace, claimed
 from patchcanary.guard.examiner import Examiner
@@ -21,6 +21,8 @@ from patchcanary.guard.hardened import Hardening
 from patchcanary.guard.matching import open_for, starter_for
 from patchcanary.guard.settings import GuardSettings
 from patchcanary.media.photos import Photo, digest_of, load_photos, split_photos, spread
+from patchcanary.probes.bank import Bank
+from patchcanary.probes.framing import canary_framing, woodpecker_framing
 from patchcanary.protocol.victims import VICTIM_CONFIDENCE, VICTIM_HEIGHT, look_at, victims_of
 from patchcanary.repair.segmenter import SHIPPED_SEGMENTER, Segmenter, SegmenterWeights
 
@@ -38,7 +40,9 @@ def fit(
 
     `data` names photos, folders, globs or videos with no patch in them. `progress` gets a stage and its share done.
     """
-    settings.check()
+    if detector.final_boxes_only:  # Such a detector has no gradients, so it is only calibrated.
+        settings = FitSettings(**settings.model_dump(exclude_unset=True, exclude=TRAINING_OPTIONS), minutes=0)
+    settings.check(needs_start=not detector.final_boxes_only)
     _refuse_to_overwrite(out)
     with claimed(out):
         earlier = open_for(detector, settings.start) if settings.start else None
@@ -69,8 +73,9 @@ def _fit(
     workspace = Workspace(out, job, settings.seed, progress)
 
     hardening = _first_hardening(detector, protected, earlier)
-    if earlier and not settings.trains:
-        trained = Trained.nothing(earlier.bank, segmenter, hardening)
+    if not settings.trains:
+        bank = earlier.bank if earlier else Bank([], [], canary_framing(), woodpecker_framing())
+        trained = Trained.nothing(bank, segmenter, hardening)
     else:
         cutouts = cutouts_in(training, scenes, protected, settings.clothes)
         trainer = Trainer(detector, protected, scenes, victims, clothed, cutouts, settings, workspace)
@@ -104,6 +109,8 @@ def _calibrate_and_measure(
     guard, victims = Guard(examiner, calibration), spread(victims_of(clean, examiner.protected), settings.trials)
     report = measure(guard, victims, trained.test_patch, seed, progress)
     report.notes += trained.notes
+    if examiner.detector.final_boxes_only:
+        report.notes.append("This detector gives only final boxes, so no probes or hardened copy could be trained.")
     if any(photo.source.is_video for photo in aside):
         report.false_alarm_bound = None
         report.notes.append("Frames of a video resemble each other, so they cannot bound the rate on other footage.")

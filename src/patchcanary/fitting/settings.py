@@ -59,10 +59,10 @@ class FitSettings(BaseModel, frozen=True):
         """Whether anything is trained before the calibration."""
         return bool(self.minutes or self.steps)
 
-    def check(self) -> None:
+    def check(self, *, needs_start: bool = True) -> None:
         """Raise for a rate that cannot be set, and for an option that would be ignored."""
         check_rate(self.false_alarms)
-        if not (self.trains or self.start):
+        if needs_start and not (self.trains or self.start):
             raise PatchcanaryError("--minutes 0 sets the thresholds of an earlier guard anew: name it with --start")
         if self.start and "probe_scale" in self.model_fields_set:
             raise PatchcanaryError("the probes of --start keep their size: leave out --probe-scale, or --start")
@@ -83,5 +83,7 @@ class FitSettings(BaseModel, frozen=True):
         return self.model_copy(update=kept | {"protect": self.protect or earlier.protect})
 
 
+TRAINING_OPTIONS = {"minutes", "steps", "canaries", "woodpeckers", "canary_pictures", "clothes"}
+"""The settings that do not apply to a detector that can only be calibrated."""
 QUICK = {"minutes": 0.8, "canaries": 2, "woodpeckers": 1, "max_photos": 260, "trials": 30}
 """The settings of `--quick`."""

@@ -52,8 +52,8 @@ class Examiner:
     def searched(self, frames: Sequence[Frame], checks: Collection[str]) -> list[Frame]:
         """The frames with the results of the two passes over each whole one: the search, and the segmenter's map."""
         settings = self.settings.suspects
-        # Without a copy, the search of a fixed input would cost a whole pass and tell little.
-        if settings.search and (self.copy or not self.detector.fixed_shape):
+        # Without a copy, the search of a fixed input would cost a whole pass and add little to its weak boxes.
+        if settings.search and (self.copy or self.detector.final_boxes_only or not self.detector.fixed_shape):
             with self.stopwatch.stage("search"):
                 frames = self._with_search(frames)
         if REPAIR not in checks:

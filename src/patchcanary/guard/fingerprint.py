@@ -86,5 +86,5 @@ def _answers(detector: Detector, scenes: Pixels, side: int) -> Floats:
     corner = (np.array([width, height], np.float32) - _SHOWN_SIDE) // 64 * 32
     shown, grey = np.concatenate([corner, corner + _SHOWN_SIDE]), np.full((height, width, 3), GREY, np.uint8)
     found = (detector.on_windows([paste(grey, scene, shown)])[0] for scene in scenes)
-    best = [(it.scores * (geometry.ioa(it.boxes, shown[None]) > 0.5)).max(0) for it in found]
+    best = [(it.scores * (geometry.ioa(it.boxes, shown[None]) > 0.5)).max(0, initial=0) for it in found]
     return log_odds(np.stack(best).clip(min=_FAINTEST))

@@ -22,7 +22,7 @@ from patchcanary.guard.checks import parse_checks
 from patchcanary.guard.decision import Judgement, decide
 from patchcanary.guard.examiner import Examiner
 from patchcanary.guard.inputs import as_boxes, read_input
-from patchcanary.guard.matching import choose_guard, fit_advice, read_given, why_uncalibrated
+from patchcanary.guard.matching import choose_guard, fit_advice, read_given, what_is_weaker, why_uncalibrated
 from patchcanary.guard.scoring import shipped_scoring
 from patchcanary.guard.settings import GuardSettings
 from patchcanary.guard.suspects import Frame, Suspect
@@ -101,12 +101,15 @@ class Guard(Defence):
             examiner = Examiner(model, model.protected_ids(wanted), segmenter)
             calibration = Calibration(fitted=shipped_scoring(has_copy=False))
             advice = fit_advice(detector, model, wanted)
-            if checks and checks != examiner.available:
-                raise PatchcanaryError(f"{checks[0]} needs a fitted guard: run {advice}")
-            log.warning("No starter guard matches, so only repair runs. For all three checks: %s", advice)
+            if not model.final_boxes_only:
+                if checks and checks != examiner.available:
+                    raise PatchcanaryError(f"{checks[0]} needs a fitted guard: run {advice}")
+                log.warning("No starter guard matches, so only repair runs. For all three checks: %s", advice)
         examiner = replace(examiner, filler=make_filler(filler, model.device))
         calibrated = calibration.covers(examiner.detector) and examiner.filler.name == Inpainting.name
-        if stored and not calibrated:
+        if model.final_boxes_only:
+            log.warning(what_is_weaker(model, calibrated, fit_advice(detector, model, wanted)))
+        elif stored and not calibrated:
             log.warning(why_uncalibrated(stored, examiner))
         return cls(examiner, calibration, checks=checks, false_alarms=false_alarms, seed=seed, calibrated=calibrated)
 

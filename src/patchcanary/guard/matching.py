@@ -48,6 +48,8 @@ def mismatch(stored: GuardFile, detector: Detector) -> str | None:
     """Why this guard is not for this detector, if it is not."""
     if not _has_its_classes(stored, detector):
         return "has other classes"
+    if detector.final_boxes_only and (stored.bank.canaries or stored.bank.woodpeckers or stored.hardening):
+        return "gives only final boxes, so it cannot use probes or a hardened copy"
     # 8-bit arithmetic changes faint answers as much as another model would. The canaries still tell them apart,
     # since they were trained for one model.
     known_by_canaries = detector.quantised and stored.bank.canaries
@@ -60,11 +62,21 @@ def mismatch(stored: GuardFile, detector: Detector) -> str | None:
 
 def fit_advice(given: Any, detector: Detector, protect: Sequence[str]) -> str:
     """The command that fits a guard for a detector, which the user gave as `given`."""
-    if not type(detector).__module__.startswith("patchcanary."):
+    if not type(detector).__module__.startswith("patchcanary.") or detector.runtime == "function":
         return "patchcanary.fitting.fit.fit(photos, detector, out)"
     name = os.fspath(given) if isinstance(given, str | os.PathLike) else detector.name
     options = [word for label in protect for word in ("--protect", label)]
     return shlex.join(["patchcanary", "fit", "PHOTOS", "--detector", name, *options, "--out", "my.guard"])
+
+
+def what_is_weaker(detector: Detector, calibrated: bool, advice: str) -> str:
+    """The warning for a detector that gives only final boxes. `advice` is the command that calibrates it."""
+    rate = "is calibrated." if calibrated else f"is not calibrated. To set it from your own photos: {advice}"
+    return (
+        f"{detector.name} gives only its final boxes, so the guard has no canary, woodpecker or hardened copy for it, "
+        "and cannot see the faint boxes that it drops. Only the repair check runs, which catches fewer attacks. "
+        f"The false-alarm rate {rate}"
+    )
 
 
 def why_uncalibrated(stored: GuardFile, examiner: Examiner) -> str:
@@ -72,8 +84,8 @@ def why_uncalibrated(stored: GuardFile, examiner: Examiner) -> str:
     calibration, advice = stored.header.calibration, "with `patchcanary fit --start GUARD --minutes 0`"
     if stored.hardening and not examiner.copy:
         return (
-            f"{examiner.detector.name} holds its weights in another form, such as 8 bits, so it gets no hardened copy. "
-            "It catches fewer attacks, and its false-alarm rate is not set: use a float export if you can."
+            f"{examiner.detector.name} is an 8-bit, TFLite or OpenVINO file, so it gets no hardened copy. "
+            "It catches fewer attacks, and its false-alarm rate is not set: use a float ONNX export if you can."
         )
     if calibration.is_estimate:
         return f"This guard is from an earlier release, so its threshold is an estimate: set it anew {advice}."

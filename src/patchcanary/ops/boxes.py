@@ -10,14 +10,22 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from patchcanary.ops.arrays import array_namespace
-
 Array: TypeAlias = Any
 """A NumPy array or a PyTorch tensor. The arguments of one call must be of the same kind."""
 Floats: TypeAlias = NDArray[np.floating]
 Box = tuple[float, float, float, float]
 
 _TINY = 1e-9
+
+
+def array_namespace(*arrays: Array) -> Any:
+    """The array API module for these arrays, so that one formula serves both NumPy and PyTorch."""
+    # NumPy 2 follows the standard as it is, and the library's wrapper for it is slow to import.
+    if all(isinstance(array, np.ndarray | np.generic) for array in arrays):
+        return np
+    import array_api_compat
+
+    return array_api_compat.array_namespace(*arrays)
 
 
 def as_box(box: Array) -> Box:

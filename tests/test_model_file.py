@@ -7,7 +7,7 @@ import onnx
 import pytest
 import tiny as drawn
 import torch
-from references import Layout, export_tiny, export_yolo, write_graph
+from references import Layout, export_tiny, write_graph
 
 from patchcanary import Guard, PatchcanaryError, load_detector
 from patchcanary.detectors.names import COCO
@@ -197,15 +197,6 @@ def test_weights_may_lie_in_a_file_of_their_own(tiny, plain, tmp_path):
     onnx.save(onnx.load(plain), tmp_path / "a.onnx", save_as_external_data=True, location="a.onnx.data")
     found = load_detector(tmp_path / "a.onnx", names=NO_PERSON).detect(drawn.photo(0)[0])
     assert found.scores[0] == pytest.approx(tiny.detect(drawn.photo(0)[0]).scores[0], abs=1e-4)
-
-
-def test_an_export_with_nms_is_refused_with_the_command_that_works(tmp_path):
-    from ultralytics import YOLO
-
-    (tmp_path / "source").mkdir()
-    YOLO("yolov8n.yaml").save(tmp_path / "source" / "seeded.pt")
-    with pytest.raises(PatchcanaryError, match=r"NMS built in.*yolo export model=MODEL\.pt format=onnx"):
-        load_detector(export_yolo(tmp_path / "source" / "seeded.pt", tmp_path, nms=True, imgsz=64))
 
 
 def test_an_operator_that_pytorch_lacks_points_to_the_checkpoint(tmp_path):
