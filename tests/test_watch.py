@@ -23,7 +23,7 @@ from patchcanary.watch import feed as feed_module
 from patchcanary.watch import loop
 from patchcanary.watch.config import read_config
 from patchcanary.watch.feed import Feed
-from patchcanary.watch.readers import FileReader, Frame, Lag
+from patchcanary.watch.readers import FeedFrame, FileReader, Lag
 
 BLACK = np.zeros((100, 200, 3), np.uint8)
 STORED_EVENTS = Path(__file__).parent / "stored" / "events-1.jsonl"
@@ -34,7 +34,7 @@ def test_an_attack_in_a_video_is_one_incident_with_its_evidence(watch_files, sce
     video = write_clip(tmp_path / "door.mp4", [clean] * 2 + [attacked] * 5 + [clean] * 8, rate=2)
     (tmp_path / "cut.mp4").write_bytes(video.read_bytes()[:200])
     status, events = watch_files(video, tmp_path / "cut.mp4", "--video")
-    started, ended, summary = (it for it in events if it["camera"] == "door")
+    started, ended, summary = (event for event in events if event["camera"] == "door")
     logged = [json.loads(line) for line in (tmp_path / "out" / "events.jsonl").read_text().splitlines()]
     assert (status, events) == (1, logged)
     assert (started["event"], ended["event"], ended["reason"]) == ("incident_started", "incident_ended", "quiet")
@@ -44,7 +44,7 @@ def test_an_attack_in_a_video_is_one_incident_with_its_evidence(watch_files, sce
     left, top, right, bottom = started["box"]
     assert left < patch_columns.mean() < right and top < patch_rows.mean() < bottom
     assert Image.open(started["evidence"]).size == clean.shape[1::-1]
-    assert next(it["event"] for it in events if it["camera"] == "cut") == "camera_offline"
+    assert next(event["event"] for event in events if event["camera"] == "cut") == "camera_offline"
     with av.open(next((tmp_path / "out" / "video").glob("door*"))) as written:
         assert [frame.time for frame in written.decode()] == [index / 2 for index in range(15)]
 
@@ -74,7 +74,7 @@ def test_clean_footage_is_learned_while_another_camera_is_watched(watch_files, s
         write_clip(tmp_path / f"{name}.mp4", poster * (3 if name == "monday" else 1), rate=2)
     text = '[cameras.hall]\nsource = "hall.mp4"\nclean = "monday.mp4"\n[cameras.door]\nsource = "door.mp4"\n'
     (tmp_path / "c.toml").write_text(text)
-    events = [(it["camera"], it["event"]) for it in watch_files(tmp_path / "c.toml")[1]]
+    events = [(event["camera"], event["event"]) for event in watch_files(tmp_path / "c.toml")[1]]
     assert events.index(("door", "incident_started")) < events.index(("hall", "source_ended"))
     assert ("hall", "incident_started") not in events
 
@@ -85,8 +85,8 @@ def test_todays_events_hold_every_key_that_release_0_1_0_wrote(watch_files, scen
     (tmp_path / "out" / "events.jsonl").write_bytes(STORED_EVENTS.read_bytes())
     video = write_clip(tmp_path / "door.mp4", [scenes[1]] * 6)
     (tmp_path / "cut.mp4").write_bytes(video.read_bytes()[:200])
-    today = {it["event"]: it for it in watch_files(video, tmp_path / "cut.mp4")[1]}
-    assert len({it["event"] for it in stored}) == 6
+    today = {event["event"]: event for event in watch_files(video, tmp_path / "cut.mp4")[1]}
+    assert len({event["event"] for event in stored}) == 6
     for old in stored:
         new = today[old["event"]]
         assert new["format"] == old["format"]
@@ -106,9 +106,11 @@ def test_an_error_in_one_camera_ends_no_other(watch_files, scenes, tmp_path, mon
 
     monkeypatch.setattr(Verdict, "plot", failing_on_one_size)
     status, events = watch_files(odd, good, "--video")
-    failure = next(it for it in events if it["camera"] == "odd")
+    failure = next(event for event in events if event["camera"] == "odd")
     assert (status, failure["event"], failure["reason"]) == (2, "check_failed", "MemoryError")
-    assert [(it["event"], it["checked"]) for it in events if it["camera"] == "good"] == [("source_ended", 6)]
+    assert [(event["event"], event["checked"]) for event in events if event["camera"] == "good"] == [
+        ("source_ended", 6)
+    ]
 
 
 def test_video_keeps_to_its_limit_with_the_newest_frames_and_deletes_no_other_file(watch_files, scenes, tmp_path):
@@ -137,39 +139,29 @@ def test_a_file_that_a_signal_cuts_short_does_not_exit_as_clean(watch_files, sce
 
 def test_frames_that_queue_up_are_late_and_a_drifting_clock_is_not():
     slow, drifting = Lag(), Lag()
-    assert [slow.of(second / 2, second) for second in range(11)][-1] == pytest.approx(5, abs=0.1)
-    assert max(drifting.of(0.999 * second, second) for second in range(0, 100_000, 10)) == 0
+    assert [slow.measure(second / 2, second) for second in range(11)][-1] == pytest.approx(5, abs=0.1)
+    assert max(drifting.measure(0.999 * second, second) for second in range(0, 100_000, 10)) == 0
 
 
 @pytest.mark.parametrize(("fps", "told"), [(5, 1), (0.6, 0)])
 def test_a_camera_that_is_checked_far_under_its_budget_is_behind(tiny, monkeypatch, fps, told):
-    camera = Feed(Monitor(Guard.load(tiny)).camera(), SimpleNamespace(is_live=True, error=None), fps)
+    camera = Feed(Monitor(Guard.load(tiny)).camera(), SimpleNamespace(error=None), fps)
+    events = []
     for check in range(15):
         monkeypatch.setattr(feed_module, "time", SimpleNamespace(monotonic=lambda at=1.8 * check: at, time=lambda: 0))
-        list(camera.take_in(Frame(BLACK, 45 * check, 1.8 * check, None), Update(Verdict("clean"))))
-    assert (camera.counts["falling_behind"], camera.status == "behind", camera.counts["dropped"]) == (
-        told,
-        told,
-        44 * 14,
-    )
-
-
-def test_a_budget_picks_other_frames_each_time_and_no_budget_drops_none(tmp_path):
-    video = write_clip(tmp_path / "a.mp4", [BLACK] * 200, rate=10)
-    picks = [[frame.index for frame in FileReader(video, fps).take(999)] for fps in (2, 2, None)]
-    assert picks[0] != picks[1]
-    assert 20 < len(picks[0]) < 70
-    assert picks[2] == list(range(200))
+        events += camera.take_in(FeedFrame(BLACK, 45 * check, 1.8 * check, None), Update(Verdict("clean")))
+    assert [event.name for event in events] == ["camera_online", *["falling_behind"] * told]
+    assert (camera.status == "behind", camera.counts["dropped"]) == (told, 44 * 14)
 
 
 def test_a_failed_check_is_told_once_and_is_not_clean(tiny, tmp_path):
-    camera = Feed(Monitor(Guard.load(tiny)).camera("[red]a"), FileReader(tmp_path / "a.mp4", None))
-    frame, failed = Frame(BLACK, 0, 0, 0), Update(Verdict("unchecked", error="no memory"))
-    assert [it.name for _ in range(3) for it in camera.take_in(frame, failed)] == ["check_failed"]
+    camera = Feed(Monitor(Guard.load(tiny)).camera("[red]a"), FileReader([tmp_path / "a.mp4"], 6))
+    frame, failed = FeedFrame(BLACK, 0, 0, 0), Update(Verdict("unchecked", error="no memory"))
+    assert [event.name for _ in range(3) for event in camera.take_in(frame, failed)] == ["check_failed"]
     with (console := Console()).capture() as table:
         console.print(status_table([camera]))
     assert table.get().splitlines()[1].split()[:2] == ["[red]a", "unchecked"]
-    assert [it.name for it in camera.take_in(frame, Update(Verdict("clean")))] == ["check_recovered"]
+    assert [event.name for event in camera.take_in(frame, Update(Verdict("clean")))] == ["check_recovered"]
 
 
 def test_a_config_sets_up_the_guard_as_scans_options_do(run, tmp_path, monkeypatch):
@@ -216,7 +208,7 @@ def test_a_config_is_read_as_windows_saves_it(tmp_path, monkeypatch):
     text += '[cameras.b]\nsource = "é.mp4"\nignore = [[0, 0, 0.5, 1]]\n'
     (tmp_path / "c.toml").write_text(text, encoding="utf-8-sig", newline="\r\n")
     config = read_config([str(tmp_path / "c.toml")], {"fps": 3.0})
-    assert [it.source for it in config.cameras.values()] == ["rtsp://u:a%2Fb%23c@h/x", str(tmp_path / "é.mp4")]
+    assert [camera.source for camera in config.cameras.values()] == ["rtsp://u:a%2Fb%23c@h/x", [tmp_path / "é.mp4"]]
     assert (list(config.cameras), config.fps) == (["Hall é", "b"], 3)
     assert "a%2F" not in repr(config)
 
@@ -246,6 +238,9 @@ def test_a_config_is_read_as_windows_saves_it(tmp_path, monkeypatch):
         ('web_host = "http://u:hunter2@h"\n[cameras.door]\nsource = "0"', "key 'web_host' must be only"),
         ('web_host = "::"\nweb_port = 81\nmetrics_port = 81\n[cameras.a]\nsource = 0', "must be the same"),
         ("", "key 'cameras'"),
+        ('[cameras.door]\nsource = ["rtsp://u:hunter2@h"]', "key 'source' must be text"),
+        ('[cameras.door]\nsource = "."', "no images or videos there"),
+        pytest.param("".join(f"[cameras.c{n}]\nsource = {n}\n" for n in range(65)), "more than 64 live", id="65"),
     ],
 )
 def test_a_mistake_names_the_key_and_the_camera_and_no_password(tmp_path, text, message):
@@ -265,6 +260,6 @@ def test_only_a_password_from_the_environment_is_escaped(tmp_path, monkeypatch):
     (tmp_path / "c.toml").write_text(text, encoding="utf-8")
     config = read_config([str(tmp_path / "c.toml")], {})
     assert config.webhook == "https://h/%C3%A9%20x/a/b"
-    assert [it.source for it in config.cameras.values()] == ["rtsp://u:a%2Fb@h:554/s", "0"]
+    assert [camera.source for camera in config.cameras.values()] == ["rtsp://u:a%2Fb@h:554/s", "0"]
     with pytest.raises(PatchcanaryError, match=r"nope\.mp4: no such file"):
         read_config([str(tmp_path / "nope.mp4")], {})

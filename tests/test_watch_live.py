@@ -45,7 +45,7 @@ def test_a_stream_that_dies_and_returns_at_another_size_never_stops_the_other(ti
         def events_of(camera):
             return [it["event"] for it in events.of(camera, "camera_online", "camera_offline")]
 
-        a, b = watch.cameras
+        a, b = watch.feeds
         wait_for(lambda: fetch(port, "/health")[0] == 200)
         settled = events_of("b")
         first.close()
@@ -80,7 +80,7 @@ def test_a_frozen_stream_is_blind_and_a_still_room_is_not(tiny, tmp_path, pictur
         frozen.close()
         keep(server.publish("frozen", picture))
         events.wait("frozen", "view_restored")
-        assert watch.cameras[0].counts["clean"] and not events.of("room", "camera_blind")
+        assert watch.feeds[0].counts["clean"] and not events.of("room", "camera_blind")
 
 
 def test_a_detector_that_hangs_is_told_of_until_it_answers(tiny, tmp_path, picture, keep):
@@ -92,7 +92,7 @@ def test_a_detector_that_hangs_is_told_of_until_it_answers(tiny, tmp_path, pictu
         return [text for topic, text in messages if topic.endswith("available")][-1:]
 
     with watching(tiny, tmp_path, **settings, check_timeout=3) as (watch, events):
-        [camera] = watch.cameras
+        [camera] = watch.feeds
         wait_for(lambda: camera.status == "clean" and availability() == ["online"])
         with tiny.network.register_forward_pre_hook(lambda *_: free.wait() and None):
             try:

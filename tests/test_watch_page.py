@@ -7,7 +7,7 @@ import re
 import socket
 import threading
 import uuid
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -19,16 +19,16 @@ import pytest
 import tiny as drawn
 from playwright.sync_api import expect, sync_playwright
 from servers import PASSWORD, Certificate, WebServer, free_port, program, wait_for
-from watching import watching
+from watching import watching, write_clip
 
 from patchcanary import PatchcanaryError
 from patchcanary.monitor.dismissals import Look
 from patchcanary.monitor.events import Event
+from patchcanary.watch.feed import CheckedPicture
 from patchcanary.watch.store.evidence import ClipRecorder, EvidenceFolder
 from patchcanary.watch.store.incidents import IncidentStore
 from patchcanary.watch.web.metrics import Metrics
-from patchcanary.watch.web.page import page_app
-from patchcanary.watch.web.server import Server
+from patchcanary.watch.web.server import serve_page
 
 ODD_NAME = "<img src=x onerror=alert(1)> Entrée & bay"
 CAMERAS = ("lobby", "yard", "loading bay", "car park north", "till 1", "till 2", "stockroom", ODD_NAME)
@@ -70,17 +70,17 @@ class Site:
     def __init__(self, folder, keep):
         self.store, self.evidence = keep(IncidentStore(folder)), keep(EvidenceFolder(folder, 100))
         self.cameras = [self._camera(name, drawn.photo(seed)[0]) for seed, name in enumerate(CAMERAS)]
-        self.metrics, self.port = Metrics(self.cameras, []), free_port()
+        self.metrics, self.port = Metrics(self.cameras, [], lambda: None), free_port()
         self.address = f"http://127.0.0.1:{self.port}/"
         self.start()
 
     def start(self, token=TOKEN):
-        clips = self.evidence.unfinished_clips
-        app = page_app(self.cameras, self.store, self.metrics, token, open_metrics=False, unfinished=clips)
-        self._server = Server(app, "127.0.0.1", self.port, "web")
+        (self.store.folder / "web-token").write_text(token)
+        self._stack, clips = ExitStack(), self.evidence.unfinished_clips
+        self._stack.enter_context(serve_page(self.store.folder, "127.0.0.1", self.port, self.metrics, clips))
 
     def close(self):
-        self._server.close()
+        self._stack.close()
 
     def add(self, camera="lobby", reason="quiet", time=MONDAY, scene=0, has_files=True):
         """The id of a new incident, which is open if it has no `reason`."""
@@ -108,8 +108,8 @@ class Site:
 
     @staticmethod
     def _camera(name, picture):
-        state = {"status": "clean", "problem": None, "is_healthy": True, "rate": 5.0, "latest": True}
-        return SimpleNamespace(name=name, latest_picture=lambda: picture, **state)
+        state = {"status": "clean", "problem": None, "is_healthy": True, "rate": 5.0, "recording": None}
+        return SimpleNamespace(name=name, latest=CheckedPicture(picture, lambda: picture), **state)
 
 
 class TlsProxy:
@@ -336,23 +336,68 @@ def test_dismissals_in_force_are_listed_with_their_picture_and_count(site, page,
     assert site.store.dismissed_ids() == {poster}
 
 
-def test_undo_names_each_dismissal_that_it_lifted(site, page, monkeypatch):
+def test_undo_names_each_dismissal_that_it_lifted(site, page):
     first, second, elsewhere = site.add(), site.add(), site.add("yard")
     for incident in (first, second, elsewhere):
         site.store.dismiss(incident)
-    # Which dismissals cover the same thing is for the store to decide. Here it is these two.
-    undo = site.store.undo_dismissal
-    monkeypatch.setattr(site.store, "undo_dismissal", lambda incident: undo(second) and undo(incident))
     site.visit(page, f"incidents/{first}")
     page.get_by_role("button", name="Undo dismissal").dblclick()
     expected = f"The dismissal was undone. So was {second}, which covered the same thing."
     expect(page.locator(".summary").get_by_role("status")).to_have_text(expected)
 
 
+@pytest.mark.parametrize("size", [PHONE, DESKTOP], ids=["phone", "desktop"])
+def test_notices_have_their_own_list_with_pictures_and_raise_no_alarm(site, page, size):
+    page.set_viewport_size(size)
+    site.add("yard")
+    with site.store.database.transaction():
+        for hour in range(70):
+            details = {"label": "person"} | ({"file": "/nvr/<b>9.mp4", "position": 61.5} if hour == 68 else {})
+            notice = Event("object_missed", CAMERAS[hour % 2], details, MONDAY + timedelta(hours=hour))
+            site.store.add(notice.to_dict())
+            if hour > 63:
+                site.evidence.keep_notice(notice.id, drawn.photo(hour)[0])
+    site.visit(page, "?camera=lobby")
+    assert (page.locator(".incident, .notice").count(), page.title()) == (0, "lobby · patchcanary")
+    page.get_by_role("link", name="Notices").click()
+    expect(page.locator(".notice h2")).to_have_text(["lobby"] * 30)
+    newest = page.locator(".notice").first
+    expect(newest).to_contain_text("<b>9.mp4 at 1:01.5 the detector misses a person, with no sign of an attack")
+    expect(newest.locator("img")).to_have_js_property("naturalWidth", drawn.SHAPE[1])
+    screenshot(page, "notices")
+    assert ask(site.port, f"/{newest.get_attribute('href')}").status == 401
+    page.get_by_text("Older").click()
+    expect(page.locator(".notice")).to_have_count(5)
+    page.get_by_label("Day").fill("2026-03-02")
+    page.get_by_role("button", name="Show").click()
+    expect(page.locator(".notice")).to_have_count(6)
+
+
+def test_a_finished_run_is_reviewed_through_a_link_that_signs_in_once(watch_files, scenes, page, tmp_path):
+    page.set_viewport_size(PHONE)
+    watch_files(write_clip(tmp_path / "part7.mp4", [scenes[0]] * 4 + [scenes[1]] * 5, rate=2), "--camera", "door")
+    with serve_page(tmp_path / "out") as link_to:
+        page.goto(link := link_to(""))
+        expect(page.get_by_text("This page shows a finished run")).to_be_visible()
+        assert "token" not in page.url
+        screenshot(page, "finished")
+        page.get_by_text("part7.mp4 at 0:02.0").click()
+        expect(page.locator(".summary")).to_contain_text(f"File{tmp_path / 'part7.mp4'} Position0:02.0")
+        screenshot(page, "recorded")
+        with page.expect_download() as download:
+            page.get_by_text("Save clip").click()
+        assert download.value.suggested_filename == "door-part7-at-0-02-clip.mp4"
+        page.get_by_role("button", name="Sign out").click()
+        expect(page.get_by_label("Token")).to_be_visible()
+        page.goto("about:blank")
+        page.goto(link)
+        expect(page.get_by_text("That is not the token")).to_be_visible()
+
+
 def test_the_page_says_when_incidents_cannot_be_stored(site, monkeypatch):
     cookie = site.cookie()
     assert "may be missing" not in ask(site.port, "/", Cookie=cookie).text
-    monkeypatch.setattr(site.metrics, "health", lambda: {"healthy": False, "storage": "the disk is full"})
+    monkeypatch.setattr(site.metrics, "storage_problem", lambda: "the disk is full")
     assert "New incidents may be missing here: the disk is full" in ask(site.port, "/", Cookie=cookie).text
 
 
@@ -373,9 +418,8 @@ def test_only_an_incident_that_went_quiet_looks_over(site, page, size):
 
 def test_a_clip_says_that_it_is_being_written_then_updates_and_is_saved_under_its_camera_and_time(site, page):
     incident, clips = site.add(ODD_NAME, None), ClipRecorder(site.evidence)
-    for second in range(2):
-        clips.add(drawn.photo(second)[0], second)
-    clips.start(incident)
+    clips.add(drawn.photo(0)[0], 0)
+    clips.add(drawn.photo(1)[0], 1, [incident])
     site.visit(page, f"incidents/{incident}")
     expect(page.locator("#clip:has(video)")).to_contain_text("Still being written")
     assert page.get_by_text("Save clip").count() == 0
@@ -484,7 +528,7 @@ def test_nothing_is_served_or_done_without_the_token(tiny, camera, tmp_path, cap
         token, incident = token_file.read_text().strip(), events.wait("lobby", "incident_started")["incident"]
         bearer, dismiss = {"Authorization": f"Bearer {token}"}, f"/incidents/{incident}/dismiss"
         pictures = "/cameras/0.jpg", f"/evidence/{incident}/raw", f"/evidence/{incident}/thumbnail"
-        for path in ("/", "/dismissals", f"/incidents/{incident}", "/metrics", *pictures):
+        for path in ("/", "/notices", "/dismissals", f"/incidents/{incident}", "/metrics", *pictures):
             for headers in ({}, {"Authorization": "Bearer é"}, {"Authorization": "Bearer "}):
                 refusal = ask(port, f"{path}?token={token}", **headers)
                 assert (refusal.status, "lobby" in refusal.text) == (401, False)

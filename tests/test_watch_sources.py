@@ -146,8 +146,8 @@ def test_a_snapshot_that_is_cut_short_is_unchecked_and_stops_no_other_camera(tin
     cameras = {name: {"source": server.address(f"/{name}")} for name in ("cut", "snapshot")}
     with watching(tiny, tmp_path, cameras=cameras) as (watch, events):
         events.wait("cut", "check_failed")
-        wait_for(lambda: watch.cameras[1].counts["clean"] > 2)
-    assert not watch.cameras[0].counts["clean"] and not events.of("snapshot", "camera_offline")
+        wait_for(lambda: watch.feeds[1].counts["clean"] > 2)
+    assert not watch.feeds[0].counts["clean"] and not events.of("snapshot", "camera_offline")
 
 
 def test_a_colour_matrix_that_swscale_refuses_ends_no_other_camera(tiny, pages, tmp_path, keep):
@@ -163,8 +163,8 @@ def test_a_colour_matrix_that_swscale_refuses_ends_no_other_camera(tiny, pages, 
     }
     with watching(tiny, tmp_path, cameras=cameras) as (watch, events):
         events.wait("odd", "camera_online")
-        checked = watch.cameras[1].counts["clean"]
-        wait_for(lambda: watch.cameras[1].counts["clean"] > checked + 2)
+        checked = watch.feeds[1].counts["clean"]
+        wait_for(lambda: watch.feeds[1].counts["clean"] > checked + 2)
 
 
 def test_rtsps_and_rtmps_are_verified(tiny, scenes, certificates, tmp_path, keep):

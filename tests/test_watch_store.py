@@ -121,9 +121,8 @@ def test_evidence_keeps_to_its_limit_across_runs_and_deletes_no_other_file(tmp_p
     for number in range(6):
         with closing(EvidenceFolder(tmp_path, 0.08)) as folder:
             clips = ClipRecorder(folder)
-            clips.add(noise, 0)
             folder.keep_frames(f"{number:012x}", noise, noise)
-            clips.start(f"{number:012x}")
+            clips.add(noise, 0, [f"{number:012x}"])
             clips.add(noise[::2], 1)
             clips.finish()
     sizes = {path.name: path.stat().st_size for path in (tmp_path / "evidence").iterdir()}
@@ -157,7 +156,7 @@ def test_an_incident_that_0_1_0_left_open_is_ended_and_no_old_event_is_sent_agai
     with journal_of(old_folder) as (_, sent):
         [ending] = sent
     assert (ending.details["incident"], ending.details["reason"]) == (STORED_ID, "interrupted")
-    assert [it.status for it in keep(IncidentStore(old_folder)).newest()] == ["ended"]
+    assert [it.status for it in keep(IncidentStore(old_folder)).all()] == ["ended"]
     assert "Skipped 3 lines" in caplog.text
     assert json.loads((old_folder / "events.jsonl").read_text().splitlines()[-1]) == ending.to_dict()
 
@@ -270,7 +269,7 @@ def test_a_disk_that_hangs_holds_up_no_camera(tiny, camera, tmp_path, monkeypatc
     monkeypatch.setattr(journal_module, "_GRACE_SECONDS", 1)
     monkeypatch.setattr(journal_module, "append_line", lambda *given: free.wait(60) and append_line(*given))
     with watching(tiny, tmp_path, cameras={"a": {"source": camera.source}}, metrics_port=port) as (watch, events):
-        wait_for(lambda: watch.cameras[0].incidents and health(port) == (503, "the disk does not answer"))
+        wait_for(lambda: watch.feeds[0].incidents and health(port) == (503, "the disk does not answer"))
         free.set()
         assert Path(events.wait("a", "incident_started")["evidence"]).is_file()
 
@@ -294,7 +293,7 @@ def test_events_outlast_a_stop_and_a_restart_on_a_full_disk_and_leave_no_gap(tmp
     with journal_of(tmp_path) as (_, sent):
         assert [event.id for event in sent] == [ending.id]
     assert logged(tmp_path) == [event.to_dict() for event in (*events, ending)]
-    assert [incident.status for incident in keep(IncidentStore(tmp_path)).newest()] == ["ended"]
+    assert [incident.status for incident in keep(IncidentStore(tmp_path)).all()] == ["ended"]
 
 
 def test_a_stop_that_can_write_nowhere_promises_nothing_and_prints_the_events(tmp_path, caplog):
@@ -344,7 +343,7 @@ def test_a_lost_database_is_rebuilt_aloud_with_its_dismissals(run, listed, store
     incidents = listed()
     lose(stored_folder / "incidents.db")
     assert "was missing or empty. Incidents read again: 2" in run("incidents", "list", "--out", stored_folder)[2]
-    [after] = keep(IncidentStore(stored_folder)).dismissals("door")
+    [after] = keep(IncidentStore(stored_folder)).dismissals()["door"]
     assert (listed(), after.look.difference(before.look)) == (incidents, 0)
     run("incidents", "undo", after.incident, "--out", stored_folder)
     lose(stored_folder / "incidents.db")
@@ -409,13 +408,14 @@ def test_a_dismissal_acts_at_once_is_undone_and_silences_no_other_look(tiny, cam
         assert run("incidents", "dismiss", first, *review)[0] == 0
         assert events.wait("a", "incident_ended")["reason"] == "dismissed"
         assert events.wait("a", "alarm_suppressed")["dismissal"] == first
-        wait_for(lambda: watch.cameras[0].latest.status == "clean")
-        assert (watch.cameras[0].incidents, len(events.of("a", "incident_started"))) == ([], 1)
+        clean = watch.feeds[0].counts["clean"]
+        wait_for(lambda: watch.feeds[0].counts["clean"] > clean)
+        assert (watch.feeds[0].incidents, len(events.of("a", "incident_started"))) == ([], 1)
 
         camera.picture = with_patch_mirrored(*scenes)
         wait_for(lambda: len(events.of("a", "incident_started")) == 2)
         camera.picture = scenes[1]
-        wait_for(lambda: not watch.cameras[0].incidents)
+        wait_for(lambda: not watch.feeds[0].incidents)
 
         assert run("incidents", "undo", first, *review)[0] == 0
         wait_for(lambda: len(events.of("a", "incident_started")) == 3)

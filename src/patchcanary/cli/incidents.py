@@ -1,8 +1,8 @@
 """`patchcanary incidents`."""
 
 import json
-from collections.abc import Sequence
-from contextlib import closing
+import time
+from contextlib import AbstractContextManager, closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,17 +10,18 @@ from typer import Argument, Option, Typer
 
 from patchcanary.cli.options import AsJson
 from patchcanary.cli.terminal import print_table, printable, tell
-from patchcanary.watch.wording import local_time
+from patchcanary.core.wording import clip_time
+from patchcanary.watch.wording import local_time, short_path
 
 if TYPE_CHECKING:
-    from patchcanary.watch.store.incidents import Incident
+    from patchcanary.watch.store.incidents import IncidentStore
 
 Out = Annotated[Path, Option(metavar="DIR", help="The --out folder of `watch`.")]
 IncidentId = Annotated[str, Argument(metavar="INCIDENT", help="An id from `incidents list`.")]
 
 _DEFAULT_OUT = Path("patchcanary-watch")
 
-app = Typer(no_args_is_help=True, help="List the incidents that `watch` stored, and dismiss false ones.")
+app = Typer(no_args_is_help=True, help="Review the incidents that `watch` stored, and dismiss false ones.")
 
 
 @app.command("list")
@@ -30,29 +31,26 @@ def list_incidents(
     suppressed: Annotated[bool, Option("--suppressed", help="List what dismissals have silenced instead.")] = False,
 ) -> None:
     """List the incidents, oldest first."""
-    from patchcanary.watch.store.incidents import IncidentStore
-
-    with closing(IncidentStore.existing(out, create=False)) as store:
-        incidents, events = ([], store.suppressed()[::-1]) if suppressed else (store.newest()[::-1], [])
+    with _open(out, create=False) as store:
+        lines = store.suppressed()[::-1] if suppressed else [incident.to_dict() for incident in store.all()]
     if as_json:
-        for line in events or [incident.to_dict() for incident in incidents]:
+        for line in lines:
             print(json.dumps(line))
-    elif incidents:
-        _print_incidents(incidents)
-    elif events:
-        _print_suppressed(events)
-    else:
+    elif not lines:
         tell("Nothing was suppressed." if suppressed else "No incidents.")
+    elif suppressed:
+        rows = [(_when(line), line["camera"], line["dismissal"]) for line in lines]
+        print_table(("When", "Camera", "Dismissed incident"), rows)
+    else:
+        print_table(("Incident", "Started", "Camera", "Status", "Suppressed", "What"), map(_incident_row, lines))
 
 
 @app.command()
 def dismiss(incident: IncidentId, out: Out = _DEFAULT_OUT) -> None:
     """Mark a false alarm. The same look at the same place then starts no incident, with no restart."""
-    from patchcanary.watch.store.incidents import IncidentStore
-
-    with closing(IncidentStore.existing(out, create=True)) as store:
+    with _open(out, create=True) as store:
         found = store.dismiss(incident)
-    if found.has_look:
+    if found.look:
         effect = f"The same look at the same place of {found.started['camera']} will start no incident."
     else:
         effect = "Its picture is no longer kept, so this silences nothing."
@@ -62,24 +60,40 @@ def dismiss(incident: IncidentId, out: Out = _DEFAULT_OUT) -> None:
 @app.command()
 def undo(incident: IncidentId, out: Out = _DEFAULT_OUT) -> None:
     """Take a dismissal back, and any other that silences the same thing."""
-    from patchcanary.watch.store.incidents import IncidentStore
-
-    with closing(IncidentStore.existing(out, create=False)) as store:
-        found, lifted = store.get(incident), store.covering(incident)
-        store.undo_dismissal(found.id)
+    with _open(out, create=False) as store:
+        lifted = store.undo_dismissal(found := store.get(incident))
     print(f"{found.id} is no longer dismissed." if found.dismissed else f"{found.id} was not dismissed.")
-    if others := [other.id for other in lifted if other.id != found.id]:
+    if others := [other for other in lifted if other != found.id]:
         print(f"No longer dismissed either, since they silenced the same thing: {', '.join(others)}.")
 
 
-def _print_incidents(incidents: Sequence["Incident"]) -> None:
-    rows = [
-        (it.id, local_time(it.started["time"]), it.started["camera"], it.status, str(it.suppressed or ""), it.message)
-        for it in incidents
-    ]
-    print_table(("Incident", "Started", "Camera", "Status", "Suppressed", "What"), rows)
+@app.command()
+def serve(
+    out: Out = _DEFAULT_OUT,
+    web_port: Annotated[int, Option(min=1, max=65535, help="The port to serve the page on.")] = 8080,
+    web_host: Annotated[str, Option(help="The address to serve it on.")] = "127.0.0.1",
+) -> None:
+    """Serve the page of a finished run, until Ctrl-C."""
+    from patchcanary.watch.web.server import serve_page
+
+    with suppress(KeyboardInterrupt), serve_page(out, web_host, web_port):
+        tell("Press Ctrl-C to close it.")
+        while True:
+            time.sleep(60)
 
 
-def _print_suppressed(events: Sequence[dict[str, Any]]) -> None:
-    rows = [(local_time(event["time"]), event["camera"], event["dismissal"]) for event in events]
-    print_table(("Time", "Camera", "Dismissed incident"), rows)
+def _open(out: Path, *, create: bool) -> AbstractContextManager["IncidentStore"]:
+    from patchcanary.watch.store.incidents import IncidentStore
+
+    return closing(IncidentStore.existing(out, create=create))
+
+
+def _incident_row(line: dict[str, Any]) -> tuple[str, ...]:
+    return line["incident"], _when(line), line["camera"], line["status"], str(line["suppressed"] or ""), line["message"]
+
+
+def _when(event: dict[str, Any]) -> str:
+    """An event's file and position if it comes from a recording, and else its time."""
+    if event.get("position") is None:
+        return local_time(event["time"])
+    return f"{short_path(event['file'])} at {clip_time(event['position'])}"

@@ -3,17 +3,19 @@
 import atexit
 import faulthandler
 import os
+import shlex
 import signal
+import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from rich.console import Console
 from typer import Argument, Context, Exit, Option
 
+from patchcanary.cli.incidents import serve
 from patchcanary.cli.options import (
     AsJson,
     Checks,
@@ -24,8 +26,7 @@ from patchcanary.cli.options import (
     Protect,
     with_detector,
 )
-from patchcanary.cli.terminal import show_progress
-from patchcanary.core.progress import no_progress
+from patchcanary.cli.terminal import tell
 
 if TYPE_CHECKING:
     from patchcanary.guard.guard import Guard
@@ -42,14 +43,15 @@ def watch(
     model: DetectorOptions,
     context: Context,
     sources: Annotated[
-        list[str], Argument(metavar="SOURCE...|CONFIG.toml", help="Videos, rtsp:// addresses or webcam numbers.")
+        list[str], Argument(metavar="SOURCE...|CONFIG.toml", help="Videos, folders, rtsp:// addresses or webcams.")
     ],
+    camera: Annotated[str | None, Option(metavar="NAME", help="Read the files in order, as one camera.")] = None,
     guard: GuardPath = None,
     as_json: AsJson = False,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="For the log, incidents and evidence. Default: patchcanary-watch.")
     ] = None,
-    fps: Annotated[float | None, Option(help="Check about this many frames a second of each, at random.")] = None,
+    fps: Annotated[float | None, Option(help="Frames to check a second. Default for files: 6.")] = None,
     video: Annotated[bool, Option("--video", help="Also write an annotated video of each camera.")] = False,
     video_megabytes: Annotated[float | None, Option(help="The most that --video keeps. Default: 5000.")] = None,
     ca_file: Annotated[Path | None, Option(metavar="PEM", help="Trust these certificates for the cameras.")] = None,
@@ -73,32 +75,13 @@ def watch(
     seed: OptionalSeed = None,
 ) -> None:
     """Turn cameras and video into incidents. On files it exits 1 after one, and 2 if any part went unchecked."""
-    from patchcanary.watch.config import read_config
+    given = locals() | asdict(model)
+    from patchcanary.watch.config import WatchConfig, read_config
 
-    given: dict[str, object] = {
-        "guard": guard,
-        "out": out,
-        "fps": fps,
-        "video": video,
-        "video_megabytes": video_megabytes,
-        "ca_file": ca_file,
-        "notify": notify or None,
-        "notify_notices": notify_notices,
-        "webhook": webhook,
-        "mqtt": mqtt,
-        "mqtt_ca_file": mqtt_ca_file,
-        "home_assistant": home_assistant,
-        "frigate": frigate,
-        "web_port": web_port,
-        "web_host": web_host,
-        "metrics_port": metrics_port,
-        "checks": checks,
-        "protect": protect or None,
-        "false_alarms": false_alarms,
-        **asdict(model),
-    }
-    options = {key: value for key, value in given.items() if value is not None and value is not False}
-    config = read_config(sources, options, DetectorOptions)
+    # An option that was not given must leave the TOML file's key of the same name alone.
+    keys = [*WatchConfig.model_fields, *asdict(model)]
+    options = {key: given[key] for key in keys if given.get(key) not in (None, []) and given[key] is not False}
+    config = read_config(sources, options, DetectorOptions, camera)
     _run(_load_guard(config, seed), config, context, as_json=as_json)
 
 
@@ -122,33 +105,30 @@ def _run(guard: "Guard", config: "WatchConfig", context: Context, *, as_json: bo
     from patchcanary.cli.watch_display import Display, showing_status
     from patchcanary.watch.loop import Watch
 
-    display, status = Display(as_json=as_json), 2
-    with ExitStack() as stack:
-        # On a terminal, the table of cameras shows the progress.
-        progress = no_progress if Console(stderr=True).is_terminal else stack.enter_context(show_progress())
-        running = Watch(guard, config, display.show, progress)
-        display.cameras = running.cameras
-        stack.callback(lambda: _abandon_hung_check(running, 1 if context.obj.attacked else status))
-        stack.enter_context(_stopped_by_signals(running))
-        stack.enter_context(_ended_if_frozen(_LONGEST_FREEZE_SECONDS))
-        stack.enter_context(running)
-        with showing_status(running.cameras):
-            running.run()
-        # A signal is how a live run ends. A file that it cuts short has not been checked.
-        if running.stopped and any(camera.reader.is_live for camera in running.cameras):
+    joined = {name for name, camera in config.cameras.items() if not camera.is_live and len(camera.source) > 1}
+    display, status = Display(joined, as_json=as_json), 2
+    running = Watch(guard, config, display.show)
+    # A model's runtime may wait on exit for the threads of a hung check, or crash. Everything is written by then.
+    atexit.register(exit_at_once := lambda: running.is_checking and os._exit(1 if context.obj.attacked else status))
+    with _stopped_by_signals(running), _ended_if_frozen(_LONGEST_FREEZE_SECONDS), running:
+        with showing_status(running.feeds) as progress:
+            running.run(progress)
+        # A signal is how a live run ends. A recording that a signal cuts short has not been checked.
+        if running.stopped_at and not all(feed.recording for feed in running.feeds):
             status = 0
         else:
-            context.obj.attacked = any(camera.counts["incident_started"] for camera in running.cameras)
-            status = 0 if all(camera.was_checked_whole for camera in running.cameras) else 2
+            context.obj.attacked = any(feed.counts["incident_started"] for feed in running.feeds)
+            status = 0 if all(feed.was_checked_whole for feed in running.feeds) else 2
+    if not running.is_checking:
+        atexit.unregister(exit_at_once)
     with suppress(OSError):  # A closed pipe must not change the exit status.
-        display.sum_up()
+        display.sum_up(running.feeds)
+    if config.web_port and not running.stopped_at:
+        if sys.stdout.isatty():
+            serve(config.out, config.web_port, config.web_host)
+        else:
+            tell(f"To open the page again: patchcanary incidents serve --out {shlex.quote(str(config.out))}")
     raise Exit(status)
-
-
-def _abandon_hung_check(running: "Watch", status: int) -> None:
-    """A model's runtime may wait for its threads on exit, or crash if they still run. All is written by then."""
-    if running.is_checking:
-        atexit.register(lambda: running.is_checking and os._exit(status))
 
 
 @contextmanager
@@ -157,12 +137,12 @@ def _stopped_by_signals(running: "Watch") -> Iterator[None]:
 
     def stop(number: int, _: object) -> None:
         running.stop()
-        # A second one does not wait, but a terminal that closes hangs up twice.
+        # A second signal kills at once, except a hang-up, which a closing terminal sends twice.
         if number != hang_up:
             signal.signal(number, signal.SIG_DFL)
 
     numbers = [getattr(signal, name) for name in _STOP_SIGNALS if hasattr(signal, name)]
-    if hang_up and signal.getsignal(hang_up) == signal.SIG_IGN:  # As under nohup.
+    if hang_up and signal.getsignal(hang_up) == signal.SIG_IGN:  # nohup has turned it off.
         numbers.remove(hang_up)
     before = {number: signal.signal(number, stop) for number in numbers}
     try:
@@ -176,7 +156,7 @@ def _stopped_by_signals(running: "Watch") -> Iterator[None]:
 def _ended_if_frozen(seconds: float) -> Iterator[None]:
     """End the process with a traceback once no Python code has run for this long.
 
-    Native code that hangs while it holds the interpreter's lock stops every thread and signal handler, but not this.
+    Native code that hangs while it holds the interpreter's lock stops every other thread and every signal handler.
     """
     finished = threading.Event()
 

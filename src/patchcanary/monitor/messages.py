@@ -17,6 +17,7 @@ _MESSAGES = {
     "caught_up": "the camera is checked in time again",
     "check_failed": "frames cannot be checked: {reason}",
     "check_recovered": "frames are checked again",
+    "file_unreadable": "{file} was not checked to its end: {reason}",
     "source_ended": "the video has ended: {checked} of {frames} frames were checked",
     "watch_started": "watching has started",
     "watch_stopped": "watching has stopped",

@@ -132,6 +132,10 @@ class Monitor:
             self.camera(camera).memory.learn(verdict.image, np.array(candidate.box, np.float32), candidate.odds)
         return verdict
 
+    def forget(self, camera: str) -> None:
+        """Drop all that is kept of a camera whose video has ended."""
+        self._cameras.pop(camera, None)
+
     def close(self) -> list[Event]:
         """End the open incidents of all cameras, and return those events. The cameras are forgotten."""
         cameras, self._cameras = self._cameras.values(), {}

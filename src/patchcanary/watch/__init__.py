@@ -1,1 +1,1 @@
-"""Cameras and video in, incidents out."""
+"""`patchcanary watch`: reads cameras and recordings, gives their frames to a monitor, and reports its events."""

@@ -1,4 +1,4 @@
-"""What to watch and whom to tell. Values may hold passwords, so a message names the key and never the value."""
+"""The settings of `watch`. Values may hold passwords, so an error names the key and never the value."""
 
 import os
 import re
@@ -15,6 +15,7 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     Field,
+    PlainValidator,
     ValidationError,
     ValidationInfo,
     create_model,
@@ -30,7 +31,7 @@ from patchcanary.media.tls import tls_context
 from patchcanary.monitor.blindness import FROZEN_SECONDS
 from patchcanary.watch.sinks.phones import apprise_service
 
-MAX_CAMERAS = 64
+_MOST_LIVE_CAMERAS = 64
 _LONGEST_LIVE_CHECK, _LONGEST_FILE_CHECK = 10.0, 60.0
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _NEEDED_ADDRESSES = {
@@ -43,14 +44,14 @@ _CREDENTIALS = re.compile(r"\w+://[^/?#]*@")
 
 
 def _expanded(text: str) -> str:
+    """The text with each `${NAME}` filled in from the environment."""
     if missing := [name for name in _VARIABLE.findall(text) if name not in os.environ]:
         raise ValueError(f"needs the environment variable {missing[0]}")
     text = text.strip()
     # Only a user and a password are escaped: elsewhere a / or a : in a variable means what it says.
     secrets_end = found.end() if (found := _CREDENTIALS.match(text)) else 0
-    return _VARIABLE.sub(
-        lambda it: quote(os.environ[it[1]], safe="") if it.start() < secrets_end else os.environ[it[1]], text
-    )
+    secrets = _VARIABLE.sub(lambda variable: quote(os.environ[variable[1]], safe=""), text[:secrets_end])
+    return secrets + _VARIABLE.sub(lambda variable: os.environ[variable[1]], text[secrets_end:])
 
 
 def _beside_the_file(path: str | Path, info: ValidationInfo) -> Path:
@@ -67,17 +68,13 @@ def _address(text: str, schemes: Sequence[str]) -> str:
 
 def _web_address(text: str) -> str:
     parts = urlsplit(_address(_expanded(text), ("https", "http")))
-    # As a browser does with a space or an accent.
-    path, query = (quote(it, safe=string.punctuation) for it in (parts.path, parts.query))
+    # Spaces and accents are escaped, as a browser would.
+    path, query = (quote(part, safe=string.punctuation) for part in (parts.path, parts.query))
     return parts._replace(path=path, query=query).geturl()
 
 
-def _broker(text: str) -> str:
-    return _address(_expanded(text), ("mqtt", "mqtts"))
-
-
 def phone_address(text: str) -> str:
-    """An Apprise address with its `${NAME}` filled in. Raises `ValueError`, which does not repeat it."""
+    """An Apprise address with its `${NAME}` filled in. Raises a `ValueError` that does not repeat the address."""
     if apprise_service(address := _expanded(text)) is None:
         raise ValueError("must be a whole Apprise address, such as ntfys://HOST/TOPIC or tgram://BOT_TOKEN/CHAT_ID")
     return address
@@ -89,17 +86,23 @@ def _host(text: str) -> str:
     return text
 
 
-def _source(text: str, info: ValidationInfo) -> str:
-    text = _expanded(text)
-    if "://" in text:
+def _source(value: object, info: ValidationInfo) -> str | list[Path]:
+    """A live camera's address, or the files of a recording."""
+    if isinstance(value, list) and value and all(isinstance(file, Path) for file in value):
+        return value
+    if type(value) not in (str, int):
+        raise ValueError("must be text in quotes, or a webcam's number")
+    if "://" in (text := _expanded(str(value))):
         return _address(text, SCHEMES)
     if is_live(text):
         return text
-    if not (path := _beside_the_file(text, info)).is_file():
-        raise ValueError("is not a file, an address such as rtsp://HOST/PATH, or a webcam's number")
+    if (path := _beside_the_file(text, info)).is_dir() and (videos := _videos_in(str(path))):
+        return videos
+    if not path.is_file():
+        raise ValueError("is not a file, a folder of videos, an address such as rtsp://HOST/PATH, or a webcam's number")
     if path.suffix.lower() in IMAGE_SUFFIXES - {".gif"}:
         raise ValueError("is a still picture, which cannot give an incident: use `patchcanary scan`")
-    return str(path.absolute())
+    return [path.absolute()]
 
 
 def _zone(box: list[float]) -> list[float]:
@@ -129,7 +132,7 @@ def _certificates(path: Path) -> Path:
 
 
 def _pin(text: str) -> str:
-    """As a browser or OpenSSL shows it, with or without a label and colons."""
+    """The digits of a fingerprint as a browser or OpenSSL shows it, with or without a label and colons."""
     digits = re.sub(r"^sha-?256( fingerprint)?\s*[:=]|[:\s]", "", text.strip().lower())
     if not re.fullmatch(r"[0-9a-f]{64}", digits):
         raise ValueError("must be the certificate's SHA-256 fingerprint, which has 64 hexadecimal digits")
@@ -143,7 +146,7 @@ def _footage(path: Path) -> Path:
 
 
 def _writable_folder(path: Path) -> Path:
-    existing = next(it for it in (path, *path.absolute().parents) if os.path.exists(it))  # noqa: PTH110
+    existing = next(filter(os.path.exists, (path, *path.absolute().parents)))
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise ValueError(f"must be a folder that can be written to, and {existing} is not")
     return path
@@ -153,6 +156,9 @@ LocalPath = Annotated[Path, Field(strict=False), BeforeValidator(_not_an_address
 CaFile = Annotated[LocalPath, AfterValidator(_certificates)]
 Pin = Annotated[str, AfterValidator(_pin)]
 Host = Annotated[str, AfterValidator(_host)]
+Name = Annotated[str, AfterValidator(_name)]
+WebAddress = Annotated[str, AfterValidator(_web_address)]
+BrokerAddress = Annotated[str, AfterValidator(lambda text: _address(_expanded(text), ("mqtt", "mqtts")))]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Topic = Annotated[str, Field(pattern=r"^[^+#\x00]+$")]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -162,12 +168,10 @@ class _Table(BaseModel, frozen=True, extra="forbid", strict=True, hide_input_in_
     pass
 
 
-class Camera(_Table, frozen=True):
+class CameraConfig(_Table, frozen=True):
     """One `[cameras.NAME]` table."""
 
-    source: Annotated[
-        str, BeforeValidator(lambda it: str(it) if type(it) is int else it), AfterValidator(_source), Field(repr=False)
-    ]
+    source: Annotated[str | list[Path], PlainValidator(_source), Field(repr=False)]
     fps: Positive | None = None
     ignore: list[Annotated[list[float], AfterValidator(_zone)]] = []
     clean: Annotated[LocalPath, AfterValidator(_footage)] | None = None
@@ -177,14 +181,19 @@ class Camera(_Table, frozen=True):
     frozen_seconds: Positive = FROZEN_SECONDS
     ca_file: CaFile | None = None
     pin: Pin | None = None
-    frigate_camera: Annotated[str, AfterValidator(_name)] | None = None
+    frigate_camera: Name | None = None
+
+    @property
+    def is_live(self) -> bool:
+        """Whether `source` is a live camera's address. If not, it is the files of a recording."""
+        return isinstance(self.source, str)
 
     @model_validator(mode="after")
-    def _trust_applies(self) -> "Camera":
+    def _check_certificate_keys(self) -> "CameraConfig":
         if self.ca_file and self.pin:
             raise ValueError("has both a ca_file and a pin: keep one")
-        # Otherwise the user would believe in a protection that is not there.
-        if (self.ca_file or self.pin) and not self.source.lower().startswith(("rtsps:", "rtmps:", "https:")):
+        # A key that is silently unused would let the user believe in a protection that is not there.
+        if (self.ca_file or self.pin) and not str(self.source).lower().startswith(("rtsps:", "rtmps:", "https:")):
             raise ValueError("has a ca_file or a pin, so its source must be rtsps://, rtmps:// or https://")
         return self
 
@@ -192,7 +201,7 @@ class Camera(_Table, frozen=True):
 class WatchConfig(_Table, frozen=True):
     """The TOML file, without the detector's keys: `read_config` adds those."""
 
-    cameras: dict[Annotated[str, AfterValidator(_name)], Camera] = Field(min_length=1, max_length=MAX_CAMERAS)
+    cameras: dict[Name, CameraConfig] = Field(min_length=1)
     guard: LocalPath | None = None
     checks: str | list[str] | None = None
     protect: str | list[str] | None = None
@@ -206,18 +215,18 @@ class WatchConfig(_Table, frozen=True):
     evidence_megabytes: Positive = 500
     video: bool = False
     video_megabytes: Positive = 5000
-    webhook: Annotated[str, AfterValidator(_web_address)] | None = Field(default=None, repr=False)
+    webhook: WebAddress | None = Field(default=None, repr=False)
     notify: Annotated[
         list[Annotated[str, AfterValidator(phone_address)]],
         BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
     ] = Field(default=[], repr=False)
     notify_notices: bool = False
-    mqtt: Annotated[str, AfterValidator(_broker)] | None = Field(default=None, repr=False)
+    mqtt: BrokerAddress | None = Field(default=None, repr=False)
     mqtt_topic: Topic = "patchcanary"
     mqtt_ca_file: CaFile | None = None
     home_assistant: bool = False
     home_assistant_prefix: Topic = "homeassistant"
-    frigate: Annotated[str, AfterValidator(_web_address)] | None = Field(default=None, repr=False)
+    frigate: WebAddress | None = Field(default=None, repr=False)
     frigate_ca_file: CaFile | None = None
     frigate_pin: Pin | None = None
     metrics_host: Host = "127.0.0.1"
@@ -225,9 +234,16 @@ class WatchConfig(_Table, frozen=True):
     web_host: Host = "127.0.0.1"
     web_port: Port | None = None
 
+    @field_validator("cameras")
+    @classmethod
+    def _check_live_count(cls, cameras: dict[str, CameraConfig]) -> dict[str, CameraConfig]:
+        if sum(camera.is_live for camera in cameras.values()) > _MOST_LIVE_CAMERAS:
+            raise ValueError(f"has more than {_MOST_LIVE_CAMERAS} live cameras: share them between several runs")
+        return cameras
+
     @field_validator(*_NEEDED_ADDRESSES)
     @classmethod
-    def _has_its_address(cls, value: object, info: ValidationInfo) -> object:
+    def _check_address_is_given(cls, value: object, info: ValidationInfo) -> object:
         key, start = _NEEDED_ADDRESSES[str(info.field_name)]
         if value and not (info.data.get(key) or "").lower().startswith(start):
             raise ValueError(f"needs an address under {key!r} that starts with {start}")
@@ -235,33 +251,34 @@ class WatchConfig(_Table, frozen=True):
 
     @field_validator("web_port")
     @classmethod
-    def _shares_a_host(cls, port: int | None, info: ValidationInfo) -> int | None:
+    def _check_shared_port(cls, port: int | None, info: ValidationInfo) -> int | None:
         # On one port, the metrics would be open wherever the page is.
-        if (
-            port
-            and port == info.data.get("metrics_port")
-            and info.data.get("web_host") != info.data.get("metrics_host")
-        ):
+        is_shared = port and port == info.data.get("metrics_port")
+        if is_shared and info.data.get("web_host") != info.data.get("metrics_host"):
             raise ValueError("is also the metrics_port, so web_host and metrics_host must be the same")
         return port
 
     @property
     def longest_check(self) -> float:
         """Seconds without a verdict after which the detector counts as hung. A file can wait for a slow one."""
-        has_live_camera = any(is_live(camera.source) for camera in self.cameras.values())
+        has_live_camera = any(camera.is_live for camera in self.cameras.values())
         return self.check_timeout or (_LONGEST_LIVE_CHECK if has_live_camera else _LONGEST_FILE_CHECK)
 
 
-def read_config(sources: Sequence[str], options: dict[str, Any], detector_options: type | None = None) -> WatchConfig:
-    """From one TOML file, or from sources. The `options` of the command line win over the file.
+def read_config(
+    sources: Sequence[str], options: dict[str, Any], detector_options: type | None = None, camera: str | None = None
+) -> WatchConfig:
+    """The settings in one TOML file, or those for a list of sources. The command line's `options` win over the file.
 
-    Each field of the dataclass `detector_options` is a further key, and a further attribute of the result.
+    Each field of the dataclass `detector_options` is a further key. With `camera`, the sources are that one camera.
     """
     model = _with_keys_of(detector_options) if detector_options else WatchConfig
-    if len(sources) > 1 or is_live(sources[0]) or not sources[0].lower().endswith(".toml"):
-        return _validated(model, {"cameras": _named(sources), **options}, Path(), "")
-    path = Path(sources[0])
-    values = read_toml(path)
+    if not any(source.lower().endswith(".toml") and not is_live(source) for source in sources):
+        cameras = _separate_cameras(sources) if camera is None else {camera: {"source": _joined(sources)}}
+        return _validated(model, {"cameras": cameras, **options}, Path(), "")
+    if len(sources) > 1 or camera is not None:
+        raise PatchcanaryError("a TOML file names all the cameras: give it alone")
+    values = read_toml(path := Path(sources[0]))
     for key in ("detector", "names"):
         if isinstance(name := values.get(key), str) and os.path.exists(local := path.parent / Path(name).expanduser()):  # noqa: PTH110
             values[key] = str(local)
@@ -275,29 +292,40 @@ def _with_keys_of(options: type) -> type[WatchConfig]:
     return create_model("WatchConfig", __base__=WatchConfig, **keys)
 
 
-def _named(sources: Sequence[str]) -> dict[str, dict[str, str]]:
-    """A file lends its name. Anything else gets a number, since any part of an address may be a secret."""
-    cameras = {}
-    for number, source in enumerate((it for given in sources for it in _videos_in(given)), 1):
-        if source.lower().endswith(".toml") and not is_live(source):
-            raise PatchcanaryError("a TOML file names all the cameras: give it alone")
-        name = Path(source).stem[:90] if os.path.isfile(source) else ""  # noqa: PTH113
-        name = name if name and name.isprintable() else f"camera{number}"
-        while name in cameras:
-            name += f"-{number}"
-        cameras[name] = {"source": source}
+def _separate_cameras(sources: Sequence[str]) -> dict[str, dict[str, object]]:
+    """A file gives its camera its name. An address gets a number, since any part of it may be a secret."""
+    cameras: dict[str, dict[str, object]] = {}
+    for given in sources:
+        for video in _videos_in(given) or [None]:
+            number = len(cameras) + 1
+            name = video.stem[:90] if video and video.stem.isprintable() else f"camera{number}"
+            while name in cameras:
+                name += f"-{number}"
+            cameras[name] = {"source": [video] if video else given}
     return cameras
 
 
-def _videos_in(source: str) -> list[str]:
-    """A folder or a glob stands for its videos."""
+def _joined(sources: Sequence[str]) -> str | list[Path]:
+    videos = [_videos_in(source) for source in sources]
+    if len(sources) > 1 and not all(videos):
+        raise PatchcanaryError(f"--camera joins only videos, and source {videos.index([]) + 1} holds none")
+    return sorted({video for group in videos for video in group}, key=_natural_order) or sources[0]
+
+
+def _videos_in(source: str) -> list[Path]:
+    """The videos that a file, a folder or a glob stands for, in natural order."""
     found = [] if is_live(source) else find_sources([source])
-    if len(found) > 1 and (unread := [it for it in found if it.error]):
-        raise PatchcanaryError(f"{unread[0].path}: {unread[0].error}")
-    # A mistyped address may hold a password, so only what is plainly a video's or a folder's name is repeated.
-    if found and found[0].error and "@" not in source and (found[0].is_video or Path(source).is_dir()):
-        raise PatchcanaryError(f"{found[0].path}: {found[0].error}")
-    return [str(it.path) for it in found if it.is_video] or [source]
+    for file in found:
+        # A mistyped address may hold a password, so an error repeats only what is plainly a file's or a folder's name.
+        if file.error and (len(found) > 1 or ("@" not in source and (file.is_video or file.path.is_dir()))):
+            raise PatchcanaryError(f"{file.path}: {file.error}")
+    return sorted((file.path.absolute() for file in found if file.is_video and not file.error), key=_natural_order)
+
+
+def _natural_order(path: Path) -> tuple[list[str | int], Path]:
+    """A sort key that compares runs of digits as numbers, so that part9 comes before part10."""
+    pieces = re.split(r"(\d+)", str(path.with_suffix("")).casefold())
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], path
 
 
 def _validated(model: type[WatchConfig], values: dict[str, Any], folder: Path, prefix: str) -> WatchConfig:
@@ -305,15 +333,13 @@ def _validated(model: type[WatchConfig], values: dict[str, Any], folder: Path, p
         return model.model_validate(values, context={"folder": folder})
     except ValidationError as error:
         # A misspelt key also leaves the right one missing, and the misspelling is the cause.
-        problem = min(error.errors(), key=lambda it: it["type"] != "extra_forbidden")
+        problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
     keys = [key for key in problem["loc"] if isinstance(key, str) and key != "[key]"]
     of_camera = keys[0] == "cameras" and len(keys) > 1
-    where = f"camera {keys[1]!r}" + "".join(f", key {it!r}" for it in keys[2:]) if of_camera else f"key {keys[0]!r}"
+    where = f"camera {keys[1]!r}" + "".join(f", key {key!r}" for key in keys[2:]) if of_camera else f"key {keys[0]!r}"
     if problem["type"] == "extra_forbidden":
-        reason = f"is unknown: choose from {', '.join((Camera if of_camera else model).model_fields)}"
-    elif problem["type"] == "too_long":
-        reason = f"has more than {MAX_CAMERAS}: share them between several runs"
-    elif problem["type"] in ("model_type", "dict_type") or keys == ["cameras"]:
+        reason = f"is unknown: choose from {', '.join((CameraConfig if of_camera else model).model_fields)}"
+    elif problem["type"] in ("model_type", "dict_type") or (keys == ["cameras"] and problem["type"] != "value_error"):
         reason = 'must be a table: write [cameras.NAME], and under it source = "..."'
     elif problem["type"] == "missing":
         reason = "is missing"

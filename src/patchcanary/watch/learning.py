@@ -1,39 +1,32 @@
 """Learning what is normal for a camera, from its own footage with no attack in it."""
 
+from collections.abc import Iterator
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.media.photos import load_photos
 from patchcanary.monitor.monitor import Monitor
-from patchcanary.watch.worker import Worker
 
 _MOST_FRAMES = 200
 
 
-class CleanFootage:
-    """Decodes on a thread of its own, and then gives the monitor one frame at a time."""
+def learn_footage(path: Path, camera: str, monitor: Monitor) -> Iterator[float]:
+    """Teach the monitor at most one frame in each step, and yield the share that is done.
 
-    def __init__(self, path: Path, camera: str, monitor: Monitor) -> None:
-        self.share_done = 0.0
-        self._camera, self._monitor = camera, monitor
-        self._taken = self._checked = 0
-        worker = Worker()
-        self._photos = worker.submit(lambda: load_photos([path], monitor.guard.detector.resize, _MOST_FRAMES))
-        worker.close()
-
-    @property
-    def is_ready(self) -> bool:
-        """Whether it is decoded, so that `learn_next` will not wait."""
-        return self._photos.done()
-
-    def learn_next(self) -> None:
-        """Raises `PatchcanaryError` if the footage cannot be read, or no frame of it can be checked."""
-        try:
-            photos = self._photos.result()
-        except PatchcanaryError as error:
-            raise PatchcanaryError(f"camera {self._camera!r}, key 'clean': {error}") from error
-        verdict = self._monitor.learn(photos[self._taken].pixels, camera=self._camera)
-        self._taken, self._checked = self._taken + 1, self._checked + (verdict.status != "unchecked")
-        self.share_done = self._taken / len(photos)
-        if self.share_done == 1 and not self._checked:
-            raise PatchcanaryError(f"camera {self._camera!r}, key 'clean' has no frame that could be checked")
+    Raises `PatchcanaryError` if the footage cannot be read, or no frame of it can be checked.
+    """
+    with ThreadPool(1) as decoder:
+        decoding = decoder.apply_async(load_photos, ([path], monitor.guard.detector.resize, _MOST_FRAMES))
+        while not decoding.ready():
+            decoding.wait(0.01)
+            yield 0.0
+    try:
+        photos, checked = decoding.get(), 0
+    except PatchcanaryError as error:
+        raise PatchcanaryError(f"camera {camera!r}, key 'clean': {error}") from error
+    for number, photo in enumerate(photos):
+        yield number / len(photos)
+        checked += monitor.learn(photo.pixels, camera=camera).status != "unchecked"
+    if not checked:
+        raise PatchcanaryError(f"camera {camera!r}, key 'clean' has no frame that could be checked")

@@ -1,7 +1,9 @@
 """Times and places in plain words, for the terminal and the page."""
 
+import os
 from collections.abc import Sequence
 from datetime import datetime
+from pathlib import Path
 
 _COLUMNS, _ROWS = ("left", "centre", "right"), ("top", "middle", "bottom")
 
@@ -11,13 +13,18 @@ def local_time(time: str) -> str:
     return f"{datetime.fromisoformat(time).astimezone():%Y-%m-%d %H:%M:%S %Z}"
 
 
-def place_in_words(box: Sequence[float], shape: tuple[int, int]) -> str:
-    """The third, each way, of a picture of this height and width that a box is centred in.
+def short_path(file: str) -> str:
+    """An absolute path, from the current folder if it lies below that."""
+    return file.removeprefix(f"{Path.cwd()}{os.sep}")
 
-    >>> place_in_words([0, 60, 40, 100], (100, 200)), place_in_words([80, 10, 120, 90], (100, 200))
+
+def place_in_words(box: Sequence[float], frame_size: Sequence[int]) -> str:
+    """The part of a frame of this width and height that a box is centred in.
+
+    >>> place_in_words([0, 60, 40, 100], (200, 100)), place_in_words([80, 10, 120, 90], (200, 100))
     ('bottom left', 'centre')
     """
-    (left, top, right, bottom), (height, width) = box, shape
+    (left, top, right, bottom), (width, height) = box, frame_size
     shares = (left + right) / 2 / width, (top + bottom) / 2 / height
     column, row = (min(max(int(3 * share), 0), 2) for share in shares)
     return _COLUMNS[column] if row == 1 else f"{_ROWS[row]} {_COLUMNS[column]}"

@@ -24,7 +24,7 @@ _SCHEMA = (
     """CREATE TABLE suppressed (
         number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, incident TEXT NOT NULL, event TEXT NOT NULL)""",
     "CREATE INDEX suppressed_by ON suppressed (incident)",
-    # The sinks of the run that is going on, or that was killed.
+    # `runs` holds the sinks of the run that is going on, or that was killed.
     "CREATE TABLE runs (id TEXT NOT NULL, sink TEXT NOT NULL)",
     """CREATE TABLE outbox (
         number INTEGER PRIMARY KEY AUTOINCREMENT, run TEXT NOT NULL, sink TEXT NOT NULL, id TEXT NOT NULL,
@@ -43,11 +43,11 @@ class StoreError(PatchcanaryError):
 
 
 class StoreUnavailable(StoreError):
-    """The cause may pass, as another program's lock or a full disk does."""
+    """A failure that may pass, such as another program's lock or a full disk."""
 
 
 class Database:
-    """The file in `folder`. Without `create`, an empty database in memory stands in for one that is not there.
+    """A connection to the file in `folder`. Without `create`, an empty database in memory stands in for a missing file.
 
     A statement waits for `patience` seconds if another connection has locked the file.
     """
@@ -64,7 +64,7 @@ class Database:
         self._connection.text_factory = lambda text: text.decode(errors="replace")
 
     def execute(self, statement: str, *values: object) -> list[sqlite3.Row]:
-        """The rows that a statement gives. Outside a transaction, a change is on disk when this returns."""
+        """Run a statement and return its rows. Outside a transaction, a change is on disk when this returns."""
         with self._lock, self._explaining_errors():
             return self._connection.execute(statement, values).fetchall()
 
@@ -76,7 +76,7 @@ class Database:
             yield
 
     def notes(self) -> dict[str, Any]:
-        """The small JSON values that runs have kept, by key."""
+        """The small JSON values that one run keeps for the next, by key."""
         notes = {}
         for row in self.execute("SELECT key, value FROM notes"):
             try:
@@ -86,7 +86,7 @@ class Database:
         return notes
 
     def change_notes(self, before: Mapping[str, object], after: Mapping[str, object]) -> None:
-        """Write the keys in which the two differ, and leave the others alone."""
+        """Write the notes that differ between `before` and `after`, and leave the others alone."""
         for key in before.keys() - after.keys():
             self.execute("DELETE FROM notes WHERE key = ?", key)
         for key, value in after.items():
@@ -100,7 +100,7 @@ class Database:
             raise StoreError(f"{self._path} was removed or emptied: stop `watch`, delete that file, and start again")
 
     def report_damage(self, table: str, row: object) -> None:
-        """Warn, once for each row, that it is passed over."""
+        """Warn that a damaged row is skipped, once for each row."""
         if (table, row) not in self._reported:
             self._reported.add((table, row))
             log.warning("Skipped the damaged row %s of %s in %s: %s", row, table, self._path, _REMEDY)

@@ -1,4 +1,4 @@
-"""Each incident's raw frame, annotated frame and short clip, within a limit on disk."""
+"""The pictures and the clip of each incident, and the picture of each notice, within a limit on disk."""
 
 import io
 import logging
@@ -6,7 +6,6 @@ import re
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
 import av
@@ -20,8 +19,8 @@ from patchcanary.ops.pixels import Pixels, encode_jpeg, shrink
 from patchcanary.watch.quota import Quota
 from patchcanary.watch.store.log import INCIDENT_ID
 
-SECONDS_BEFORE = SECONDS_AFTER = 3.0
-_CLIP_SIDE, _CLIP_GAP = 640, 0.15
+_SECONDS_EITHER_SIDE, _SMALL_SIDE, _CLIP_GAP_SECONDS = 3.0, 640, 0.15
+_NOTICE_NAME = re.compile(r"[0-9a-f]{32}\.jpg")
 _ENDINGS = {"evidence": ".jpg", "raw": "-raw.jpg", "clip": ".mp4"}
 _NAME = re.compile(f"incident-{INCIDENT_ID}({'|'.join(map(re.escape, _ENDINGS.values()))})")
 
@@ -31,29 +30,42 @@ log = logging.getLogger(__name__)
 
 
 def evidence_files(out: Path, incident: str) -> dict[str, Path]:
-    """Where an incident's `evidence` (the annotated frame), `raw` frame and `clip` are, if they exist."""
+    """The paths for an incident's `evidence` (the annotated frame), `raw` frame and `clip`. They may not exist."""
     return {kind: out / "evidence" / f"incident-{incident}{ending}" for kind, ending in _ENDINGS.items()}
 
 
+def notice_picture(out: Path, event_id: str) -> Path | None:
+    """The path for the picture of the notice with this event id, or None if the id is malformed."""
+    return out / "notices" / f"{event_id}.jpg" if _NOTICE_NAME.fullmatch(f"{event_id}.jpg") else None
+
+
 class EvidenceFolder:
-    """Holds at most `megabytes`: the oldest files make room. A failure to save is logged, and raises nothing."""
+    """Keeps at most `megabytes` of evidence, by deleting the oldest. A failure to save is logged, and not raised."""
 
     def __init__(self, out: Path, megabytes: float) -> None:
-        self._out, self._limit = out.absolute(), megabytes * 1e6
-        # A kill leaves the draft of a file that was being written.
-        for draft in (self._out / "evidence").glob(f".{'[0-9a-f]' * 16}.tmp"):
-            draft.unlink()
-        self._quota = Quota(self._out / "evidence", _NAME, self._limit)
+        self._out = out.absolute()
+        # A kill leaves behind the draft of a file that was being written.
+        for folder in ("evidence", "notices"):
+            for draft in (self._out / folder).glob(f".{'[0-9a-f]' * 16}.tmp"):
+                draft.unlink()
+        self._quota = Quota(self._out / "evidence", _NAME, megabytes * 1e6)
+        # Notices are common, so they have a quota of their own and cannot push out the evidence of an attack.
+        self._notice_quota = Quota(self._out / "notices", _NOTICE_NAME, self._quota.limit / 10)
         self._encoder = ThreadPoolExecutor(1)
         self.unfinished_clips: set[str] = set()
         """The incidents whose clip still waits for frames, or for the encoder."""
 
     def keep_frames(self, incident: str, annotated: Pixels, raw: Pixels) -> str | None:
         """Save two (H, W, 3) RGB pictures. Returns the annotated one's path, or None if it was not saved."""
-        path = self._save(incident, "evidence", encode_jpeg(annotated))
-        if path:
-            self._save(incident, "raw", encode_jpeg(raw))
-        return str(path) if path else None
+        files = evidence_files(self._out, incident)
+        if path := _save(files["evidence"], encode_jpeg(annotated), self._quota):
+            _save(files["raw"], encode_jpeg(raw), self._quota, beside=[files["evidence"]])
+        return path
+
+    def keep_notice(self, event_id: str, annotated: Pixels) -> str | None:
+        """Save a small copy of an (H, W, 3) RGB picture. Returns its path, or None if it was not saved."""
+        path = notice_picture(self._out, event_id)
+        return _save(path, _small_jpeg(annotated), self._notice_quota) if path else None
 
     def keep_clip(self, incident: str, frames: Sequence[TimedJpeg], *, is_whole: bool = True) -> None:
         """Encode these frames on a thread, in place of any earlier clip of the incident."""
@@ -63,37 +75,15 @@ class EvidenceFolder:
             self._encoder.submit(self.unfinished_clips.discard, incident)
 
     def close(self) -> None:
-        """Finish the clips."""
+        """Wait for the clips that are being encoded."""
         self._encoder.shutdown()
 
     def _save_clip(self, incident: str, frames: Sequence[TimedJpeg]) -> None:
+        files = evidence_files(self._out, incident)
         try:
-            self._save(incident, "clip", _as_mp4(frames))
+            _save(files["clip"], _as_mp4(frames), self._quota, beside=[files["evidence"], files["raw"]])
         except Exception as error:
             log.error("Cannot make the clip of incident %s: %s", incident, first_line(error))
-
-    def _save(self, incident: str, kind: str, content: bytes) -> Path | None:
-        files = evidence_files(self._out, incident)
-        path, more_telling = files[kind], list(files.values())[: list(files).index(kind)]
-        try:
-            path.parent.mkdir(exist_ok=True, mode=0o750)
-            # A file must not push out the more telling ones of its own incident.
-            if len(content) + sum(other.stat().st_size for other in more_telling if other.exists()) > self._limit:
-                log.warning("evidence_megabytes is too small to keep %s", path.name)
-                return None
-            with self._quota.room_for(path, len(content)):
-                write_atomically(path, content)
-        except OSError as error:
-            log.error("Cannot save %s: %s", path.name, error.strerror)
-            return None
-        return path
-
-
-@dataclass
-class _OpenClip:
-    incident: str
-    frames: list[TimedJpeg]
-    until: float
 
 
 class ClipRecorder:
@@ -102,34 +92,48 @@ class ClipRecorder:
     def __init__(self, folder: EvidenceFolder) -> None:
         self._folder = folder
         self._recent: deque[TimedJpeg] = deque()
-        self._open: list[_OpenClip] = []
+        self._open: dict[str, tuple[list[TimedJpeg], float]] = {}
+        """For each incident whose clip is unfinished: its frames so far, and the time at which it ends."""
 
-    def add(self, pixels: Pixels, clock: float) -> None:
-        """Take in an (H, W, 3) RGB frame, at a time in seconds that never runs back."""
-        if self._recent and clock - self._recent[-1][1] < _CLIP_GAP:
+    def add(self, pixels: Pixels, clock: float, started: Sequence[str] = ()) -> None:
+        """Take in an (H, W, 3) RGB frame, its time in seconds, and the ids of the incidents that start in it."""
+        if self._recent and clock - self._recent[-1][1] < _CLIP_GAP_SECONDS and not started:
             return
-        frame = encode_jpeg(shrink(pixels, min(_CLIP_SIDE, max(pixels.shape[:2]))), quality=85), clock
-        self._recent.append(frame)
-        while clock - self._recent[0][1] > SECONDS_BEFORE:
+        self._recent.append((_small_jpeg(pixels), clock))
+        while clock - self._recent[0][1] > _SECONDS_EITHER_SIDE:
             self._recent.popleft()
-        for clip in list(self._open):
-            clip.frames.append(frame)
-            if clock >= clip.until:
-                self._save(clip)
-
-    def start(self, incident: str) -> None:
-        """Save what led up to an incident at once, so that a kill leaves a clip, and add what follows later."""
-        self._folder.keep_clip(incident, self._recent, is_whole=False)
-        self._open.append(_OpenClip(incident, list(self._recent), self._recent[-1][1] + SECONDS_AFTER))
+        for incident, (frames, end) in list(self._open.items()):
+            frames.append(self._recent[-1])
+            if clock >= end:
+                self._folder.keep_clip(incident, self._open.pop(incident)[0])
+        for incident in started:
+            # The first half is saved at once, so that a kill leaves a clip.
+            self._folder.keep_clip(incident, self._recent, is_whole=False)
+            self._open[incident] = list(self._recent), clock + _SECONDS_EITHER_SIDE
 
     def finish(self) -> None:
-        """Save the clips that are still waiting for frames, since none is coming."""
-        for clip in list(self._open):
-            self._save(clip)
+        """Save the clips that are still waiting for frames, since no more are coming."""
+        for incident in list(self._open):
+            self._folder.keep_clip(incident, self._open.pop(incident)[0])
 
-    def _save(self, clip: _OpenClip) -> None:
-        self._open.remove(clip)
-        self._folder.keep_clip(clip.incident, clip.frames)
+
+def _save(path: Path, content: bytes, quota: Quota, beside: Sequence[Path] = ()) -> str | None:
+    """Write a file and return its path, unless that would push out the more important files `beside` it."""
+    try:
+        if len(content) + sum(other.stat().st_size for other in beside if other.exists()) > quota.limit:
+            log.warning("evidence_megabytes is too small to keep %s", path.name)
+            return None
+        path.parent.mkdir(exist_ok=True, mode=0o750)
+        write_atomically(path, content)
+        quota.add(path)
+    except OSError as error:
+        log.error("Cannot save %s: %s", path.name, error.strerror)
+        return None
+    return str(path)
+
+
+def _small_jpeg(pixels: Pixels) -> bytes:
+    return encode_jpeg(shrink(pixels, min(_SMALL_SIDE, max(pixels.shape[:2]))), quality=85)
 
 
 def _as_mp4(frames: Sequence[TimedJpeg]) -> bytes:

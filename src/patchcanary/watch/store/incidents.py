@@ -1,14 +1,13 @@
-"""The stored incidents, and their review."""
+"""The stored incidents and notices, and the dismissal of false alarms."""
 
 import json
 import logging
-import re
 import sqlite3
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,49 +19,52 @@ from patchcanary.monitor.messages import message_of
 from patchcanary.ops import boxes as geometry
 from patchcanary.watch.store.database import DATABASE_NAME, Database, StoreUnavailable
 from patchcanary.watch.store.evidence import evidence_files
-from patchcanary.watch.store.log import (
-    INCIDENT_EVENTS,
-    INCIDENT_ID,
-    LOG_NAME,
-    checked_event,
-    log_size,
-    parse_event,
-    read_events,
-)
+from patchcanary.watch.store.log import INCIDENT_EVENTS, LOG_NAME, checked_event, log_size, parse_event, read_events
 
 DISMISSALS_NAME = "dismissals.jsonl"
 """A copy of the dismissals. They are in no event, so the log could not give them back to a lost database."""
 
 _LOG_POSITION = "log position"
 _SELECT = """SELECT number, id, started, ended, dismissed, place, look,
-    (SELECT count(*) FROM suppressed WHERE incident = incidents.id) AS suppressed FROM incidents"""
+    (SELECT count(*) FROM suppressed WHERE incident = incidents.id) AS silenced FROM incidents"""
 _SAME_PLACE_IOU = 0.5
+_IS_OPEN = "ended IS NULL AND dismissed IS NULL"
+# A store gets this table with its first notice. Format 1 is unchanged by it, since earlier releases ignore the table.
+_NOTICES_TABLE = "CREATE TABLE IF NOT EXISTS notices (number INTEGER PRIMARY KEY, id TEXT UNIQUE, event TEXT NOT NULL)"
 
 log = logging.getLogger(__name__)
 
 
+class UnknownIncident(PatchcanaryError):
+    """The store has no incident with the given id."""
+
+
+class Selection(NamedTuple):
+    """At most `most` rows that are numbered under `before`, of `camera`, from `since` to `until` in ISO 8601."""
+
+    most: int
+    before: float | None
+    camera: str | None
+    since: str | None = None
+    until: str | None = None
+
+
 @dataclass(frozen=True)
-class Incident:
-    """One stored incident. `started` and `ended` are its events, as in the log."""
+class StoredIncident:
+    """An incident in the store. `started` and `ended` are its events, and `number` rises with each incident."""
 
     number: int
-    """Rises with each incident in the store."""
     id: str
     started: dict[str, Any]
     ended: dict[str, Any] | None
     dismissed: str | None
-    """When it was dismissed, in ISO 8601."""
+    """The time of its dismissal, in ISO 8601."""
     look: Look | None = field(repr=False, compare=False)
-    """What a dismissal recognises it by."""
+    """The place and the pixels by which a dismissal recognises the same thing again."""
     suppressed: int
     """How many later incidents its dismissal has silenced."""
     files: dict[str, Path]
-    """Those of `evidence`, `raw` and `clip` that are still on disk."""
-
-    @property
-    def has_look(self) -> bool:
-        """Whether a dismissal can recognise it again."""
-        return self.look is not None
+    """The paths of its `evidence`, `raw` and `clip` that are still on disk."""
 
     @property
     def status(self) -> str:
@@ -87,6 +89,7 @@ class Incident:
             "status": self.status,
             "message": self.message,
             **{key: started.get(key) for key in ("camera", "time", "label", "cause", "frame", "video_time", "box")},
+            **{key: started.get(key) for key in ("file", "position")},
             **{key: latest.get(key) for key in ("seconds", "checks", "score", "reason")},
             "ended": self.ended and self.ended["time"],
             "dismissed": self.dismissed,
@@ -96,9 +99,9 @@ class Incident:
 
 
 class IncidentStore:
-    """The incidents of one `--out` folder. Opening it reads in what the log holds and the database lacks.
+    """The incidents of one `--out` folder. Without `create`, no file is made.
 
-    That is all of a log that release 0.1.0 wrote, or the last event before a kill. Without `create`, no file is made.
+    Opening it reads in the events that only the log holds: all those of release 0.1.0, or the last before a kill.
     """
 
     def __init__(self, folder: Path, *, create: bool = True, patience: float = 2.0) -> None:
@@ -124,36 +127,54 @@ class IncidentStore:
         """Close the database."""
         self.database.close()
 
-    def newest(self, most: int = -1, *, before: int | None = None) -> list[Incident]:
-        """The newest first: all, or `most` of those whose `number` is under `before`."""
-        condition = "WHERE ? IS NULL OR number < ? ORDER BY number DESC LIMIT ?"
-        rows = self.database.execute(f"{_SELECT} {condition}", before, before, most)
-        found = self._incidents(rows)
-        if len(found) < len(rows) == most:  # Older incidents fill the places of damaged rows.
-            found += self.newest(most - len(found), before=rows[-1]["number"])
-        return found
+    def all(self) -> list[StoredIncident]:
+        """Every incident, oldest first."""
+        return self._select("TRUE ORDER BY number")
 
-    def unended(self) -> list[Incident]:
-        """Those with no `incident_ended` yet, oldest first."""
-        return self._select("ended IS NULL")
+    def unended(self) -> list[StoredIncident]:
+        """The incidents with no `incident_ended` yet, oldest first."""
+        return self._select("ended IS NULL ORDER BY number")
 
-    def dismissed(self) -> list[Incident]:
-        """Those whose dismissal is in force, oldest first."""
-        return self._select("dismissed IS NOT NULL")
+    def open(self) -> list[StoredIncident]:
+        """The incidents that have neither ended nor been dismissed, newest first."""
+        return self._select(f"{_IS_OPEN} ORDER BY number DESC")
 
-    def get(self, incident: str) -> Incident:
-        """Raises `PatchcanaryError` if there is none with this id."""
-        incident = incident.strip().lower()
-        found = re.fullmatch(INCIDENT_ID, incident) and self._select("id = ?", incident)
-        if not found:
-            raise PatchcanaryError(f"there is no incident {incident!r}: `patchcanary incidents list` shows the ids")
+    def closed(self, selection: Selection) -> list[StoredIncident]:
+        """The selected incidents that have ended or were dismissed, newest first."""
+        return self._select(f"NOT ({_IS_OPEN}) AND {_selecting('started')}", *selection)
+
+    def dismissed(self) -> list[StoredIncident]:
+        """The dismissed incidents whose look is known, and which so silence something, latest dismissal first."""
+        return self._select("dismissed IS NOT NULL AND look IS NOT NULL ORDER BY dismissed DESC")
+
+    def dismissed_ids(self) -> set[str]:
+        """The ids of the dismissed incidents. This is cheap enough to call several times a second."""
+        return {row["id"] for row in self.database.execute("SELECT id FROM incidents WHERE dismissed IS NOT NULL")}
+
+    def dismissals(self) -> dict[str, list[Dismissal]]:
+        """The dismissals in force, by camera, oldest first."""
+        by_camera: dict[str, list[Dismissal]] = {}
+        for incident in reversed(self.dismissed()):
+            assert incident.look
+            by_camera.setdefault(incident.started["camera"], []).append(Dismissal(incident.id, incident.look))
+        return by_camera
+
+    def cameras(self) -> set[str]:
+        """The names of the cameras that have an incident, whether or not they are still watched."""
+        rows = self.database.execute(f"SELECT DISTINCT {_json_value('started', 'camera')} FROM incidents")
+        return {row[0] for row in rows if isinstance(row[0], str)}
+
+    def get(self, incident_id: str) -> StoredIncident:
+        """The incident with this id. Raises `UnknownIncident` if there is none."""
+        if not (incident_id.isascii() and (found := self._select("id = ?", incident_id.strip().lower()))):
+            raise UnknownIncident(f"there is no incident {incident_id!r}: `patchcanary incidents list` shows the ids")
         return found[0]
 
-    def dismiss(self, incident: str) -> Incident:
-        """Mark it as a false alarm, so that the same look at the same place of its camera starts no other."""
-        found = self.get(incident)
-        if not found.has_look and "evidence" in found.files:
-            # Of an incident that was read from the log, only the pictures are left.
+    def dismiss(self, incident_id: str) -> StoredIncident:
+        """Mark an incident as a false alarm, so that the same look at the same place of its camera starts no other."""
+        found = self.get(incident_id)
+        if not found.look and "evidence" in found.files:
+            # An incident that was read in from the log has no stored look, so that is cut from its picture.
             pixels = read_image(found.files.get("raw", found.files["evidence"]))
             self.keep_look(found.id, Look.of(pixels, np.array(found.started["box"], np.float32)))
         now = datetime.now(UTC).isoformat(timespec="milliseconds")
@@ -162,63 +183,55 @@ class IncidentStore:
             self._copy_dismissals()
         return self.get(found.id)
 
-    def covering(self, incident: str) -> list[Incident]:
-        """The dismissed incidents that silence this one's look: itself, and any other of the same thing."""
-        found = self.get(incident)
-        picture = read_image(found.files["raw"]) if "raw" in found.files else None
+    def undo_dismissal(self, incident: StoredIncident) -> list[str]:
+        """Lift an incident's dismissal, and any other that silences the same thing. Returns the lifted ids."""
+        picture = read_image(incident.files["raw"]) if "raw" in incident.files else None
 
-        def covers(look: Look) -> bool:
-            if picture is not None:
-                return look.is_at(picture, np.array(found.started["box"], np.float32))
-            if found.look is None:
+        def silences(other: StoredIncident) -> bool:
+            if other.id == incident.id or other.started["camera"] != incident.started["camera"] or not other.look:
                 return False
-            # Looks that were cut from two boxes cannot be compared, and an alarm too many is the safer mistake.
-            return bool(geometry.iou(look.place[None], found.look.place[None]).item() >= _SAME_PLACE_IOU)
+            if picture is not None:
+                return other.look.is_at(picture, np.array(incident.started["box"], np.float32))
+            # Without the picture only the places can be compared, and an alarm too many is the safer mistake.
+            overlap = geometry.iou(other.look.place[None], incident.look.place[None]).item() if incident.look else 0
+            return overlap >= _SAME_PLACE_IOU
 
-        others = (other for other in self.dismissed() if other.started["camera"] == found.started["camera"])
-        return [other for other in others if other.id == found.id or (other.look and covers(other.look))]
-
-    def undo_dismissal(self, incident: str) -> Incident:
-        """Let its look start incidents again: lift all that `covering` gives. What was suppressed stays listed."""
-        if lifted := self.covering(incident):
+        lifted = [other.id for other in self.dismissed() if silences(other)]
+        if lifted := [incident.id, *lifted] if incident.dismissed else lifted:
             with self.database.transaction():
-                for other in lifted:
-                    self.database.execute("UPDATE incidents SET dismissed = NULL WHERE id = ?", other.id)
+                for lifted_id in lifted:
+                    self.database.execute("UPDATE incidents SET dismissed = NULL WHERE id = ?", lifted_id)
                 self._copy_dismissals()
-        return self.get(incident)
+        return lifted
 
-    def dismissed_ids(self) -> set[str]:
-        """Cheap enough to ask for several times a second."""
-        return {row["id"] for row in self.database.execute("SELECT id FROM incidents WHERE dismissed IS NOT NULL")}
+    def suppressed(self, incident_id: str | None = None, most: int = -1) -> list[dict[str, Any]]:
+        """The `alarm_suppressed` events of one dismissal or of all, newest first."""
+        statement = "SELECT * FROM suppressed WHERE ?1 IS NULL OR incident = ?1 ORDER BY number DESC LIMIT ?2"
+        rows = self.database.execute(statement, incident_id, most)
+        return [event for _, event in self.events_in("suppressed", rows)]
 
-    def dismissals(self, camera: str) -> list[Dismissal]:
-        """Those in force for one camera."""
-        of_camera = (incident for incident in self.dismissed() if incident.started["camera"] == camera)
-        return [Dismissal(incident.id, incident.look) for incident in of_camera if incident.look]
-
-    def suppressed(self, incident: str | None = None, most: int = -1) -> list[dict[str, Any]]:
-        """The `alarm_suppressed` events of one dismissal or of all, the newest first."""
-        statement = "SELECT number, event FROM suppressed WHERE ? IS NULL OR incident = ? ORDER BY number DESC LIMIT ?"
-        return [
-            event
-            for _, event in self.events_in("suppressed", self.database.execute(statement, incident, incident, most))
-        ]
+    def notices(self, selection: Selection) -> list[dict[str, Any]]:
+        """The selected `object_missed` events, newest first, each with its row's `number`."""
+        if not self.database.execute("PRAGMA table_info(notices)"):
+            return []
+        rows = self.database.execute(f"SELECT * FROM notices WHERE {_selecting('event')}", *selection)
+        return [event | {"number": row["number"]} for row, event in self.events_in("notices", rows)]
 
     def events_in(self, table: str, rows: list[sqlite3.Row]) -> Iterator[tuple[sqlite3.Row, dict[str, Any]]]:
-        """Each row with the event in its `event` column. A damaged row is passed over with a warning."""
+        """Each row with the event in its `event` column. A damaged row is skipped with a warning."""
         for row in rows:
             if event := parse_event(row["event"]):
                 yield row, event
             else:
                 self.database.report_damage(table, row["number"])
 
-    def keep_look(self, incident: str, look: Look) -> None:
+    def keep_look(self, incident_id: str, look: Look) -> None:
         """Store what a dismissal needs, which must outlast the evidence pictures."""
         place, pixels = json.dumps(look.place.tolist()), look.pixels.tobytes()
-        self.database.execute("UPDATE incidents SET place = ?, look = ? WHERE id = ?", place, pixels, incident)
+        self.database.execute("UPDATE incidents SET place = ?, look = ? WHERE id = ?", place, pixels, incident_id)
 
     def add(self, event: dict[str, Any]) -> None:
-        """Take in an event of any kind, more than once if need be."""
+        """Store an event if it is of a kind that is reviewed. Adding it a second time changes nothing."""
         name, line = event["event"], json.dumps(event)
         if name in INCIDENT_EVENTS:
             statement = "INSERT OR IGNORE INTO incidents (id, started) VALUES (?, ?)"
@@ -229,13 +242,16 @@ class IncidentStore:
         if name == "alarm_suppressed":
             statement = "INSERT OR IGNORE INTO suppressed (id, incident, event) VALUES (?, ?, ?)"
             self.database.execute(statement, event["id"], event["dismissal"], line)
+        if name == "object_missed":
+            self.database.execute(_NOTICES_TABLE)
+            self.database.execute("INSERT OR IGNORE INTO notices (id, event) VALUES (?, ?)", event["id"], line)
 
     def note_log_position(self, position: int) -> None:
-        """The database holds all that the log does up to this byte."""
+        """Record that the database holds every event of the log up to this byte."""
         self.database.change_notes({}, {_LOG_POSITION: position})
 
     def events_only_in_the_log(self) -> list[dict[str, Any]]:
-        """Those that a run logged and could not store. A log that has become shorter was rotated, and has none."""
+        """The events that a run logged but did not store. A log that has shrunk was rotated, and has none."""
         position = self._log_position()
         return list(read_events(self.folder, position)) if -1 < position < log_size(self.folder) else []
 
@@ -255,22 +271,21 @@ class IncidentStore:
                 if position < 0:
                     self._restore_dismissals()
                 self.note_log_position(size)
-        # The store of an earlier release has no copy yet.
+        # A store of release 0.2.0 has no copy of its dismissals yet.
         if self._may_create and not (self.folder / DISMISSALS_NAME).exists() and self.dismissed_ids():
             with self.database.transaction():
                 self._copy_dismissals()
 
     def _log_position(self) -> int:
-        """It is -1 in a database that is new or was emptied."""
+        """The byte up to which the log has been read in, or -1 in a database that is new or was emptied."""
         position = self.database.notes().get(_LOG_POSITION)
         return position if isinstance(position, int) else -1
 
     def _copy_dismissals(self) -> None:
-        columns = (
-            "'id', id, 'started', started, 'ended', ended, 'place', place, 'look', hex(look), 'dismissed', dismissed"
-        )
-        statement = f"SELECT json_object({columns}) FROM incidents WHERE id = ?"
-        lines = (f"{self.database.execute(statement, incident.id)[0][0]}\n" for incident in self.dismissed())
+        statement = """SELECT json_object('id', id, 'started', started, 'ended', ended, 'place', place,
+            'look', hex(look), 'dismissed', dismissed) FROM incidents WHERE id = ?"""
+        whole = self._select("dismissed IS NOT NULL ORDER BY number")
+        lines = (f"{self.database.execute(statement, incident.id)[0][0]}\n" for incident in whole)
         try:
             write_atomically(self.folder / DISMISSALS_NAME, "".join(lines).encode())
         except OSError as error:
@@ -294,19 +309,16 @@ class IncidentStore:
             message = "%s was missing or empty. Incidents read again: %d. Dismissals read from %s: %d"
             log.warning(message, self.folder / DATABASE_NAME, incidents, DISMISSALS_NAME, len(self.dismissed_ids()))
 
-    def _select(self, condition: str, *values: object) -> list[Incident]:
-        return self._incidents(self.database.execute(f"{_SELECT} WHERE {condition} ORDER BY number", *values))
-
-    def _incidents(self, rows: list[sqlite3.Row]) -> list[Incident]:
+    def _select(self, condition: str, *values: object) -> list[StoredIncident]:
         incidents = []
-        for row in rows:
+        for row in self.database.execute(f"{_SELECT} WHERE {condition}", *values):
             try:
                 incidents.append(self._incident(row))
             except (ValueError, TypeError, KeyError):
                 self.database.report_damage("incidents", row["number"])
         return incidents
 
-    def _incident(self, row: sqlite3.Row) -> Incident:
+    def _incident(self, row: sqlite3.Row) -> StoredIncident:
         started = checked_event(json.loads(row["started"]))
         ended = None if row["ended"] is None else checked_event(json.loads(row["ended"]))
         look = None if row["look"] is None else Look.from_bytes(json.loads(row["place"]), row["look"])
@@ -315,4 +327,16 @@ class IncidentStore:
         if row["dismissed"] is not None:
             datetime.fromisoformat(row["dismissed"])
         files = {kind: path for kind, path in evidence_files(self.folder, row["id"]).items() if path.is_file()}
-        return Incident(row["number"], row["id"], started, ended, row["dismissed"], look, row["suppressed"], files)
+        return StoredIncident(row["number"], row["id"], started, ended, row["dismissed"], look, row["silenced"], files)
+
+
+def _json_value(column: str, key: str) -> str:
+    """SQL for one key of the event in a column. Without `json_valid`, one damaged row would fail the whole query."""
+    return f"iif(json_valid({column}), json_extract({column}, '$.{key}'), NULL)"
+
+
+def _selecting(column: str) -> str:
+    """SQL that applies a `Selection`, given as the statement's values, to the event in a column."""
+    camera, day = _json_value(column, "camera"), f"julianday({_json_value(column, 'time')})"
+    return f"""(?2 IS NULL OR number < ?2) AND (?3 IS NULL OR {camera} = ?3)
+        AND (?4 IS NULL OR {day} >= julianday(?4) AND {day} < julianday(?5)) ORDER BY number DESC LIMIT ?1"""

@@ -1,4 +1,4 @@
-"""One run's record: each event goes to the log and the database, and stays in an outbox until every sink has it."""
+"""The journal of a run: each event goes to the log and the database, and stays in an outbox until every sink has it."""
 
 import json
 import logging
@@ -37,15 +37,15 @@ log = logging.getLogger(__name__)
 class Journal:
     """Writes on a thread of its own, so that no call waits for the disk. One run at a time may use a `folder`.
 
-    What the log or the database does not take is passed on to the sinks all the same. It is kept in the reserve, and
-    written as soon as that is possible, by this run or the next.
+    An event that the log or the database cannot take still goes to the sinks. It waits in the reserve, and is written
+    as soon as that is possible, by this run or the next.
     """
 
     def __init__(self, folder: Path) -> None:
         self.notes: dict[str, Any] = {}
         """Small JSON values that later runs get back. Any thread may set or remove a key."""
         self.dismissals: dict[str, list[Dismissal]] = {}
-        """Those in force, by camera. The dictionary is replaced when they change."""
+        """The dismissals in force, by camera."""
         self._folder, self._reserve = folder, Reserve(folder)
         with ExitStack() as stack:
             try:
@@ -59,15 +59,16 @@ class Journal:
         self._sinks: Mapping[str, Send] = {}
         self._tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._keep_writing, daemon=True)
-        self._own: set[str] = set()
+        self._early_ids: set[str] = set()
         """The ids of this run's events that came before it could read what earlier runs left."""
-        self._fresh: list[Event] = []
-        self._looks: dict[str, Look] = {}
+        self._unsent: list[Event] = []
+        self._looks: dict[str, Look | None] = {}
         self._dismissed: set[str] = set()
-        self._stored_state: tuple[dict[str, Any], list[str] | None] = {}, None
+        self._stored_notes: dict[str, Any] = {}
+        self._stored_sinks: list[str] | None = None
         self._log_position: int | None = None
         self._is_recovered = self._is_closing = self._is_reserved = False
-        self._failure, self._told, self._saved_at = "", "", time.monotonic()
+        self._failure, self._logged_failure, self._saved_at = "", "", time.monotonic()
 
     @property
     def problem(self) -> str | None:
@@ -78,31 +79,32 @@ class Journal:
     def start(self, sinks: Mapping[str, Send], on_event: Send, on_recovered: Callable[[], None]) -> None:
         """Give each sink what earlier runs owe it, end the incidents that they left open, and go on to new events.
 
-        `on_event` gets only new events. `on_recovered` is called once the earlier `notes` are in. None may block.
+        `on_event` gets only new events. `on_recovered` is called once the earlier `notes` are read. None of the
+        callbacks may block.
         """
         self._sinks, self._on_event, self._on_recovered = sinks, on_event, on_recovered
         self._save()
         self._thread.start()
 
-    def record(self, event: Event, look: Look | None = None, save_evidence: Callable[[], None] | None = None) -> None:
-        """Write an event down, after its evidence, and then pass it on."""
+    def record(self, event: Event, save_evidence: Callable[[], Look | None] | None = None) -> None:
+        """Save an event's evidence, write the event down, and send it. `save_evidence` returns an incident's look."""
         if save_evidence:
-            self._tasks.put(save_evidence)
-        self._tasks.put(partial(self._add, event, frozenset(self._sinks), look))
+            self._tasks.put(lambda: self._looks.setdefault(event.id, save_evidence()))
+        self._tasks.put(partial(self._add, event, frozenset(self._sinks)))
 
     def note_progress(self, incident: str, details: dict[str, Any]) -> None:
         """Keep the keys of an open incident's `incident_ended` as they would be now, in case of a kill."""
         key = f"progress {incident}"
-        # At most one write for each second of an incident.
+        # The note changes, and so is written, only once in each second of an incident.
         if int(details["seconds"]) != int(self.notes.get(key, {}).get("seconds", -1)):
             self.notes[key] = details
 
     def mark_delivered(self, sink: str, event: Event) -> None:
-        """The sink is done with this event."""
+        """Take an event out of a sink's outbox."""
         self._tasks.put(partial(self._note_delivery, sink, event.id))
 
     def flush(self) -> None:
-        """Wait, but not for long, until all that was recorded has been passed on."""
+        """Wait, but not for long, until every recorded event has been handed to the sinks."""
         done: futures.Future[None] = futures.Future()
         self._tasks.put(self._save)
         self._tasks.put(partial(done.set_result, None))
@@ -124,8 +126,8 @@ class Journal:
         while not self._is_closing:
             with suppress(queue.Empty):
                 task = self._tasks.get(timeout=_RETRY_SECONDS)
-                for each in [task, *(self._tasks.get() for _ in range(self._tasks.qsize()))]:
-                    self._attempt(each)
+                for step in [task, *(self._tasks.get() for _ in range(self._tasks.qsize()))]:
+                    self._attempt(step)
             self._attempt(self._save)
 
     def _attempt(self, step: Callable[[], object]) -> None:
@@ -134,13 +136,11 @@ class Journal:
         except Exception as error:
             log.error("Cannot record an event: %s", first_line(error))
 
-    def _add(self, event: Event, sinks: frozenset[str], look: Look | None = None) -> None:
+    def _add(self, event: Event, sinks: frozenset[str]) -> None:
         self._entries[event.id] = Entry.model_construct(event=json.loads(event.line()), owed=sinks)
-        self._fresh.append(event)
+        self._unsent.append(event)
         if not self._is_recovered:
-            self._own.add(event.id)
-        if look:
-            self._looks[event.id] = look
+            self._early_ids.add(event.id)
         if event.name == "incident_ended":
             self.notes.pop(f"progress {event.details['incident']}", None)
 
@@ -157,21 +157,17 @@ class Journal:
             except Exception as error:
                 failures.append(first_line(error))
         self._is_reserved = self._reserve.write(self._unsaved())
-        fresh, self._fresh = self._fresh, []
-        for event in fresh:
+        unsent, self._unsent = self._unsent, []
+        for event in unsent:
             self._on_event(event)
-            self._pass_on(event)
-        self._entries = {
-            key: entry
-            for key, entry in self._entries.items()
-            if entry.owed or not (entry.is_logged and entry.is_stored)
-        }
+            self._send(event)
+        self._entries = {key: entry for key, entry in self._entries.items() if entry.owed or not entry.is_saved}
         self._note_failure(failures[0] if failures else "")
 
     def _unsaved(self) -> list[Entry]:
-        return [entry for entry in self._entries.values() if not (entry.is_logged and entry.is_stored)]
+        return [entry for entry in self._entries.values() if not entry.is_saved]
 
-    def _pass_on(self, event: Event) -> None:
+    def _send(self, event: Event) -> None:
         for sink in self._entries[event.id].owed.intersection(self._sinks):
             self._sinks[sink](event)
 
@@ -179,11 +175,9 @@ class Journal:
         self._failure = failure
         if not failure:
             self._saved_at = time.monotonic()
-        if failure != self._told and (self.problem or not failure):
-            self._told = failure
-            log.warning(
-                *("Cannot store events (%s); trying again", failure) if failure else ["Events are stored again"]
-            )
+        if failure != self._logged_failure and (self.problem or not failure):
+            self._logged_failure = failure
+            log.warning(f"Cannot store events ({failure}); trying again" if failure else "Events are stored again")
 
     def _require_space(self) -> None:
         disk = shutil.disk_usage(self._folder)
@@ -191,30 +185,29 @@ class Journal:
             raise StoreError(f"the disk of {self._folder} is full")
 
     def _recover(self) -> None:
-        """Take over from the last run. This needs only to read, so it works on a full disk."""
+        """Send what the last run left undelivered, and end its incidents. This also works on a full disk."""
         if self._is_recovered:
             return
         with suppress(StoreError):
             self._store.catch_up()
         last_sinks = frozenset(row["sink"] for row in self._database.execute("SELECT sink FROM runs"))
-        notes, entries = self._database.notes(), self._read_outbox()
-        started = [incident.started for incident in self._store.unended()]
+        notes, entries, unended = self._database.notes(), self._read_outbox(), self._store.unended()
         ended = {row["id"] for row in self._database.execute("SELECT id FROM incidents WHERE ended IS NOT NULL")}
         for event in self._store.events_only_in_the_log():
             entry = self._entries.get(event["id"]) or Entry(event=event, owed=last_sinks)
             entry.is_logged, entries[event["id"]] = True, entry
         self._entries = entries | self._entries
-        self._stored_state, self._is_recovered = (notes, None), True
+        self._stored_notes, self._is_recovered = notes, True
         self.notes.update(notes | self.notes)
-        earlier = [entry.event for key, entry in self._entries.items() if key not in self._own]
+        earlier = [entry.event for key, entry in self._entries.items() if key not in self._early_ids]
         for event in earlier:
-            self._pass_on(Event.from_dict(event))
-        started += [event for event in earlier if event["event"] == "incident_started"]
-        ended |= {
-            entry.event["incident"] for entry in self._entries.values() if entry.event["event"] == "incident_ended"
-        }
-        for incident, event in {event["incident"]: event for event in started if event["id"] not in self._own}.items():
-            if incident not in ended:
+            self._send(Event.from_dict(event))
+        pending = [entry.event for entry in self._entries.values()]
+        ended |= {event["incident"] for event in pending if event["event"] == "incident_ended"}
+        for event in (*(incident.started for incident in unended), *earlier):
+            is_earlier_start = event["event"] == "incident_started" and event["id"] not in self._early_ids
+            if is_earlier_start and event["incident"] not in ended:
+                ended.add(event["incident"])
                 # A sink that heard of the start hears of the end, even if this run does not have that sink.
                 self._add(self._interruption(Event.from_dict(event)), last_sinks.union(self._sinks))
         self._on_recovered()
@@ -242,7 +235,7 @@ class Journal:
                     self._log_position = append_line(self._folder, json.dumps(entry.event))
                 except OSError as error:
                     raise StoreError(f"cannot write {self._folder / LOG_NAME}: {error.strerror}") from error
-                # It is stored again with the new position, or a later start would take it for one that is still owed.
+                # The entry is stored again with the log's new size, or the next start would send it a second time.
                 entry.is_logged, entry.is_stored = True, False
 
     def _write_database(self) -> None:
@@ -251,18 +244,18 @@ class Journal:
         self._database.require_file()
         entries = [entry for entry in self._entries.values() if not entry.is_stored]
         notes, sinks = dict(self.notes), [] if self._is_closing else list(self._sinks)
-        if not entries and (notes, sinks) == self._stored_state:
+        if not entries and (notes, sinks) == (self._stored_notes, self._stored_sinks):
             return
         with self._database.transaction():
             for entry in entries:
                 self._store_entry(entry)
             if self._log_position is not None:
                 self._store.note_log_position(self._log_position)
-            self._database.change_notes(self._stored_state[0], notes)
-            if sinks != self._stored_state[1]:
+            self._database.change_notes(self._stored_notes, notes)
+            if sinks != self._stored_sinks:
                 self._database.execute("DELETE FROM runs")
                 self._database.execute("INSERT INTO runs SELECT '', value FROM json_each(?)", json.dumps(sinks))
-        self._stored_state, self._looks = (notes, sinks), {}
+        self._stored_notes, self._stored_sinks, self._looks = notes, sinks, {}
         for entry in entries:
             entry.is_stored = True
 
@@ -278,14 +271,12 @@ class Journal:
             self._database.execute("DELETE FROM outbox WHERE sink = ? AND id = ?", sink, event["id"])
 
     def _read_dismissals(self) -> None:
-        """The page or another process may have changed them."""
+        """Read the dismissals again if the page or another process has changed them."""
         if (dismissed := self._store.dismissed_ids()) != self._dismissed:
-            cameras = {incident.started["camera"] for incident in self._store.dismissed()}
-            self.dismissals = {camera: self._store.dismissals(camera) for camera in cameras}
-            self._dismissed = dismissed
+            self.dismissals, self._dismissed = self._store.dismissals(), dismissed
 
     def _set_journal_mode(self, mode: str) -> None:
-        """SQLite refuses while another program has the file open, and either mode works."""
+        """SQLite refuses the change while another program has the file open. Either mode works, so that is ignored."""
         with suppress(StoreError):
             self._database.execute(f"PRAGMA journal_mode = {mode}")
 

@@ -1,4 +1,4 @@
-"""`events.jsonl`: every event as one line, oldest first."""
+"""`events.jsonl`, which holds every event as one line, and the check that an event read from disk is whole."""
 
 import errno
 import json
@@ -22,6 +22,8 @@ class _AnyEvent(BaseModel):
     id: str
     time: AwareDatetime
     camera: str | None
+    file: str = ""
+    position: FiniteFloat = 0
 
 
 class _IncidentEvent(_AnyEvent):
@@ -44,7 +46,7 @@ _MODELS["alarm_suppressed"] = _SuppressionEvent
 
 
 def checked_event(event: Any) -> dict[str, Any]:
-    """Raises `ValueError` unless it has the keys that the store, the page and the sinks rely on."""
+    """Return the event. Raises `ValueError` unless it has the keys that the store, the page and the sinks rely on."""
     model = _MODELS.get(_AnyEvent.model_validate(event).event, _AnyEvent)
     model.model_validate_json(json.dumps(event, ensure_ascii=False).encode(errors="replace"), strict=True)
     return dict(event)
@@ -59,11 +61,11 @@ def parse_event(text: str | bytes) -> dict[str, Any] | None:
 
 
 def append_line(folder: Path, line: str) -> int:
-    """Add a whole line or raise `OSError`, in one write so that a kill cannot cut it. Returns the log's new size."""
+    """Add a line in one write, so that a kill cannot cut it. Returns the log's new size, or raises `OSError`."""
     with (folder / LOG_NAME).open("a+b", buffering=0) as file:
         size = file.seek(0, os.SEEK_END)
         file.seek(max(size - 1, 0))
-        # A line that was left cut is ended first.
+        # A last line that was cut off gets its line break first, so that it cannot spoil this one.
         content = (b"" if file.read(1) in (b"", b"\n") else b"\n") + f"{line}\n".encode()
         if file.write(content) < len(content):
             file.truncate(size)
@@ -72,7 +74,7 @@ def append_line(folder: Path, line: str) -> int:
 
 
 def log_size(folder: Path) -> int:
-    """In bytes, and 0 if there is no log."""
+    """The log's size in bytes, or 0 if there is no log."""
     path = folder / LOG_NAME
     return path.stat().st_size if path.exists() else 0
 

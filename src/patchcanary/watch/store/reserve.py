@@ -13,14 +13,13 @@ from pydantic import AfterValidator, BaseModel
 
 from patchcanary.watch.store.log import checked_event
 
-RESERVE_NAME = "events.reserve"
 _RESERVE_BYTES = 512 * 1024
 
 log = logging.getLogger(__name__)
 
 
 class Entry(BaseModel):
-    """An event, and how far it has come. `owed` and `delivered` name sinks."""
+    """An event, whether the log and the database have it, and the sinks that still await it or have received it."""
 
     event: Annotated[dict[str, Any], AfterValidator(checked_event)]
     owed: frozenset[str] = frozenset()
@@ -28,12 +27,17 @@ class Entry(BaseModel):
     is_logged: bool = False
     is_stored: bool = False
 
+    @property
+    def is_saved(self) -> bool:
+        """Whether both the log and the database have the event."""
+        return self.is_logged and self.is_stored
+
 
 class Reserve:
     """Holds a JSON line for each entry, up to a blank line. It is overwritten in place, which a full disk allows."""
 
     def __init__(self, folder: Path) -> None:
-        self._path = folder / RESERVE_NAME
+        self._path = folder / "events.reserve"
         self._written: bytes | None = None
 
     def read(self) -> list[Entry]:
@@ -57,6 +61,6 @@ class Reserve:
                     file.write(content)
                     file.flush()
                     self._written = content
-                    # A file system gives no blocks to a stretch that was never written.
+                    # The padding is really written, since a file system sets no blocks aside for a sparse file.
                     file.write(b" " * (_RESERVE_BYTES - file.seek(0, os.SEEK_END)))
         return content in (self._written, b"\n")

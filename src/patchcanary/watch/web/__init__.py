@@ -1,1 +1,1 @@
-"""The page, `/metrics` and `/health`. All but `server` need the `watch` extra to be imported."""
+"""The page, `/metrics` and `/health`. Only `server` can be imported without the `watch` extra."""

@@ -1,59 +1,58 @@
-"""Who may see the page and act on it."""
+"""Signing in to the page: its token, the browsers' sessions, and the check that a form is the page's own."""
 
 import hashlib
+import hmac
+import logging
 import secrets
+import time
 from pathlib import Path
 from urllib.parse import parse_qsl
 
-from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import read_text, write_atomically
-from patchcanary.watch.web.sessions import SESSION_SECONDS, Sessions
 
-TOKEN_NAME = "web-token"
+_SHORTEST_TOKEN, _LONGEST_FORM_BYTES, _SESSION_SECONDS = 16, 4096, 30 * 24 * 3600
+_COOKIE_PREFIX = "patchcanary-"
 
-_SHORTEST_TOKEN, _LONGEST_FORM_BYTES = 16, 4096
-_SESSIONS_NAME, _COOKIE_PREFIX = ".sessions", "patchcanary-"
-_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'",
-    "Cross-Origin-Resource-Policy": "same-origin",
-    "Referrer-Policy": "same-origin",
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-store",
-}
-
-
-def load_token(folder: Path) -> str:
-    """The token in `folder`. The first call makes one, which only its owner can read."""
-    path = folder / TOKEN_NAME
-    if not path.exists():
-        write_atomically(path, f"{secrets.token_urlsafe(24)}\n".encode(), private=True)
-    if len(token := read_text(path).strip()) < _SHORTEST_TOKEN:
-        raise PatchcanaryError(f"{path} must hold at least {_SHORTEST_TOKEN} characters: delete it to get a new token")
-    return token
+log = logging.getLogger(__name__)
 
 
 class Access:
-    """A program sends the token as a bearer token. A browser sends it once, and gets a session's secret in a cookie.
+    """Checks requests against the token in `folder`, which is made on first use.
 
-    Every form must repeat a key that is made from that secret. Another site can make a browser send the cookie, and
-    so can another port of this host, but neither can read the key.
+    A program sends the token as a bearer token. A browser sends it once, and gets a session's secret in a cookie.
+    Every form must repeat a key that is made from that secret: another site, or another port of this host, can make
+    a browser send the cookie, but cannot read the key.
+
+    Each session is an empty file, so that it outlasts a restart and signing out really ends it. The file's name is a
+    hash of the secret under the token, so it gives no secret away, and a new token ends every session.
     """
 
-    def __init__(self, token: str, folder: Path) -> None:
-        self._token, self._sessions = token, Sessions(folder / _SESSIONS_NAME, token)
+    def __init__(self, folder: Path) -> None:
+        self.token_file, self._sessions = folder / "web-token", folder / ".sessions"
+        if not self.token_file.exists():
+            write_atomically(self.token_file, f"{secrets.token_urlsafe(24)}\n".encode(), private=True)
+        self._token = read_text(self.token_file).strip()
+        if len(self._token) < _SHORTEST_TOKEN:
+            raise PatchcanaryError(f"{self.token_file} needs at least {_SHORTEST_TOKEN} characters: delete the file")
+        self._unsaved_sessions: dict[str, float] = {}
+        self._one_time_tokens: dict[str, bool] = {}
+
+    def new_one_time_token(self) -> str:
+        """A token that signs one browser in, so that the real token need not be put in a link."""
+        self._one_time_tokens[token := secrets.token_urlsafe(24)] = True
+        return token
 
     def is_allowed(self, request: Request) -> bool:
         """Whether the request has the token, or a session that was opened with it."""
         return self._has_bearer_token(request) or bool(self._session_cookies(request))
 
     def form_key(self, request: Request) -> str:
-        """What the forms of this browser must repeat. It is empty without a session."""
+        """The key that this browser's forms must repeat. It is empty without a session."""
         secret = next(iter(self._session_cookies(request).values()), "")
         return secret and hashlib.sha256(f"form {secret}".encode()).hexdigest()
 
@@ -63,7 +62,7 @@ class Access:
             raise HTTPException(401, headers={"WWW-Authenticate": "Bearer"})
 
     async def require_for_action(self, request: Request) -> None:
-        """Raise unless the request is allowed and comes from one of our own forms, or from a program."""
+        """Raise unless the request is allowed and comes from one of the page's own forms, or from a program."""
         self.require(request)
         form = await read_form(request)
         if not self._has_bearer_token(request) and not _same(form.get("key", ""), self.form_key(request)):
@@ -71,25 +70,52 @@ class Access:
 
     def sign_in(self, request: Request, token: str, response: Response) -> bool:
         """If `token` is right, open a session and put its cookie in `response`."""
-        if is_right := _same(token.strip(), self._token):
+        if is_right := _same(token.strip(), self._token) or self._one_time_tokens.pop(token, False):
             # Cookies are shared between ports, so two runs on one host must not use the same name.
             name = f"{_COOKIE_PREFIX}{secrets.token_hex(4)}"
-            _set_cookie(request, response, name, self._sessions.open(), SESSION_SECONDS)
+            _set_cookie(request, response, name, self._open_session(), _SESSION_SECONDS)
         return is_right
 
     def sign_out(self, request: Request, response: Response) -> None:
         """End the request's sessions, and let `response` remove their cookies."""
         for name, secret in self._session_cookies(request).items():
-            self._sessions.close(secret)
+            if not self._unsaved_sessions.pop(secret, None):
+                self._session_file(secret).unlink(missing_ok=True)
             _set_cookie(request, response, name, "", 0)
+
+    def _open_session(self) -> str:
+        secret = secrets.token_urlsafe(24)
+        try:
+            self._sessions.mkdir(exist_ok=True, mode=0o700)
+            for path in filter(_has_expired, self._sessions.iterdir()):
+                path.unlink()
+            self._session_file(secret).touch()
+        except OSError as error:
+            # A full disk must not lock the operator out.
+            log.warning("Cannot save a sign-in (%s), so it lasts only until the next start", error.strerror)
+            self._unsaved_sessions[secret] = time.time() + _SESSION_SECONDS
+        return secret
+
+    def _is_session(self, secret: str) -> bool:
+        return time.time() < self._unsaved_sessions.get(secret, 0) or not _has_expired(self._session_file(secret))
+
+    def _session_file(self, secret: str) -> Path:
+        return self._sessions / hmac.new(self._token.encode(), secret.encode(), "sha256").hexdigest()
 
     def _session_cookies(self, request: Request) -> dict[str, str]:
         ours = ((name, secret) for name, secret in request.cookies.items() if name.startswith(_COOKIE_PREFIX))
-        return {name: secret for name, secret in ours if self._sessions.is_open(secret)}
+        return {name: secret for name, secret in ours if self._is_session(secret)}
 
     def _has_bearer_token(self, request: Request) -> bool:
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
         return scheme.lower() == "bearer" and _same(token.strip(), self._token)
+
+
+def _has_expired(session_file: Path) -> bool:
+    try:
+        return time.time() - session_file.stat().st_mtime > _SESSION_SECONDS
+    except OSError:
+        return True
 
 
 def _same(given: str, secret: str) -> bool:
@@ -112,18 +138,3 @@ async def read_form(request: Request) -> dict[str, str]:
         if len(body := body + chunk) > _LONGEST_FORM_BYTES:
             raise HTTPException(413, "This form is too long.")
     return dict(parse_qsl(body.decode(errors="replace")))
-
-
-class ProtectiveHeaders:
-    """Keeps other sites from framing or embedding any answer, and caches from keeping one."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_with_headers(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).update(_HEADERS)
-            await send(message)
-
-        await self._app(scope, receive, send_with_headers)

@@ -1,79 +1,95 @@
-"""What Prometheus and a health check are told."""
+"""`/metrics` for Prometheus, and `/health`."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
-from patchcanary.core.errors import import_extra
+from prometheus_client import CollectorRegistry, Histogram, Metric, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.routing import Route
+
 from patchcanary.watch.feed import Feed
 from patchcanary.watch.sinks.delivery import Delivery
 
-_STATUSES = ("clean", "attacked", "unchecked", "blind")
 _COUNTERS: dict[str, tuple[str, Callable[[Feed], float]]] = {
-    "frames_dropped": ("Frames that were not checked", lambda it: it.counts["dropped"]),
-    "incidents": ("Incidents that started", lambda it: it.counts["incident_started"]),
-    "examinations_suppressed": ("Evidence that clean footage explained", lambda it: it.view.counts["suppressed"]),
-    "alarms_suppressed": ("Incidents that a dismissal silenced", lambda it: it.counts["alarm_suppressed"]),
-    "reconnects": ("Returns after a break", lambda it: max(it.counts["camera_online"] - 1, 0)),
+    "frames_dropped": ("Frames that were not checked", lambda feed: feed.counts["dropped"]),
+    "incidents": ("Incidents that started", lambda feed: feed.counts["incident_started"]),
+    "examinations_suppressed": ("Evidence that clean footage explained", lambda feed: feed.camera.counts["suppressed"]),
+    "alarms_suppressed": ("Incidents that a dismissal silenced", lambda feed: feed.counts["alarm_suppressed"]),
+    "reconnects": ("Returns after an outage", lambda feed: max(feed.counts["camera_online"] - 1, 0)),
 }
 _GAUGES: dict[str, tuple[str, Callable[[Feed], float]]] = {
-    "camera_up": ("1 while the camera sees and its frames are checked in time", lambda it: it.is_healthy),
-    "open_incidents": ("Incidents that have not ended", lambda it: len(it.incidents)),
-    "last_frame_timestamp_seconds": ("When a frame was last checked", lambda it: it.last_frame_time),
+    "camera_up": ("1 while the camera sees and its frames are checked in time", lambda feed: feed.is_healthy),
+    "open_incidents": ("Incidents that have not ended", lambda feed: len(feed.incidents)),
+    "last_frame_timestamp_seconds": ("When a frame was last checked", lambda feed: feed.last_frame_time),
 }
 
 
 class Metrics:
-    """Reads `cameras`, `deliveries` and `storage_problem` afresh each time that it is asked."""
+    """The state of a run, read afresh for each request. If it `is_public`, the page's port serves it with no token."""
 
     def __init__(
         self,
-        cameras: Sequence[Feed],
+        feeds: Sequence[Feed],
         deliveries: Sequence[Delivery],
-        storage_problem: Callable[[], str | None] = lambda: None,
+        storage_problem: Callable[[], str | None],
+        *,
+        is_public: bool = False,
     ) -> None:
-        self._prometheus = import_extra("prometheus_client", "watch")
-        self._cameras, self._deliveries, self._storage_problem = cameras, deliveries, storage_problem
-        self._registry = self._prometheus.CollectorRegistry(auto_describe=False)
+        self.feeds, self.storage_problem, self.is_public = feeds, storage_problem, is_public
+        self._deliveries, self._registry = deliveries, CollectorRegistry(auto_describe=False)
         self._registry.register(self)
-        self._prometheus.ProcessCollector(registry=self._registry)
-        self._latency = self._prometheus.Histogram(
-            "patchcanary_latency_seconds", "Time by stage", ["stage"], registry=self._registry
-        )
+        ProcessCollector(registry=self._registry)
+        self._latency = Histogram("patchcanary_latency_seconds", "Time by stage", ["stage"], registry=self._registry)
 
-    def observe(self, stage: str, seconds: float) -> None:
+    def observe_latency(self, stage: str, seconds: float) -> None:
         """Add one duration to the latency histogram."""
         self._latency.labels(stage).observe(seconds)
 
-    def exposition(self) -> bytes:
-        """All metrics in Prometheus's text format."""
-        return bytes(self._prometheus.generate_latest(self._registry))
+    def app(self) -> Starlette:
+        """An application with only these two routes, for anyone who can reach its port."""
+        not_found = PlainTextResponse("Try /metrics or /health\n", 404)
+        return Starlette(routes=self.routes(lambda _: True), exception_handlers={404: lambda *_: not_found})
 
-    def health(self) -> dict[str, Any]:
-        """`healthy` is whether every camera that has not ended sees and is checked in time, and all can be stored."""
-        running = [camera for camera in self._cameras if camera.status != "ended"]
-        problem = self._storage_problem()
-        healthy = bool(running) and all(camera.is_healthy for camera in running) and not problem
-        health = {"healthy": healthy, "cameras": {camera.name: camera.status for camera in self._cameras}}
-        return health | ({"storage": problem} if problem else {})
+    def routes(self, is_allowed: Callable[[Request], bool]) -> list[Route]:
+        """A request that is not allowed learns only whether all is healthy, which a container's health check needs."""
 
-    def collect(self) -> Iterator[Any]:
+        def show_metrics(request: Request) -> Response:
+            if self.is_public or is_allowed(request):
+                return Response(generate_latest(self._registry), media_type="text/plain; version=0.0.4")
+            advice = "Send the bearer token, or use metrics_port\n"
+            return PlainTextResponse(advice, 401, {"WWW-Authenticate": "Bearer"})
+
+        def show_health(request: Request) -> Response:
+            running = [feed for feed in self.feeds if feed.status not in ("ended", "waiting")]
+            problem = self.storage_problem()
+            is_healthy = bool(running) and all(feed.is_healthy for feed in running) and not problem
+            body: dict[str, object] = {"healthy": is_healthy}
+            if self.is_public or is_allowed(request):
+                body["cameras"] = {feed.name: feed.status for feed in self.feeds}
+                body |= {"storage": problem} if problem else {}
+            return JSONResponse(body, 200 if is_healthy else 503)
+
+        return [Route("/metrics", show_metrics), Route("/health", show_health)]
+
+    def collect(self) -> Iterator[Metric]:
         """The metric families, as prometheus_client asks for them."""
-        core = import_extra("prometheus_client.core", "watch")
-        frames = core.CounterMetricFamily("patchcanary_frames", "Frames by verdict", labels=["camera_name", "status"])
-        for camera in self._cameras:
-            for status in _STATUSES:
-                frames.add_metric([camera.name, status], camera.counts[status])
+        frames = CounterMetricFamily("patchcanary_frames", "Frames by verdict", labels=["camera_name", "status"])
+        for feed in self.feeds:
+            for status in ("clean", "attacked", "unchecked", "blind"):
+                frames.add_metric([feed.name, status], feed.counts[status])
         yield frames
-        for kind, table in ((core.CounterMetricFamily, _COUNTERS), (core.GaugeMetricFamily, _GAUGES)):
-            for name, (meaning, value) in table.items():
+        for kind, table in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES)):
+            for name, (meaning, value_of) in table.items():
                 family = kind(f"patchcanary_{name}", meaning, labels=["camera_name"])
-                for camera in self._cameras:
-                    family.add_metric([camera.name], value(camera))
+                for feed in self.feeds:
+                    family.add_metric([feed.name], value_of(feed))
                 yield family
         meaning = "1 while events and video can be written"
-        yield core.GaugeMetricFamily("patchcanary_storage_up", meaning, not self._storage_problem())
-        backlog = core.GaugeMetricFamily("patchcanary_events_waiting", "Events not yet delivered", labels=["sink"])
-        failures = core.CounterMetricFamily("patchcanary_delivery_failures", "Failed tries", labels=["sink"])
+        yield GaugeMetricFamily("patchcanary_storage_up", meaning, not self.storage_problem())
+        backlog = GaugeMetricFamily("patchcanary_events_waiting", "Events not yet delivered", labels=["sink"])
+        failures = CounterMetricFamily("patchcanary_delivery_failures", "Failed tries", labels=["sink"])
         for delivery in self._deliveries:
             backlog.add_metric([delivery.name], delivery.backlog)
             failures.add_metric([delivery.name], delivery.failures)

@@ -1,48 +1,82 @@
-"""Serving an ASGI application on a thread."""
+"""Serving the page and the metrics, each on a thread."""
 
 import logging
 import socket
 import threading
-from typing import Any
+from collections.abc import Callable, Container, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from patchcanary.core.errors import PatchcanaryError, import_extra
+from patchcanary.watch.store.incidents import IncidentStore
 
-_LONGEST_STOP_SECONDS = 2
+if TYPE_CHECKING:
+    from patchcanary.watch.web.metrics import Metrics
+
+# These keep other sites from framing or embedding any answer, and caches from keeping one.
+_HEADERS = [
+    ("Content-Security-Policy", "default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"),
+    ("Cross-Origin-Resource-Policy", "same-origin"),
+    ("Referrer-Policy", "same-origin"),
+    ("X-Content-Type-Options", "nosniff"),
+    ("Cache-Control", "no-store"),
+]
+
+log = logging.getLogger(__name__)
 
 
 def require_web_libraries() -> None:
-    """Raise, with the name of the extra, unless all that serving needs is installed."""
+    """Raise an error that names the extra, unless the libraries for serving are installed."""
     for module in ("starlette", "uvicorn", "jinja2", "prometheus_client"):
         import_extra(module, "watch")
 
 
-class Server:
-    """Listens on `host`, a name or an IPv4 or IPv6 address. `key` starts its settings' names, for an error."""
+@contextmanager
+def serve_page(
+    out: Path,
+    host: str = "127.0.0.1",
+    port: int = 0,
+    metrics: "Metrics | None" = None,
+    unfinished_clips: Container[str] = (),
+) -> Iterator[Callable[[str], str]]:
+    """Serve the page of an `--out` folder, by default on a free port. Only a run in progress gives the last two.
 
-    def __init__(self, app: Any, host: str, port: int, key: str) -> None:
-        uvicorn = import_extra("uvicorn", "watch")
-        host = host.strip("[]")
-        self.address = f"http://[{host}]:{port}/" if ":" in host else f"http://{host}:{port}/"
-        try:
-            listener = _listen(host, port)
-        except (OSError, UnicodeError) as error:
-            cause = (getattr(error, "strerror", None) or "not a host name").partition(" (")[0]
-            raise PatchcanaryError(f"cannot serve {self.address} ({cause}): check {key}_host and {key}_port") from error
-        options = {"log_config": None, "log_level": logging.ERROR, "access_log": False, "server_header": False}
-        self._server = uvicorn.Server(
-            uvicorn.Config(app, lifespan="off", ws="none", timeout_graceful_shutdown=1, **options)
-        )
-        self._thread = threading.Thread(target=self._server.run, args=([listener],), daemon=True)
-        self._thread.start()
+    Yields a function from a path, such as "" or "incidents/ID", to a link that opens it and signs one browser in.
+    """
+    require_web_libraries()
+    from patchcanary.watch.web.page import Page
 
-    def close(self) -> None:
-        """Stop serving, and free the port."""
-        self._server.should_exit = True
-        self._thread.join(_LONGEST_STOP_SECONDS)
+    with closing(IncidentStore.existing(out, create=True)) as store:
+        page = Page(store, metrics, unfinished_clips)
+        with serve(page.app(), host, port, "web") as address:
+            log.info("The page is at %s and its token is in %s", address, page.access.token_file)
+            yield lambda path: f"{address}{path}#token={page.access.new_one_time_token()}"
 
 
-def _listen(host: str, port: int) -> socket.socket:
-    found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
-    # IPv4 first, since `localhost` also gives ::1 on a machine that has no IPv6.
-    family, *_, address = min(found, key=lambda it: it[0] != socket.AF_INET)
-    return socket.create_server(address, family=family, dualstack_ipv6=host == "::")
+@contextmanager
+def serve(app: Any, host: str, port: int, setting: str) -> Iterator[str]:
+    """Serve an ASGI application, and yield its address. An error names the keys `SETTING_host` and `SETTING_port`."""
+    import uvicorn
+
+    host = host.strip("[]")
+    origin = f"http://[{host}]" if ":" in host else f"http://{host}"
+    try:
+        found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+        # IPv4 comes first, since `localhost` also gives ::1 on a machine that has no IPv6.
+        family, *_, address = min(found, key=lambda candidate: candidate[0] != socket.AF_INET)
+        listener = socket.create_server(address, family=family, dualstack_ipv6=host == "::")
+    except (OSError, UnicodeError) as error:
+        cause = (getattr(error, "strerror", None) or "not a host name").partition(" (")[0]
+        advice = f"check {setting}_host and {setting}_port"
+        raise PatchcanaryError(f"cannot serve {origin}:{port}/ ({cause}): {advice}") from error
+    quiet: dict[str, Any] = {"log_config": None, "log_level": "error", "access_log": False, "server_header": False}
+    config = uvicorn.Config(app, lifespan="off", ws="none", timeout_graceful_shutdown=1, headers=_HEADERS, **quiet)
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+    thread.start()
+    try:
+        yield f"{origin}:{listener.getsockname()[1]}/"
+    finally:
+        server.should_exit = True
+        thread.join(2)

@@ -106,6 +106,17 @@ document.getElementById("filter")?.addEventListener("formdata", ({ formData }) =
   formData.set("until", midnight.toISOString());
 });
 
+// A link that ends in #token=... signs in by itself. A browser does not send that part to any server or proxy.
+if (location.hash.startsWith("#token=")) {
+  const token = location.hash.slice("#token=".length);
+  const field = document.getElementById("token");
+  history.replaceState(null, "", location.pathname + location.search);
+  if (field) {
+    field.value = token;
+    field.form.submit();
+  }
+}
+
 showLocalTimes();
 if (servedHtml.size) {
   nextRefresh = setTimeout(refresh, PAUSE_MS);
