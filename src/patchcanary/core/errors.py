@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
-_SLIM_EXTRAS = ("openvino", "tflite", "watch", "supervision")
+_SLIM_EXTRAS = ("openvino", "tflite", "watch", "supervision", "zmq")
 
 
 class PatchcanaryError(Exception):

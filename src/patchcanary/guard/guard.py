@@ -1,5 +1,6 @@
 """The guard: frames in, verdicts out."""
 
+import copy
 import hashlib
 import logging
 import os
@@ -64,6 +65,7 @@ class Guard(Defence):
             raise PatchcanaryError(f"this guard has no {missing[0]}: use --checks {','.join(examiner.available)}")
         if seed is not None and seed < 0:
             raise PatchcanaryError(f"the seed must be 0 or more, not {seed}")
+        self._false_alarms = false_alarms
         self.rule = calibration.rule(self.checks, examiner.detector, false_alarms)
         if false_alarms is not None:
             calibration.require_support(false_alarms)
@@ -112,6 +114,14 @@ class Guard(Defence):
         elif stored and not calibrated:
             log.warning(why_uncalibrated(stored, examiner))
         return cls(examiner, calibration, checks=checks, false_alarms=false_alarms, seed=seed, calibrated=calibrated)
+
+    def at_size(self, size: int) -> "Guard":
+        """This guard with its detector at another input size. The two share their models."""
+        other = copy.copy(self)
+        other.examiner = replace(self.examiner, detector=self.detector.with_settings(size=size))
+        other.rule = self.calibration.rule(self.checks, other.detector, self._false_alarms)
+        other.calibrated = self.calibrated and self.calibration.covers(other.detector)
+        return other
 
     @property
     def detector(self) -> Detector:

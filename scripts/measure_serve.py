@@ -1,0 +1,191 @@
+"""Measure `patchcanary serve` on crops like Frigate's.
+
+    python scripts/measure_serve.py yolov8n.onnx --split dev
+
+Tune on `dev`, whose patches are the shipped ones. Run `test`, whose patches are other authors', only to report.
+Options that this script does not know, such as --deadline or --guard, go to `serve`.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import cycle
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import cv2
+import numpy as np
+import zmq
+from numpy.random import Generator
+
+from patchcanary import Detector, load_detector
+from patchcanary.attacks.patch_files import shipped_patches
+from patchcanary.attacks.wearing.photos import wear
+from patchcanary.attacks.wearing.rendering import PRINT_LIKE
+from patchcanary.cli.terminal import share
+from patchcanary.media.images import read_picture
+from patchcanary.media.photos import load_photos
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.boxes import Floats
+from patchcanary.ops.pixels import Pixels, pad, shape_of
+from patchcanary.protocol.trials import HIDDEN_IOU, RESTORED_IOU, grey_card
+from patchcanary.serve.protocol import ROWS, SIZE, THRESHOLD, TIMEOUT_SECONDS
+
+DATA = Path(__file__).parents[2] / "shared" / "data"
+DEV_PATCHES = ("print", "torus", "naturalistic", "far", "muted", "camouflage", "decoy")
+REGION_GROWTH, PEOPLE_IN_A_FRAME, PATCHES_TRIED, CROPS_A_SECOND = 1.35, 2, 2, 20
+
+
+@dataclass(frozen=True)
+class Crop:
+    """A (320, 320, 3) crop. One that is attacked has the (4,) box of its hidden `wearer`, and the name of the patch."""
+
+    pixels: Pixels
+    source: str
+    wearer: Floats | None = None
+    patch: str | None = None
+
+
+def cut_region(frame: Pixels, box: Floats) -> tuple[Pixels, Floats]:
+    """The crop that Frigate would make around a (4,) box, black beyond the frame, and that box in the crop."""
+    side = max(int(REGION_GROWTH * geometry.sizes(box).max()) // 4 * 4, SIZE)
+    room = (np.array(shape_of(frame)[::-1]) - side).clip(min=0)
+    left, top = (geometry.centres(box) - side / 2).clip(0, room).astype(int).tolist()
+    region = pad(frame[top : top + side, left : left + side], (side, side), value=0)
+    return cv2.resize(region, (SIZE, SIZE)), geometry.moved(box, -left, -top) * SIZE / side
+
+
+def frigate_crops(
+    detector: Detector, split: str = "dev", frames: int = 120, *, attacked: bool = True, data: Path = DATA
+) -> list[Crop]:
+    """Crops from this many frames of real cameras. Clean ones lie around people and, as motion does, at random places.
+
+    In an attacked one, a print-like patch puts a person under Frigate's threshold, and a grey card does not.
+    """
+    rng, crops = np.random.default_rng(0), []
+    on_frames = detector.with_settings(size=None if detector.fixed_shape else 640, confidence=0.4)
+    on_crops = detector.with_settings(size=None if detector.fixed_shape else SIZE, confidence=THRESHOLD)
+    patches = cycle(patches_of(split, data).items())
+    for photo in load_photos([data / "footage" / split, data / "cctv" / split], lambda pixels: pixels, frames):
+        people = on_frames.detect(photo.pixels).only(detector.protected_ids()).boxes
+        motion = geometry.around(rng.uniform(0, shape_of(photo.pixels)[::-1]), rng.uniform(30, 300))
+        crops.append(Crop(cut_region(photo.pixels, motion)[0], photo.name))
+        for person in rng.permutation(people)[:PEOPLE_IN_A_FRAME]:
+            clean, box = cut_region(photo.pixels, person)
+            crops.append(Crop(clean, photo.name))
+            if attacked and counts(on_crops, clean, box):
+                tried = [next(patches) for _ in range(PATCHES_TRIED)]
+                for name, frame in hiding_frames(on_crops, photo.pixels, person, tried, rng):
+                    crops.append(Crop(cut_region(frame, person)[0], photo.name, box, name))
+    return crops
+
+
+def patches_of(split: str, data: Path = DATA) -> dict[str, Pixels]:
+    """The attack patches of a split, by name."""
+    if split == "test":
+        return {path.stem: read_picture(path) for path in sorted((data / "published_patches").glob("*.png"))}
+    shipped = shipped_patches()
+    return {name: shipped[f"yolov8n-{name}"] for name in DEV_PATCHES}
+
+
+def hiding_frames(
+    detector: Detector, frame: Pixels, person: Floats, patches: Sequence[tuple[str, Pixels]], rng: Generator
+) -> Iterator[tuple[str, Pixels]]:
+    """The frame with each of the patches that hides this person from Frigate, and that patch's name."""
+    for name, patch in patches:
+        seed = rng.integers(2**32)
+        worn, control = (
+            wear(frame, picture, person[None], np.random.default_rng(seed), rendering=PRINT_LIKE)[0]
+            for picture in (patch, grey_card(patch))
+        )
+        if not counts(detector, *cut_region(worn, person)) and counts(detector, *cut_region(control, person)):
+            yield name, worn
+
+
+def counts(detector: Detector, pixels: Pixels, person: Floats) -> bool:
+    """Whether the detector reports the person in this (4,) box."""
+    found = detector.detect(pixels).only(detector.protected_ids())
+    return bool((geometry.iou(found.boxes, person[None]) >= HIDDEN_IOU).any())
+
+
+@contextmanager
+def serving(arguments: Sequence[str]) -> Iterator[zmq.Socket]:
+    """A client of a new `serve`, which has answered the handshake."""
+    with TemporaryDirectory() as folder, zmq.Context() as context, context.socket(zmq.REQ) as client:
+        endpoint, client.linger, client.rcvtimeo = f"ipc://{folder}/guard", 0, 300_000
+        with subprocess.Popen([sys.executable, "-m", "patchcanary", "serve", endpoint, *arguments]) as server:
+            try:
+                client.connect(endpoint)
+                client.send_json({"model_request": True, "model_name": "model.onnx"})
+                client.recv()
+                yield client
+            finally:
+                server.terminate()
+
+
+def ask(client: zmq.Socket, pixels: Pixels) -> tuple[Floats, float]:
+    """The (20, 6) answer to a crop, which is sent as Frigate sends it to a YOLO, and the seconds that it took."""
+    tensor = pixels.transpose(2, 0, 1)[None].astype(np.float32) / 255
+    request = [json.dumps({"shape": tensor.shape, "dtype": "float32"}).encode(), tensor.tobytes()]
+    started = time.perf_counter()
+    client.send_multipart(request)
+    return np.frombuffer(client.recv(), np.float32).reshape(ROWS, 6), time.perf_counter() - started
+
+
+def report_cost(client: zmq.Socket, detector: Detector, clean: Sequence[Crop]) -> None:
+    """Time the bare model and the server on each clean crop, in turn."""
+    bare, served = [], []
+    for crop in clean:
+        started = time.perf_counter()
+        detector.detect(crop.pixels)
+        bare.append(time.perf_counter() - started)
+        served.append(ask(client, crop.pixels)[1])
+    print(
+        f"A clean crop costs {sum(served) / sum(bare):.1f} times the bare model (target 1.5): {len(clean)} crops, "
+        f"{1000 * np.mean(served):.0f} ms against {1000 * np.mean(bare):.0f} ms"
+    )
+
+
+def report_answers(client: zmq.Socket, detector: Detector, crops: Sequence[Crop]) -> None:
+    """Offer the crops at 20 a second, each after the answer to the last, as one of Frigate's detectors does."""
+    tally, started = Counter[str](), time.perf_counter()
+    for number, crop in enumerate(crops):
+        time.sleep(max(started + number / CROPS_A_SECOND - time.perf_counter(), 0))
+        rows, seconds = ask(client, crop.pixels)
+        rows = rows[rows[:, 1] >= THRESHOLD]
+        kind = "clean" if crop.wearer is None else "hidden"
+        tally.update({kind: 1, f"{kind} alarms": int((rows[:, 0] == len(detector.class_names)).any())})
+        tally["in time"] += seconds < TIMEOUT_SECONDS
+        if crop.wearer is not None:
+            people = rows[np.isin(rows[:, 0], detector.protected_ids())][:, [3, 2, 5, 4]] * SIZE
+            tally["restored"] += bool((geometry.iou(people, crop.wearer[None]) >= RESTORED_IOU).any())
+    pace = len(crops) / (time.perf_counter() - started)
+    print(f"Hidden people who reach {THRESHOLD} (target 90%): {share(tally['restored'], tally['hidden'])}")
+    print(f"Attacked crops with an alarm: {share(tally['hidden alarms'], tally['hidden'])}")
+    print(f"Clean crops with an alarm: {share(tally['clean alarms'], tally['clean'])}")
+    print(f"Answers in time (target 99%): {share(tally['in time'], len(crops))}, at {pace:.1f} crops a second")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("detector")
+    parser.add_argument("--split", choices=("dev", "test"), default="dev")
+    parser.add_argument("--frames", type=int, default=120)
+    parser.add_argument("--data", type=Path, default=DATA)
+    options, for_serve = parser.parse_known_args()
+    detector = load_detector(options.detector)
+    crops = frigate_crops(detector, options.split, options.frames, data=options.data)
+    detector = detector.with_settings(size=None if detector.fixed_shape else SIZE)
+    with serving(["--detector", options.detector, *for_serve]) as client:
+        report_cost(client, detector, [crop for crop in crops if crop.wearer is None][::3])
+        report_answers(client, detector, crops)
+
+
+if __name__ == "__main__":
+    main()

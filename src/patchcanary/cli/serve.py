@@ -1,0 +1,46 @@
+"""`patchcanary serve`."""
+
+import asyncio
+import signal
+from contextlib import suppress
+from typing import Annotated
+
+from typer import Argument, Option
+
+from patchcanary.cli import options
+from patchcanary.cli.options import DetectorOptions, with_detector
+from patchcanary.cli.terminal import tell
+from patchcanary.core.errors import PatchcanaryError, import_extra
+
+
+@with_detector
+def serve(
+    model: DetectorOptions,
+    endpoint: Annotated[str, Argument(help="ipc://PATH or tcp://HOST:PORT.")] = "tcp://127.0.0.1:5555",
+    guard: options.GuardPath = None,
+    deadline: Annotated[float, Option(metavar="SECONDS", help="Then answer with the detector's own boxes.")] = 0.17,
+    allow_remote: Annotated[bool, Option("--allow-remote", help="Listen beyond loopback, with no login.")] = False,
+    checks: options.Checks = None,
+    protect: options.Protect = None,
+    false_alarms: options.FalseAlarms = None,
+    seed: options.OptionalSeed = None,
+) -> None:
+    """Be a guarded detector for Frigate's ZMQ plug-in. The confidence defaults to 0.7, and the size to the crops'."""
+    from patchcanary.guard.guard import Guard
+    from patchcanary.serve.answers import CropChecker
+    from patchcanary.serve.protocol import SIZE, THRESHOLD
+    from patchcanary.serve.server import Server, checked_endpoint
+
+    if not 0 < deadline <= 3600:
+        raise PatchcanaryError("--deadline must be above 0 and at most 3600 seconds")
+    endpoint = checked_endpoint(endpoint, allow_remote=allow_remote)
+    import_extra("zmq", "zmq")
+    detector = model.load()
+    follows_crops = model.size is None and not detector.fixed_shape
+    guarded = model.load().with_settings(size=SIZE if follows_crops else None, confidence=model.confidence or THRESHOLD)
+    loaded = Guard.load(guarded, guard, checks=checks, protect=protect, false_alarms=false_alarms, seed=seed)
+    server = Server(CropChecker(loaded, detector, deadline, follows_crops=follows_crops))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        asyncio.run(server.run(endpoint))
+    tell(server.totals())

@@ -1,0 +1,1 @@
+"""A guarded detector for Frigate's ZMQ plug-in."""
