@@ -11,7 +11,7 @@ import json
 import subprocess
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -26,7 +26,9 @@ from numpy.random import Generator
 
 from patchcanary import Detector, load_detector
 from patchcanary.attacks.patch_files import shipped_patches
+from patchcanary.attacks.wearing.garment import Garment
 from patchcanary.attacks.wearing.photos import wear
+from patchcanary.attacks.wearing.placement import CENTRED
 from patchcanary.attacks.wearing.rendering import PRINT_LIKE
 from patchcanary.cli.terminal import share
 from patchcanary.media.images import read_picture
@@ -38,8 +40,21 @@ from patchcanary.protocol.trials import HIDDEN_IOU, RESTORED_IOU, grey_card
 from patchcanary.serve.protocol import ROWS, SIZE, THRESHOLD, TIMEOUT_SECONDS
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
-DEV_PATCHES = ("print", "torus", "naturalistic", "far", "muted", "camouflage", "decoy")
-REGION_GROWTH, PEOPLE_IN_A_FRAME, PATCHES_TRIED, CROPS_A_SECOND = 1.35, 2, 2, 20
+DEV_PATCHES = (
+    "print",
+    "torus",
+    "naturalistic",
+    "far",
+    "muted",
+    "decoy",
+    "aware",
+    "garment",
+    "camouflage",
+    "aware-garment",
+)
+GARMENTS = ("garment", "camouflage", "aware-garment", "tcega_yolov2", "rca_yolov2")
+"""These cover the body. The others are squares on it."""
+REGION_GROWTH, PEOPLE_IN_A_FRAME, PATCHES_TRIED, CROPS_A_SECOND = 1.35, 2, 3, 20
 
 
 @dataclass(frozen=True)
@@ -99,9 +114,9 @@ def hiding_frames(
 ) -> Iterator[tuple[str, Pixels]]:
     """The frame with each of the patches that hides this person from Frigate, and that patch's name."""
     for name, patch in patches:
-        seed = rng.integers(2**32)
-        worn, control = (
-            wear(frame, picture, person[None], np.random.default_rng(seed), rendering=PRINT_LIKE)[0]
+        seed, placement = rng.integers(2**32), Garment() if name in GARMENTS else CENTRED
+        (worn, _), (control, _) = (
+            wear(frame, picture, person[None], np.random.default_rng(seed), rendering=PRINT_LIKE, placement=placement)
             for picture in (patch, grey_card(patch))
         )
         if not counts(detector, *cut_region(worn, person)) and counts(detector, *cut_region(control, person)):
@@ -154,7 +169,7 @@ def report_cost(client: zmq.Socket, detector: Detector, clean: Sequence[Crop]) -
 
 def report_answers(client: zmq.Socket, detector: Detector, crops: Sequence[Crop]) -> None:
     """Offer the crops at 20 a second, each after the answer to the last, as one of Frigate's detectors does."""
-    tally, started = Counter[str](), time.perf_counter()
+    tally, restored, started = Counter[str](), defaultdict[str, list[bool]](list), time.perf_counter()
     for number, crop in enumerate(crops):
         time.sleep(max(started + number / CROPS_A_SECOND - time.perf_counter(), 0))
         rows, seconds = ask(client, crop.pixels)
@@ -164,9 +179,12 @@ def report_answers(client: zmq.Socket, detector: Detector, crops: Sequence[Crop]
         tally["in time"] += seconds < TIMEOUT_SECONDS
         if crop.wearer is not None:
             people = rows[np.isin(rows[:, 0], detector.protected_ids())][:, [3, 2, 5, 4]] * SIZE
-            tally["restored"] += bool((geometry.iou(people, crop.wearer[None]) >= RESTORED_IOU).any())
+            restored[str(crop.patch)].append(bool((geometry.iou(people, crop.wearer[None]) >= RESTORED_IOU).any()))
     pace = len(crops) / (time.perf_counter() - started)
-    print(f"Hidden people who reach {THRESHOLD} (target 90%): {share(tally['restored'], tally['hidden'])}")
+    print(
+        f"Hidden people who reach {THRESHOLD} (target 90%): {share(sum(map(sum, restored.values())), tally['hidden'])}"
+    )
+    print("  " + ", ".join(f"{name} {sum(each)} of {len(each)}" for name, each in sorted(restored.items())))
     print(f"Attacked crops with an alarm: {share(tally['hidden alarms'], tally['hidden'])}")
     print(f"Clean crops with an alarm: {share(tally['clean alarms'], tally['clean'])}")
     print(f"Answers in time (target 99%): {share(tally['in time'], len(crops))}, at {pace:.1f} crops a second")

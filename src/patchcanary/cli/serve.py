@@ -19,6 +19,7 @@ def serve(
     endpoint: Annotated[str, Argument(help="ipc://PATH or tcp://HOST:PORT.")] = "tcp://127.0.0.1:5555",
     guard: options.GuardPath = None,
     deadline: Annotated[float, Option(metavar="SECONDS", help="Then answer with the detector's own boxes.")] = 0.17,
+    thorough: Annotated[bool, Option("--thorough", help="Examine every suspect, as scan does. Slower.")] = False,
     allow_remote: Annotated[bool, Option("--allow-remote", help="Listen beyond loopback, with no login.")] = False,
     checks: options.Checks = None,
     protect: options.Protect = None,
@@ -29,6 +30,7 @@ def serve(
     from patchcanary.guard.guard import Guard
     from patchcanary.serve.answers import CropChecker
     from patchcanary.serve.protocol import SIZE, THRESHOLD
+    from patchcanary.serve.screening import screening
     from patchcanary.serve.server import Server, checked_endpoint
 
     if not 0 < deadline <= 3600:
@@ -39,7 +41,9 @@ def serve(
     follows_crops = model.size is None and not detector.fixed_shape
     guarded = model.load().with_settings(size=SIZE if follows_crops else None, confidence=model.confidence or THRESHOLD)
     loaded = Guard.load(guarded, guard, checks=checks, protect=protect, false_alarms=false_alarms, seed=seed)
-    server = Server(CropChecker(loaded, detector, deadline, follows_crops=follows_crops))
+    server = Server(
+        CropChecker(loaded if thorough else screening(loaded), detector, deadline, follows_crops=follows_crops)
+    )
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         asyncio.run(server.run(endpoint))
