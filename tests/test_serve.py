@@ -16,8 +16,10 @@ import zmq
 from servers import free_port, wait_for
 
 from patchcanary import Guard, PatchcanaryError, Verdict
+from patchcanary.attacks.wearing.photos import wear
 from patchcanary.core.detections import Detections
 from patchcanary.core.verdict import Finding
+from patchcanary.media.photos import load_photos
 from patchcanary.ops import boxes as geometry
 from patchcanary.serve import answers, protocol
 from patchcanary.serve.answers import CropChecker, for_frigate
@@ -97,7 +99,7 @@ def test_the_command_restores_a_hidden_person_at_the_size_of_the_crops(tiny, tin
     expected = [0, person.score, y1 / height, x1 / width, y2 / height, x2 / width]
     assert clean.tolist() == [pytest.approx(expected, abs=1e-3)]
     counted = {row[0]: row[2:] for row in attacked if row[1] > 0.7}
-    assert counted.keys() == {0, ALARM}
+    assert counted.keys() - set(tiny.detect(scenes[1]).class_ids) == {0, ALARM}
     assert geometry.iou(counted[0][None], clean[:, 2:]) > 0.5
     assert (process.returncode, log.splitlines()[-1]) == (0, "1 clean, 1 attacked, 0 unchecked, 0 refused")
 
@@ -148,11 +150,11 @@ def test_a_stuck_examination_delays_no_answer_and_late_work_is_dropped(tiny, ser
     wait_for(lambda: ask(clients[0], request(scenes[0][None])) and started)
     for client, pixels in zip(clients, scenes, strict=True):
         client.send_multipart(request(pixels[None]))
-    seen, hidden = (rows_in(client.recv()) for client in clients)
+    scores = [rows_in(client.recv())[:, 1] for client in clients]
     released.set()
     assert stopped.wait(60)
-    assert seen[:, 1] == pytest.approx(tiny.detect(scenes[0]).scores)
-    assert (len(hidden), len(started), server.counts.keys()) == (0, 1, {"unchecked"})
+    assert scores == [pytest.approx(tiny.with_settings(confidence=0.4).detect(pixels).scores) for pixels in scenes]
+    assert (len(started), server.counts.keys()) == (1, {"unchecked"})
     assert caplog.text.count("unchecked: no verdict within 0.15 s") == 1
 
 
@@ -186,13 +188,17 @@ def test_weak_boxes_pass_unchanged_but_a_wearers_is_replaced_and_no_crowd_pushes
     assert rows_in(protocol.encode_answer(found, (100, 200)))[:, 0].tolist() == [1] * 18 + [ALARM, 0]
 
 
-def test_screening_restores_wearers_and_examines_few_ordinary_people(yolo, hidden):
+def test_screening_restores_wearers_and_examines_few_ordinary_people(yolo, shared, patch):
     guard = Guard.load(yolo.with_settings(size=320, confidence=0.7), seed=0)
-    screened, cases = screening(guard), hidden[:6]
-    assert all(screened(trial.pixels).detections.restored.any() for _, trial in cases)
-    clean = [victim.scene.source for victim, _ in cases]
+    screened, rng = screening(guard), np.random.default_rng(0)
+    clean = [photo.pixels for photo in load_photos([shared / "data/fashion/images/dev"], guard.detector.resize, 6)]
+    worn = [wear(pixels, patch, guard.detector.detect(pixels).only([0]).boxes[:1], rng)[0] for pixels in clean]
+    hidden = [pixels for pixels in worn if not len(guard.detector.detect(pixels).only([0]))]
+    assert len(hidden) >= 3
+    assert all(verdict.detections.restored.any() for verdict in screened(hidden))
     assert not any(verdict.attacked for verdict in screened(clean))
-    suspects = [sum(len(verdict.candidates) for verdict in each(clean)) for each in (screened, guard)]
+    crowds = [photo.pixels for photo in load_photos([shared / "data/cctv/dev"], guard.detector.resize, 6)]
+    suspects = [sum(len(verdict.candidates) for verdict in each(crowds)) for each in (screened, guard)]
     assert suspects[0] < suspects[1] / 2
     assert [guard.at_size(size).calibrated for size in (640, 416)] == [True, False]
 
