@@ -1,8 +1,6 @@
 """`patchcanary serve`."""
 
 import asyncio
-import signal
-from contextlib import suppress
 from typing import Annotated
 
 from typer import Argument, Option
@@ -44,7 +42,5 @@ def serve(
     server = Server(
         CropChecker(loaded if thorough else screening(loaded), detector, deadline, follows_crops=follows_crops)
     )
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt):
-        asyncio.run(server.run(endpoint))
+    asyncio.run(server.run_until_signal(endpoint))
     tell(server.totals())

@@ -4,8 +4,10 @@ import asyncio
 import json
 import logging
 import re
+import signal
 import socket
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +51,14 @@ class Server:
     def totals(self) -> str:
         """The counts so far, in words."""
         return ", ".join(f"{self.counts[name]} {name}" for name in ("clean", "attacked", "unchecked", "refused"))
+
+    async def run_until_signal(self, endpoint: str) -> None:
+        """`run`, until the process is interrupted or terminated."""
+        serving = asyncio.create_task(self.run(endpoint))
+        for number in (signal.SIGINT, signal.SIGTERM):
+            serving.get_loop().add_signal_handler(number, serving.cancel)
+        with suppress(asyncio.CancelledError):
+            await serving
 
     async def run(self, endpoint: str) -> None:
         """Serve on an endpoint from `checked_endpoint`, until the task is cancelled."""
