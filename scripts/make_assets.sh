@@ -77,8 +77,7 @@ nutnet() {
 }
 
 demo() {
-    python "$(dirname "$0")/make_demo_patch.py" facebook/detr-resnet-50
-    python "$(dirname "$0")/make_demo_patch.py" "$yolo"
+    python "$(dirname "$0")/make_demo.py" "$models"
 }
 
 [ $# -gt 0 ] || set -- patches graph segmenter starters aware scoring nutnet demo

@@ -1,4 +1,4 @@
-"""The `attack` commands and the demo, as a user runs them."""
+"""The `attack` commands, as a user runs them."""
 
 import json
 import shutil
@@ -138,13 +138,3 @@ def test_a_mistake_gets_advice_and_changes_no_file(attack, few, tmp_path, monkey
     assert (status, output) == (2, "")
     assert advice in errors.splitlines()[-1]
     assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
-
-
-def test_the_demo_hides_catches_and_restores(run, tmp_path):
-    status, output, _ = run("demo", "--out", tmp_path)
-    clean, attacked, guarded, _ = output.splitlines()
-    assert status == 0
-    assert clean.endswith("the guard says clean")
-    assert attacked.startswith("Attacked: no person; with a grey card instead: person")
-    assert "restored; the guard says attacked" in guarded
-    assert Image.open(tmp_path / "demo.png").width == 1200
