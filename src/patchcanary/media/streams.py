@@ -32,7 +32,7 @@ _WEBCAM_POLL_SECONDS = 0.005
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class SnapshotFrame:
     """One picture file from a snapshot address, with the members of a `VideoFrame`."""
 
     content: bytes
@@ -44,7 +44,7 @@ class Snapshot:
         return read_image(self.content)
 
 
-LiveFrame = VideoFrame | Snapshot
+LiveFrame = VideoFrame | SnapshotFrame
 
 
 def is_live(source: str) -> bool:
@@ -109,10 +109,10 @@ def _read_web(camera: WebCamera, timeout: float, snapshots_a_second: float) -> I
         raise camera.error
 
 
-def _poll(camera: WebCamera, download: Download, interval: float) -> Iterator[Snapshot]:
+def _poll(camera: WebCamera, download: Download, interval: float) -> Iterator[SnapshotFrame]:
     asked_at = time.monotonic()
     while True:
-        yield Snapshot(download.read_picture())
+        yield SnapshotFrame(download.read_picture())
         time.sleep(max(asked_at + interval - time.monotonic(), 0))
         asked_at, download = time.monotonic(), Download(camera, camera.address)
 
