@@ -70,6 +70,14 @@ def test_a_window_too_large_for_a_stretched_input_keeps_its_boxes_in_place(tiny,
     assert found.boxes[found.scores[:, 0].argmax()] == pytest.approx(wanted, abs=0.1)
 
 
+def test_a_window_too_tall_for_a_stretched_input_is_not_widened(tiny, tmp_path):
+    detector = load_detector(export_tiny(tiny, tmp_path / "model.onnx", "d-fine"), names=NO_PERSON)
+    window, box = drawn.photo(0, (200, 96))
+    [found] = detector.on_windows([window])
+    assert found.boxes[found.scores[:, 0].argmax()] == pytest.approx(box, abs=15)
+    assert found.scores[:, 0].max() == pytest.approx(tiny.on_windows([window])[0].scores[:, 0].max(), abs=0.1)
+
+
 def test_a_model_that_sees_no_person_is_refused_until_its_convention_is_stated(plain, run, tiny_folder):
     command = "scan", tiny_folder / "photos" / "00.png", "--json", "--detector", plain
     command += "--names", "ball,zebra,person"
@@ -103,7 +111,7 @@ def test_a_real_model_is_proved_to_see(shared, portrait, tmp_path, pixels):
         with pytest.raises(PatchcanaryError, match=r"does not see the person.*--convention"):
             load_detector(tmp_path / "a.onnx")
     else:
-        found, wanted = (load_detector(it).detect(portrait) for it in (tmp_path / "a.onnx", whole))
+        found, wanted = (load_detector(path).detect(portrait) for path in (tmp_path / "a.onnx", whole))
         assert found[0].label == "person"
         assert found.scores == pytest.approx(wanted.scores, abs=1e-4)
 
@@ -202,7 +210,7 @@ def test_weights_may_lie_in_a_file_of_their_own(tiny, plain, tmp_path):
 def test_an_operator_that_pytorch_lacks_points_to_the_checkpoint(tmp_path):
     graph = onnx.load(write_graph(Layout("v2"), (1, 3, 64, 64), tmp_path / "a.onnx"))
     node = next(node for node in graph.graph.node if node.op_type == "AveragePool")
-    kept = [it for it in node.attribute if it.name in ("kernel_shape", "strides")]
+    kept = [option for option in node.attribute if option.name in ("kernel_shape", "strides")]
     node.op_type = "LpPool"
     node.ClearField("attribute")
     node.attribute.extend(kept)

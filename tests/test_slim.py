@@ -53,6 +53,18 @@ def test_watch_reports_an_incident(command, tiny_onnx, tiny_patch, tmp_path):
     assert "incident_started" in slim.stdout, slim.stderr
 
 
+def test_a_function_is_guarded(tiny_onnx, tiny_patch, tmp_path):
+    cv2.imwrite(tmp_path / "a.png", drawn.wear(*drawn.photo(1), tiny_patch)[..., ::-1])
+    code = (
+        "from patchcanary import Guard, load_detector\n"
+        "model = load_detector(sys.argv[1], names='person,zebra,ball', size=256, convention='rgb')\n"
+        "def detect(image): found = model.detect(image); return found.boxes, found.scores, found.class_ids\n"
+        "print(Guard.load(load_detector(detect, names=model.class_names, size=256), seed=0)('a.png').status)"
+    )
+    slim = in_slim(code, tiny_onnx[1], folder=tmp_path)
+    assert slim.stdout.split() == ["attacked"], slim.stderr
+
+
 def test_a_format_1_guard_serves_a_monitor(yolo_path, portrait, tmp_path):
     cv2.imwrite(tmp_path / "a.png", portrait[..., ::-1])
     code = (

@@ -9,7 +9,7 @@ from patchcanary.core.verdict import Verdict
 
 
 class Defence(Protocol):
-    """Takes a scene and not a frame, so that the defences in a benchmark share one pass of the detector."""
+    """A patch defence. It takes a scene, so that the defences in a benchmark share one pass of the detector."""
 
     def judge(self, scene: Scene, rng: Generator) -> Verdict:
-        """The verdict on a frame that the detector has looked at."""
+        """The verdict on a frame that the detector has already run on."""

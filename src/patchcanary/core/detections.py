@@ -29,7 +29,7 @@ class Predictions:
         return Predictions(self.boxes[rows], self.scores[rows])
 
     def on_tile(self, tile: tuple[int, int, int, int]) -> "Predictions":
-        """The rows of one image whose centre lies on this part of it, in that part's own pixels."""
+        """The rows of one image whose centre lies in the box `tile`, in the tile's own pixels."""
         left, top, right, bottom = tile
         x, y = geometry.centres(self.boxes).T
         rows = (x >= left) & (x < right) & (y >= top) & (y < bottom)
@@ -47,7 +47,7 @@ def log_odds(scores: Array) -> Array:
 
 
 def probability(odds: float) -> float:
-    """From log-odds to 0..1."""
+    """The probability in 0..1 that has these log-odds."""
     return float(0.5 + 0.5 * np.tanh(odds / 2))
 
 
@@ -87,7 +87,7 @@ class Detections:
     def of(
         cls, boxes: Array, scores: Array, class_ids: Array, class_names: Sequence[str], *, restored: bool = False
     ) -> "Detections":
-        """From arrays, CPU tensors or lists."""
+        """Detections from arrays, CPU tensors or lists."""
         return cls(np.asarray(boxes).reshape(-1, 4), scores, class_ids, np.full(len(scores), restored), class_names)
 
     @classmethod

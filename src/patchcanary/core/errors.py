@@ -1,4 +1,4 @@
-"""Errors whose message is one line that says what to do."""
+"""The project's errors. Each message is one line that tells the user what to do."""
 
 import errno
 import importlib

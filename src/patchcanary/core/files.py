@@ -1,4 +1,4 @@
-"""Reading text, and writing files so that a kill never leaves half of one."""
+"""Reading text, and writing files so that a killed process never leaves a partial one."""
 
 import os
 import secrets
@@ -12,6 +12,7 @@ ASSETS = Path(__file__).parent.parent / "assets"
 
 
 def read_text(path: Path) -> str:
+    """The content of a UTF-8 file, with or without a byte order mark."""
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeError:
@@ -28,6 +29,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def write_atomically(path: Path, content: bytes, *, private: bool = False) -> None:
+    """Write a temporary file and rename it. Only its owner can read a `private` file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
     try:

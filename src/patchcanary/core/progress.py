@@ -1,4 +1,4 @@
-"""Telling how far a long job has come."""
+"""The callback that reports a long job's progress."""
 
 from collections.abc import Callable
 

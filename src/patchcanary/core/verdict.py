@@ -1,4 +1,4 @@
-"""What a defence says about one frame."""
+"""A defence's result for one frame."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from patchcanary.core.detections import Detections
+from patchcanary.core.detections import Detection, Detections
 from patchcanary.core.errors import UncheckedError, import_extra
 from patchcanary.ops.boxes import Box
 from patchcanary.ops.drawing import Mark, draw_marks
@@ -20,7 +20,7 @@ _DETECTED, _RESTORED, _MISSED, ALARM_COLOUR = (40, 120, 230), (0, 160, 70), (215
 
 @dataclass(frozen=True)
 class Finding:
-    """The alarm on one wearer. `box` is their patch, and `check` the one that gave most evidence."""
+    """One attack in a frame. `box` is the patch's, and `check` names the check that gave the most evidence."""
 
     check: str
     score: float
@@ -29,7 +29,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Candidate:
-    """A place where some check saw something, alarm or not. `odds` is in log-odds, and above 0 for an alarm."""
+    """A box in which some check saw a sign of an attack. `odds` is in log-odds, and is above 0 for an alarm."""
 
     box: Box
     odds: float
@@ -66,7 +66,7 @@ class Verdict:
 
     @property
     def attacked(self) -> bool:
-        """Raises on an unchecked frame, so that a caller cannot take it for a clean one."""
+        """Whether an attack was found. Raises for an unchecked frame, so that nobody takes that for a clean one."""
         self._require_checked()
         return self.status == "attacked"
 
@@ -79,10 +79,10 @@ class Verdict:
         """An RGB copy of the image: detections in blue, restored objects green, missed ones orange, findings red."""
         if self.image is None:
             raise UncheckedError(f"there is no image to draw on: {self.error}")
-        own = [Mark(it.box, f"{it.label} {it.score:.2f} missed", _MISSED) for it in self.missed]
-        for it in self.detections:
-            text = f"{it.label} {it.score:.2f}"
-            own.append(Mark(it.box, f"{text} restored", _RESTORED) if it.restored else Mark(it.box, text, _DETECTED))
+        own = [Mark(found.box, f"{found.label} {found.score:.2f} missed", _MISSED) for found in self.missed]
+        for found in self.detections:
+            suffix, colour = (" restored", _RESTORED) if found.restored else ("", _DETECTED)
+            own.append(Mark(found.box, f"{found.label} {found.score:.2f}{suffix}", colour))
         own += [Mark(finding.box, finding.check, ALARM_COLOUR) for finding in self.findings]
         return draw_marks(self.image, [*own, *marks])
 
@@ -96,11 +96,9 @@ class Verdict:
             "score": None if self.score is None else round(self.score, 4),
             "checks": list(self.checks),
             "calibrated": self.calibrated,
-            "detections": _as_dicts(self.detections),
-            "missed": _as_dicts(self.missed),
-            "findings": [
-                {"check": it.check, "score": round(it.score, 4), "box": _rounded(it.box)} for it in self.findings
-            ],
+            "detections": [_as_dict(detection) for detection in self.detections],
+            "missed": [_as_dict(detection) for detection in self.missed],
+            "findings": [_as_dict(finding) for finding in self.findings],
             "suspects_skipped": self.suspects_skipped,
             "error": self.error,
             "ms": round(self.ms, 1),
@@ -122,12 +120,5 @@ class Verdict:
             raise UncheckedError(f"{self.source or 'the frame'} was not checked: {self.error}")
 
 
-def _as_dicts(detections: Detections) -> list[dict[str, Any]]:
-    return [
-        {"label": it.label, "score": round(it.score, 4), "box": _rounded(it.box), "restored": it.restored}
-        for it in detections
-    ]
-
-
-def _rounded(box: Box) -> list[float]:
-    return [round(value, 1) for value in box]
+def _as_dict(found: Detection | Finding) -> dict[str, Any]:
+    return vars(found) | {"score": round(found.score, 4), "box": [round(value, 1) for value in found.box]}

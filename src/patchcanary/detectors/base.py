@@ -218,7 +218,8 @@ class Detector(ABC):
         height, width = images.shape[1:3]
         full = self.padded_shape(height, width)
         if height > full[0] or width > full[1]:
-            shape = self.resized_shape(height, width)
+            # A model that stretches frames must not enlarge the side that fits.
+            shape = tuple(map(min, self.resized_shape(height, width), (height, width)))
             small = self._infer_padded(np.stack([resize(image, *shape) for image in images]))
             gains = np.array([width / shape[1], height / shape[0]] * 2, np.float32)
             return Predictions(np.asarray(small.boxes) * gains, np.asarray(small.scores))

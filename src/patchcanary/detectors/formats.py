@@ -114,16 +114,16 @@ def _read_tflite(path: Path) -> Network:
 
 def _tflite_metadata(path: Path) -> dict[str, Any]:
     """The zip archive at the end of the file holds Ultralytics' metadata, or TensorFlow's label map."""
-    with suppress(zipfile.BadZipFile, IndexError, ValueError), zipfile.ZipFile(path) as archive:
+    with suppress(zipfile.BadZipFile, IndexError, SyntaxError, ValueError), zipfile.ZipFile(path) as archive:
         text = archive.read(archive.namelist()[0]).decode()
-        if not text.startswith("{"):
-            return {"names": text.strip().splitlines()}
-        return _literal(text) if isinstance(_literal(text), dict) else json.loads(text)
+        if text.startswith("{"):  # Ultralytics wrote a Python literal before it wrote JSON.
+            return ast.literal_eval(text) if text.startswith("{'") else json.loads(text)
+        return {"names": text.strip().splitlines()}
     return {}
 
 
 def _literal(text: str) -> Any:
-    """Ultralytics writes each value as a Python literal. Other text gives itself."""
+    """Ultralytics writes each value as a Python literal. Other text is returned as it is."""
     with suppress(SyntaxError, TypeError, ValueError):
         return ast.literal_eval(text)
     return text

@@ -108,7 +108,7 @@ class FileDetector(Detector):
     def _decode(self, outputs: Sequence[Array], shape: Sequence[int]) -> Predictions:
         output = Output(outputs, (shape[0], shape[1]), len(self.class_names), self.anchors)
         found = self.head.decode(output)
-        # The test picture may have given no final box to show the unit, so each later answer is asked.
+        # The test picture may have given no final boxes, so their unit is read from each result.
         relative = self.convention.relative_boxes or (self.final_boxes_only and (found.boxes < LARGEST_RELATIVE).all())
         return Predictions(output.in_pixels(found.boxes), found.scores) if relative else found
 

@@ -1,7 +1,7 @@
 """A change to the weights of a detector's convolutions. It holds none of the weights themselves."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,12 @@ Arrays = dict[str, NDArray[Any]]
 
 _SIGNATURE_LENGTH = 31
 _LARGEST_MISMATCH = 0.2
-"""As a share of a signature's norm. Rounding the weights to 8 bits moves it by about 0.01, and another layer by 1."""
+"""Relative to a signature's norm. Weights rounded to 8 bits differ by about 0.01, and another layer's by 1."""
 
 
 @dataclass(frozen=True)
 class LayerChange:
-    """What is added to one convolution. The layer is known by its weights, since exporters rename and reorder them."""
+    """The change to one convolution. A signature of its weights identifies it, because exporters rename layers."""
 
     signature: Floats
     steps: NDArray[np.int8]
@@ -39,7 +39,7 @@ class LayerChange:
         return self.steps * self.step_sizes
 
     def fits(self, shape: tuple[int, ...], signature: Floats) -> bool:
-        """Whether weights of this shape and signature are those of its layer, or a rounded copy of them."""
+        """Whether weights of this shape and signature are this layer's, or a rounded copy of them."""
         mismatch = np.linalg.norm(signature - self.signature)
         return shape == self.steps.shape and bool(mismatch <= _LARGEST_MISMATCH * np.linalg.norm(self.signature))
 
@@ -64,9 +64,9 @@ class WeightChange:
     @classmethod
     def from_arrays(cls, arrays: Arrays) -> "WeightChange":
         """The inverse of `to_arrays`."""
-        fields: Iterable[str] = LayerChange.__dataclass_fields__
+        names = [field.name for field in fields(LayerChange)]
         count = sum(name.endswith(".signature") for name in arrays)
-        return cls([LayerChange(*(arrays[f"{index}.{name}"] for name in fields)) for index in range(count)])
+        return cls([LayerChange(*(arrays[f"{index}.{name}"] for name in names)) for index in range(count)])
 
 
 def _signature(weight: Floats) -> Floats:

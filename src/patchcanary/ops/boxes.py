@@ -65,7 +65,7 @@ def around(centre: Array, size: Array | float) -> Array:
 
 
 def moved(boxes: Array, right: float, down: float) -> Array:
-    """The same boxes, this many pixels further."""
+    """The boxes, shifted by these numbers of pixels."""
     offset = array_namespace(boxes).asarray([right, down, right, down], dtype=boxes.dtype, device=boxes.device)
     return boxes + offset
 
@@ -84,7 +84,7 @@ def mirror(boxes: Array, width: float) -> Array:
 
 
 def shift_inside(box: Floats, height: float, width: float) -> Floats:
-    """Move a (4,) box the least way into the frame. Along an axis where it cannot fit, it comes to cover the frame."""
+    """Shift a (4,) box as little as possible into the frame. On an axis where it is larger, it covers the frame."""
     size = sizes(box)
     slack = np.array([width, height], dtype=box.dtype) - size
     corner = box[:2].clip(slack.clip(max=0), slack.clip(min=0))
@@ -114,7 +114,7 @@ def ioa(a: Array, b: Array) -> Array:
 
 
 def duplicates(boxes: Array, others: Array, *, overlap: float, inside: float = np.inf) -> Array:
-    """(N, M): whether a box is another outline of one of `others`, with an IoU of `overlap`, or is a part of it."""
+    """(N, M): whether a box has an IoU of `overlap` with one of `others`, or has the share `inside` within it."""
     return (iou(boxes, others) >= overlap) | (ioa(boxes, others) >= inside)
 
 

@@ -1,4 +1,4 @@
-"""Labelled boxes on a picture."""
+"""Drawing labelled boxes on a picture."""
 
 import math
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Many small images through a network at once: in batches, or side by side where the input's shape is fixed."""
+"""Running a network on many small images: in batches, or side by side on sheets if its input has one size."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -11,11 +11,11 @@ from patchcanary.ops.pixels import Pixels, Shape
 _GRID = 32
 """Tiles start on the detector's coarsest grid, so that a probe lies on the same cells as in a window of its own."""
 _PIXELS_IN_A_BATCH = 4 * 640 * 640
-"""Keeps the memory of a batch level, however many images there are."""
+"""Limits the memory that one batch takes."""
 
 
 def in_batches(network: Callable[[Pixels], Any], images: Sequence[Pixels]) -> list[Any]:
-    """Each image's answer. `network` gets (B, H, W, 3) batches of images that have the same shape."""
+    """The network's result for each image. It gets (B, H, W, 3) batches of images that have the same shape."""
     groups = defaultdict(list)
     for index, image in enumerate(images):
         groups[image.shape].append(index)
@@ -29,13 +29,13 @@ def in_batches(network: Callable[[Pixels], Any], images: Sequence[Pixels]) -> li
     return [answers[index] for index in range(len(images))]
 
 
-def pack(shapes: Sequence[Shape], canvas: Shape) -> list[dict[int, tuple[int, int, int, int]]]:
-    """For each canvas that is needed, the box of every shape on it, by the shape's index.
+def pack(shapes: Sequence[Shape], sheet: Shape) -> list[dict[int, tuple[int, int, int, int]]]:
+    """Place shapes on sheets, largest first. Each sheet maps the indices of its shapes to their x1, y1, x2, y2.
 
-    Boxes never overlap. A shape that is too large has a canvas to itself.
+    Boxes never overlap. A shape that is too large has a sheet to itself.
     """
-    rows, columns = canvas[0] // _GRID, canvas[1] // _GRID
-    taken: list[list[int]] = []  # For each canvas and row of cells, a bit for each column.
+    rows, columns = sheet[0] // _GRID, sheet[1] // _GRID
+    taken: list[list[int]] = []  # For each sheet and row of grid cells, a bit mask of the columns that are in use.
     sheets: list[dict[int, tuple[int, int, int, int]]] = []
     for index in sorted(range(len(shapes)), key=lambda index: -shapes[index][0] * shapes[index][1]):
         height, width = -(-shapes[index][0] // _GRID), -(-shapes[index][1] // _GRID)

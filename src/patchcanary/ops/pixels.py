@@ -14,7 +14,7 @@ Shape: TypeAlias = tuple[int, int]
 """Height and width."""
 
 GREY = 114
-"""What YOLO pads its input with."""
+"""The value that YOLO pads its input with."""
 
 
 def shape_of(pixels: NDArray[np.generic]) -> Shape:

@@ -9,5 +9,5 @@ Item = TypeVar("Item")
 
 
 def pick(items: Sequence[Item], rng: Generator) -> Item:
-    """One of the items. `rng.choice` would turn them into an array."""
+    """A random one of the items. `rng.choice` would turn them into an array."""
     return items[int(rng.integers(len(items)))]

@@ -1,4 +1,4 @@
-"""Small views of a frame. The detector is far cheaper on these than on the whole."""
+"""Windows: scaled crops of a frame. Running the detector on one costs far less than on the whole frame."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +10,7 @@ from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels, Shape, pad, resize, shape_of
 
-WholeBox = tuple[int, int, int, int]
+IntBox = tuple[int, int, int, int]
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Window:
 
     @property
     def shape(self) -> Shape:
-        """Its own height and width."""
+        """The window's height and width in its own pixels."""
         return self.height, self.width
 
     @cached_property
@@ -61,7 +61,7 @@ class Window:
             boxes = geometry.mirror(boxes, self.width)
         return boxes / self._zoom + self._corner
 
-    def overlap(self, frame: Shape) -> tuple[WholeBox, WholeBox]:
+    def overlap(self, frame: Shape) -> tuple[IntBox, IntBox]:
         """The part of the frame that is in view, and where it lies in the window before mirroring."""
         x1, y1, x2, y2 = geometry.clip(self.box, *frame).round().astype(int).tolist()
         x1, y1 = min(x1, frame[1] - 1), min(y1, frame[0] - 1)
