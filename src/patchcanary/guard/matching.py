@@ -71,7 +71,7 @@ def fit_advice(given: Any, detector: Detector, protect: Sequence[str]) -> str:
 
 def what_is_weaker(detector: Detector, calibrated: bool, advice: str) -> str:
     """The warning for a detector that gives only final boxes. `advice` is the command that calibrates it."""
-    rate = "is calibrated." if calibrated else f"is not calibrated. To set it from your own photos: {advice}"
+    rate = "is calibrated." if calibrated else f"is not calibrated. With the same options, this sets it: {advice}"
     return (
         f"{detector.name} gives only its final boxes, so the guard has no canary, woodpecker or hardened copy for it, "
         "and cannot see the faint boxes that it drops. Only the repair check runs, which catches fewer attacks. "
