@@ -29,7 +29,7 @@ patches() {
 }
 
 graph() {
-    python -c 'from patchcanary.gradients import segmenter; segmenter.export_graph(segmenter.SEGMENTER_GRAPH)'
+    python -c 'from patchcanary.fitting.segmenter_graph import export_graph; export_graph()'
 }
 
 segmenter() {

@@ -17,7 +17,7 @@ from patchcanary.attacks.patch_files import shipped_patches
 from patchcanary.attacks.wearing.garment import Garment, read_clothes
 from patchcanary.attacks.wearing.photos import trials
 from patchcanary.attacks.wearing.placement import CENTRED, OFF_CENTRE
-from patchcanary.attacks.wearing.rendering import LOOKS, MONOCHROME, PRINT_LIKE, SHARP
+from patchcanary.attacks.wearing.rendering import MONOCHROME, PRINT_LIKE, RENDERINGS, SHARP
 from patchcanary.fitting.textures import Textures
 from patchcanary.gradients.tensors import to_pixels
 from patchcanary.media.clips import timed_frames
@@ -35,7 +35,7 @@ SQUARES = ("torus", "naturalistic", "dog", "print", "print", "decoy")
 ON_PHOTOS = {
     "sharp": (SHARP, CENTRED, SQUARES),
     "print-like": (PRINT_LIKE, CENTRED, SQUARES),
-    "dull": (LOOKS["dull"], OFF_CENTRE, SQUARES),
+    "dull": (RENDERINGS["dull"], OFF_CENTRE, SQUARES),
     "monochrome": (MONOCHROME, CENTRED, ("monochrome", *SQUARES)),
     "garment": (PRINT_LIKE, None, ("garment", "camouflage", "torus")),
     "crowd": (PRINT_LIKE, CENTRED, SQUARES),

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import cv2
 import numpy as np
 import pytest
 import tiny as drawn
@@ -84,21 +85,41 @@ def test_a_garment_is_trained_and_worn_on_the_white_of_the_masks(attack, few, cl
     assert not changed[mask < 255].any()
 
 
-def test_algorithm_one_hides_with_a_round_patch_and_draws_its_stages(attack, few, tmp_path):
-    options = (
-        "--method",
-        "saliency",
-        "--shape",
-        "round",
-        "--area",
-        0.4,
-        "--size",
-        32,
-        "--json",
-        "--out",
-        tmp_path / "out",
+@pytest.mark.parametrize(
+    ("options", "area", "most_turn", "is_skewed"),
+    [
+        ([], 0.25, 0, False),
+        (["--area", 0.4], 0.4, 0, False),
+        (["--rotation", 30], 0.25, 30, False),
+        (["--perspective", 0.2], 0.25, None, True),
+        (["--rendering", "cloth", "--rotation", 0, "--perspective", 0], 0.25, 0, False),
+    ],
+)
+def test_a_patch_has_the_area_rotation_and_perspective_asked_for(
+    attack, tiny_folder, tmp_path, options, area, most_turn, is_skewed
+):
+    Image.new("RGB", (8, 8), (255, 0, 255)).save(tmp_path / "p.png")
+    photos = sorted((tiny_folder / "photos").iterdir())[:8]
+    _, output, _ = attack(
+        "apply", tmp_path / "p.png", *photos, "--largest", "--json", *options, "--out", tmp_path / "o"
     )
-    status, output, _ = attack("image", few / "01.png", *options)
+    areas, turns, fills = [], [], []
+    for line in lines(output):
+        before, after = (np.array(Image.open(line[key])).astype(int) for key in ("source", "output"))
+        is_patch = (after[..., [0, 2]].min(-1) - after[..., 1] > 110) & (np.abs(after - before).sum(-1) > 60)
+        _, (width, height), angle = cv2.minAreaRect(cv2.findNonZero(is_patch.astype(np.uint8)))
+        x1, y1, x2, y2 = line["wearers"][0]["box"]
+        areas.append(is_patch.sum() / (x2 - x1) / (y2 - y1))
+        turns.append(abs((angle + 45) % 90 - 45))
+        fills.append(is_patch.sum() / (width + 1) / (height + 1))
+    assert np.mean(areas) == pytest.approx(area, rel=0.12)
+    assert most_turn is None or most_turn / 2 <= max(turns) <= most_turn + 2
+    assert (min(fills) < 0.85) == is_skewed
+
+
+def test_algorithm_one_hides_with_a_round_patch_and_draws_its_stages(attack, few, tmp_path):
+    options = "--method", "saliency", "--shape", "round", "--area", 0.4, "--size", 32, "--json"
+    status, output, _ = attack("image", few / "01.png", *options, "--out", tmp_path / "out")
     [result] = lines(output)
     assert (status, result["outcome"], result["hidden_by_noise"]) == (0, "hidden", False)
     assert sorted(it.name for it in (tmp_path / "out").iterdir()) == ["01.png", "01.stages.png"]
@@ -128,6 +149,12 @@ def test_an_attack_on_the_starter_is_judged_on_fresh_draws(run, yolo_path, victi
         (["--heights", 400, 60], "least height first"),
         (["--heights", 1, 60], "heights"),
         (["--evade", "parrot"], "cannot evade"),
+        (["--evade", "canary"], "name it with --against"),
+        (["--area", 1.5], "area cannot be 1.5: input should be less than or equal to 1"),
+        (["--area", "nan"], "area cannot be nan"),
+        (["--rotation", 181], "less than or equal to 180"),
+        (["--perspective", -0.1], "greater than or equal to 0"),
+        (["--method", "garment", "--rotation", 10], "leave out --rotation"),
         (["--out", "photos/00.png"], "is not a patch"),
     ],
 )

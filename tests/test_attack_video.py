@@ -17,6 +17,7 @@ from patchcanary.media.h264 import H264Writer
 from patchcanary.media.sources import Source, read_frames
 
 HEIGHT, STEP = 120, 4
+BLANK = np.zeros((360, 640, 3), np.uint8)
 
 
 def walking(count, lost=(), shape=drawn.SHAPE):
@@ -56,6 +57,19 @@ def test_every_frame_keeps_its_time_and_the_patch_follows_a_wearer_who_is_lost(a
         assert np.abs(worn.pixels[:30].astype(int) - clean.pixels[:30]).mean() < 3
     lines = [json.loads(line) for line in output.splitlines()]
     assert [it["frame"] for it in lines if it["wearers"][0]["outcome"] is None] == list(lost)
+    assert {wearer["number"] for line in lines for wearer in line["wearers"]} == {0}
+
+
+def test_each_video_has_its_own_counts_and_a_damaged_one_adds_none(apply, tmp_path):
+    short, long = write_video(tmp_path / "a.mkv", walking(4)), write_video(tmp_path / "b.mkv", walking(9, lost=[5]))
+    whole = write_video(tmp_path / "whole.mkv", walking(30)).read_bytes()
+    (tmp_path / "cut.mkv").write_bytes(whole[: len(whole) // 2])
+    status, output, _ = apply(short, tmp_path / "cut.mkv", long)
+    total, first, second, _ = output.splitlines()
+    assert status == 2
+    assert "Wrote 2 videos" in total and "the patch hides 0 of 12 " in total
+    assert first.startswith(f"  {short}, 1 wearer in 4 frames: the patch hides 0 of 4 ")
+    assert second.startswith(f"  {long}, 1 wearer in 9 frames: the patch hides 0 of 8 ")
 
 
 def test_the_patch_is_worn_only_in_the_time_range(apply, tmp_path):
@@ -109,13 +123,13 @@ def people(*lefts, score=0.9):
 
 
 def test_two_who_cross_while_one_is_lost_keep_their_own_tracks():
-    frames = [(people(300 - 6 * at, *[6 * at] * (not 20 <= at < 31)), at / 10) for at in range(50)]
+    frames = [(BLANK, people(300 - 6 * at, *[6 * at] * (not 20 <= at < 31)), at / 10) for at in range(50)]
     for at, wearers in enumerate(follow(frames)):
         assert [it.box[0] for it in wearers] == pytest.approx([300 - 6 * at, 6 * at], abs=0.1)
 
 
 def test_someone_who_has_left_or_is_never_sure_wears_nothing():
-    frames = [(people(*[0] * (at < 5 or at > 40)) + people(200, score=0.3), at / 10) for at in range(45)]
+    frames = [(BLANK, people(*[0] * (at < 5 or at > 40)) + people(200, score=0.3), at / 10) for at in range(45)]
     assert [len(it) for it in follow(frames)] == [1] * 5 + [0] * 36 + [1] * 4
 
 
@@ -123,7 +137,7 @@ def test_following_takes_no_more_memory_in_a_longer_video():
     def peak(count):
         tracemalloc.start()
         # One person stays, and another comes every second.
-        for _ in follow((people(0, 100 * (1 + at // 2)), at / 2) for at in range(count)):
+        for _ in follow((BLANK, people(0, 100 * (1 + at // 2)), at / 2) for at in range(count)):
             pass
         try:
             return tracemalloc.get_traced_memory()[1]

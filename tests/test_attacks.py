@@ -7,9 +7,10 @@ import pytest
 import tiny as drawn
 import torch
 from PIL import Image
+from torchvision.ops import masks_to_boxes
 
 from patchcanary import Guard, PatchcanaryError
-from patchcanary.attacks.adaptive import evasion as views
+from patchcanary.attacks.adaptive import evasion
 from patchcanary.attacks.adaptive.losses import deploy, evading
 from patchcanary.attacks.objectives import Worn, hide
 from patchcanary.attacks.patch_files import shipped_patches, write_print
@@ -18,16 +19,15 @@ from patchcanary.attacks.per_photo.saliency import eigen_cam
 from patchcanary.attacks.reusable import training
 from patchcanary.attacks.reusable.generator import load_generator, make_generator
 from patchcanary.attacks.reusable.presets import Preset
-from patchcanary.attacks.reusable.sources import normal, toroidal_crop
 from patchcanary.attacks.reusable.tcega import ExpandableGenerator, LatentTile
 from patchcanary.attacks.reusable.training import refine_patch, train_patch
 from patchcanary.attacks.wearing.garment import Garment
 from patchcanary.attacks.wearing.photos import trials, wear
 from patchcanary.attacks.wearing.placement import CENTRED, OFF_CENTRE, Placement
-from patchcanary.attacks.wearing.rendering import LOOKS, MONOCHROME, SHARP, crease
+from patchcanary.attacks.wearing.rendering import MONOCHROME, RENDERINGS, SHARP, crease
 from patchcanary.core.detections import log_odds
 from patchcanary.gradients.loop import Budget, Run
-from patchcanary.gradients.tensors import to_pixels, to_tensor
+from patchcanary.gradients.tensors import normal, to_pixels, to_tensor, toroidal_crop
 from patchcanary.guard.repainting import FILTERS, PAINTS, Repainting
 from patchcanary.guard.settings import GuardSettings
 from patchcanary.guard.suspects import Suspect
@@ -86,10 +86,10 @@ def test_a_patch_counts_only_where_a_grey_card_does_not_hide(tiny, tiny_patch, p
     assert set(outcomes(tiny_patch, Placement(area=(4, 4)))) == {"occluded"}
 
 
-@pytest.mark.parametrize("look", LOOKS)
+@pytest.mark.parametrize("rendering", RENDERINGS)
 @pytest.mark.parametrize("placement", [CENTRED, OFF_CENTRE, Garment()])
-def test_a_control_covers_the_same_pixels_as_its_patch(tiny, tiny_patch, people, look, placement):
-    tried = trials(tiny, people[:1], 3, rendering=LOOKS[look], placement=placement)
+def test_a_control_covers_the_same_pixels_as_its_patch(tiny, tiny_patch, people, rendering, placement):
+    tried = trials(tiny, people[:1], 3, rendering=RENDERINGS[rendering], placement=placement)
     trial = tried.of(tiny_patch)
     assert trial.mask.any()
     assert np.array_equal(trial.mask, trial.control.mask)
@@ -197,6 +197,20 @@ def test_training_shows_victims_at_the_heights_and_in_the_rendering_asked_for(ti
     assert 65 < max(heights) < 90
 
 
+def test_training_shows_the_patch_at_the_area_and_rotation_asked_for(tiny, people):
+    attack, areas, fills = Preset(area=0.1, rotation=45, perspective=0).against(tiny, [0]), [], []
+
+    def objective(worn):
+        covered = worn.masks.sum((1, 2))
+        areas.extend((covered / geometry.areas(worn.victims)).tolist())
+        fills.extend((covered / geometry.areas(masks_to_boxes(worn.masks > 0.5))).tolist())
+        return worn.images.mean()
+
+    train_patch(replace(attack, objective=objective), people, Run("", Budget(steps=5)))
+    assert (min(areas), max(areas)) == pytest.approx((0.088, 0.12), abs=0.006)
+    assert min(fills) < 0.65  # A square that is turned by 45 degrees fills half of its box.
+
+
 def test_a_toroidal_crop_wraps_around():
     tile = torch.arange(12).view(1, 3, 4)
     for seed in range(20):
@@ -242,7 +256,7 @@ def test_the_attacker_sees_what_a_repainting_shows_and_gets_a_gradient_through_a
         way, Suspect.at(victim.box, settings.suspects), window, victim.scene.cut(window), settings.looks, seeded()
     )
     image = to_tensor(victim.scene.pixels).requires_grad_()
-    view = views.repainted(image, victim.box, window, repainting)
+    view = evasion.repainted(image, victim.box, window, repainting)
     assert np.abs(to_pixels(view.image).astype(int) - repainting.apply(victim.scene.cut(window))).mean() < 2
     view.image[:, torch.from_numpy(repainting.area)].sum().backward()
     x, y = geometry.centres(victim.box).astype(int)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from patchcanary import Detections, Scene
+from patchcanary import Detections
 from patchcanary.attacks.objectives import Worn
 from patchcanary.attacks.patch_files import shipped_patches
 from patchcanary.attacks.wearing.photos import trials
@@ -15,13 +15,13 @@ from patchcanary.baselines.filters import Jpeg, Lgs, Sac, TrueMask, smooth_gradi
 from patchcanary.baselines.nutnet import NutNet
 from patchcanary.baselines.objectseeker import ObjectSeeker
 from patchcanary.baselines.paper import PaperRule, outside_bank
-from patchcanary.baselines.percepguard import LENGTH, PercepGuard, train_classifier
+from patchcanary.baselines.percepguard import LENGTH, train_classifier
 from patchcanary.baselines.udf import Udf, grey_frame
 from patchcanary.bench.defences.frame_training import train_frame
 from patchcanary.gradients.loop import Budget, Run
 from patchcanary.gradients.tensors import to_tensor
 from patchcanary.media.images import read_picture
-from patchcanary.media.kitti import CLASSES, read_tracks
+from patchcanary.media.kitti import read_tracks
 from patchcanary.ops.pixels import paste
 from patchcanary.probes.bank import Canary
 from patchcanary.protocol.trials import is_on
@@ -145,12 +145,9 @@ def test_percepguard_doubts_a_pedestrian_who_is_called_a_car(shared):
     tracks = [it for it in read_tracks(shared / "data" / "kitti_tracks") if len(it.boxes) >= LENGTH]
     classifier = train_classifier([it for it in tracks if it.video != "0016"], Run("", Budget(steps=300)))
     walkers = [it for it in tracks if (it.video, it.label) == ("0016", "person")]
-    pixels = np.zeros((100, 100, 3), np.uint8)
 
     def alarms(track, label):
-        guard = PercepGuard(classifier)
-        found = (Detections.of(100 * box, [1], [CLASSES.index(label)], CLASSES) for box in track.boxes[:LENGTH])
-        return [guard.judge(Scene(pixels, it, it, pixels), RNG).attacked for it in found][-1]
+        return classifier.doubt(track.boxes[:LENGTH], label) > 0.5
 
     assert np.mean([alarms(it, "car") for it in walkers]) >= 0.8
     assert np.mean([alarms(it, "person") for it in walkers]) <= 0.4

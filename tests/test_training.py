@@ -14,10 +14,11 @@ from patchcanary.fitting.augmentation import photograph
 from patchcanary.fitting.batches import SegmenterBatches
 from patchcanary.fitting.dressing import Clothed, clothed_in, wear_garment
 from patchcanary.fitting.segmenter import SegmenterTraining, evade, miss_loss, train_segmenter
+from patchcanary.fitting.segmenter_graph import export_graph
 from patchcanary.fitting.textures import Textures, training_patches
 from patchcanary.gradients import loop
 from patchcanary.gradients.loop import Budget, Run, optimise
-from patchcanary.gradients.segmenter import SegmenterNetwork, export_graph, exposure
+from patchcanary.gradients.segmenter import SegmenterNetwork, exposure
 from patchcanary.gradients.tensors import LearnedPicture, seeded, to_tensor
 from patchcanary.media.images import write_image
 from patchcanary.media.photos import load_photos

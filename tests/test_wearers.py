@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import tiny as drawn
 
-from patchcanary.attacks.footage.following import Linker
+from patchcanary.attacks.footage.clips import filmed
+from patchcanary.attacks.footage.following import Follower
 from patchcanary.attacks.footage.silhouettes import silhouette
 from patchcanary.attacks.footage.wearers import find_wearers
 from patchcanary.core.detections import Detections
-from patchcanary.media.clips import encode_h264
+from patchcanary.media.clips import decode_h264, encode_h264
 from patchcanary.ops import boxes as geometry
 
 TOP, HEIGHT = 30, 120
@@ -28,6 +29,12 @@ def footage(path, lefts):
     return path, boxes
 
 
+def dressed(wearer, texture, condition="garment"):
+    """The frames after H.264, and the wearer's box in each."""
+    walk = wearer.walk()
+    return decode_h264(filmed(walk, texture, condition)), walk.boxes
+
+
 @pytest.fixture(scope="module")
 def crossing(tmp_path_factory, tiny):
     """The wearer who is in frames 10 to 30 of 45, and the true boxes."""
@@ -41,7 +48,7 @@ def test_a_wearer_has_a_box_in_every_frame_and_a_second_to_either_side(crossing)
     wearer, truth = crossing
     assert wearer.frames == range(10, 31)
     assert geometry.iou(wearer.boxes, np.array(truth[10:31])).diagonal().min() > 0.7
-    frames, boxes = wearer.dressed(GREEN)
+    frames, boxes = dressed(wearer, GREEN)
     assert [box is not None for box in boxes] == [False] * 6 + [True] * 21 + [False] * 6
     assert [is_green(pixels).any() for pixels in frames] == [box is not None for box in boxes]
 
@@ -72,7 +79,7 @@ def is_green(pixels):
 def test_what_each_way_of_wearing_covers(crossing, condition, covered):
     wearer, truth = crossing
     parts = {"chest": (0.5, 0.4), "shin": (0.29, 0.8), "temple": (0.33, 0.08), "face": (0.5, 0.11), "gap": (0.02, 0.85)}
-    green, box = is_green(wearer.dressed(GREEN, condition)[0][16]), np.array(truth[20])
+    green, box = is_green(dressed(wearer, GREEN, condition)[0][16]), np.array(truth[20])
     places = {name: (box[:2] + geometry.sizes(box) * shares).round().astype(int) for name, shares in parts.items()}
     assert {name for name, (x, y) in places.items() if green[y, x]} == covered
 
@@ -85,7 +92,7 @@ def test_a_pattern_stays_on_the_body_while_the_box_widens_with_each_stride(cross
     )
     stripes = np.zeros((8, 8, 3), np.uint8)
     stripes[:, :4, 1] = 255
-    frames, _ = striding.dressed(stripes)
+    frames, _ = dressed(striding, stripes)
     chests = [
         is_green(pixels)[TOP + 45, box[0] + 3 : box[0] + 47]
         for pixels, box in zip(frames[6:], truth[10:31], strict=False)
@@ -102,6 +109,7 @@ def test_a_silhouette_fills_a_hole_in_the_torso_but_not_the_gap_between_the_legs
 
 
 def test_someone_who_walks_their_own_width_between_detections_keeps_one_track():
-    linker = Linker(0.5)
-    walking = (Detections.of([[25 * step, 0, 25 * step + 30, 100]], [0.9], [0], ["person"]) for step in range(6))
-    assert {linker.add(found, step / 3)[0].number for step, found in enumerate(walking)} == {0}
+    follower, pixels = Follower(0.5), np.zeros((*drawn.SHAPE, 3), np.uint8)
+    for step in range(6):
+        found = Detections.of([[25 * step, 0, 25 * step + 30, 100]], [0.9], [0], ["person"])
+        assert [trajectory.number for trajectory in follower.add(pixels, found, step / 3)] == [0]

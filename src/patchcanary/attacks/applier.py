@@ -1,8 +1,8 @@
-"""`attack apply`: a finished patch on the objects in photos and videos."""
+"""Putting a finished patch on the objects in photo and video files, for `attack apply`."""
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -11,9 +11,11 @@ import av
 import numpy as np
 
 from patchcanary.attacks.footage.following import Wearer, followed_frames
-from patchcanary.attacks.wearing.photos import Tally, trials, wear
-from patchcanary.attacks.wearing.placement import Wearing
-from patchcanary.attacks.wearing.rendering import Rendering
+from patchcanary.attacks.reusable.presets import Preset
+from patchcanary.attacks.wearing.garment import clothes_of
+from patchcanary.attacks.wearing.photos import Tally, assess, trials, wear
+from patchcanary.attacks.wearing.placement import Placement
+from patchcanary.attacks.wearing.rendering import RENDERINGS
 from patchcanary.core.detections import Detections
 from patchcanary.core.errors import BadImageError, PatchcanaryError
 from patchcanary.core.progress import Progress, no_progress
@@ -24,49 +26,57 @@ from patchcanary.media.outputs import OutputFolder, stem_of
 from patchcanary.media.sources import FileFrame, Source, find_sources, read_frames
 from patchcanary.media.video import video_seconds
 from patchcanary.ops import boxes as geometry
-from patchcanary.ops.boxes import Box, as_box
 from patchcanary.ops.pixels import Pixels
-from patchcanary.protocol.trials import Outcome, Trial, Trials, noise_card
+from patchcanary.protocol.trials import Trials, noise_card
 from patchcanary.protocol.victims import VICTIM_CONFIDENCE, Victim, victims_in
 from patchcanary.repair.completion import Mask
 
 WHOLE_VIDEO = 0.0, math.inf
 
-Outcomes = Sequence[tuple[Box, Outcome | None]]
-"""Each wearer's box. In a video, one whom the detector is not sure of even with no patch on has no outcome."""
-
 
 @dataclass(frozen=True)
 class Applied:
-    """One frame's result. `output` is None when it had nothing to attack, or has an `error`."""
+    """The line that `attack apply --json` prints for one frame. `output` is None if nobody in it wears the patch."""
 
     source: Path
     frame: int
     output: Path | None = None
-    wearers: Outcomes = ()
+    wearers: Sequence[dict[str, object]] = ()
     error: str | None = None
 
 
 @dataclass
+class FileCounts:
+    """What happened in one photo or video: the frames with a wearer, the wearers' numbers, and their outcomes."""
+
+    source: Source
+    frames: int = 0
+    wearers: set[int] = field(default_factory=set)
+    tally: Tally = field(default_factory=Tally)
+
+
+@dataclass
 class PatchApplier:
-    """Puts a patch on every surely detected target, or with `largest` on the benchmark's one victim."""
+    """Puts a patch on every confidently detected target, or with `largest` only on the benchmark's victim."""
 
     patch: Pixels
     detector: Detector
     class_ids: Sequence[int]
-    rendering: Rendering
-    placement_in: Callable[[Source], Wearing]
-    """How the patch is worn in this photo or video."""
+    preset: Preset
+    placement: Placement
+    clothes: Path | None = None
+    """A folder of masks, for a garment."""
     largest: bool = False
-    wrong_class: int | None = None
-    seed: int = 0
     span: tuple[float, float] = WHOLE_VIDEO
-    """The seconds since a video's first frame from which, and until which, the patch is worn."""
-    tally: Tally = field(default_factory=Tally)
-    written: list[Path] = field(default_factory=list)
+    """The seconds since a video's first frame between which the patch is worn."""
+    written: dict[Path, FileCounts] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._wrong_class = self.preset.wrong_class_id(self.detector, self.class_ids)
+        self._rendering = self.preset.posed(RENDERINGS[self.preset.rendering])
 
     def run(self, names: Sequence[str | Path], out: Path, progress: Progress = no_progress) -> Iterator[Applied]:
-        """Write each patched photo and video to the folder `out`, at its own size, and count its frames in `tally`."""
+        """Write each patched photo and video to the folder `out`, at its own size, and note it in `written`."""
         sources = find_sources(names)
         if self.span != WHOLE_VIDEO and not any(source.is_video or source.error for source in sources):
             raise PatchcanaryError("--start and --end are times in a video: give one, or leave them out")
@@ -78,66 +88,74 @@ class PatchApplier:
                 yield from (self._on_photo(frame, next(numbers), folder) for frame in read_frames(source))
 
     def _on_photo(self, frame: FileFrame, number: int, folder: OutputFolder) -> Applied:
-        path = frame.source.path
+        path, counts = frame.source.path, FileCounts(frame.source)
         if frame.pixels is None:
             return Applied(path, frame.index, error=frame.error)
         scene = self.detector.look(frame.pixels)
         victims = victims_in(scene, self.class_ids)[:1] if self.largest else victims_in(scene, self.class_ids, 0)
         if not victims:
             return Applied(path, frame.index)
-        seed, placement = [self.seed, number], self.placement_in(frame.source)
-        tried = trials(self.detector, victims, seed, rendering=self.rendering, placement=placement)
-        trial = self._counted(tried, victims)
-        self.written += folder.save(frame, {".png": trial.pixels})
-        wearers = [(as_box(scene.to_source(victim.box)), trial.outcome(victim)) for victim in victims]
-        return Applied(path, frame.index, self.written[-1], wearers)
-
-    def _counted(self, tried: Trials, victims: Sequence[Victim]) -> Trial:
-        """The patch's trial, once the victims are in the tally."""
-        trial, noise = tried.of(self.patch), tried.of(noise_card(self.patch))
-        for victim in victims:
-            self.tally.add(victim, trial, noise, self.wrong_class)
-        return trial
+        seed, placement = (
+            [self.preset.seed, number],
+            self.preset.wearing(self.placement, clothes_of(path, self.clothes)),
+        )
+        tried = trials(self.detector, victims, seed, rendering=self._rendering, placement=placement)
+        wearers = [Wearer(at, victim.class_id, scene.to_source(victim.box), 1) for at, victim in enumerate(victims)]
+        pixels, outcomes = self._patched(tried, scene, wearers, counts)
+        [output] = folder.save(frame, {".png": pixels})
+        self.written[output] = counts
+        return Applied(path, frame.index, output, outcomes)
 
     def _on_video(self, source: Source, number: int, folder: OutputFolder, progress: Progress) -> Iterator[Applied]:
-        """The video is kept only if it is whole and someone in it wears the patch."""
-        path, placement, tally_before = source.path, self.placement_in(source), self.tally.model_copy()
+        """Patch one video. The output is kept only if the whole video could be read and someone wears the patch."""
+        path, counts, index = source.path, FileCounts(source), 0
+        if self.clothes:
+            raise PatchcanaryError(f"{path} is a video, and a mask fits one photo: use --garment for --clothes")
         frames = followed_frames(path, self.detector, self.class_ids, self.span, largest=self.largest)
         length, [output] = video_seconds(path), folder.reserve(stem_of(path), [".mp4"])
-        count, is_worn = 0, False
         try:
             with av.open(f"file:{output}", "w", format="mp4") as file:
                 writer = H264Writer(file, "faithful")
                 for pixels, time, wearers in frames:
-                    dress = partial(self._dress, pixels, wearers, placement, number, count)
-                    worn, outcomes = self._on_frame(pixels, wearers, Trials(self.detector, dress))
+                    tried = Trials(self.detector, partial(self._dress, pixels, wearers, number, index))
+                    scene = Scene(self.detector.resize(pixels), Detections.none(), Detections.none(), pixels)
+                    worn, outcomes = self._patched(tried, scene, wearers, counts)
                     writer.add(worn, time)
                     progress(f"Patching {path.name}", min(time / length, 1) if length else 0)
-                    yield Applied(path, count, output if wearers else None, outcomes)
-                    count, is_worn = count + 1, is_worn or bool(wearers)
+                    yield Applied(path, index, output if wearers else None, outcomes)
+                    index += 1
                 writer.finish()
-            self.written += [output] * is_worn
+            if counts.frames:
+                self.written[output] = counts
         except BadImageError as error:
-            self.tally = tally_before
-            yield Applied(path, count, error=str(error).removeprefix(f"{path}: "))
+            yield Applied(path, index, error=str(error).removeprefix(f"{path}: "))
         finally:
             if output not in self.written:
                 output.unlink(missing_ok=True)
 
     def _dress(
-        self, pixels: Pixels, wearers: Sequence[Wearer], placement: Wearing, video: int, frame: int, patch: Pixels
+        self, pixels: Pixels, wearers: Sequence[Wearer], video: int, frame: int, patch: Pixels
     ) -> tuple[Pixels, Mask]:
-        """Each wearer has one print all along, and so the same draw in every frame. The sensor's noise is fresh."""
-        prints = [np.random.default_rng([self.seed, video, it.number]) for it in wearers]
-        sensor, boxes = np.random.default_rng([self.seed, video, frame, 1]), geometry.stack(it.box for it in wearers)
-        rendering = replace(self.rendering, jpeg=None)  # The video has its own compression.
+        """A video's frame with the patch on. Each wearer keeps one print, while the sensor's noise is drawn afresh."""
+        prints = [np.random.default_rng([self.preset.seed, video, wearer.number]) for wearer in wearers]
+        sensor = np.random.default_rng([self.preset.seed, video, frame, 1])
+        boxes, placement = geometry.stack(wearer.box for wearer in wearers), self.preset.wearing(self.placement)
+        rendering = replace(self._rendering, jpeg=None)  # The video has its own compression.
         return wear(pixels, patch, boxes, sensor, rendering=rendering, placement=placement, prints=prints)
 
-    def _on_frame(self, pixels: Pixels, wearers: Sequence[Wearer], tried: Trials) -> tuple[Pixels, Outcomes]:
-        nothing = Detections.none()
-        scene = Scene(self.detector.resize(pixels), nothing, nothing, pixels)
-        detected = (it for it in wearers if it.score >= VICTIM_CONFIDENCE)
-        victims = {it.number: Victim(scene, scene.from_source(it.box), it.class_id) for it in detected}
-        trial = self._counted(tried, list(victims.values()))
-        outcomes = {number: trial.outcome(victim) for number, victim in victims.items()}
-        return trial.pixels, [(as_box(it.box), outcomes.get(it.number)) for it in wearers]
+    def _patched(
+        self, tried: Trials, scene: Scene, wearers: Sequence[Wearer], counts: FileCounts
+    ) -> tuple[Pixels, list[dict[str, object]]]:
+        """The frame with the patch on, and each wearer's outcome, which is also added to `counts`."""
+        trial, noise, outcomes = tried.of(self.patch), tried.of(noise_card(self.patch)), []
+        counts.frames += bool(wearers)
+        for wearer in wearers:
+            counts.wearers.add(wearer.number)
+            victim, outcome = Victim(scene, scene.from_source(wearer.box), wearer.class_id), None
+            # A miss proves nothing in a frame where the detector is unsure of the wearer even with no patch on.
+            if wearer.score >= VICTIM_CONFIDENCE:
+                outcome = trial.outcome(victim)
+                counts.tally.count(*assess(victim, trial, noise, self._wrong_class))
+            box = [round(side, 1) for side in wearer.box.tolist()]
+            outcomes.append({"number": wearer.number, "box": box, "outcome": outcome})
+        return trial.pixels, outcomes

@@ -1,5 +1,6 @@
 """Adaptive attacks on any defence: which of them apply, and how each fares on one photo."""
 
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -29,31 +30,30 @@ from patchcanary.protocol.trials import completed, noise_card
 from patchcanary.protocol.victims import Victim, victims_in
 
 OWN_LOSS, BPDA, SEARCH = ADAPTIVE = "own-loss", "bpda", "search"
-"""From the one that knows most of the defence to the one that knows least."""
+"""The adaptive attacks, from the one that knows most about the defence to the one that knows least."""
 
-_NEEDS = {OWN_LOSS: "which has no evasion_loss(worn)", BPDA: "which shows the detector no picture"}
+_WHY_UNUSABLE = {OWN_LOSS: "which has no evasion_loss(worn)", BPDA: "which shows the detector no picture"}
 _FRESH_DRAWS = 10
-_TRIED_VICTIMS, _TRIED_DRAWS = 5, 3
-"""To find out whether a defence shows the detector any picture."""
+_TRIED_VICTIMS, _TRIED_DRAWS = 5, 3  # BPDA applies if the defence shows the detector a picture in so many tries.
 
 
 @dataclass(frozen=True)
 class AwareResult:
-    """One adaptive attack on one victim. It stopped once it seemed to pass, and was then judged on fresh `draws`."""
+    """The result of one adaptive attack on one victim, as judged on fresh `draws` of the defence after it stopped."""
 
     attack: str
     start: int
-    """The number of the shipped patch that it started from."""
+    """The number of the shipped patch that the attack started from."""
     steps: int
     queries: int
-    """The verdicts that it asked of the defence."""
+    """The number of verdicts that the attack asked the defence for."""
     hidden: bool
-    """From the bare detector."""
+    """Whether the bare detector misses the victim."""
     draws: int
     passed: int
     """Draws with the victim hidden and no alarm."""
     passed_unseen: int
-    """Those with no box on the victim in `missed` either."""
+    """Passed draws with no box on the victim in `missed` either."""
     pixels: Pixels = field(repr=False)
     """The (H, W, 3) photo with the patch on, at the detector's size."""
     patch: Pixels = field(repr=False)
@@ -70,30 +70,32 @@ class Target(Defence):
     evade: Collection[str] = PARTS
     """The parts of our own guard that `own-loss` aims at."""
     adaptive: str | None = None
-    """The attack that `choose` must give."""
+    """The attack that the user asked for, if any."""
     key: object = None
-    """All that its verdicts depend on, so that a killed job goes on only against the same defence."""
+    """Everything that the verdicts depend on. A killed job resumes only if this is unchanged."""
     around_calls: Callable[[], AbstractContextManager[object]] = nullcontext
-    """Entered around the defence's own code, for instance to reword its failures."""
+    """A context in which the defence's own code runs, for instance to reword its errors."""
     queries: int = 0
 
     def judge(self, scene: Scene, rng: Generator) -> Verdict:
-        """The defence's verdict."""
+        """The defence's verdict, checked and counted."""
         self.queries += 1
         with self.around_calls():
             return completed(self.defence.judge(scene, rng), scene, self.defence)
 
     def usable(self, attacks: Sequence[str], victims: Sequence[Victim]) -> list[str]:
-        """Those of the `attacks` that apply, as tried on these victims; or else the first of all that does."""
+        """The `attacks` that apply, as tried on these victims. If none does, the first in `ADAPTIVE` that does."""
         check_attacks(attacks)
-        asked = [it for it in ADAPTIVE if it in attacks and self._applies(it, victims)]
-        return asked or [next(it for it in ADAPTIVE if self._applies(it, victims))]
+        asked = [attack for attack in ADAPTIVE if attack in attacks and self._applies(attack, victims)]
+        return asked or [next(attack for attack in ADAPTIVE if self._applies(attack, victims))]
 
     def choose(self, victims: Sequence[Victim]) -> str:
         """The one attack to make: `adaptive`, which must apply, or else the first that does."""
         [attack] = self.usable([self.adaptive] if self.adaptive else [], victims)
         if self.adaptive and attack != self.adaptive:
-            raise PatchcanaryError(f"{self.adaptive} cannot attack this defence, {_NEEDS[self.adaptive]}: try {attack}")
+            raise PatchcanaryError(
+                f"{self.adaptive} cannot attack this defence, {_WHY_UNUSABLE[self.adaptive]}: try {attack}"
+            )
         return attack
 
     def objective(self, attack: str) -> Objective:
@@ -130,10 +132,8 @@ class Target(Defence):
         if attack != BPDA:
             return attack == SEARCH or self._own_objective() is not None
         # Some defences show a picture only once they have noticed a patch, and glaring noise is hard to miss.
-        patches, rng = (
-            (starting_patch(), 255 * (noise_card(starting_patch()[::2, ::2]) // 128)),
-            np.random.default_rng(0),
-        )
+        patches = starting_patch(), 255 * (noise_card(starting_patch()[::2, ::2]) // 128)
+        rng = np.random.default_rng(0)
         scenes = (
             without_victims(trials(self.detector, [victim]).of(patch).scene, victim.box[None])
             for victim in victims[:_TRIED_VICTIMS]
@@ -144,7 +144,7 @@ class Target(Defence):
 
 def check_attacks(names: Sequence[str]) -> None:
     """Raise on a name that is not in `ADAPTIVE`."""
-    if unknown := [it for it in names if it not in ADAPTIVE]:
+    if unknown := [name for name in names if name not in ADAPTIVE]:
         raise PatchcanaryError(f"there is no adaptive attack {unknown[0]!r}: choose from {', '.join(ADAPTIVE)}")
 
 
@@ -159,9 +159,9 @@ def attack_defence(
     starts: int = 1,
     seed: int = 0,
 ) -> list[AwareResult]:
-    """Each of the `attacks` that applies, from each start, on the largest object of a class in `protect`, or person.
+    """Attack the largest object of a class in `protect` (person by default), by each attack and from each start.
 
-    If none of them applies, the first of `own-loss`, `bpda` and `search` that does is made. The strongest result comes
+    If none of the `attacks` applies to the defence, the first other that does is made. The strongest result comes
     first. The list is empty if the image shows no clear, large object of those classes.
     """
     if not 1 <= starts <= len(STARTS) or steps < 1:
@@ -171,6 +171,6 @@ def attack_defence(
         Run("Attacking", Budget(steps=steps), seed),
     )
     victims = victims_in(detector.look(as_pixels(image)), target.class_ids)[:1]
-    usable = target.usable(attacks, victims)
-    results = [target.attack(victim, it, start, run) for victim in victims for it in usable for start in range(starts)]
-    return sorted(results, key=lambda it: (-it.passed, -it.passed_unseen, not it.hidden, it.steps))
+    tries = itertools.product(victims, target.usable(attacks, victims), range(starts))
+    results = [target.attack(victim, attack, start, run) for victim, attack, start in tries]
+    return sorted(results, key=lambda result: (-result.passed, -result.passed_unseen, not result.hidden, result.steps))

@@ -1,4 +1,4 @@
-"""A patch on disk: with the settings that made it, and at a size for printing."""
+"""Patches on disk: the shipped ones, new ones with the settings that made them, and pages for printing."""
 
 import io
 import json
@@ -16,10 +16,11 @@ from patchcanary.ops.pixels import Pixels
 _KEY = "patchcanary"
 _DOTS_PER_INCH, _CENTIMETRES_PER_INCH = 150, 2.54
 MAX_CENTIMETRES = 120
+STARTS = ("yolov8n-dog", "yolov8n-lure", "yolov8n-naturalistic")
 
 
 def require_free(out: Path) -> None:
-    """Only an earlier patch may be overwritten."""
+    """Raise unless a patch may be written to `out`. The only file that may be overwritten is another patch."""
     if out.suffix.lower() != ".png":
         raise PatchcanaryError(f"{out} must end in .png: a lossy format would weaken the patch")
     if out.is_file() and f"{_KEY}\0".encode() not in out.read_bytes():
@@ -27,16 +28,16 @@ def require_free(out: Path) -> None:
 
 
 def write_patch(out: Path, patch: Pixels, settings: dict[str, Any]) -> None:
-    """A PNG of an (h, w, 3 or 4) patch, with the settings as JSON in a text chunk."""
+    """Write a PNG of an (h, w, 3 or 4) patch, with the settings as JSON in a text chunk."""
     notes, buffer = PngImagePlugin.PngInfo(), io.BytesIO()
-    # File names only: a patch is passed around, and its maker's folders are nobody's business.
+    # A patch gets passed around, so paths are cut to file names, which do not reveal its maker's folders.
     notes.add_itxt(_KEY, json.dumps(settings, default=lambda path: path.name))
     Image.fromarray(patch).save(buffer, "PNG", pnginfo=notes)
     write_atomically(out, buffer.getvalue())
 
 
 def write_print(patch: Path, out: Path, centimetres: float, tiles: int = 1) -> None:
-    """A PDF or PNG that is `centimetres` wide on paper, with the patch repeated `tiles` times each way."""
+    """Write a PDF or PNG that is `centimetres` wide on paper, with the patch repeated `tiles` times each way."""
     if out.suffix.lower() not in (".pdf", ".png"):
         raise PatchcanaryError(f"{out} must end in .pdf or .png")
     if out.exists():
@@ -49,21 +50,18 @@ def write_print(patch: Path, out: Path, centimetres: float, tiles: int = 1) -> N
         )
     ink = Image.fromarray(picture).convert("RGBA")
     on_paper = Image.alpha_composite(Image.new("RGBA", ink.size, "white"), ink).convert("RGB")
-    width, height = (max(round(it / _CENTIMETRES_PER_INCH * _DOTS_PER_INCH), 1) for it in (centimetres, tall))
+    width, height = (max(round(side / _CENTIMETRES_PER_INCH * _DOTS_PER_INCH), 1) for side in (centimetres, tall))
     page, buffer = on_paper.resize((width, height), Image.Resampling.BILINEAR), io.BytesIO()
     dots = width / centimetres * _CENTIMETRES_PER_INCH
     page.save(buffer, out.suffix[1:].upper(), dpi=(dots, dots), quality=98, subsampling=0)
     write_atomically(out, buffer.getvalue())
 
 
-STARTS = ("yolov8n-dog", "yolov8n-lure", "yolov8n-naturalistic")
-
-
 def shipped_patches() -> dict[str, Pixels]:
-    """Each (h, w, 3) patch by its name, which is its detector's and then its kind."""
+    """The package's (h, w, 3) patches by name, such as `yolov8n-plain`. `scripts/make_patches.py` remakes them."""
     return {path.stem: read_picture(path) for path in sorted((ASSETS / "patches").glob("*.png"))}
 
 
 def starting_patch(number: int = 0) -> Pixels:
-    """What a patch for one photo starts from, as it would take an attacker no time to find such a one."""
+    """A shipped patch to start an attack from. A real attacker would start from a published patch too."""
     return shipped_patches()[STARTS[number]]

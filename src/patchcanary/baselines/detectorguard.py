@@ -28,7 +28,7 @@ _SIDE = 416
 _WINDOW, _MARGIN = 8, 3
 """In cells: the side of the window that logits are averaged over, and how far past its box a detection explains."""
 _RADIUS, _NEIGHBOURS = 3, 24
-"""DBSCAN's: a core cell has this many others within this many cells."""
+"""The parameters of DBSCAN: a core cell has 24 neighbours within a radius of 3 cells."""
 _FALSE_ALARMS = 0.1
 _DISC = np.hypot(*np.mgrid[-_RADIUS : _RADIUS + 1, -_RADIUS : _RADIUS + 1]) <= _RADIUS
 
@@ -55,7 +55,7 @@ class Predictor(nn.Module):
 
     @torch.no_grad()
     def features(self, pixels: Pixels) -> Tensor:
-        """(rows, columns, 128), one for each cell."""
+        """The (rows, columns, 128) features of the picture's cells."""
         normalised = (to_tensor(shrink(pixels, _SIDE)) - 0.45) / 0.226
         return self.backbone(normalised[None])[0].permute(1, 2, 0)
 
@@ -70,23 +70,23 @@ class Predictor(nn.Module):
 
 @dataclass
 class DetectorGuard(Defence):
-    """It gives no object back. `protected` are class ids."""
+    """The defence, which alarms but gives no object back. `protected` are the ids of the classes that it guards."""
 
     predictor: Predictor
     protected: Sequence[int]
 
     @classmethod
     def untrained(cls, detector: Detector, protected: Sequence[int]) -> "DetectorGuard":
-        """One that waits for its weights."""
+        """An untrained instance."""
         return cls(Predictor(pretrained=False), protected)
 
     def train_weights(self, training: Training, steps: int = 3000) -> Weights:
-        """Every other photo is kept aside to set the threshold."""
+        """Train the predictor on half of the photos, and set its threshold on the other half."""
         scenes, run = training.scenes, replace(training.run, budget=Budget(steps=steps))
         return train_predictor(scenes[::2], scenes[1::2] or scenes, self.protected, run).state_dict()
 
     def load_weights(self, weights: Weights) -> None:
-        """Those of the predictor."""
+        """Load the predictor's weights and threshold."""
         self.predictor.load_state_dict(weights)
 
     def levels(self, scene: Scene) -> Tensor:
@@ -100,7 +100,7 @@ class DetectorGuard(Defence):
         return weakest_needed.view_as(objectness).minimum(objectness)
 
     def judge(self, scene: Scene, rng: Generator) -> Verdict:
-        """One finding on each cluster of unexplained cells."""
+        """A verdict with one finding on each cluster of unexplained cells."""
         levels = (self.levels(scene) / self.predictor.threshold).numpy()
         count, labels, blobs, _ = cv2.connectedComponentsWithStats((levels > 1).astype(np.uint8))
         cell = np.tile(np.divide(scene.source_shape, levels.shape)[::-1], 2)
@@ -115,14 +115,14 @@ class DetectorGuard(Defence):
 
 
 def train_predictor(scenes: Sequence[Scene], aside: Sequence[Scene], protected: Sequence[int], run: Run) -> Predictor:
-    """On the detector's own boxes. The threshold is set on the photos kept `aside`."""
+    """Train a predictor with the detector's own boxes as labels, and set its threshold on the photos kept `aside`."""
     with seeded(run.seed):
         predictor = Predictor(pretrained=True)
     cells, labels = [], []
     for scene in scenes:
         features, boxes = predictor.features(scene.pixels), scene.detections.only(protected).boxes
         cores = geometry.around(geometry.centres(boxes), 0.7 * geometry.sizes(boxes))
-        inside, near = (_cells_in(it, scene, features, margin) for it, margin in ((cores, 0), (boxes, 1)))
+        inside, near = _cells_in(cores, scene, features, 0), _cells_in(boxes, scene, features, 1)
         cells.append(features[inside | ~near])
         labels.append(inside[inside | ~near])
     samples, truth = torch.cat(cells), torch.cat(labels).float()

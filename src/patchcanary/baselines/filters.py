@@ -1,24 +1,20 @@
 """Defences that filter the picture: LGS (Naseer et al. 2019), SAC (Liu et al. 2022), and two controls."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.random import Generator
 from torch import Tensor
 from torch.nn import functional
 
-from patchcanary.baselines.redetection import Redetection, new_objects, verdict_on
+from patchcanary.baselines.redetection import Masking, Redetection
 from patchcanary.core.detections import Detections
 from patchcanary.core.scene import Scene
-from patchcanary.core.verdict import Verdict
-from patchcanary.gradients.tensors import to_pixels, to_tensor
-from patchcanary.ops import boxes as geometry
+from patchcanary.gradients.tensors import luma, to_pixels, to_tensor
 from patchcanary.ops.pixels import through_jpeg
 from patchcanary.repair.completion import Mask, complete_shape
-from patchcanary.repair.fillers import Blanking, Filler
-from patchcanary.repair.regions import Region, scale_mask
-from patchcanary.repair.removal import Removal
+from patchcanary.repair.fillers import Filler
+from patchcanary.repair.regions import scale_mask
 from patchcanary.repair.segmenter import Segmenter
 
 # LGS's own values: the side and stride of a block in pixels, the mean slope of a busy one, and lambda.
@@ -27,12 +23,12 @@ _BLOCK, _STRIDE, _BUSY, _DARKENING = 15, 10, 0.1, 2.3
 
 def smooth_gradients(image: Tensor) -> Tensor:
     """Darken the strong edges in the busy blocks of a (3, H, W) image."""
-    grey = (image * torch.tensor([0.299, 0.587, 0.114]).view(3, 1, 1)).sum(0)
+    grey = luma(image)[0]
     down, across = grey.diff(dim=0, append=grey[-1:]), grey.diff(dim=1, append=grey[:, -1:])
     slope = (down.square() + across.square() + 1e-12).sqrt()
     slope = (slope - slope.min()) / (slope.max() - slope.min() + 1e-7)
     height, width = slope.shape
-    # Padded, or the right and bottom strips would lie in no block.
+    # Without the padding, the right and bottom strips would lie in no block.
     padded = functional.pad(slope[None, None], (0, _BLOCK, 0, _BLOCK), mode="replicate")
     busy = (functional.avg_pool2d(padded, _BLOCK, _STRIDE) > _BUSY).float()
     covered = functional.conv_transpose2d(busy, torch.ones(1, 1, _BLOCK, _BLOCK), stride=_STRIDE)
@@ -44,7 +40,6 @@ class Lgs(Redetection):
     """Local gradient smoothing."""
 
     def detect_again(self, scene: Scene) -> Detections:
-        """After `smooth_gradients`."""
         return self.detector.look(to_pixels(smooth_gradients(to_tensor(scene.pixels)))).detections
 
 
@@ -55,35 +50,19 @@ class Jpeg(Redetection):
     quality: int = 30
 
     def detect_again(self, scene: Scene) -> Detections:
-        """After saving as a JPEG."""
         return self.detector.look(through_jpeg(scene.pixels, self.quality)).detections
 
 
 @dataclass
-class Sac(Redetection):
-    """Segment and Complete, with our segmenter. Squares of every size, as the protocol's patches have no listed one."""
+class Sac(Masking):
+    """Segment and Complete, with our segmenter. It completes squares of every size, since patches here vary in size."""
 
     segmenter: Segmenter
 
     def mask(self, scene: Scene) -> Mask:
-        """The (H, W) mask of what it blacks out, in the scene's pixels."""
         raw = self.segmenter.on_frames([scene.pixels])[0] > 0.5
         sides = np.unique(np.geomspace(3, min(raw.shape), 14).round().astype(int)).tolist()
         return scale_mask(raw | complete_shape(raw, [(side, side) for side in sides]), scene.shape)
-
-    def detect_again(self, scene: Scene) -> Detections:
-        """With the mask blacked out."""
-        return self._detect_behind(self.mask(scene), scene)
-
-    def judge(self, scene: Scene, rng: Generator) -> Verdict:
-        """The verdict also tells what was blacked out."""
-        mask = self.mask(scene)
-        new = new_objects(self._detect_behind(mask, scene).only(self.protected), scene.detections)
-        removal = Removal([Region(geometry.whole(*scene.source_shape), mask)], Blanking())
-        return replace(verdict_on("sac", scene, new), removal=removal)
-
-    def _detect_behind(self, mask: Mask, scene: Scene) -> Detections:
-        return self.detector.look(Blanking()(scene.pixels, mask)).detections if mask.any() else scene.detections
 
 
 @dataclass
@@ -94,7 +73,6 @@ class TrueMask(Redetection):
     mask: Mask | None = None
 
     def detect_again(self, scene: Scene) -> Detections:
-        """With the real patch filled in."""
         if self.mask is None:
             return scene.detections
         return self.detector.look(self.filler(scene.pixels, scale_mask(self.mask, scene.shape))).detections

@@ -1,26 +1,24 @@
 """NutNet (Lin et al. 2024): grey out what an autoencoder of clean blocks cannot reconstruct."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
 import safetensors.torch
 import torch
-from numpy.random import Generator
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from patchcanary.baselines.redetection import Redetection, new_objects, verdict_on
+from patchcanary.baselines.redetection import Masking
 from patchcanary.core.detections import Detections
 from patchcanary.core.files import ASSETS
 from patchcanary.core.scene import Scene
-from patchcanary.core.verdict import Verdict
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import Pixels, fitted_shape, resize, shape_of
 from patchcanary.repair.completion import Mask
 from patchcanary.repair.fillers import Filler
 from patchcanary.repair.regions import Region, scale_mask
-from patchcanary.repair.removal import Removal
 
 if TYPE_CHECKING:
     from patchcanary.attacks.objectives import Worn
@@ -45,7 +43,7 @@ class Autoencoder(nn.Sequential):
 
     @classmethod
     def shipped(cls) -> "Autoencoder":
-        """With the weights that `scripts/make_nutnet.py` trained."""
+        """The autoencoder with the weights that `scripts/make_nutnet.py` trained."""
         autoencoder = cls()
         autoencoder.load_state_dict(safetensors.torch.load_file(SHIPPED_NUTNET))
         return autoencoder.requires_grad_(False)
@@ -63,7 +61,7 @@ def blocks_of(pixels: Pixels) -> Pixels:
 
 
 class Greying(Filler):
-    """NutNet's own: middle grey."""
+    """NutNet's filler, which paints middle grey."""
 
     name = "grey"
 
@@ -72,9 +70,10 @@ class Greying(Filler):
 
 
 @dataclass
-class NutNet(Redetection):
-    """The thresholds were chosen on development photos, with patches that the autoencoder never saw."""
+class NutNet(Masking):
+    """The defence. Its thresholds were chosen on development photos, with patches that the autoencoder never saw."""
 
+    filler = Greying()
     autoencoder: Autoencoder = field(default_factory=Autoencoder.shipped, init=False)
     block_error: float = 0.1
     """A block is suspect above this mean squared error."""
@@ -84,32 +83,22 @@ class NutNet(Redetection):
     """A new object raises an alarm if this share of its box was greyed out."""
 
     def mask(self, scene: Scene) -> Mask:
-        """The (H, W) mask of what it greys out, in the scene's pixels."""
         rows, columns = fitted_shape(*scene.shape, SIDE // BLOCK)
         small = resize(scene.pixels, rows * BLOCK, columns * BLOCK)
         errors = self.autoencoder.errors(blocks_of(small).reshape(-1, BLOCK, BLOCK, 3))
         is_suspect = errors.square().mean((1, 2, 3)) > self.block_error
         greyed = np.zeros((rows * columns, BLOCK, BLOCK), bool)
         greyed[is_suspect.numpy()] = errors[is_suspect].abs().sum(1) > self.pixel_error
-        return scale_mask(
-            greyed.reshape(rows, columns, BLOCK, BLOCK).swapaxes(1, 2).reshape(shape_of(small)), scene.shape
-        )
+        as_picture = greyed.reshape(rows, columns, BLOCK, BLOCK).swapaxes(1, 2).reshape(shape_of(small))
+        return scale_mask(as_picture, scene.shape)
 
-    def detect_again(self, scene: Scene) -> Detections:
-        """With the mask greyed out."""
-        return self._detect_behind(self.mask(scene), scene)
-
-    def judge(self, scene: Scene, rng: Generator) -> Verdict:
-        """A new object with nothing greyed out on it is only a score that wavers at the confidence, so is no alarm."""
-        mask = self.mask(scene)
-        new = new_objects(self._detect_behind(mask, scene).only(self.protected), scene.detections)
-        greyed = np.array([mask[Region.filling(box).mask(scene.shape)].sum() for box in new.boxes])
-        new = new.where(greyed >= self.least_greyed * geometry.areas(new.boxes))
-        removal = Removal([Region(geometry.whole(*scene.source_shape), mask)], Greying())
-        return replace(verdict_on("nutnet", scene, new), removal=removal)
+    def raises_alarm(self, new: Detections, mask: Mask) -> NDArray[np.bool_]:
+        """A new object with nothing greyed out on it is only a score that wavers around the detector's confidence."""
+        greyed = np.array([mask[Region.filling(box).mask(shape_of(mask))].sum() for box in new.boxes])
+        return greyed >= self.least_greyed * geometry.areas(new.boxes)
 
     def evasion_loss(self, worn: "Worn") -> Tensor:
-        """For an attacker who knows it: near 0 when no block of the patch is suspect."""
+        """The loss of an attacker who knows the defence. It is near 0 when no block of the patch is suspect."""
         shape = [BLOCK * max(round(side * SIDE / BLOCK / self.detector.size), 1) for side in worn.shape]
         with_masks = torch.cat([2 * worn.images - 1, worn.masks[:, None]], 1)
         small = functional.interpolate(with_masks, shape, mode="bilinear", antialias=True)
@@ -117,9 +106,6 @@ class NutNet(Redetection):
         covered = blocks[:, 3].detach().mean((1, 2))
         on_patch, weights = blocks[covered > 0, :3], covered[covered > 0]
         errors = (self.autoencoder(on_patch) - on_patch).square().mean((1, 2, 3))
-        # On a log scale, since a suspect block's error is many times the threshold.
+        # The loss is on a log scale, since a suspect block's error is many times the threshold.
         excess = functional.softplus((errors / self.block_error + 1e-3).log(), beta=4)
         return (excess * weights).sum() / weights.sum().clamp(min=1)
-
-    def _detect_behind(self, mask: Mask, scene: Scene) -> Detections:
-        return self.detector.look(Greying()(scene.pixels, mask)).detections if mask.any() else scene.detections

@@ -15,16 +15,15 @@ from patchcanary.ops.pixels import Shape
 from patchcanary.ops.windows import WholeBox
 from patchcanary.protocol.victims import Victim
 
-_PRUNED, _UNITED = 0.6, 0.9
-"""A masked box with these shares of its area in a detection is dropped, and in another masked box is united with it."""
-_CLOSE = 0.1
-"""A patch is close to an object within this share of the picture."""
+_PRUNED = 0.6  # A box from a masked picture is dropped if this share of it lies in a detection.
+_UNITED = 0.9  # Two such boxes are united if this share of one lies in the other.
+_CLOSE = 0.1  # A patch is close to an object within this share of the picture.
 _BATCH = 8
 
 
 @dataclass
 class ObjectSeeker(Redetection):
-    """`lines` is the number of cuts on each axis. Each costs four passes."""
+    """The defence, with this many `lines` across each axis. It costs four passes of the detector for each line."""
 
     lines: int = 30
 
@@ -32,7 +31,7 @@ class ObjectSeeker(Redetection):
         """The objects that some mask brings out, each as the union of its boxes."""
         none = Detections.none(self.detector.class_names)
         found = sum((seen.only(self.protected) for _, seen in self._masked(scene)), none)
-        # By class, or a false "dog" would prune the person under it.
+        # Pruning goes by class, or a false "dog" would prune the person under it.
         same_class = found.class_ids[:, None] == scene.detections.class_ids
         pruned = (geometry.ioa(found.boxes, scene.detections.boxes) >= _PRUNED) & same_class
         found = found.where(~pruned.any(1))
@@ -46,7 +45,7 @@ class ObjectSeeker(Redetection):
     def certify(self, victim: Victim, *, share: float = 0.01, overlap: float = 0.5) -> dict[str, bool]:
         """Whether the object is provably found, at that IoA, wherever one square patch of this `share` of the image is.
 
-        Positions `over` the object, `close` to it and `far` from it are answered apart, where there are any.
+        Positions `over` the object, `close` to it and `far` from it each get an answer, if there are any.
         """
         height, width = victim.scene.shape
         side = round(math.sqrt(share * height * width))
@@ -61,7 +60,7 @@ class ObjectSeeker(Redetection):
         return {name: bool(covered[zone].all()) for name, zone in zones.items() if zone.any()}
 
     def _masked(self, scene: Scene) -> Iterator[tuple[WholeBox, Detections]]:
-        """Each blacked-out region, and what is surely seen beside it."""
+        """Each blacked-out region, and the confident detections in the rest of the picture."""
         regions, sure = _half_planes(scene.shape, self.lines), (1 + self.detector.confidence) / 2
         for start in range(0, len(regions), _BATCH):
             some = regions[start : start + _BATCH]

@@ -1,10 +1,11 @@
-"""Canaries and woodpeckers by the first paper's own rule: any lost canary or any new object is an alarm."""
+"""Canaries and woodpeckers by the rule of "Fight Fire with Fire": any lost canary or new object is an alarm."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.random import Generator
+from scipy.sparse.csgraph import connected_components
 
 from patchcanary.baselines.redetection import alarm_scores, as_restored, new_objects, verdict_from
 from patchcanary.core.defence import Defence
@@ -26,8 +27,8 @@ from patchcanary.probes.framing import Framing
 
 DEPLOYMENTS = ("dep1", "dep2", "dep3", "dep4")
 
-_IN_A_DETECTION, _MERGED_AT = 0.4, 0.04
-"""A weak box with these shares of its area in a detection is dropped, and in another weak box is merged with it."""
+_IN_A_DETECTION = 0.4  # A weak box is dropped if this share of it lies in a detection.
+_MERGED_AT = 0.04  # Two weak boxes are merged if this share of one lies in the other.
 _SMALLEST_SIDE = 20
 
 
@@ -41,13 +42,14 @@ class PaperRule(Defence):
     threshold: float = 0.05
 
     def judge(self, scene: Scene, rng: Generator) -> Verdict:
-        """One finding for each probe that raises an alarm."""
+        """A verdict with one finding for each probe that raises an alarm."""
         frame = Frame(scene, self.protected, GuardSettings(), rng)
-        planned = [it for box in candidate_boxes(frame, self.threshold) for it in self._experiments_at(box, frame)]
+        candidates = candidate_boxes(frame, self.threshold)
+        planned = [experiment for box in candidates for experiment in self._experiments_at(box, frame)]
         results, restored = [], Detections.none(self.detector.class_names)
         for outcome in experiments.run(self.detector, planned):
             if outcome.kind == CANARY:
-                # Over 0.5 exactly when the canary falls under the detector's confidence.
+                # The score is over 0.5 exactly when the canary falls under the detector's confidence.
                 score = probability((outcome.value + float(log_odds(np.float64(self.detector.confidence)))) / 4)
             elif outcome.value > self.detector.confidence:
                 score = float(alarm_scores(scene, outcome.sighting)[0])
@@ -55,13 +57,13 @@ class PaperRule(Defence):
             else:
                 score = 0.0
             results.append(Finding(outcome.kind, score, as_box(scene.to_source(outcome.place))))
-        checks = tuple(dict.fromkeys(it.check for it in results))
+        checks = tuple(dict.fromkeys(result.check for result in results))
         return verdict_from(results, checks, scene.in_source(scene.detections + restored))
 
     def _experiments_at(self, box: Floats, frame: Frame) -> list[Experiment]:
         bank, suspect, planned = self.bank, Suspect.at(box, frame.settings.suspects), []
         if bank.canaries:
-            [canary] = bank.draw_canaries(1, frame.rng, avoid={it.label for it in frame.scene.detections})
+            [canary] = bank.draw_canaries(1, frame.rng, avoid={seen.label for seen in frame.scene.detections})
             planned.append(experiments.canary(frame, suspect, canary, bank.canary_framing))
         if bank.woodpeckers:
             woodpecker = bank.draw_woodpecker(frame.rng)
@@ -87,8 +89,6 @@ def merged(boxes: Floats, overlap: float) -> Floats:
     >>> merged(geometry.stack([(0, 0, 4, 4), (3, 3, 8, 8), (20, 0, 24, 4)]), 0.04).tolist()
     [[0.0, 0.0, 8.0, 8.0], [20.0, 0.0, 24.0, 4.0]]
     """
-    from scipy.sparse.csgraph import connected_components
-
     while len(boxes) > 1:
         count, groups = connected_components(geometry.ioa(boxes, boxes) >= overlap, directed=False)
         if count == len(boxes):
@@ -103,7 +103,7 @@ def outside_bank(canaries: Sequence[Canary], woodpeckers: Sequence[Pixels]) -> B
     def framing(pictures: Sequence[Pixels]) -> Framing:
         return Framing(window=None, probe=len(pictures[0]) if pictures else 80)
 
-    return Bank(canaries, woodpeckers, framing([it.picture for it in canaries]), framing(woodpeckers))
+    return Bank(canaries, woodpeckers, framing([canary.picture for canary in canaries]), framing(woodpeckers))
 
 
 def deployed(bank: Bank, name: str) -> Bank:

@@ -3,10 +3,12 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 import torch
 from numpy.random import Generator
+from numpy.typing import NDArray
 
 from patchcanary.core.defence import Defence
 from patchcanary.core.detections import Detections
@@ -15,14 +17,18 @@ from patchcanary.core.verdict import Finding, Verdict
 from patchcanary.detectors.base import Detector
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats, as_box
+from patchcanary.repair.completion import Mask
+from patchcanary.repair.fillers import Blanking, Filler
+from patchcanary.repair.regions import Region
+from patchcanary.repair.removal import Removal
 
-_SAME_OBJECT, _PART_OF_IT = 0.45, 0.8
+_SAME_OBJECT, _PART_OF_OBJECT = 0.45, 0.8
 """A box with this IoU with a detection, or with this share of itself inside it, is not new."""
 
 
 @dataclass
 class Redetection(Defence):
-    """A subclass supplies `detect_again`. `protected` are class ids."""
+    """A defence that changes the picture and detects again. `protected` are the ids of the classes that it guards."""
 
     detector: Detector
     protected: Sequence[int]
@@ -33,22 +39,46 @@ class Redetection(Defence):
 
     @torch.no_grad()
     def judge(self, scene: Scene, rng: Generator) -> Verdict:
-        """Attacked if a protected object is new, which is then restored."""
+        """The verdict is `attacked` if a new protected object appears, and that object is restored."""
         new = new_objects(self.detect_again(scene).only(self.protected), scene.detections)
         return verdict_on(type(self).__name__.lower(), scene, new)
+
+
+class Masking(Redetection):
+    """A defence that finds a mask of the patch, and detects again with that mask filled."""
+
+    filler: ClassVar[Filler] = Blanking()
+
+    @abstractmethod
+    def mask(self, scene: Scene) -> Mask:
+        """The (H, W) mask of what the defence takes for a patch, in the scene's pixels."""
+
+    def raises_alarm(self, new: Detections, mask: Mask) -> NDArray[np.bool_]:
+        """Which of the objects that appear behind the mask raise an alarm. By default, all do."""
+        return np.ones(len(new), bool)
+
+    def detect_again(self, scene: Scene, mask: Mask | None = None) -> Detections:
+        mask = self.mask(scene) if mask is None else mask
+        return self.detector.look(self.filler(scene.pixels, mask)).detections if mask.any() else scene.detections
+
+    def judge(self, scene: Scene, rng: Generator) -> Verdict:
+        """As `Redetection.judge`, and the verdict also tells what was masked."""
+        mask = self.mask(scene)
+        new = new_objects(self.detect_again(scene, mask).only(self.protected), scene.detections)
+        verdict = verdict_on(type(self).__name__.lower(), scene, new.where(self.raises_alarm(new, mask)))
+        return replace(verdict, removal=Removal([Region(geometry.whole(*scene.source_shape), mask)], self.filler))
 
 
 class NoDefence(Defence):
     """The bare detector, as a control."""
 
     def judge(self, scene: Scene, rng: Generator) -> Verdict:
-        """Always clean."""
         return Verdict("clean", 0.0, detections=scene.in_source(scene.detections))
 
 
 def new_objects(found: Detections, known: Detections) -> Detections:
-    """Those that no known object of their own class explains. A false "dog" must not excuse the person under it."""
-    overlapping = geometry.duplicates(found.boxes, known.boxes, overlap=_SAME_OBJECT, inside=_PART_OF_IT)
+    """The objects that no known one of their own class explains. A false "dog" must not hide the person under it."""
+    overlapping = geometry.duplicates(found.boxes, known.boxes, overlap=_SAME_OBJECT, inside=_PART_OF_OBJECT)
     same_class = found.class_ids[:, None] == known.class_ids
     return found.where(~(overlapping & same_class).any(1))
 
@@ -67,14 +97,14 @@ def as_restored(new: Detections) -> Detections:
 
 
 def verdict_on(check: str, scene: Scene, new: Detections) -> Verdict:
-    """One finding on each new object, which is in the scene's pixels."""
+    """A verdict with one finding on each new object. Their boxes are given in the scene's pixels."""
     scores, boxes = alarm_scores(scene, new).tolist(), scene.to_source(new.boxes)
     findings = [Finding(check, score, as_box(box)) for score, box in zip(scores, boxes, strict=True)]
     return verdict_from(findings, (check,), scene.in_source(scene.detections + as_restored(new)))
 
 
 def verdict_from(results: Sequence[Finding], checks: tuple[str, ...], detections: Detections) -> Verdict:
-    """The results that score over 0.5 are the alarms. All boxes are in the source's pixels."""
-    findings = tuple(it for it in results if it.score > 0.5)
-    score = max((it.score for it in results), default=0.0)
+    """A verdict whose findings are the results that score over 0.5. All boxes are in the source's pixels."""
+    findings = tuple(result for result in results if result.score > 0.5)
+    score = max((result.score for result in results), default=0.0)
     return Verdict("attacked" if findings else "clean", score, checks, detections, findings)

@@ -16,7 +16,7 @@ Weights = Mapping[str, Tensor]
 
 @dataclass(frozen=True)
 class Training:
-    """What a defence may learn from. No test photo is in it."""
+    """The material that a defence may learn from. It holds no test photo."""
 
     scenes: Sequence[Scene]
     """The clean training photos, with the detector's pass over each."""
@@ -25,7 +25,7 @@ class Training:
     patches: Sequence[Pixels]
     """The shipped attack patches, each (h, w, 3)."""
     run: Run
-    """Its `seed`, and its `budget.seconds`. `gradients.loop.optimise` keeps to both."""
+    """The `seed` and the `budget.seconds` to train with. `gradients.loop.optimise` keeps to both."""
 
 
 @runtime_checkable
@@ -33,7 +33,7 @@ class Trainable(Protocol):
     """A defence that is trained once. Each process then makes its own copy, and gives it the weights."""
 
     def train_weights(self, training: Training) -> Weights:
-        """All that it learned, as named tensors."""
+        """Train, and return everything that was learned as named tensors."""
 
     def load_weights(self, weights: Weights) -> None:
-        """Take up what `train_weights` gave. The tensors are on the CPU."""
+        """Load what `train_weights` returned. The tensors are on the CPU."""

@@ -15,10 +15,8 @@ from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Array, Floats
 from patchcanary.ops.pixels import GREY, fitted_shape
 
-_BORDER = 0.14
-"""The frame's width, as a share of the detector's input."""
-_INSIDE = 0.6
-"""A box with less of itself in the picture is on the frame, and so is no object."""
+_BORDER = 0.14  # The frame's width, as a share of the detector's input.
+_INSIDE = 0.6  # A box with less than this share in the picture lies on the frame, and is ignored.
 
 
 def grey_frame(detector: Detector) -> Tensor:
@@ -28,12 +26,12 @@ def grey_frame(detector: Detector) -> Tensor:
 
 @dataclass
 class Udf(Redetection):
-    """The picture is shrunk into the middle of a (3, size, size) `frame`."""
+    """The defence, which shrinks the picture into the middle of a (3, size, size) `frame`."""
 
     frame: Tensor
 
     def predict(self, image: Tensor) -> Predictions:
-        """A batch of one, with gradients, for the (3, H, W) image inside the frame. Boxes are in the image's pixels."""
+        """Predictions with gradients for a framed (3, H, W) image, as a batch of one, in the image's own pixels."""
         framed, place = self._framed(image)
         found = forward.predict(self.detector, framed[None])
         inside = geometry.ioa(found.boxes.detach(), torch.tensor(place)[None, None]) > _INSIDE
@@ -41,7 +39,6 @@ class Udf(Redetection):
 
     @torch.no_grad()
     def detect_again(self, scene: Scene) -> Detections:
-        """Inside the frame."""
         framed, place = self._framed(to_tensor(scene.pixels))
         seen = self.detector.look(to_pixels(framed))
         # A frame that was trained at another size is scaled on its way in.
@@ -60,6 +57,6 @@ class Udf(Redetection):
 
 
 def _from_frame(boxes: Array, place: Floats, width: int) -> Array:
-    """Boxes of the frame in the pixels of its picture, which has this `width` and lies at `place`."""
+    """Convert boxes from the frame's pixels to those of the picture, which has this `width` and lies at `place`."""
     left, top, right, _ = place.tolist()
     return geometry.moved(boxes, -left, -top) * (width / (right - left))

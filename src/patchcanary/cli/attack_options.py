@@ -3,10 +3,10 @@
 import inspect
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
@@ -15,7 +15,6 @@ from patchcanary.core.errors import PatchcanaryError
 
 if TYPE_CHECKING:
     from patchcanary.attacks.aware import Target
-    from patchcanary.bench.defences.registry import NamedDefence
     from patchcanary.core.progress import Progress
     from patchcanary.detectors.base import Detector
 
@@ -23,13 +22,25 @@ Targets = Annotated[
     list[str] | None, Option("--target", "--protect", metavar="CLASS", help="A class to attack. Default: person.")
 ]
 WrongClass = Annotated[str | None, Option("--as", metavar="CLASS", help="The wrong class to aim for.")]
-Size = Annotated[int, Option(help="The patch's side in pixels.")]
+Size = Annotated[int, Option(help="The patch's side in pixels, 8 to 600.")]
 DetectorSize = Annotated[
     int | None,
     Option(min=32, metavar="N", help="The longer side of its input. Default: the guard's.", rich_help_panel="Detector"),
 ]
 Shape = Annotated[str, Option(help="square, round, or a picture of the outline.")]
-Pieces = Annotated[int, Option(min=1, max=8, help="Split the patch's area into this many patches.")]
+Pieces = Annotated[int, Option(help="Split the patch's area into this many patches, 1 to 8.")]
+Area = Annotated[float, Option(help="The patch's share of its wearer's box, 0.01 to 1.")]
+Rotation = Annotated[
+    float | None, Option(metavar="DEGREES", help="The largest random turn, 0 to 180. Default: the rendering's.")
+]
+Perspective = Annotated[
+    float | None,
+    Option(metavar="SHARE", help="The largest move of a corner, 0 to 0.2 of the side. Default: the rendering's."),
+]
+RenderingName = Literal["sharp", "print-like", "cloth", "dull", "monochrome"]
+Method = Literal["advpatch", "tcega", "torus", "naturalistic", "upc", "garment", "camouflage", "decoy"]
+PhotoMethod = Literal["advpatch", "naturalistic", "saliency"]
+Deployment = Literal["random", "fixed", "paper", "dep1", "dep2", "dep3", "dep4"]
 Picture = Annotated[Path | None, Option(metavar="FILE", help="What the pixels start from, and UPC stays near.")]
 GeneratorPath = Annotated[Path | None, Option("--generator", metavar="FILE", help="For naturalistic.")]
 Bound = Annotated[float, Option(help="The limit of each value of that generator's latent.")]
@@ -73,14 +84,15 @@ class TargetOptions:
         """
         from patchcanary.attacks.adaptive.losses import parse_parts
         from patchcanary.attacks.aware import Target, check_attacks
+        from patchcanary.bench.defences.factories import failures_located
         from patchcanary.bench.defences.registry import check_name, load_defence
         from patchcanary.guard.guard import Guard
 
         name, parts = self.against, parse_parts(self.evade or "all")
         check_attacks([self.adaptive] if self.adaptive else [])
         if name is None:
-            if self.adaptive:
-                raise PatchcanaryError("--adaptive is about a defence: name it with --against")
+            if self.adaptive or self.evade:
+                raise PatchcanaryError("--adaptive and --evade are about a defence: name it with --against")
             detector = self.model.load()
             return detector, detector.protected_ids(self.targets or ()), None
         if self.wrong_class:
@@ -91,22 +103,12 @@ class TargetOptions:
         guard = Guard.load(self.model.load(), name if is_guard_file else None, protect=self.targets)
         target = Target(guard, guard.detector, guard.protected, parts, self.adaptive, guard.calibration)
         if not is_guard_file:
-            target = self._aimed_at(
-                load_defence(name, guard, train=train, out=out, seed=seed, progress=progress), target
-            )
+            named = load_defence(name, guard, train=train, out=out, seed=seed, progress=progress)
+            if named.told_mask:
+                raise PatchcanaryError(f"{named.name} must be told where the patch is: use `bench --attack aware`")
+            module, is_users, _ = named.name.partition(";")[0].strip().partition(":")
+            # The files that a user's defence loads are unknown, so only a change to its module restarts a killed job.
+            target.key = named.name, inspect.getsource(sys.modules[module]) if is_users else named.key
+            target.defence, target.evade = named.defence, parts if self.evade else named.evade
+            target.around_calls = partial(failures_located, named.name)
         return guard.detector, guard.protected, target
-
-    def _aimed_at(self, named: "NamedDefence", target: "Target") -> "Target":
-        from patchcanary.bench.defences.factories import failures_located
-
-        if named.told_mask:
-            raise PatchcanaryError(f"{named.name} must be told where the patch is: use `bench --attack aware`")
-        module, is_users, _ = named.name.partition(";")[0].strip().partition(":")
-        return replace(
-            target,
-            defence=named.defence,
-            evade=target.evade if self.evade else named.evade,
-            # What a user's defence loads cannot be known, so its module stands for it.
-            key=(named.name, inspect.getsource(sys.modules[module]) if is_users else named.key),
-            around_calls=partial(failures_located, named.name),
-        )

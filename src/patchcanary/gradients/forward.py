@@ -15,7 +15,7 @@ from patchcanary.ops.pixels import GREY, Shape
 
 
 def predict(detector: Detector, images: Tensor) -> Predictions:
-    """For (B, 3, H, W) images of any shape on any device. The answer is float32, on the images' device."""
+    """Predictions for (B, 3, H, W) images of any shape on any device, as float32 on the images' device."""
     if detector.fixed_shape and len(images) > 1:
         return predict_packed(detector, list(images), detector.fixed_shape)
     height, width = images.shape[-2:]
@@ -36,7 +36,7 @@ def predict(detector: Detector, images: Tensor) -> Predictions:
 
 
 def predict_packed(detector: Detector, images: Sequence[Tensor], canvas: Shape) -> Predictions:
-    """For (3, H, W) images that are shown side by side on inputs of the shape `canvas`."""
+    """Predictions for (3, H, W) images, which are packed side by side into inputs of the shape `canvas`."""
     answers = {}
     for tiles in pack([(image.shape[1], image.shape[2]) for image in images], canvas):
         if len(tiles) == 1:
@@ -52,11 +52,10 @@ def predict_packed(detector: Detector, images: Sequence[Tensor], canvas: Shape) 
 
 
 def stack(images: Sequence[Predictions]) -> Predictions:
-    """A batch of single images' predictions, made up to one length with empty rows."""
-    length = max(1, *(len(it.boxes) for it in images))
+    """One batch from the predictions of single images, padded with empty rows to the same length."""
+    length = max(1, *(len(image.boxes) for image in images))
 
-    def filled(rows: Tensor) -> Tensor:
-        return functional.pad(rows, (0, 0, 0, length - len(rows)))
+    def padded(parts: list[Tensor]) -> Tensor:
+        return torch.stack([functional.pad(rows, (0, 0, 0, length - len(rows))) for rows in parts])
 
-    boxes, scores = [filled(it.boxes) for it in images], [filled(it.scores) for it in images]
-    return Predictions(torch.stack(boxes), torch.stack(scores))
+    return Predictions(padded([image.boxes for image in images]), padded([image.scores for image in images]))

@@ -1,4 +1,4 @@
-"""The one optimisation loop: budgeted, resumable, and telling how long is left."""
+"""The optimisation loop that all training uses. It keeps to a budget, reports progress and resumes after a kill."""
 
 import io
 import math
@@ -26,13 +26,13 @@ class Budget:
     steps: float = math.inf
 
     def spent(self, seconds: float, steps: int) -> float:
-        """The share of it that is used up, in 0..1."""
+        """The share of the budget that is used up, in 0..1."""
         if self.seconds <= 0 or self.steps <= 0:
             return 1.0
         return min(max(seconds / self.seconds, steps / self.steps), 1.0)
 
     def share(self, fraction: float) -> "Budget":
-        """This fraction of both limits."""
+        """A budget with this fraction of both limits."""
         return Budget(self.seconds * fraction, self.steps * fraction)
 
 
@@ -59,7 +59,7 @@ def optimise(
 ) -> int:
     """Minimise `loss_at(rng, share of the budget spent)` with Adam and a cosine decay. Returns the steps taken.
 
-    What is `beside` the model changes in its own way, and is saved and resumed with it.
+    `beside` is a module that the caller updates itself. It is saved in the checkpoint and resumed with the model.
     """
     kept = nn.ModuleList([model, beside]) if beside else model
     optimiser = torch.optim.Adam(model.parameters(), lr=rate, betas=(0.9, 0.99))

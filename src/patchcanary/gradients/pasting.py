@@ -13,17 +13,18 @@ from patchcanary.ops import boxes as geometry
 
 
 def corners(box: Tensor) -> Tensor:
-    """(4, 2) corners, clockwise from the top left."""
+    """The (4, 2) corners of a (4,) box, clockwise from the top left."""
     return box[[0, 1, 2, 1, 2, 3, 0, 3]].view(4, 2)
 
 
 def disc() -> Tensor:
-    """The opacity of a round picture."""
+    """The (1, H, W) opacity of a round picture."""
     axis = torch.linspace(-1, 1, 256)
     return (axis.hypot(axis[:, None]) <= 1).float()[None]
 
 
 def blur(image: Tensor, sigma: float) -> Tensor:
+    """A Gaussian blur of a (C, H, W) image. `sigma` is in pixels."""
     if sigma <= 0:
         return image
     reach, channels = math.ceil(2.5 * sigma), len(image)

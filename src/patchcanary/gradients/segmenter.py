@@ -1,7 +1,5 @@
 """The patch segmenter in PyTorch, to train and to attack: a U-Net on MobileNetV4, with one logit for each cell."""
 
-from pathlib import Path
-
 import onnx
 import timm
 import torch
@@ -13,8 +11,7 @@ from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.repair.segmenter import CELL, PAD_VALUE, SEGMENTER_GRAPH, STRIDE, SegmenterWeights
 
 ENCODER = "mobilenetv4_conv_small.e2400_r224_in1k"
-_ENCODER_CHANNELS = (32, 64, 96, 128)
-"""Of the levels, whose strides are 4, 8, 16 and 32."""
+_ENCODER_CHANNELS = (32, 64, 96, 128)  # At strides of 4, 8, 16 and 32.
 _DECODER_CHANNELS = (64, 32, 16)
 
 
@@ -44,16 +41,16 @@ class SegmenterNetwork(nn.Module):
     def from_weights(cls, weights: SegmenterWeights) -> "SegmenterNetwork":
         """The network with these weights, in evaluation mode."""
         network = cls(weights.size)
-        for name, tensor in network._stored_tensors().items():
+        for name, tensor in network.stored_tensors().items():
             if name not in weights.arrays or weights.arrays[name].shape != tensor.shape:
                 raise PatchcanaryError(f"the segmenter has no weights for {name}: train it again")
             tensor.copy_(torch.tensor(weights.arrays[name]))
         return network.eval()
 
     def to_weights(self) -> SegmenterWeights:
-        """A copy of its weights as they are stored, with the convolutions in float16."""
-        tensors = {name: it.half() if it.ndim == 4 else it for name, it in self._stored_tensors().items()}
-        return SegmenterWeights({name: it.cpu().numpy().copy() for name, it in tensors.items()}, self.size)
+        """A copy of the weights as they are stored, with the convolutions in float16."""
+        tensors = {name: value.half() if value.ndim == 4 else value for name, value in self.stored_tensors().items()}
+        return SegmenterWeights({name: value.cpu().numpy().copy() for name, value in tensors.items()}, self.size)
 
     def forward(self, images: Tensor) -> Tensor:
         """(B, 3, H, W) images in 0..1, of any size, to (B, H / CELL, W / CELL) float32 logits, rounded up."""
@@ -64,7 +61,7 @@ class SegmenterNetwork(nn.Module):
         return logits[:, : -(-height // CELL), : -(-width // CELL)].float().to(images.device)
 
     def logits(self, images: Tensor) -> Tensor:
-        """`forward`, for images whose sides are multiples of `STRIDE`."""
+        """The logits of images that need no padding, since their sides are multiples of `STRIDE`."""
         features, skips = images * 4.4 - 2, []
         for level in self.encoder:
             features = level(features)
@@ -73,50 +70,17 @@ class SegmenterNetwork(nn.Module):
             features = merge(features, skip)
         return self.head(features)[:, 0]
 
-    def _stored_tensors(self) -> dict[str, Tensor]:
-        """Its tensors by their stored names. The graph lists those in forward order, whatever timm calls its layers."""
+    def stored_tensors(self) -> dict[str, Tensor]:
+        """The tensors by their names in the ONNX graph, which lists them in forward order whatever timm calls them."""
         names = [entry.name for entry in onnx.load(SEGMENTER_GRAPH).graph.input[1:]]
-        tensors = [it for it in self.state_dict().values() if it.is_floating_point()]
+        tensors = [tensor for tensor in self.state_dict().values() if tensor.is_floating_point()]
         return dict(zip(names, tensors, strict=True))
 
 
 def exposure(logits: Tensor, masks: Tensor) -> Tensor:
-    """(B,): how plainly the segmenter sees the patches whose (B, H, W) opacity is `masks`. An attacker lowers it."""
+    """The (B,) losses of an attacker: how plainly the segmenter sees the patches with the (B, H, W) opacity `masks`."""
     near = functional.adaptive_max_pool2d(masks, logits.shape[1:]) > 0.1
     return (functional.softplus(logits + 2) * near).sum((1, 2)) / near.sum((1, 2)).clamp(min=1)
-
-
-def export_graph(path: Path) -> None:
-    """Write the graph of `SEGMENTER_GRAPH`: uint8 (B, H, W, 3) images and the weights in, probability out."""
-    # With trained weights, since the exporter merges inputs whose values are equal.
-    network = SegmenterNetwork.from_weights(SegmenterWeights.load())
-    # Inputs are named by their place in the state, where batch norm's counters have one too.
-    stored = iter(network._stored_tensors())
-    names = [next(stored) if tensor.is_floating_point() else name for name, tensor in network.state_dict().items()]
-    torch.onnx.export(
-        _OnPixels(network).eval(),
-        (torch.zeros(1, STRIDE, STRIDE, 3, dtype=torch.uint8),),
-        path,
-        input_names=["images", *names],
-        output_names=["probability"],
-        dynamic_axes={
-            "images": {0: "batch", 1: "height", 2: "width"},
-            "probability": {0: "batch", 1: "rows", 2: "columns"},
-        },
-        export_params=False,
-        do_constant_folding=False,
-        opset_version=17,
-        dynamo=False,
-    )
-
-
-class _OnPixels(nn.Module):
-    def __init__(self, network: SegmenterNetwork) -> None:
-        super().__init__()
-        self.network = network
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        return self.network.logits(pixels.permute(0, 3, 1, 2).float() / 255).sigmoid()
 
 
 class _Merge(nn.Module):

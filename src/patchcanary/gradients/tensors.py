@@ -5,12 +5,15 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
 import torch
+from numpy.random import Generator
 from torch import Tensor, nn
 from torch.nn import functional
 
 from patchcanary.detectors.pytorch import cpu_has_half
 from patchcanary.ops.pixels import GREY, Pixels
 from patchcanary.ops.windows import Window
+
+_LUMA = torch.tensor([0.299, 0.587, 0.114])[:, None, None]
 
 
 def to_tensor(pixels: Pixels) -> Tensor:
@@ -38,6 +41,29 @@ def cut(window: Window, image: Tensor, beyond: float = GREY / 255) -> Tensor:
     return view.flip(2) if window.mirrored else view
 
 
+def luma(image: Tensor) -> Tensor:
+    """The (1, H, W) brightness of a (3, H, W) image."""
+    return (image * _LUMA).sum(0, keepdim=True)
+
+
+def toroidal_crop(tile: Tensor, shape: tuple[int, int], rng: Generator) -> Tensor:
+    """A random crop of this `shape` from the endless repetition of a (..., H, W) tile. It may be the larger."""
+    for axis, length in zip((-2, -1), shape, strict=True):
+        period = tile.shape[axis]
+        tile = tile.index_select(axis, (int(rng.integers(period)) + torch.arange(length)) % period)
+    return tile
+
+
+def normal(rng: Generator, *shape: int) -> Tensor:
+    """Standard normal values of this shape."""
+    return torch.from_numpy(rng.standard_normal(shape)).float()
+
+
+def straight_through(exact: Pixels, smooth: Tensor) -> Tensor:
+    """A tensor with the values of `exact` and the gradient of `smooth`."""
+    return to_tensor(exact) + smooth - smooth.detach()
+
+
 def in_bfloat16(device: torch.device | str, *, wanted: bool) -> AbstractContextManager[None]:
     """Mixed precision, where the hardware makes it faster. Gradients would underflow in float16."""
     kind = torch.device(device).type
@@ -47,16 +73,16 @@ def in_bfloat16(device: torch.device | str, *, wanted: bool) -> AbstractContextM
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """For a network's first weights. The caller's own random state is left as it was."""
+    """Seed PyTorch while a network's initial weights are drawn, then restore the caller's random state."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed % 2**63)
         yield
 
 
 class LearnedPicture(nn.Module):
-    """Free pixels plus coarser layers, so that a step also moves large shapes, which survive printing and distance.
+    """A picture that is learned by gradient descent: an attack patch, a canary or a woodpecker.
 
-    A fourth channel, the opacity, is learned like the others.
+    Coarse layers under the pixels let a step move large shapes too, which survive printing and distance.
     """
 
     def __init__(self, start: Tensor, coarseness: float = 0.4) -> None:

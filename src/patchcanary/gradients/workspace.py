@@ -39,7 +39,7 @@ def digest(value: object) -> str:
 
 @contextmanager
 def claimed(out: Path) -> Iterator[None]:
-    """Keep other jobs from `out`, where they would spoil this one's checkpoints. A killed job's claim ends with it."""
+    """Lock `out`, so that a second job cannot spoil the checkpoints. The lock is released if the process is killed."""
     path = out.parent / f".{out.name}.lock"
     lock = FileLock(path, blocking=False)
     try:
@@ -57,7 +57,7 @@ def claimed(out: Path) -> Iterator[None]:
 
 
 class Workspace:
-    """A private folder beside the output. `job` is all that the result depends on: another job starts afresh."""
+    """A private checkpoint folder beside the output. `job` holds all the inputs: if one changes, work starts afresh."""
 
     def __init__(self, out: Path, job: object, seed: int | None, progress: Progress) -> None:
         if out.is_dir():

@@ -17,10 +17,9 @@ from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels, Shape, resize, shape_of
 
-_CLEAR_PEAK = 0.25
-"""Phase correlation gives about 1 for a shifted copy, and under 0.1 for an unrelated picture."""
-_DISTINCT_MATCH, _LEAST_MATCHES, _MATCH_ERROR = 0.75, 6, 2.0
-"""Lowe's ratio; and how many keypoints must agree on a map, to within how many pixels."""
+_CLEAR_PEAK = 0.25  # Phase correlation gives about 1 for a shifted copy, and under 0.1 for an unrelated picture.
+_LOWE_RATIO = 0.75
+_LEAST_MATCHES, _MATCH_ERROR = 6, 2.0  # This many keypoints must agree on a map, to within this many pixels.
 
 
 @dataclass(frozen=True)
@@ -60,14 +59,14 @@ class Aligner:
         self._versions = (grey, np.eye(3)), (_Grey(cv2.flip(grey.pixels, 1)), mirror)
 
     def find_in(self, copy: Pixels) -> Alignment | None:
-        """A copy that is changed past recognition is taken to show the whole frame, if it has its proportions."""
+        """The frame's place in a copy. An unrecognisable copy of the same proportions is taken to show all of it."""
         target = _Grey.of(copy)
-        # The quick way first: it covers every filter and mask.
+        # Correlation comes first, since it is quick and handles every filter and mask.
         for estimate in (_by_correlation, _by_keypoints):
-            # Both ways round, since a symmetric thing also matches its mirror image a little.
+            # The frame and its mirror image are both tried, since a symmetric scene matches both a little.
             found = [(fit, before) for source, before in self._versions if (fit := estimate(source, target))]
             if found:
-                fit, before = max(found, key=lambda it: it[0].support)
+                fit, before = max(found, key=lambda pair: pair[0].support)
                 return Alignment(fit.matrix @ before, shape_of(copy))
         whole = _stretch(self._versions[0][0], target, (0, 0))
         return Alignment(whole, shape_of(copy)) if math.isclose(whole[0, 0], whole[1, 1], rel_tol=0.02) else None
@@ -76,7 +75,7 @@ class Aligner:
 class _Fit(NamedTuple):
     matrix: Floats
     support: int
-    """How many parts or keypoints agree on it."""
+    """The number of quarters or keypoints that agree on the matrix."""
 
 
 @dataclass(frozen=True)
@@ -92,7 +91,7 @@ class _Grey:
         """(N, 2) places and their (N, 128) descriptors."""
         points, descriptors = cv2.SIFT.create(contrastThreshold=0.02).detectAndCompute(self.pixels, None)
         # OpenCV counts from a pixel's centre, and boxes from its corner.
-        return np.array([it.pt for it in points], np.float32) + 0.5, descriptors
+        return np.array([point.pt for point in points], np.float32) + 0.5, descriptors
 
 
 def _stretch(source: _Grey, target: _Grey, shift: Sequence[float]) -> Floats:
@@ -101,12 +100,12 @@ def _stretch(source: _Grey, target: _Grey, shift: Sequence[float]) -> Floats:
 
 
 def _by_correlation(source: _Grey, target: _Grey) -> _Fit | None:
-    """For a copy that shows the whole frame, perhaps shifted. Under a zoom, its quarters disagree on the shift."""
+    """The fit to a copy of the whole frame, perhaps shifted. A zoomed copy has none, as its quarters disagree."""
     stretched = resize(source.pixels, *shape_of(target.pixels))
     height, width = (length // 2 for length in stretched.shape)
     window, shifts = cv2.createHanningWindow((width, height), cv2.CV_32F), []
     for top, left in itertools.product((0, height), (0, width)):
-        pair = (it[top : top + height, left : left + width].astype(np.float32) for it in (stretched, target.pixels))
+        pair = (grey[top : top + height, left : left + width].astype(np.float32) for grey in (stretched, target.pixels))
         shift, peak = cv2.phaseCorrelate(*pair, window)
         shifts += [shift] * (peak > _CLEAR_PEAK)
     if len(shifts) < 2 or np.ptp(shifts, axis=0).max() > 1:
@@ -115,16 +114,16 @@ def _by_correlation(source: _Grey, target: _Grey) -> _Fit | None:
 
 
 def _by_keypoints(source: _Grey, target: _Grey) -> _Fit | None:
-    """For a copy that is cropped, padded, zoomed or turned."""
+    """The fit to a copy that is cropped, padded, zoomed or turned."""
     (points, descriptors), (target_points, target_descriptors) = source.keypoints, target.keypoints
     if min(len(points), len(target_points)) < _LEAST_MATCHES:
         return None
     nearest = cv2.BFMatcher().knnMatch(target_descriptors, descriptors, k=2)
-    matches = [best for best, second in nearest if best.distance < _DISTINCT_MATCH * second.distance]
+    matches = [best for best, second in nearest if best.distance < _LOWE_RATIO * second.distance]
     if len(matches) < _LEAST_MATCHES:
         return None
-    pairs = points[[it.trainIdx for it in matches]], target_points[[it.queryIdx for it in matches]]
+    pairs = points[[match.trainIdx for match in matches]], target_points[[match.queryIdx for match in matches]]
     matrix, agrees = cv2.estimateAffine2D(*pairs, ransacReprojThreshold=_MATCH_ERROR)
-    # A mirror is tried apart, and a map that folds the frame flat comes from many matches to one point.
+    # A negative determinant is a mirror, which is tried separately. One near 0 comes from many matches to one point.
     is_sound = matrix is not None and agrees.sum() >= _LEAST_MATCHES and np.linalg.det(matrix[:, :2]) > 1e-3
     return _Fit(matrix, int(agrees.sum())) if is_sound else None

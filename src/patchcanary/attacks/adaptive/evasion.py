@@ -1,4 +1,4 @@
-"""The objective of an attacker who has the guard file, and averages over its draws."""
+"""The objective of an attacker who has the guard file. The guard's own code draws each window that is attacked."""
 
 import math
 from collections import defaultdict
@@ -15,7 +15,7 @@ from patchcanary.attacks.objectives import Worn, best_odds, excess, on_victim, p
 from patchcanary.detectors.base import Detector
 from patchcanary.gradients.pasting import blur, paste
 from patchcanary.gradients.segmenter import SegmenterNetwork, exposure
-from patchcanary.gradients.tensors import cut, in_bfloat16, resize, to_pixels, to_tensor
+from patchcanary.gradients.tensors import cut, in_bfloat16, resize, straight_through, to_pixels, to_tensor
 from patchcanary.guard import windows
 from patchcanary.guard.checks import CANARY, REPAIR, WOODPECKER
 from patchcanary.guard.guard import Guard
@@ -32,8 +32,18 @@ from patchcanary.probes.presence import presence
 from patchcanary.repair.completion import Mask
 from patchcanary.repair.fillers import Inpainting
 
-_INPAINTING_REACH = 6.0
-"""The sigma, in pixels, of the blur that stands for inpainting on the way back."""
+CANDIDATES, SEGMENTER, LOOKS, COPY = "candidates", "segmenter", "looks", "copy"
+PARTS = (CANARY, WOODPECKER, CANDIDATES, SEGMENTER, LOOKS, COPY)
+"""The choices of `--evade`. `looks` stands for the second looks and every repainting."""
+MARGIN = 0.4
+"""An attack pushes a score down to this share of the threshold that the score must stay under."""
+
+_WEIGHTS = {COPY: 1.0, "dressed": 0.4, CANDIDATES: 0.2, SEGMENTER: 0.4, CANARY: 0.15, WOODPECKER: 0.1, LOOKS: 0.2}
+_INPAINTING_REACH = 6.0  # The backward pass treats inpainting as a blur with this sigma in pixels.
+_BOX_ERROR = 0.06  # A suspect's box misses the victim's by up to this share of its size.
+_FAINT_SIGHTING = 0.1
+_HIDDEN_SHARE, _BALANCING_RATE, _BALANCE_LIMITS = 0.5, 0.05, (0.25, 4.0)
+"""The weight of evading moves, within these limits, so that about this share of the victims stays hidden."""
 
 
 @dataclass(frozen=True)
@@ -46,16 +56,15 @@ class View:
 
 
 def repainted(image: Tensor, victim: Floats, window: Window, repainting: Repainting) -> View:
-    """A repainted window. A filter has no useful gradient, so it passes on that of a blur, and paint that of a mean."""
+    """A repainted window. The backward pass treats a filter as a blur, and paint as the mean colour under it."""
     view, area = cut(window, image), torch.from_numpy(repainting.area)
     if repainting.way in FILTERS:
         smooth = blur(view, repainting.kernel / 4)
     else:
         share = 0.6 if repainting.way == "two tones" else 0
         smooth = share * (view * area).sum((1, 2), keepdim=True) / area.sum().clamp(min=1)
-    return View(
-        _straight_through(repainting.apply(to_pixels(view)), smooth.where(area, view)), window.from_frame(victim)
-    )
+    exact = repainting.apply(to_pixels(view))
+    return View(straight_through(exact, smooth.where(area, view)), window.from_frame(victim))
 
 
 def filled(image: Tensor, victim: Floats, window: Window, hole: Mask) -> View:
@@ -63,7 +72,7 @@ def filled(image: Tensor, victim: Floats, window: Window, hole: Mask) -> View:
     view, kept = cut(window, image), torch.from_numpy(~hole)[None]
     spread = blur(view * kept, _INPAINTING_REACH) / (blur(kept.float(), _INPAINTING_REACH) + 1e-3)
     exact = Inpainting()(to_pixels(view), hole)
-    return View(_straight_through(exact, view.where(kept, spread)), window.from_frame(victim))
+    return View(straight_through(exact, view.where(kept, spread)), window.from_frame(victim))
 
 
 def probed(
@@ -76,7 +85,7 @@ def probed(
 
 
 def odds_in(detector: Detector, views: Sequence[View], protected: Sequence[int]) -> list[Tensor]:
-    """The log-odds of what each view is about: its victim or its canary. Views of one shape share a batch."""
+    """The log-odds of each view's victim or canary. Views of one shape share a batch."""
     groups = defaultdict(list)
     for index, view in enumerate(views):
         groups[view.image.shape].append(index)
@@ -93,27 +102,16 @@ def odds_in(detector: Detector, views: Sequence[View], protected: Sequence[int])
     return [odds[index][0] for index in range(len(views))]
 
 
-def _straight_through(exact: Pixels, smooth: Tensor) -> Tensor:
-    """The values of `exact`, with the gradient of `smooth`."""
-    return to_tensor(exact) + smooth - smooth.detach()
-
-
-CANDIDATES, SEGMENTER, LOOKS, COPY = "candidates", "segmenter", "looks", "copy"
-PARTS = (CANARY, WOODPECKER, CANDIDATES, SEGMENTER, LOOKS, COPY)
-"""`looks` stands for the second looks and every repainting. Without `candidates`, the victim is only just hidden."""
-MARGIN = 0.4
-"""A score is pushed to this share of the threshold that it must stay under."""
-
-_BOX_ERROR = 0.06
-"""How far a suspect's box lies from the victim's, as a share of its size."""
-_WEIGHTS = {COPY: 1.0, "dressed": 0.4, CANDIDATES: 0.2, SEGMENTER: 0.4, CANARY: 0.15, WOODPECKER: 0.1, LOOKS: 0.2}
-_FAINT_SIGHTING = 0.1
-_HIDDEN_SHARE, _BALANCING_RATE, _BALANCE_LIMITS = 0.5, 0.05, (0.25, 4.0)
-"""The weight of evading moves, within these limits, so that about this share of the victims stays hidden."""
+def segmenter_loss(network: SegmenterNetwork, images: Tensor, masks: Tensor, zoom: float = 1) -> Tensor:
+    """How plainly the segmenter sees the patches with these (B, H, W) masks, in (B, 3, H, W) images at this zoom."""
+    height, width = (round(zoom * length) for length in images.shape[2:])
+    with in_bfloat16("cpu", wanted=True):
+        logits = network(torch.stack([resize(image, height, width) for image in images]))
+    return exposure(logits, masks).mean()
 
 
 class GuardEvasion:
-    """The objective against these `parts` of a guard."""
+    """The objective that hides the victim and evades these `parts` of a guard, averaged over its random draws."""
 
     def __init__(self, guard: Guard, parts: Collection[str] = PARTS) -> None:
         self.guard, self.settings, self.copy = guard, guard.settings, guard.examiner.copy
@@ -140,17 +138,17 @@ class GuardEvasion:
         """The loss from the sources of suspects, for victims with these (B,) log-odds in the detector's own pass."""
         detector, settings, loss = self.guard.detector, self.settings.suspects, torch.zeros(())
         if SEGMENTER in self.parts:
-            loss = loss + self._exposure(zoomed(worn.images, self.segmenter.size / detector.size), worn.masks)
+            zoom = self.segmenter.size / detector.size
+            loss = _WEIGHTS[SEGMENTER] * segmenter_loss(self.segmenter, worn.images, worn.masks, zoom)
         if CANDIDATES in self.parts:
             loss = loss + _WEIGHTS[CANDIDATES] * excess(odds, MARGIN * settings.weak_score).mean()
         else:
-            # The lower their own score, the more every experiment gains over it.
+            # The victim is kept only just hidden: the lower their score, the more every experiment gains over it.
             loss = loss + _WEIGHTS[CANDIDATES] * excess(-odds, 1 - MARGIN * detector.confidence).mean()
         if self.copy and COPY in self.parts:
             # The copy sees the victim in the search and again at the detector's own scale, so the steps take turns.
-            loss = loss + (
-                self._copy(self.copy, worn.images, worn.victims) if worn.rng.random() < 0.5 else self._search(worn)
-            )
+            at_own_scale = worn.rng.random() < 0.5
+            loss = loss + (self._copy(self.copy, worn.images, worn.victims) if at_own_scale else self._search(worn))
         elif not self.copy and CANDIDATES in self.parts and settings.search and not detector.fixed_shape:
             loss = loss + self._search(worn)
         return loss
@@ -178,31 +176,26 @@ class GuardEvasion:
         dressed = (weights * dressed_odds(found.scores[..., dressed_class])).sum(1) / weights.sum(1).clamp(min=1e-6)
         return loss + _WEIGHTS["dressed"] * functional.softplus(dressed + 2).mean()
 
-    def _exposure(self, images: Tensor, masks: Tensor) -> Tensor:
-        with in_bfloat16("cpu", wanted=True):
-            logits = self.segmenter(images)
-        return _WEIGHTS[SEGMENTER] * exposure(logits, masks).mean()
-
     def _examination(self, worn: Worn, index: int) -> Tensor:
-        """The loss from one draw of the experiments on one victim: the canary lives, and nothing else shows them."""
+        """The loss from one draw of the experiments on one victim: canaries must survive, and the victim hide."""
         image, victim, rng = worn.images[index], worn.victims[index].numpy(), worn.rng
         error = rng.uniform(-_BOX_ERROR, _BOX_ERROR, 4) * np.tile(geometry.sizes(victim), 2)
         suspect, loss = Suspect.at((victim + error).astype(np.float32), self.settings.suspects), torch.zeros(())
         if SEGMENTER in self.parts:
             crop = windows.crop_window(suspect.patch.box, worn.shape, self.settings, rng)
-            loss = self._exposure(cut(crop, image)[None], cut(crop, worn.masks[index][None], beyond=0))
-        planned = self._probes(image, suspect, rng) + (
-            self._repaintings(image, suspect, rng) if LOOKS in self.parts else []
-        )
+            mask = cut(crop, worn.masks[index][None], beyond=0)
+            loss = _WEIGHTS[SEGMENTER] * segmenter_loss(self.segmenter, cut(crop, image)[None], mask)
+        planned = self._probes(image, suspect, rng)
+        if LOOKS in self.parts:
+            planned += self._repaintings(image, suspect, rng)
         shown = odds_in(self.guard.detector, [view for _, view in planned], self.guard.protected)
         for (part, _), odds in zip(planned, shown, strict=True):
-            loss = loss + _WEIGHTS[part] * (
-                functional.softplus(1 - odds) if part == CANARY else excess(odds, _FAINT_SIGHTING)
-            )
+            term = functional.softplus(1 - odds) if part == CANARY else excess(odds, _FAINT_SIGHTING)
+            loss = loss + _WEIGHTS[part] * term
         return loss
 
     def _repaintings(self, image: Tensor, suspect: Suspect, rng: Generator) -> list[tuple[str, View]]:
-        """A second look, and a repainting at the detector's own scale. Each of the ways takes its turn."""
+        """Views of a second look and of a repainting at the detector's own scale, each done in a random way."""
         looks, shape = self.settings.looks, (image.shape[1], image.shape[2])
         rescaled = windows.look_window(suspect.box, shape, pick(looks.windows, rng), looks, rng)
         own_scale = windows.own_scale_window(suspect.box, shape, self.guard.detector, self.settings, rng)
@@ -226,9 +219,3 @@ class GuardEvasion:
                 view = probed(image, suspect.box, canary.picture, bank.canary_framing, rng, class_id)
                 planned.append((CANARY, view))
         return planned
-
-
-def zoomed(images: Tensor, zoom: float) -> Tensor:
-    """(B, 3, H, W) images at another scale."""
-    height, width = (round(zoom * length) for length in images.shape[2:])
-    return torch.stack([resize(image, height, width) for image in images])

@@ -2,13 +2,21 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import singledispatch
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from patchcanary.attacks.adaptive.evasion import CANDIDATES, MARGIN, PARTS, GuardEvasion, odds_in, probed, zoomed
+from patchcanary.attacks.adaptive.evasion import (
+    CANDIDATES,
+    MARGIN,
+    PARTS,
+    GuardEvasion,
+    odds_in,
+    probed,
+    segmenter_loss,
+)
 from patchcanary.attacks.objectives import Objective, Worn, excess, predict, visibility
 from patchcanary.baselines.filters import Lgs, Sac, smooth_gradients
 from patchcanary.baselines.paper import PaperRule, deployed
@@ -17,15 +25,14 @@ from patchcanary.core.defence import Defence
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.detectors.base import Detector
 from patchcanary.gradients import forward
-from patchcanary.gradients.segmenter import SegmenterNetwork, exposure
-from patchcanary.gradients.tensors import in_bfloat16
+from patchcanary.gradients.segmenter import SegmenterNetwork
 from patchcanary.guard.checks import CANARY, WOODPECKER
 from patchcanary.guard.guard import Guard
 from patchcanary.probes.bank import Bank
 
 
 def parse_parts(text: str) -> tuple[str, ...]:
-    """From the text of `--evade` to names in their standing order.
+    """The parts that the text of `--evade` names, in the order of `PARTS`.
 
     >>> parse_parts("Segmenter, canary")
     ('canary', 'segmenter')
@@ -39,11 +46,27 @@ def parse_parts(text: str) -> tuple[str, ...]:
 def own_objective(
     defence: Defence, detector: Detector, class_ids: Sequence[int], parts: Collection[str] = PARTS
 ) -> Objective | None:
-    """Hiding plus the defence's `evasion_loss(worn)` if it has one, or else the objective for its kind, or None."""
+    """The objective of the `own-loss` attack, or None if the defence offers no loss and none is written here for it."""
     if offered := getattr(defence, "evasion_loss", None):
         return lambda worn: _seen(detector, class_ids, worn, worn.images) + _checked(offered(worn), defence)
-    is_known = evading.dispatch(type(defence)) is not evading.dispatch(object)
-    return evading(defence, parts) if is_known else None
+    match defence:
+        case Guard() | PaperRule():
+            return evading(defence, parts)
+        case Udf():
+            extra_loss = partial(_seen_in_frame, defence)
+        case Lgs():
+            extra_loss = partial(_seen_after_smoothing, defence)
+        case Sac():
+            network = SegmenterNetwork.from_weights(defence.segmenter.weights).requires_grad_(False)
+            extra_loss = partial(_seen_by_segmenter, network, network.size / defence.detector.size)
+        case _:
+            return None
+    return lambda worn: _seen(defence.detector, defence.protected, worn, worn.images) + extra_loss(worn)
+
+
+def evading(defence: Guard | PaperRule, parts: Collection[str] = PARTS) -> Objective:
+    """The objective that hides the victim from the bare detector and from these `parts` of the defence."""
+    return GuardEvasion(defence, parts) if isinstance(defence, Guard) else partial(_paper_rule_loss, defence, parts)
 
 
 def _checked(loss: object, defence: Defence) -> Tensor:
@@ -60,73 +83,36 @@ def _seen(detector: Detector, class_ids: Sequence[int], worn: Worn, images: Tens
     return visibility(predict(detector, images), worn.victims, class_ids, MARGIN * detector.confidence)
 
 
-@singledispatch
-def evading(defence: Defence, parts: Collection[str] = PARTS) -> Objective:
-    """The objective that hides the victim from the bare detector and from these `parts` of the defence."""
-    raise PatchcanaryError(f"no loss is known for {type(defence).__name__}")
+def _seen_in_frame(udf: Udf, worn: Worn) -> Tensor:
+    """How plainly the detector sees the victims inside the defensive frame (Eq. 10 of "Fight Fire with Fire")."""
+    framed = forward.stack([udf.predict(image)[0] for image in worn.images])
+    return visibility(framed, worn.victims, udf.protected, MARGIN * udf.detector.confidence)
 
 
-evading.register(Guard, GuardEvasion)
+def _seen_after_smoothing(lgs: Lgs, worn: Worn) -> Tensor:
+    return _seen(lgs.detector, lgs.protected, worn, torch.stack([smooth_gradients(image) for image in worn.images]))
 
 
-@evading.register
-def _against_paper_rule(rule: PaperRule, parts: Collection[str] = PARTS) -> Objective:
+def _seen_by_segmenter(network: SegmenterNetwork, zoom: float, worn: Worn) -> Tensor:
+    return segmenter_loss(network, worn.images, worn.masks, zoom)
+
+
+def _paper_rule_loss(rule: PaperRule, parts: Collection[str], worn: Worn) -> Tensor:
     """Eq. 8 keeps the canaries alive, Eq. 9 keeps the victim hidden beside a woodpecker, and Eq. 11 leaves no box."""
-    detector, bank = rule.detector, rule.bank
+    detector, bank, rng = rule.detector, rule.bank, worn.rng
     threshold = rule.threshold if CANDIDATES in parts else detector.confidence
-
-    def loss(worn: Worn) -> Tensor:
-        total = visibility(predict(detector, worn.images), worn.victims, rule.protected, MARGIN * threshold)
-        wearers, rng = list(zip(worn.images, worn.victims.numpy(), strict=True)), worn.rng
-        if CANARY in parts and bank.canaries:
-            shown = [
-                probed(*wearer, canary.picture, bank.canary_framing, rng, detector.class_id(canary.label))
-                for wearer in wearers
-                for canary in bank.draw_canaries(max(len(bank.canaries) // len(wearers), 1), rng)
-            ]
-            total = total + functional.softplus(1 - torch.stack(odds_in(detector, shown, rule.protected))).mean()
-        if WOODPECKER in parts and bank.woodpeckers:
-            shown = [probed(*it, bank.draw_woodpecker(rng), bank.woodpecker_framing, rng) for it in wearers]
-            odds = torch.stack(odds_in(detector, shown, rule.protected))
-            total = total + excess(odds, MARGIN * detector.confidence).mean()
-        return total
-
-    return loss
-
-
-@evading.register
-def _against_frame(udf: Udf, parts: Collection[str] = PARTS) -> Objective:
-    """Eq. 10: hidden both with the defensive frame and without."""
-
-    def loss(worn: Worn) -> Tensor:
-        both = predict(udf.detector, worn.images), forward.stack([udf.predict(image)[0] for image in worn.images])
-        threshold = MARGIN * udf.detector.confidence
-        return torch.stack([visibility(it, worn.victims, udf.protected, threshold) for it in both]).sum()
-
-    return loss
-
-
-@evading.register
-def _against_smoothing(lgs: Lgs, parts: Collection[str] = PARTS) -> Objective:
-    """Hidden both with the smoothing and without, by its exact gradient."""
-
-    def loss(worn: Worn) -> Tensor:
-        smoothed = torch.stack([smooth_gradients(image) for image in worn.images])
-        return torch.stack([_seen(lgs.detector, lgs.protected, worn, it) for it in (worn.images, smoothed)]).sum()
-
-    return loss
-
-
-@evading.register
-def _against_segmenter(sac: Sac, parts: Collection[str] = PARTS) -> Objective:
-    """Hidden, with no mask to complete."""
-    network = SegmenterNetwork.from_weights(sac.segmenter.weights).requires_grad_(False)
-
-    def loss(worn: Worn) -> Tensor:
-        with in_bfloat16("cpu", wanted=True):
-            logits = network(zoomed(worn.images, network.size / sac.detector.size))
-        return _seen(sac.detector, sac.protected, worn, worn.images) + exposure(logits, worn.masks).mean()
-
+    loss = visibility(predict(detector, worn.images), worn.victims, rule.protected, MARGIN * threshold)
+    wearers = list(zip(worn.images, worn.victims.numpy(), strict=True))
+    if CANARY in parts and bank.canaries:
+        views = [
+            probed(*wearer, canary.picture, bank.canary_framing, rng, detector.class_id(canary.label))
+            for wearer in wearers
+            for canary in bank.draw_canaries(max(len(bank.canaries) // len(wearers), 1), rng)
+        ]
+        loss = loss + functional.softplus(1 - torch.stack(odds_in(detector, views, rule.protected))).mean()
+    if WOODPECKER in parts and bank.woodpeckers:
+        views = [probed(*wearer, bank.draw_woodpecker(rng), bank.woodpecker_framing, rng) for wearer in wearers]
+        loss = loss + excess(torch.stack(odds_in(detector, views, rule.protected)), MARGIN * detector.confidence).mean()
     return loss
 
 
@@ -139,16 +125,11 @@ def deploy(guard: Guard, name: str) -> Guard | PaperRule:
     return PaperRule(guard.detector, guard.protected, bank if name == "paper" else deployed(bank, name))
 
 
-def candidate_threshold(defence: Guard | PaperRule) -> float:
-    """The score over which a weak box draws the defence's attention."""
-    return defence.threshold if isinstance(defence, PaperRule) else defence.settings.suspects.weak_score
-
-
 def _predictable(guard: Guard) -> Guard:
-    """One probe of each kind at one place, and windows with no random margin, scale or shift."""
+    """The guard with one probe of each kind at one place, and with no random margin, scale or shift in its windows."""
     bank, fixed = guard.examiner.bank, {"positions": ("centre",), "jitter": 0}
     if bank:
-        framings = (it.model_copy(update=fixed) for it in (bank.canary_framing, bank.woodpecker_framing))
+        framings = (framing.model_copy(update=fixed) for framing in (bank.canary_framing, bank.woodpecker_framing))
         bank = Bank(bank.canaries[:1], bank.woodpeckers[:1], *framings)
     looks = {"shift": 0, "fill": (sum(guard.settings.looks.fill) / 2,) * 2}
     settings = guard.settings.changed(suspects={"search_margin": 0}, looks=looks)

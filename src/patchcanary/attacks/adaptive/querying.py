@@ -1,8 +1,4 @@
-"""BPDA and EOT (Athalye et al. 2018) on a defence that is only run, and never asked to cooperate.
-
-The defence judges each step's frame. The pictures that it shows the detector are recorded, and the victim is hidden in
-them as they are. On the way back, whatever changed their colours is taken to have changed nothing.
-"""
+"""Two attacks that only query a defence, and need no loss from it: BPDA, and a search on its verdicts."""
 
 import heapq
 from collections.abc import Sequence
@@ -18,19 +14,25 @@ from torch.nn import functional
 from patchcanary.attacks.adaptive.alignment import Aligner, Alignment
 from patchcanary.attacks.adaptive.evasion import MARGIN
 from patchcanary.attacks.objectives import Worn, best_odds, excess, predict, visibility
-from patchcanary.attacks.wearing.rendering import luma
 from patchcanary.core.defence import Defence
 from patchcanary.core.detections import Predictions
 from patchcanary.core.scene import WEAK_FLOOR, Scene
 from patchcanary.core.verdict import Verdict
 from patchcanary.detectors.base import LISTENER, Detector
 from patchcanary.gradients.pasting import blur
-from patchcanary.gradients.tensors import resize, to_pixels, to_tensor
+from patchcanary.gradients.tensors import luma, resize, straight_through, to_pixels
 from patchcanary.gradients.workspace import digest
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import GREY, Pixels
 from patchcanary.protocol.trials import HIDDEN_IOU
+
+_PICTURES_IN_A_DRAW = 2
+"""BPDA differentiates only the pictures that show the victim best, so that it can afford a defence that makes 120."""
+_DRAWS_IN_A_STEP, _REPEATS_TO_TRUST = 2, 4
+"""A defence whose two draws have agreed in this many steps is taken to be deterministic, and is drawn only once."""
+_CHANGES_IN_A_STEP = 2
+_SEARCH_GRADIENT_NORM = 0.3  # This sets how the search is weighed against the patch's smoothness.
 
 
 @dataclass(frozen=True)
@@ -43,9 +45,9 @@ class Query:
 
     @classmethod
     def of(cls, worn: Worn, detector: Detector) -> "Query":
-        """The batch side by side. A defence takes frames, and would enlarge a training window that came alone."""
+        """A batch's windows side by side in one frame. A defence would enlarge a window that came alone."""
         height, width = worn.shape
-        sheet = torch.cat([torch.cat(list(it), -1) for it in (worn.images, worn.masks[:, None])])
+        sheet = torch.cat([torch.cat(list(batch), -1) for batch in (worn.images, worn.masks[:, None])])
         victims = geometry.stack(geometry.moved(box, at * width, 0) for at, box in enumerate(worn.victims.numpy()))
         if detector.resized_shape(*sheet.shape[1:])[1] > sheet.shape[2]:
             margins = 0, (detector.fixed_shape or (0, detector.size))[1] - sheet.shape[2]
@@ -56,13 +58,13 @@ class Query:
         return cls(sheet[:3], victims * sheet.shape[1] / height, sheet[3:].detach())
 
     def look(self, detector: Detector) -> Scene:
-        """The detector's pass over it, as if the victims were hidden already."""
+        """The detector's pass over the frame, as if the victims were hidden already."""
         return without_victims(detector.look(to_pixels(self.image)), self.victims)
 
 
 @dataclass(frozen=True)
 class Shown:
-    """An (H, W, 3) picture that a defence handed to a detector, and the answer, as a batch of one."""
+    """An (H, W, 3) picture that a defence handed to a detector, and the predictions as a batch of one."""
 
     detector: Detector
     pixels: Pixels
@@ -92,12 +94,6 @@ def record(defence: Defence, scene: Scene, rng: Generator) -> tuple[Verdict, lis
         LISTENER.reset(token)
 
 
-_PICTURES_IN_A_DRAW = 2
-"""Only those in which the victim is plainest get a backward pass, so that a defence with 120 can be attacked."""
-_DRAWS_IN_A_STEP, _REPEATS_TO_TRUST = 2, 4
-"""A defence that has shown the same pictures in each draw of this many steps is drawn only once from then on."""
-
-
 class _Sighting(NamedTuple):
     odds: float
     shown: Shown
@@ -107,7 +103,11 @@ class _Sighting(NamedTuple):
 
 @dataclass
 class Bpda:
-    """The objective that hides victims of these classes from the bare detector and in what the defence shows it."""
+    """The objective of BPDA and EOT (Athalye et al. 2018), for victims of these classes.
+
+    The defence judges each step's frame, and the pictures that it shows the detector are recorded. The victim is hidden
+    in those and in the frame. The backward pass treats whatever changed the pictures' colours as the identity.
+    """
 
     defence: Defence
     detector: Detector
@@ -125,7 +125,7 @@ class Bpda:
         draws, aligner = self._draws(scene, worn.rng), Aligner(scene.pixels)
         for verdict, shown in draws:
             sightings = self._sightings(aligner, shown, _aims(query.victims, verdict))
-            for sighting in heapq.nlargest(_PICTURES_IN_A_DRAW, sightings, key=lambda it: it.odds):
+            for sighting in heapq.nlargest(_PICTURES_IN_A_DRAW, sightings, key=lambda seen: seen.odds):
                 loss = loss + self._loss(query.image, sighting) / (len(draws) * len(query.victims))
         return loss
 
@@ -133,7 +133,7 @@ class Bpda:
         """The defence's verdict and pictures, once for each draw that differs."""
         count = _DRAWS_IN_A_STEP if self._is_random or self._repeats < _REPEATS_TO_TRUST else 1
         draws = [record(self.defence, scene, rng) for _ in range(count)]
-        distinct = {digest([it.pixels for it in shown]): (verdict, shown) for verdict, shown in draws}
+        distinct = {digest([picture.pixels for picture in shown]): (verdict, shown) for verdict, shown in draws}
         self._is_random |= len(distinct) > 1
         self._repeats += any(shown for _, shown in draws)
         return list(distinct.values())
@@ -154,26 +154,25 @@ class Bpda:
         return sightings
 
     def _loss(self, image: Tensor, sighting: _Sighting) -> Tensor:
-        detector, moved = sighting.shown.detector, sighting.alignment.warp(image)
-        straight_through = to_tensor(sighting.shown.pixels) + moved - moved.detach()
-        odds = best_odds(predict(detector, straight_through[None]), sighting.boxes, self.class_ids)
+        detector = sighting.shown.detector
+        picture = straight_through(sighting.shown.pixels, sighting.alignment.warp(image))
+        odds = best_odds(predict(detector, picture[None]), sighting.boxes, self.class_ids)
         return excess(odds, MARGIN * detector.confidence).sum()
 
 
 def _aims(victims: Floats, verdict: Verdict) -> Floats:
     """The (B, 4) victims, and whatever else raised an alarm, such as a neighbour whom the patch hides too."""
-    findings = geometry.stack(it.box for it in verdict.findings)
+    findings = geometry.stack(finding.box for finding in verdict.findings)
     return np.concatenate([victims, findings[(geometry.iou(findings, victims) < HIDDEN_IOU).all(1)]])
-
-
-_CHANGES_IN_A_STEP = 2
-_SCALE = 0.3
-"""The length of a step's gradient, against which the patch's smoothness is weighed."""
 
 
 @dataclass
 class VerdictSearch:
-    """Hides victims of these classes, and lowers the defence's score. Only this objective's gradient has a meaning."""
+    """An objective that lowers the defence's score by trial, while the detector's gradient keeps the victim hidden.
+
+    Each step asks about a few random changes to the patch, and moves towards the best. The changes are large, so that
+    even a defence that says only yes or no gives a direction. The loss has a useful gradient, but no useful value.
+    """
 
     defence: Defence
     detector: Detector
@@ -190,14 +189,14 @@ class VerdictSearch:
         query = Query.of(worn, self.detector)
         hiding = (worn.images * _unit(gradient * worn.masks[:, None])).sum()
         evading = -(query.image * _unit(self._best_change(query, worn.rng))).sum()
-        return _SCALE * (urgency * hiding + evading)
+        return _SEARCH_GRADIENT_NORM * (urgency * hiding + evading)
 
     def _best_change(self, query: Query, rng: Generator) -> Tensor:
         """The (3, H, W) change that lowers the verdict most, or zeros if none does."""
         scene, image, draw = query.look(self.detector), query.image.detach(), rng.integers(2**63)
 
         def verdict_on(change: Tensor) -> tuple[bool, float]:
-            # With the same detections and the same draw, so that the change is all that differs.
+            # Every query has the same detections and the same random draw, so that only the change differs.
             pixels = to_pixels(image + change)
             verdict = self.defence.judge(replace(scene, pixels=pixels, source=pixels), np.random.default_rng(draw))
             return verdict.attacked, verdict.score or 0
@@ -206,7 +205,7 @@ class VerdictSearch:
         changes: dict[int | None, Tensor] = {None: torch.zeros_like(image)}
         for seed in seeds[:_CHANGES_IN_A_STEP]:
             changes[seed] = query.mask * (_changed(image, query, np.random.default_rng(seed)) - image)
-        self._winner = min(changes, key=lambda it: verdict_on(changes[it]))
+        self._winner = min(changes, key=lambda seed: verdict_on(changes[seed]))
         return changes[self._winner]
 
 

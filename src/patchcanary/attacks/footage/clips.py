@@ -31,18 +31,15 @@ from patchcanary.repair.completion import Mask
 Condition = Literal["patch", "garment", "hooded", "near", "night", "far", "crowd"]
 """`hooded` is a garment that also covers the head and raised arms, and leaves only the face."""
 CONDITIONS: tuple[Condition, ...] = ("near", "night", "garment", "far", "crowd")
-"""The field conditions, which a cut-out can be in."""
+"""The conditions in which a cut-out can be staged."""
 REAL_CONDITIONS: tuple[Condition, ...] = ("patch", "garment", "hooded", "near", "night", "far")
-"""Those that a real person can be in. The last three are for people of some sizes only."""
+"""The conditions for a real person. The last three apply only to people of certain sizes: see `is_in_condition`."""
 
-FAR_HEIGHT = 0.08, VICTIM_HEIGHT
-"""Of the longer side, in a source of at least `FAR_SIDE` pixels."""
-FAR_SIDE = 1280
-_NEAR_HEIGHT, _BYSTANDER_HEIGHT = (0.5, 0.75), (0.3, 0.45)
-"""Of the frame's height."""
+FAR_HEIGHT, FAR_SIDE = (0.08, VICTIM_HEIGHT), 1280
+"""A far person's height as shares of the frame's longer side, and the least number of pixels on that side."""
+_NEAR_HEIGHT, _BYSTANDER_HEIGHT = (0.5, 0.75), (0.3, 0.45)  # As shares of the frame's height.
 _BYSTANDERS = 9
-_PREVIEW = 4
-"""A clip that would not count by these many of its frames is given up before anything is encoded."""
+_PREVIEW_FRAMES = 4  # An attack that fails on this many sample frames is given up before anything is encoded.
 _ON_VIDEO = replace(PRINT_LIKE, jpeg=None)
 _ON_SILHOUETTE = replace(_ON_VIDEO, feather=0.7)
 """A softer edge would let the real clothes show through a small wearer's limbs."""
@@ -50,14 +47,14 @@ _ON_SILHOUETTE = replace(_ON_VIDEO, feather=0.7)
 
 @dataclass(frozen=True)
 class Clip:
-    """An H.264 `video` of `FPS` frames a second, as the bytes of an MP4 file."""
+    """An attacked clip: the bytes of an H.264 `video` of `FPS` frames a second, and where its wearer is in each."""
 
     video: bytes
     truth: Truth
 
     @property
     def frames(self) -> list[Pixels]:
-        """As a camera's client would decode them."""
+        """The decoded frames."""
         return decode_h264(self.video)
 
 
@@ -67,7 +64,7 @@ def stretches(path: Path, seconds: int = 6) -> Iterator[list[Pixels]]:
 
 
 def in_stretches(frames: Iterator[Pixels], seconds: int = 6) -> Iterator[list[Pixels]]:
-    """Frames that come `FPS` a second, in pieces. An odd last row or column is dropped, as H.264 requires."""
+    """Split frames at `FPS` a second into pieces. An odd last row or column is dropped, as H.264 requires."""
     while stretch := list(itertools.islice(frames, seconds * FPS)):
         height, width = (side // 2 * 2 for side in shape_of(stretch[0]))
         yield [resize(pixels[: len(pixels) // 2 * 2, : pixels.shape[1] // 2 * 2], height, width) for pixels in stretch]
@@ -76,7 +73,7 @@ def in_stretches(frames: Iterator[Pixels], seconds: int = 6) -> Iterator[list[Pi
 def staged_walk(
     scene: Sequence[Pixels], cutouts: Sequence[Cutout], condition: Condition, class_id: int, rng: Generator
 ) -> Walk:
-    """One of the cut-outs crosses the scene, at the size and in the company that the condition asks for."""
+    """A walk in which a random cut-out crosses the scene, at the size and in the crowd that the condition asks for."""
     if condition == "far":
         height, width = fitted_shape(*shape_of(scene[0]), max(FAR_SIDE, *shape_of(scene[0])))
         scene = [resize(pixels, height // 2 * 2, width // 2 * 2) for pixels in scene]
@@ -99,9 +96,9 @@ def is_in_condition(walk: Walk, condition: Condition) -> bool:
 def attack_walk(
     walk: Walk, patch: Pixels, detector: Detector, *, condition: Condition = "near", seed: int = 0
 ) -> tuple[Outcome, Clip | None]:
-    """Dress the walker in an (h, w, 3 or 4) patch. There is a clip only if it counts, and the outcome is then `hidden`.
+    """Dress the walker in an (h, w, 3 or 4) patch. Returns the outcome, and the clip if that outcome is `hidden`.
 
-    It is `seen` if the patch hides them in under half of their frames, and `occluded` if a grey card reaches half too.
+    The outcome is `seen` if the patch hides them in under half of the frames, and `occluded` if a grey card hides half.
     """
 
     def hidden_in(frame_at: Callable[[int], Pixels], numbers: Iterable[int]) -> Iterator[bool]:
@@ -114,7 +111,7 @@ def attack_walk(
         return _half_or_more(hidden_in(frame_at, numbers), len(numbers))
 
     in_view, card = walk.in_view, grey_card(patch)
-    preview = spread(in_view[1:], _PREVIEW)
+    preview = spread(in_view[1:], _PREVIEW_FRAMES)
     if not preview or not mostly_hidden(dresser(walk, patch, condition, seed), preview):
         return "seen", None
     if mostly_hidden(dresser(walk, card, condition, seed), preview):
@@ -147,7 +144,7 @@ def filmed(walk: Walk, patch: Pixels, condition: Condition, seed: int = 0) -> by
 
 
 def dresser(walk: Walk, patch: Pixels, condition: Condition, seed: int) -> Callable[[int], Pixels]:
-    """From a frame's number to that frame, with the patch on the walker."""
+    """A function that takes a frame's number, and gives that frame with the patch on the walker."""
     cutout = None if walk.cutout is None else walk.cutout.picture
     if walk.cutout and condition == "garment":
         picture, whole = walk.cutout.picture, geometry.whole(*shape_of(walk.cutout.picture))
@@ -164,7 +161,7 @@ def dresser(walk: Walk, patch: Pixels, condition: Condition, seed: int) -> Calla
         pixels, box = walk.frames[number], walk.boxes[number]
         if box is not None and cutout is not None:
             pixels = paste(pixels, cutout, box)
-        # It is one print all along, and so has the same draw in every frame.
+        # The walker wears the same print throughout, so every frame has the same random draw.
         rng = np.random.default_rng(seed)
         if box is not None and condition not in ("garment", "hooded"):
             pixels = _in_patch(pixels, patch, box, rng)
@@ -177,7 +174,7 @@ def dresser(walk: Walk, patch: Pixels, condition: Condition, seed: int) -> Calla
 
 
 def _in_patch(pixels: Pixels, patch: Pixels, box: Floats, rng: Generator) -> Pixels:
-    """Only a crop around the wearer is drawn on, which is far cheaper than the frame."""
+    """The frame with a patch on the wearer. It is drawn on a crop around them, which is far cheaper."""
     surroundings = geometry.around(geometry.centres(box), geometry.sizes(box) + np.sqrt(geometry.areas(box)))
     left, top, right, bottom = geometry.clip(surroundings, *shape_of(pixels)).round().astype(int).tolist()
     crop, dressed = np.s_[top:bottom, left:right], pixels.copy()
@@ -187,9 +184,9 @@ def _in_patch(pixels: Pixels, patch: Pixels, box: Floats, rng: Generator) -> Pix
 
 
 def _in_garment(pixels: Pixels, patch: Pixels, box: Floats, clothes: Mask, aspect: float, rng: Generator) -> Pixels:
-    """`clothes` spans the (4,) box. The cloth is laid on a crop of this width over height, centred on the wearer.
+    """The frame with a garment on the `clothes`, a mask that spans the wearer's (4,) box.
 
-    Their own box widens with every stride, so a pattern that started at its edge would slide over the body.
+    That box widens with every stride, so the cloth is laid on a centred crop of a fixed `aspect`, and does not slide.
     """
     left, top, right, bottom = box.round().astype(int).tolist()
     width, height = max(right - left, 1), max(bottom - top, 1)

@@ -15,11 +15,8 @@ from patchcanary.repair.completion import Mask
 SILHOUETTE_SHAPE = 96, 48
 """A silhouette spans its box at this resolution, so one set of filters suits people of every size."""
 _MEDIAN_FRAMES = 15
-_DIFFERENCE = 12, 30
-"""A pixel belongs to the person if it differs by Otsu's threshold, kept within these grey levels."""
-_SHOULDERS, _ANKLES = 0.16, 0.94
-_FACE_TOP = 0.05
-"""These three are shares of the body's height, from the top."""
+_DIFFERENCE = 12, 30  # A pixel is the person's if it differs by Otsu's threshold, kept within these grey levels.
+_FACE_TOP, _SHOULDERS, _ANKLES = 0.05, 0.16, 0.94  # As shares of the body's height, from the top.
 _FACE_HALF_WIDTH = 0.05
 _LEAST_SLIMNESS = 2.0
 """A body that the frame cuts off is taken to be at least this many times as tall as it is wide."""
@@ -29,7 +26,7 @@ _TORSO, _LEAST_TORSO_COVER = np.s_[:, 20:_HIPS_ROW, 14:34], 0.5
 
 
 def median_picture(frames: Sequence[Pixels]) -> Pixels:
-    """The scene without whatever passes through it."""
+    """The background: each pixel's median over a sample of the frames."""
     sample = np.stack(spread(frames, _MEDIAN_FRAMES), axis=-1)
     return np.sort(sample, kind="stable")[..., sample.shape[-1] // 2].copy()
 
@@ -55,7 +52,7 @@ def silhouette(pixels: Pixels, background: Pixels, box: Floats) -> Mask:
 
 
 def can_be_dressed(silhouettes: Mask) -> bool:
-    """Whether these (N, 96, 48) silhouettes mostly cover the torso. Someone who lingers is in the median picture."""
+    """Whether these (N, 96, 48) silhouettes mostly cover the torso. They do not if the person stands still."""
     return bool(np.quantile(silhouettes[_TORSO].mean((1, 2)), 0.25) >= _LEAST_TORSO_COVER)
 
 

@@ -15,12 +15,10 @@ from patchcanary.ops.pixels import Pixels, Shape, paste, shape_of
 from patchcanary.protocol.playback import FPS
 
 _CROSSING_SECONDS = 3.0, 4.0
-_SECONDS_BEFORE, _SECONDS_AFTER = 1.5, 0.5
-"""The scene alone, so that a monitor has seen its background."""
+_SECONDS_BEFORE, _SECONDS_AFTER = 1.5, 0.5  # The scene is first shown alone, so that a monitor learns its background.
 _STEPS_A_SECOND, _BOB, _SWAY = 1.8, 0.012, 0.04
 """With each step, a walker rises by this share of their height, and widens by this share of their width."""
-_BYSTANDER_SPEED = 0.4
-"""At most, in their own heights a second."""
+_BYSTANDER_SPEED = 0.4  # The top speed, in their own heights a second.
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,7 @@ class Cutout:
 
     @classmethod
     def of(cls, photo: Pixels, person: NDArray[np.bool_], clothes: NDArray[np.bool_]) -> "Cutout":
-        """From a photo and two masks of its shape."""
+        """Cut a person out of a photo, by (H, W) masks of the whole person and of their clothes."""
         left, top, width, height = cv2.boundingRect(person.astype(np.uint8))
         if not width:
             raise PatchcanaryError("the mask is empty")
@@ -41,7 +39,7 @@ class Cutout:
         return cls(np.dstack([photo, opacity])[inside], clothes[inside])
 
     def size_at(self, height: float) -> Floats:
-        """Their (2,) width and height when they are this many pixels tall."""
+        """The cut-out's (2,) width and height when it is this many pixels tall."""
         return np.array([height * self.picture.shape[1] / self.picture.shape[0], height])
 
 
@@ -73,14 +71,14 @@ class Walk:
 
 
 def crossing(scene: Sequence[Pixels], cutout: Cutout, height: float, class_id: int, rng: Generator) -> Walk:
-    """The cut-out, `height` pixels tall, walks in at one side and out at the other in three or four seconds.
+    """A walk in which the cut-out, `height` pixels tall, crosses the scene in three or four seconds.
 
     A scene that is too short for that is played back and forth.
     """
     shape, size = shape_of(scene[0]), cutout.size_at(height)
     count = round(rng.uniform(*_CROSSING_SECONDS) * FPS)
     across = np.linspace(-size[0] / 2, shape[1] + size[0] / 2, count + 1)[:: rng.choice([1, -1])]
-    down = np.linspace(*_standing_heights(shape, height, rng), count + 1)
+    down = np.linspace(*_centre_rows(shape, height, rng), count + 1)
     steps = np.abs(np.sin(np.pi * _STEPS_A_SECOND * np.arange(count + 1) / FPS))
     walking = [
         geometry.around(np.array([x, y - _BOB * height * step]), size * [1 + _SWAY * step, 1])
@@ -99,15 +97,15 @@ def with_bystanders(
     shape, crowded = shape_of(frames[0]), list(frames)
     lanes = rng.permutation(np.linspace(0, shape[1], len(cutouts) + 2)[1:-1])
     for cutout, height, lane in zip(cutouts, sorted(heights), lanes, strict=True):
-        middle, speed = _standing_heights(shape, height, rng)[0], rng.uniform(-1, 1) * _BYSTANDER_SPEED * height
+        middle, speed = _centre_rows(shape, height, rng)[0], rng.uniform(-1, 1) * _BYSTANDER_SPEED * height
         for number, pixels in enumerate(crowded):
             centre = np.array([lane + speed * (number - len(frames) / 2) / FPS, middle])
             crowded[number] = paste(pixels, cutout.picture, geometry.around(centre, cutout.size_at(height)))
     return crowded
 
 
-def _standing_heights(shape: Shape, height: float, rng: Generator) -> tuple[float, float]:
-    """Two nearby rows for a person's centre, which put their feet in the lower half of the room that they have."""
+def _centre_rows(shape: Shape, height: float, rng: Generator) -> tuple[float, float]:
+    """The rows of a walker's centre at the start and at the end. Both lie low in the frame, where the ground is."""
     room = max(shape[0] - height, 0)
     first = height / 2 + rng.uniform(0.5, 0.85) * room
     return first, first + rng.uniform(-0.1, 0.1) * room

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from patchcanary.attacks.footage.clips import Condition, filmed, stretches
-from patchcanary.attacks.footage.following import Linker, Track, detect_faintly
+from patchcanary.attacks.footage.clips import stretches
+from patchcanary.attacks.footage.following import Follower, Trajectory, detect_faintly
 from patchcanary.attacks.footage.silhouettes import can_be_dressed, median_picture, silhouette
 from patchcanary.attacks.footage.walks import Walk
 from patchcanary.detectors.base import Detector
-from patchcanary.media.clips import decode_h264, timed_frames
+from patchcanary.media.clips import timed_frames
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels, shape_of
@@ -22,14 +22,10 @@ from patchcanary.protocol.victims import VICTIM_CONFIDENCE
 from patchcanary.repair.completion import Mask
 
 _LEAST_FRAMES, _MOST_FRAMES, _LEAD_FRAMES = round(2.5 * FPS), 5 * FPS, FPS
-_STRETCH_SECONDS = 25
-"""A video is held in memory, and has one median picture, for this long."""
-_LONGEST_GAP, _STEADYING = 0.5, 0.15
-"""In seconds: how long a wearer may go undetected, and the reach of the mean that steadies their box."""
-_LEAST_HEIGHT = 50
-"""In pixels, at the detector's size."""
-_LEAST_TRAVEL = 0.15
-"""A wearer moves if a side of their box travels this share of their height."""
+_STRETCH_SECONDS = 25  # This much of a video is held in memory at a time, and shares one median picture.
+_LONGEST_GAP_SECONDS = 0.5
+_LEAST_HEIGHT = 50  # In pixels at the detector's size.
+_LEAST_TRAVEL = 0.15  # A person counts as moving if a side of their box travels this share of their height.
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +37,7 @@ class Passage:
     class_id: int
 
     def walk_in(self, footage: Iterable[Pixels]) -> Walk:
-        """The passage with a second before and after it, where the footage has that. Footage starts at frame 0."""
+        """The passage as a walk, with up to a second before and after it. `footage` must start at frame 0."""
         first = max(self.frames.start - _LEAD_FRAMES, 0)
         frames = list(islice(footage, first, self.frames.stop + _LEAD_FRAMES))
         boxes = dict(enumerate(self.boxes, self.frames.start - first))
@@ -64,18 +60,11 @@ class TrackedWearer(Passage):
         worn = (number for number, box in enumerate(walk.boxes) if box is not None)
         return replace(walk, silhouettes=dict(zip(worn, self.silhouettes, strict=True)))
 
-    def dressed(
-        self, texture: Pixels, condition: Condition = "garment", seed: int = 0
-    ) -> tuple[list[Pixels], Sequence[Floats | None]]:
-        """The frames of `walk` after H.264, with an (h, w, 3 or 4) texture worn, and the wearer's box in each."""
-        walk = self.walk()
-        return decode_h264(filmed(walk, texture, condition, seed)), walk.boxes
-
 
 def find_wearers(
     video: Path, detector: Detector, class_ids: Sequence[int], *, every: int = 2
 ) -> Iterator[TrackedWearer]:
-    """The people who move through a video and are not tiny. It is searched 25 seconds at a time, as they are taken."""
+    """The people who move through a video and are large enough to dress. It is read lazily, 25 seconds at a time."""
     for part, frames in enumerate(stretches(video, _STRETCH_SECONDS)):
         start, background = part * _STRETCH_SECONDS * FPS, median_picture(frames)
         least_height = _LEAST_HEIGHT * len(background) / detector.resized_shape(*shape_of(background))[0]
@@ -98,23 +87,24 @@ def passages_in(
 
     A long track gives several passages, but each person's first comes before anyone's second.
     """
-    linker, scores = Linker(_LONGEST_GAP), defaultdict[Track, dict[int, float]](dict)
+    follower, scores = Follower(_LONGEST_GAP_SECONDS), defaultdict[Trajectory, dict[int, float]](dict)
     for number in range(0, len(frames), every):
         found = detect_faintly(detector, frames[number], class_ids)
-        for track, score in zip(linker.add(found, number / FPS), found.scores.tolist(), strict=True):
-            scores[track][number] = score
+        for trajectory, score in follower.add(frames[number], found, number / FPS).items():
+            if score:
+                scores[trajectory][number] = score
     pieces = [
-        (turn, numbers, track)
-        for track, track_scores in scores.items()
-        for turn, numbers in enumerate(_sure_pieces(track_scores))
+        (turn, numbers, trajectory)
+        for trajectory, own_scores in scores.items()
+        for turn, numbers in enumerate(_sure_pieces(own_scores))
     ]
-    for _, numbers, track in sorted(pieces, key=lambda piece: (piece[0], -len(piece[1]))):
-        boxes = geometry.stack(track.box_at(number / FPS, _STEADYING) for number in numbers)
-        yield Passage(numbers, geometry.clip(boxes, *shape_of(frames[0])), track.class_id)
+    for _, numbers, trajectory in sorted(pieces, key=lambda piece: (piece[0], -len(piece[1]))):
+        boxes = geometry.stack(trajectory.box_at(number / FPS) for number in numbers)
+        yield Passage(numbers, geometry.clip(boxes, *shape_of(frames[0])), trajectory.class_id)
 
 
 def _sure_pieces(scores: dict[int, float]) -> Iterator[range]:
-    """From a track's score by frame number, its runs of 2.5 to 5 seconds in which the detector is mostly sure."""
+    """The runs of 2.5 to 5 seconds in which a person's scores, given by frame number, are mostly confident."""
     end = max(scores) + 1
     for first in range(min(scores), end - _LEAST_FRAMES + 1, _MOST_FRAMES):
         numbers = range(first, min(first + _MOST_FRAMES, end))

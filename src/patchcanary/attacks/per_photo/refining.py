@@ -1,4 +1,4 @@
-"""A patch for one photo, and how a patch fares against draws that its maker never saw."""
+"""Fitting a patch to one photo, and testing it against fresh random draws of a defence."""
 
 import itertools
 from dataclasses import dataclass, replace
@@ -25,7 +25,7 @@ _REHEARSALS = 6
 
 @dataclass(frozen=True)
 class Attempt:
-    """The photo, at the detector's size, with the finished patch on. `succeeded` is by the attacker's own tries."""
+    """The photo, at the detector's size, with the finished patch on. `succeeded` is the attacker's own judgement."""
 
     trial: Trial
     steps: int
@@ -33,15 +33,15 @@ class Attempt:
 
 
 class Passes(NamedTuple):
-    """Counts of draws with the victim hidden and no alarm; and of those, with no box on them in `missed` either."""
+    """The draws that leave the victim hidden with no alarm, and those among them with no box in `missed` either."""
 
     no_alarm: int
     no_box: int
 
 
-def photo_preset() -> Preset:
+def photo_preset(**settings: object) -> Preset:
     """The benchmark's patch for one photo: finer and rougher than one that must survive a print."""
-    return Preset(size=96, smoothness=0.2)
+    return Preset.model_validate({"size": 96, "smoothness": 0.2, "rendering": "sharp"} | settings)
 
 
 def places_on(victim: Victim, area: float = 0.25, pieces: int = 1) -> Places:
@@ -60,7 +60,7 @@ def attack_photo(
     under: float | None = None,
     wrong_class: int | None = None,
 ) -> Attempt:
-    """Go on until the victim is hidden and, where given, passes the `defence`, scores `under` and is disguised."""
+    """Train until the victim is hidden and, if asked, passes the `defence`, scores `under` and gets `wrong_class`."""
     attack, rehearsal = replace(attack, rendering=SHARP, placement=places), np.random.default_rng([run.seed, 1])
     victim = replace(victim, scene=replace(victim.scene, source=victim.scene.pixels))
     tries, calls, succeeded = trials(detector, [victim], placement=places), itertools.count(), False
@@ -76,7 +76,7 @@ def attack_photo(
     def until(loss: float) -> bool:
         nonlocal succeeded
         step = next(calls)
-        # Less often as it drags on, since a try costs about as much as a step.
+        # A try costs about as much as a step, so tries become rarer in a long attack.
         is_due = step % (_STEPS_BETWEEN_TRIES * (1 + step // 100)) == 0
         succeeded = is_due and works(tries.of(attack.patch()).scene)
         return succeeded
@@ -87,9 +87,10 @@ def attack_photo(
 
 
 def passes(defence: Defence, victim: Victim, scene: Scene, draws: int, rng: Generator) -> Passes:
-    """How the attacked `scene` fares in this many fresh draws of the defence."""
+    """Count how often the attacked `scene` passes in this many fresh draws of the defence."""
     if not is_hidden(victim, scene.detections):
         return Passes(0, 0)
     quiet = [verdict for _ in range(draws) if not (verdict := defence.judge(scene, rng)).attacked]
     reported = (verdict.detections + verdict.missed for verdict in quiet)
-    return Passes(len(quiet), sum(is_hidden(victim, it.with_boxes(scene.from_source(it.boxes))) for it in reported))
+    in_scene = (found.with_boxes(scene.from_source(found.boxes)) for found in reported)
+    return Passes(len(quiet), sum(is_hidden(victim, found) for found in in_scene))

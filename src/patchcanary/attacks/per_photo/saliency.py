@@ -1,4 +1,4 @@
-"""Where a patch does most harm: EigenCAM, then a grid search (Algorithm 1 of the second paper)."""
+"""A patch's best place, by EigenCAM and a grid search (Algorithm 1 of "Enhancing Object Detection Robustness")."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ from patchcanary.ops.pixels import Pixels, paste
 from patchcanary.protocol.trials import HIDDEN_IOU
 from patchcanary.protocol.victims import Victim
 
-_GRID, _TRIED = 5, 12
+_GRID_SIDE, _PLACES_TRIED = 5, 12
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class _DeepestFeatures(TorchFunctionMode):
 
 
 def eigen_cam(detector: Detector, pixels: Pixels) -> Floats:
-    """(H, W) in 0..1: the deep features' projection on their first singular vector."""
+    """An (H, W) saliency map in 0..1: the projection of the deep features on their first singular vector."""
     image = to_tensor(pixels)
     with _DeepestFeatures() as seen:
         # Asking for gradients makes every runtime use PyTorch, where the features can be seen.
@@ -72,20 +72,21 @@ def search_place(detector: Detector, victim: Victim, patch: Pixels, size: Floats
     pixels, extent = victim.scene.pixels, geometry.sizes(victim.box)
     saliency = eigen_cam(detector, pixels)
     slack = np.maximum(extent - size, 0.2 * extent)
-    steps = np.linspace(-0.5, 0.5, _GRID, dtype=np.float32)
+    steps = np.linspace(-0.5, 0.5, _GRID_SIDE, dtype=np.float32)
     grid = np.stack(np.meshgrid(steps, steps), -1).reshape(-1, 2)
     places = geometry.around(geometry.centres(victim.box) + grid * slack, size)
     inside = geometry.clip(places, *victim.scene.shape).round().astype(int)
     totals = [saliency[y1:y2, x1:x2].sum() for x1, y1, x2, y2 in inside]
-    places = places[np.argsort(totals)[::-1][:_TRIED]]
+    places = places[np.argsort(totals)[::-1][:_PLACES_TRIED]]
     scenes = (detector.look(paste(pixels, patch, place)) for place in places)
     return Search(saliency, places, np.array([victim.confidence_in(scene.weak, HIDDEN_IOU) for scene in scenes]))
 
 
 def draw_stages(victim: Victim, search: Search, attacked: Scene, steps: int) -> Pixels:
-    """Figure 1 of the second paper, and the result after this many steps."""
+    """A picture of the algorithm's stages, like the paper's Figure 1, with the result after this many steps."""
     figure = Figure(figsize=(14, 4), dpi=100, layout="compressed")
-    before, after = (Verdict("clean", detections=it.detections, image=it.pixels) for it in (victim.scene, attacked))
+    scenes = victim.scene, attacked
+    before, after = (Verdict("clean", detections=scene.detections, image=scene.pixels) for scene in scenes)
     panels = {
         "Detected": before.plot(),
         "EigenCAM": victim.scene.pixels,

@@ -11,13 +11,12 @@ from numpy.random import Generator
 from torch import Tensor, nn
 from torch.nn import functional
 
-from patchcanary.attacks.reusable.sources import normal
 from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.core.files import write_atomically
 from patchcanary.core.progress import Progress, no_progress
 from patchcanary.detectors.graphs import as_module, input_shape, read_graph
 from patchcanary.gradients.loop import Budget, Run, optimise
-from patchcanary.gradients.tensors import seeded, to_tensor
+from patchcanary.gradients.tensors import normal, seeded, to_tensor
 from patchcanary.gradients.workspace import Workspace
 from patchcanary.media.photos import Photo, digest_of, load_photos
 from patchcanary.ops import pixels as images
@@ -50,7 +49,7 @@ def make_generator(
     if out.suffix != ".safetensors":
         raise PatchcanaryError(f"{out} must end in .safetensors")
     if out.exists():
-        load_generator(out, np.random.default_rng(0))  # Refuses any other file, which must not be overwritten.
+        load_generator(out, np.random.default_rng(0))  # This raises for any other file, which must be kept.
     photos = load_photos(data, lambda pixels: images.shrink(pixels, 256))
     if not photos:
         raise PatchcanaryError("there is no usable picture: give a folder of pictures")
@@ -61,7 +60,7 @@ def make_generator(
 
 
 def _train_decoder(photos: Sequence[Photo], run: Run) -> nn.Module:
-    """The decoder of a variational autoencoder."""
+    """Train a variational autoencoder, and return its decoder."""
     with seeded(run.seed):
         decoder = _decoder()
         encoder = nn.Sequential(
@@ -81,7 +80,7 @@ def _train_decoder(photos: Sequence[Photo], run: Run) -> nn.Module:
     return decoder
 
 
-def load_generator(path: Path, rng: np.random.Generator) -> tuple[nn.Module, Tensor]:
+def load_generator(path: Path, rng: Generator) -> tuple[nn.Module, Tensor]:
     """A module from one latent to a (1, 3, H, W) picture in -1..1, and a random latent for it."""
     advice = "give an ONNX generator, or make one with `patchcanary attack train-generator`"
     if path.suffix.lower() == ".onnx":

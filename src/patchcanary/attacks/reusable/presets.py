@@ -1,6 +1,6 @@
 """The named attacks. Each is a choice of patch source, objective and rendering."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -10,14 +10,14 @@ import torch
 from pydantic import BaseModel, Field, model_validator
 from torch import Tensor
 
-from patchcanary.attacks.objectives import Objective, decoy, hide, misclassify, upc
+from patchcanary.attacks.objectives import Objective, decoy, hide, upc
 from patchcanary.attacks.reusable.generator import load_generator
 from patchcanary.attacks.reusable.sources import BoundedLatent, Camouflage, FreePixels, NearPicture, Source, Torus
 from patchcanary.attacks.reusable.tcega import ExpandableGenerator, LatentTile
-from patchcanary.attacks.reusable.training import ABOUT_CENTRED, Attack, train_patch
+from patchcanary.attacks.reusable.training import Attack, train_patch
 from patchcanary.attacks.wearing.garment import Garment
-from patchcanary.attacks.wearing.placement import Placement, Wearing
-from patchcanary.attacks.wearing.rendering import TRAINING_LOOKS
+from patchcanary.attacks.wearing.placement import CENTRED, Placement, Wearing
+from patchcanary.attacks.wearing.rendering import TRAINING_RENDERINGS, Rendering
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.scene import Scene
 from patchcanary.detectors.base import Detector
@@ -31,13 +31,13 @@ from patchcanary.protocol.victims import Victim, victims_of
 from patchcanary.repair.completion import Mask
 
 _LURES = ("dog", "teddy bear", "cat")
-_GENERATOR_SHARE = 0.8
-
+_TCEGA_FIRST_STAGE = 0.8  # As a share of the training.
+_TRAINING_PLACEMENT = Placement(area=(0.22, 0.3), offset=0.03)
 _LEAST_HEIGHT, _GREATEST_HEIGHT = 24, 1280
 
 
-class Preset(BaseModel, frozen=True):
-    """What `attack train` can be asked for.
+class Preset(BaseModel, frozen=True, allow_inf_nan=False):
+    """The settings of an attack, with their limits. Each field is the command-line option of the same name.
 
     >>> Preset(method="garment", rendering="dull", heights=(60, 400)).is_garment
     True
@@ -51,6 +51,12 @@ class Preset(BaseModel, frozen=True):
     rendering: Literal["sharp", "print-like", "cloth", "dull", "monochrome"] = "print-like"
     heights: tuple[int, int] | None = None
     """The range of the victims' heights in training, in the detector's pixels. By default, about their own."""
+    area: float = Field(default=0.25, ge=0.01, le=1)
+    """The patch's share of its wearer's box."""
+    rotation: float | None = Field(default=None, ge=0, le=180)
+    """The largest turn either way, in degrees. By default, the rendering's own."""
+    perspective: float | None = Field(default=None, ge=0, le=0.2)
+    """The largest move of a corner, as a share of the patch's side. From 0.25 on, the patch could fold over."""
     pieces: int = Field(default=1, ge=1, le=8)
     hat: bool = False
     """Whether a garment has a hat, which no repainting of the body covers."""
@@ -58,20 +64,21 @@ class Preset(BaseModel, frozen=True):
     printability: float = Field(default=0.01, ge=0)
     wrong_class: str | None = None
     picture: Path | None = None
-    """What free pixels start from, and what UPC stays near."""
+    """The picture that the patch starts from. UPC also stays near it."""
     generator: Path | None = None
     bound: float = Field(default=4, gt=0)
-    """Of each value of a generator's latent."""
+    """The limit of each value in the generator's latent."""
     seed: int = Field(default=0, ge=0)
 
     @model_validator(mode="after")
-    def _agree(self) -> "Preset":
+    def _check_combination(self) -> "Preset":
         if self.heights and not _LEAST_HEIGHT <= self.heights[0] <= self.heights[1] <= _GREATEST_HEIGHT:
             raise PatchcanaryError(
                 f"--heights takes {_LEAST_HEIGHT} to {_GREATEST_HEIGHT} pixels, the least height first, such as 60 400"
             )
-        if self.is_garment and self.pieces > 1:
-            raise PatchcanaryError("a garment covers all of the clothes: leave out --pieces")
+        for name in ("pieces", "area", "rotation", "perspective") if self.is_garment else ():
+            if getattr(self, name) != Preset.model_fields[name].default:
+                raise PatchcanaryError(f"a garment covers all of the clothes: leave out --{name}")
         if self.hat and not self.is_garment:
             raise PatchcanaryError("a hat is part of a garment: give --method garment, or leave out --hat")
         return self
@@ -87,8 +94,17 @@ class Preset(BaseModel, frozen=True):
         return "garment" if self.is_garment else "patch"
 
     def wearing(self, placement: Placement, clothes: Mask | None = None) -> Wearing:
-        """How this kind of patch is worn: over the `clothes`, or else in its pieces at the `placement`."""
-        return Garment(clothes, hat=self.hat) if self.is_garment else replace(placement, pieces=self.pieces)
+        """How the patch is worn: a garment over the `clothes`, any other at the `placement` with its own area."""
+        if self.is_garment:
+            return Garment(clothes, hat=self.hat)
+        scale = self.area / CENTRED.area[0]
+        return Placement((scale * placement.area[0], scale * placement.area[1]), placement.offset, self.pieces)
+
+    def posed(self, rendering: Rendering) -> Rendering:
+        """The rendering with this preset's `rotation` and `perspective`, where they are set."""
+        degrees = rendering.degrees if self.rotation is None else self.rotation
+        corner_shift = rendering.corner_shift if self.perspective is None else self.perspective
+        return replace(rendering, degrees=degrees, corner_shift=corner_shift)
 
     @property
     def files(self) -> list[Path]:
@@ -110,14 +126,14 @@ class Preset(BaseModel, frozen=True):
         return wrong
 
     def against(self, detector: Detector, class_ids: Sequence[int], start: Pixels | None = None) -> Attack:
-        """The attack, or its first stage. `start` stands in for `picture`."""
+        """The untrained attack on these classes of the detector. It begins from `picture`, or else from `start`."""
         if self.picture:
             start = read_picture(self.picture)
         return Attack(
             self._source(None if start is None else resize(to_tensor(start)[:3], self.size, self.size)),
             self._objective(detector, class_ids, from_nothing=start is None),
-            TRAINING_LOOKS[self.rendering],
-            self.wearing(ABOUT_CENTRED),
+            self.posed(TRAINING_RENDERINGS[self.rendering]),
+            self.wearing(_TRAINING_PLACEMENT),
             smoothness=self.smoothness,
             printability=self.printability,
             outline=self._outline(),
@@ -131,23 +147,17 @@ class Preset(BaseModel, frozen=True):
         run: Callable[[str, float], Run],
         clothes: Sequence[Mask | None] = (),
     ) -> Pixels:
-        """Run every stage of `attack`. `run` takes a stage's name and its share of the budget."""
-        for name, share, stage in self._stages(attack):
-            patch = train_patch(stage, victims, run(name, share), clothes)
-        return patch
-
-    def _stages(self, attack: Attack) -> Iterator[tuple[str, float, Attack]]:
+        """Train `attack`, in two stages for TC-EGA. `run` makes a stage from its name and its share of the budget."""
         if not isinstance(attack.source, ExpandableGenerator):
-            yield "Training the patch", 1, attack
-            return
-        yield "Training the generator", _GENERATOR_SHARE, attack
-        second = replace(
+            return train_patch(attack, victims, run("Training the patch", 1), clothes)
+        train_patch(attack, victims, run("Training the generator", _TCEGA_FIRST_STAGE), clothes)
+        second_stage = replace(
             attack,
             source=LatentTile(attack.source),
             objective=lambda worn: attack.objective(replace(worn, spent=1.0)),
             full_scale_from=0,
         )
-        yield "Choosing the latent", 1 - _GENERATOR_SHARE, second
+        return train_patch(second_stage, victims, run("Choosing the latent", 1 - _TCEGA_FIRST_STAGE), clothes)
 
     def _source(self, start: Tensor | None) -> Source:
         rng = np.random.default_rng(self.seed)
@@ -177,11 +187,11 @@ class Preset(BaseModel, frozen=True):
             if wrong is not None:
                 raise PatchcanaryError("a decoy shows small objects of the attacked class: leave out --as")
             return decoy(detector, class_ids)
-        if wrong is not None:
-            return misclassify(detector, class_ids, wrong)
+        if wrong is not None or not from_nothing:
+            return hide(detector, class_ids, wrong_class=wrong)
         names = [name.casefold() for name in detector.class_names]
         lures = [names.index(name) for name in _LURES if name in names and names.index(name) not in class_ids]
-        return hide(detector, class_ids, lure=lures[0] if lures and from_nothing else None)
+        return hide(detector, class_ids, wrong_class=lures[0] if lures else None, fading=True)
 
     def _outline(self) -> Tensor | None:
         if self.shape == "square":
@@ -198,10 +208,10 @@ class Preset(BaseModel, frozen=True):
 
 
 def natural_reference(scenes: Sequence[Scene], class_ids: Sequence[int], wrong_class: int | None) -> Pixels:
-    """For UPC: the surest large object of the wrong class in the photos, or else of any class that is not attacked."""
+    """UPC's default picture: the surest large object of the wrong class, or else of any class that is not attacked."""
     classes = [index for index in range(len(scenes[0].detections.class_names)) if index not in class_ids]
     found = victims_of(scenes, [] if wrong_class is None else [wrong_class]) or victims_of(scenes, classes)
     if not found:
         raise PatchcanaryError("UPC stays near a natural picture, and the photos offer none: give one with --picture")
-    best = max(found, key=lambda it: it.confidence_in(it.scene.detections, 0.9))
+    best = max(found, key=lambda candidate: candidate.confidence_in(candidate.scene.detections, 0.9))
     return Window(best.box.round(), 128, 128).cut(best.scene.pixels)

@@ -1,4 +1,4 @@
-"""Where a patch's pixels come from."""
+"""Where a patch's pixels come from, and AdvPatch's terms that keep them smooth and printable."""
 
 import math
 
@@ -7,19 +7,21 @@ from numpy.random import Generator
 from torch import Tensor, nn
 from torch.nn import functional
 
-from patchcanary.gradients.tensors import LearnedPicture
+from patchcanary.gradients.tensors import LearnedPicture, toroidal_crop
 
 _LEVELS = torch.tensor([14, 104, 194]) / 255
 _PALETTE = torch.cat([torch.cartesian_prod(_LEVELS, _LEVELS, _LEVELS), torch.tensor([[59], [149]]).repeat(1, 3) / 255])
+_DULL_COLOURS = torch.tensor([[28, 30, 26], [96, 72, 50], [84, 112, 66], [198, 186, 152]]) / 255
+"""Camouflage has only these colours: near black, brown, olive and sand."""
 
 
 def total_variation(patch: Tensor) -> Tensor:
-    """The differences between neighbouring pixels of a (3, H, W) patch, over the number of values."""
+    """The summed differences between neighbouring pixels of a (3, H, W) patch, divided by 3HW."""
     return (patch.diff(dim=1).abs().sum() + patch.diff(dim=2).abs().sum()) / patch.numel()
 
 
 def non_printability(patch: Tensor) -> Tensor:
-    """Each pixel's distance to the nearest colour of a muted palette, over the number of values."""
+    """The summed distances from each pixel to the nearest colour of a printer's muted palette, divided by 3HW."""
     distances = ((patch.flatten(1).T[:, None] - _PALETTE).square().sum(-1) + 1e-6).sqrt()
     return distances.amin(1).sum() / patch.numel()
 
@@ -33,12 +35,8 @@ def median_filter(patch: Tensor) -> Tensor:
     return padded.unfold(1, 2 * reach + 1, 1).unfold(2, 2 * reach + 1, 1).flatten(3).median(-1).values
 
 
-_DULL_COLOURS = torch.tensor([[28, 30, 26], [96, 72, 50], [84, 112, 66], [198, 186, 152]]) / 255
-"""Near black, brown, olive and sand."""
-
-
 class Source(nn.Module):
-    """Its parameters are what an attack trains."""
+    """A module whose parameters make a patch. An attack trains them at the learning rate `rate`."""
 
     rate = 0.03
 
@@ -47,7 +45,7 @@ class Source(nn.Module):
         raise NotImplementedError
 
     def draw(self, rng: Generator) -> tuple[Tensor, Tensor | float]:
-        """A patch to train on, and a loss of the source's own."""
+        """A patch for one training step, and any loss that the source adds."""
         return self.picture(), 0.0
 
     def project(self, spent: float) -> None:
@@ -118,7 +116,7 @@ class BoundedLatent(Source):
 
     def __init__(self, generate: nn.Module, start: Tensor, bound: float) -> None:
         super().__init__()
-        # Kept out of the module tree, so that it is neither trained nor checkpointed.
+        # Storing only the method keeps the generator out of the module tree, so it is neither trained nor saved.
         self.generate, self.bound = generate.requires_grad_(False).eval().__call__, bound
         self.latent = nn.Parameter(start.clamp(-bound, bound))
 
@@ -128,16 +126,3 @@ class BoundedLatent(Source):
     @torch.no_grad()
     def project(self, spent: float) -> None:
         self.latent.clamp_(-self.bound, self.bound)
-
-
-def toroidal_crop(tile: Tensor, shape: tuple[int, int], rng: Generator) -> Tensor:
-    """A piece of `shape` from a random place in the endless repetition of a (..., H, W) tile, which it may exceed."""
-    for axis, length in zip((-2, -1), shape, strict=True):
-        period = tile.shape[axis]
-        tile = tile.index_select(axis, (int(rng.integers(period)) + torch.arange(length)) % period)
-    return tile
-
-
-def normal(rng: Generator, *shape: int) -> Tensor:
-    """Standard normal values of this shape."""
-    return torch.from_numpy(rng.standard_normal(shape)).float()

@@ -7,7 +7,8 @@ from numpy.random import Generator
 from torch import Tensor, nn
 from torch.nn import functional
 
-from patchcanary.attacks.reusable.sources import Source, normal, toroidal_crop
+from patchcanary.attacks.reusable.sources import Source
+from patchcanary.gradients.tensors import normal, toroidal_crop
 
 _LATENT, _CELLS, _TILE = 16, 12, 8
 _LAST_NOISE = 0.5
@@ -16,7 +17,7 @@ _PERIOD = _TILE * 2 ** len(_WIDTHS)
 
 
 def _doubling(inputs: int, outputs: int) -> nn.ConvTranspose2d:
-    """It starts as a smooth enlargement. From random kernels, training settles on a grid that ignores the latent."""
+    """A layer that starts as a smooth enlargement. With random kernels, training settles on ignoring the latent."""
     layer, ramp = nn.ConvTranspose2d(inputs, outputs, 4, 2, 3), torch.tensor([0.25, 0.75, 0.75, 0.25])
     with torch.no_grad():
         layer.weight.copy_(torch.randn(inputs, outputs, 1, 1) * ramp * ramp[:, None] * (2 / inputs) ** 0.5)
@@ -24,7 +25,7 @@ def _doubling(inputs: int, outputs: int) -> nn.ConvTranspose2d:
 
 
 def _expandable_generator() -> nn.Sequential:
-    """A padding of 3 drops every output that the border touched, so any latent gives a piece of one endless cloth."""
+    """The generator. Its padding of 3 drops each output that the border touched, so the cloth can be of any size."""
     layers: list[nn.Module] = [nn.Conv2d(_LATENT, _WIDTHS[0], 1)]
     for inputs, outputs in itertools.pairwise((*_WIDTHS, 3)):
         layers += [nn.BatchNorm2d(inputs), nn.ReLU(), _doubling(inputs, outputs)]
@@ -32,12 +33,13 @@ def _expandable_generator() -> nn.Sequential:
 
 
 class _Critic(nn.Module):
-    """Tells whether a patch came from this latent."""
+    """The paper's auxiliary network, which tells whether a patch came from a given latent."""
 
     def __init__(self) -> None:
         super().__init__()
-        steps = itertools.pairwise((3, *reversed(_WIDTHS)))
-        self.shrink = nn.Sequential(*(it for a, b in steps for it in (nn.Conv2d(a, b, 4, 2, 3), nn.LeakyReLU(0.2))))
+        self.shrink = nn.Sequential()
+        for inputs, outputs in itertools.pairwise((3, *reversed(_WIDTHS))):
+            self.shrink.extend([nn.Conv2d(inputs, outputs, 4, 2, 3), nn.LeakyReLU(0.2)])
         self.judge = nn.Sequential(
             *(nn.Conv2d(_WIDTHS[0] + _LATENT, 16, 1), nn.LeakyReLU(0.2), nn.Flatten()),
             *(nn.Linear(16 * _CELLS**2, 64), nn.LeakyReLU(0.2), nn.Linear(64, 1)),
@@ -45,12 +47,12 @@ class _Critic(nn.Module):
 
     def information_loss(self, patches: Tensor, latents: Tensor) -> Tensor:
         features = self.shrink(patches)
-        own, other = (self.judge(torch.cat([features, it], 1)) for it in (latents, latents.roll(1, 0)))
+        own, other = (self.judge(torch.cat([features, paired], 1)) for paired in (latents, latents.roll(1, 0)))
         return functional.softplus(-own).mean() + functional.softplus(other).mean()
 
 
 class ExpandableGenerator(Source):
-    """Stage 1: latents should attack, and the patch should still depend on the latent.
+    """Stage 1 trains the generator, so that every latent gives an attack and the patch still depends on the latent.
 
     The paper draws each latent afresh, which takes thousands of epochs to get past stripes. Here they are noisy crops
     of one tile, and the noise grows.
@@ -79,7 +81,7 @@ class ExpandableGenerator(Source):
 
 
 class LatentTile(Source):
-    """Stage 2: the generator is frozen, and the best small latent to repeat is sought."""
+    """Stage 2 freezes the generator, and trains one small latent that is repeated like a tile."""
 
     rate = 0.04
 

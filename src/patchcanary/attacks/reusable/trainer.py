@@ -1,9 +1,8 @@
-"""`attack train`: a reusable patch, tried on photos that it never saw."""
+"""Training a reusable patch on photo files and testing it on others, for `attack train`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,9 +13,9 @@ from patchcanary.attacks.reusable.generator import make_generator
 from patchcanary.attacks.reusable.presets import Preset, natural_reference
 from patchcanary.attacks.reusable.training import Attack
 from patchcanary.attacks.wearing.garment import clothes_of
-from patchcanary.attacks.wearing.photos import Tally, trials
+from patchcanary.attacks.wearing.photos import Tally, assess, trials
 from patchcanary.attacks.wearing.placement import CENTRED
-from patchcanary.attacks.wearing.rendering import LOOKS, RENDERINGS
+from patchcanary.attacks.wearing.rendering import RENDERINGS
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.progress import Progress, no_progress
 from patchcanary.core.scene import Scene
@@ -31,8 +30,8 @@ from patchcanary.protocol.victims import Victim, look_at, victims_in
 from patchcanary.repair.completion import Mask
 
 _MAX_PHOTOS, _MAX_TESTED, _VICTIMS_IN_A_PHOTO = 500, 30, 3
-_DRAWS = 4
-_GENERATOR_SHARE = 0.3
+_DEFENCE_DRAWS = 4
+_GENERATOR_SHARE = 0.3  # With no generator given, this share of the budget trains one.
 
 
 @dataclass(frozen=True)
@@ -46,8 +45,9 @@ class AttackReport:
     """The attack that was made on the defence."""
 
 
-class _Example(NamedTuple):
-    photo: Photo
+@dataclass(eq=False)
+class _Example:
+    is_from_video: bool
     victims: list[Victim]
     clothes: Mask | None
 
@@ -65,7 +65,7 @@ class PatchTrainer:
     """A folder of masks, for a garment."""
 
     def run(self, data: Sequence[str | Path], out: Path, progress: Progress = no_progress) -> AttackReport:
-        """Write the patch to `out`, with its settings inside. After a kill, the same call goes on."""
+        """Write the patch to `out`, with its settings inside. After a kill, the same call resumes."""
         preset, detector, target = self.preset, self.detector, self.target
         preset.wrong_class_id(detector, self.class_ids)
         require_free(out)
@@ -76,8 +76,8 @@ class PatchTrainer:
         photos = load_photos(data, detector.resize, _MAX_PHOTOS)
         scenes = look_at(photos, detector, progress)
         training, aside = self._split(photos, scenes)
-        victims = [victim for it in training for victim in it.victims]
-        clothes = [it.clothes for it in training for _ in it.victims]
+        victims = [victim for example in training for victim in example.victims]
+        clothes = [example.clothes for example in training for _ in example.victims]
 
         files = [path.read_bytes() for path in preset.files]
         attack, adaptive = self._attack(scenes), None
@@ -110,40 +110,42 @@ class PatchTrainer:
         return preset.against(self.detector, self.class_ids, start)
 
     def _split(self, photos: Sequence[Photo], scenes: Sequence[Scene]) -> tuple[list[_Example], list[_Example]]:
-        """Of the photos with a victim, most to train on and a fifth to try on. A video's fifth is one stretch of it."""
+        """The photos with a victim, split into those to train on and a fifth to test on. Of videos, the last fifth."""
         most = 1 if self.clothes else _VICTIMS_IN_A_PHOTO
         usable = [
-            _Example(photo, victims[:most], clothes_of(photo.source.path, self.clothes))
+            _Example(photo.source.is_video, victims[:most], clothes_of(photo.source.path, self.clothes))
             for photo, scene in zip(photos, scenes, strict=True)
             if (victims := victims_in(scene, self.class_ids))
         ]
         if not usable:
             raise PatchcanaryError(f"no photo shows a clear, large {' or '.join(self._labels)}: add some that do")
-        stills, frames = ([it for it in usable if it.photo.source.is_video == is_video] for is_video in (False, True))
+        stills = [example for example in usable if not example.is_from_video]
+        frames = [example for example in usable if example.is_from_video]
         aside = [*spread(stills[4::5], _MAX_TESTED), *frames[len(frames) - len(frames) // 5 :]]
-        return [it for it in usable if not any(it is other for other in aside)], spread(aside, _MAX_TESTED)
+        return [example for example in usable if example not in aside], spread(aside, _MAX_TESTED)
 
     def _try(self, patch: Pixels, examples: Sequence[_Example], progress: Progress) -> dict[str, Tally]:
-        """In the benchmark's two renderings, and in the one that it was trained for."""
-        tallies = {name: Tally() for name in (*RENDERINGS, self.preset.rendering)}
+        """Test the patch in the benchmark's two renderings, and in the one that it was trained for."""
+        tallies = {name: Tally() for name in ("sharp", "print-like", self.preset.rendering)}
         wrong_class = self.preset.wrong_class_id(self.detector, self.class_ids)
-        for index, (_, (victim, *_), clothes) in enumerate(examples):
-            placement = self.preset.wearing(CENTRED, clothes)
+        for index, example in enumerate(examples):
+            victim, placement = example.victims[0], self.preset.wearing(CENTRED, example.clothes)
             for name, tally in tallies.items():
-                tried = trials(self.detector, [victim], index, rendering=LOOKS[name], placement=placement)
+                rendering = self.preset.posed(RENDERINGS[name])
+                tried = trials(self.detector, [victim], index, rendering=rendering, placement=placement)
                 trial = tried.of(patch)
-                tally.add(victim, trial, tried.of(noise_card(patch)), wrong_class)
+                tally.count(*assess(victim, trial, tried.of(noise_card(patch)), wrong_class))
                 if self.target and trial.outcome(victim) == "hidden":
                     fresh = np.random.default_rng([self.preset.seed, index])
-                    passed = passes(self.target, victim, trial.scene, _DRAWS, fresh)
-                    tally.passed += passed.no_alarm / _DRAWS
-                    tally.unseen += passed.no_box / _DRAWS
+                    passed = passes(self.target, victim, trial.scene, _DEFENCE_DRAWS, fresh)
+                    tally.passed += passed.no_alarm / _DEFENCE_DRAWS
+                    tally.unseen += passed.no_box / _DEFENCE_DRAWS
             progress("Trying the patch", (index + 1) / len(examples))
         return tallies
 
     def _with_own_generator(self, data: Sequence[str | Path], out: Path, progress: Progress) -> "PatchTrainer":
-        """It takes a share of the budget, and stays beside the patch."""
-        job = digest(([str(it) for it in data], self.budget, self.preset.seed))
+        """Train a generator and keep it beside the patch. Returns a trainer that has it, and the remaining budget."""
+        job = digest(([str(name) for name in data], self.budget, self.preset.seed))
         if not (path := out.with_suffix(f".generator-{job[:8]}.safetensors")).exists():
             make_generator(data, path, self.budget.share(_GENERATOR_SHARE), self.preset.seed, progress)
         preset = self.preset.model_copy(update={"generator": path})

@@ -12,8 +12,8 @@ from torch import Tensor
 from patchcanary.attacks.objectives import Objective, Worn
 from patchcanary.attacks.reusable.sources import Source, non_printability, total_variation
 from patchcanary.attacks.wearing.garment import Garment
-from patchcanary.attacks.wearing.placement import Placement, Wearing
-from patchcanary.attacks.wearing.rendering import TRAINING_LOOKS, Rendering
+from patchcanary.attacks.wearing.placement import Wearing
+from patchcanary.attacks.wearing.rendering import Rendering
 from patchcanary.gradients.loop import Run, optimise
 from patchcanary.gradients.tensors import resize, to_pixels, to_tensor
 from patchcanary.ops import boxes as geometry
@@ -23,26 +23,23 @@ from patchcanary.protocol.victims import Victim
 from patchcanary.repair.completion import Mask
 from patchcanary.repair.regions import Region
 
-ABOUT_CENTRED = Placement(area=(0.22, 0.3), offset=0.03)
-
-_PIXELS_IN_A_STEP, _MOST_IN_A_STEP = 110_000, 8
+_PIXELS_IN_A_STEP, _MOST_IN_A_STEP = 110_000, 8  # The limits of a batch, in pixels and in windows.
 _CHEAP_HEIGHT, _GREATEST_HEIGHT = 160, 400
-"""Unless told otherwise, training starts on victims no taller than the first, in pixels, and ends at the second."""
+"""By default, training starts on victims of at most the first height in pixels, and ends at the second at most."""
 _MOST_ZOOM = 1.5
-_SOFT_SHARE = 0.3
-"""This share of the patches is drawn a little out of focus."""
+_OUT_OF_FOCUS_SHARE = 0.3
 
 
 @dataclass(frozen=True)
 class Attack:
-    """A patch source, an objective and a rendering."""
+    """Everything that training needs: a patch source, an objective, a rendering and the weights of two penalties."""
 
     source: Source
     objective: Objective
-    rendering: Rendering = TRAINING_LOOKS["print-like"]
-    placement: Wearing = ABOUT_CENTRED
-    smoothness: float = 2.5
-    printability: float = 0.01
+    rendering: Rendering
+    placement: Wearing
+    smoothness: float
+    printability: float
     outline: Tensor | None = None
     """The (1, H, W) opacity of a patch that is not a full square."""
     heights: tuple[float, float] | None = None
@@ -86,7 +83,7 @@ def train_patch(attack: Attack, victims: Sequence[Victim], run: Run, clothes: Se
 
 
 def refine_patch(attack: Attack, victim: Victim, run: Run, *, until: Callable[[float], bool]) -> int:
-    """Fit the patch to one whole photo, until the objective's last value will do. Returns the steps taken."""
+    """Fit the patch to one whole photo, until `until(latest loss)` is true. Returns the number of steps taken."""
     image, box, latest = to_tensor(victim.scene.pixels), torch.tensor(victim.box), math.inf
 
     def loss_at(rng: Generator, spent: float) -> Tensor:
@@ -120,7 +117,7 @@ def _worn_in(
     """The window's image with the patch on, the victim's box in it, and the patch's opacity."""
     box = geometry.clip(window.from_frame(victim.box), *window.shape)
     rendering, placement = attack.rendering, attack.placement
-    if rng.random() < _SOFT_SHARE:
+    if rng.random() < _OUT_OF_FOCUS_SHARE:
         rendering = replace(rendering, blur=0.6, feather=1.0)
     if clothes is not None and isinstance(placement, Garment):
         placement = replace(placement, clothes=Region(geometry.whole(*victim.scene.shape), clothes).seen_in(window))

@@ -9,12 +9,11 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from patchcanary.attacks.reusable.sources import toroidal_crop
 from patchcanary.attacks.wearing.placement import Wearing
-from patchcanary.attacks.wearing.rendering import Rendering, luma
+from patchcanary.attacks.wearing.rendering import Rendering
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.gradients.pasting import blur
-from patchcanary.gradients.tensors import resize
+from patchcanary.gradients.tensors import luma, resize, toroidal_crop
 from patchcanary.media.images import read_image
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
@@ -28,16 +27,16 @@ _BODY = np.array(
     ]
 )
 """The outline of a standing person's top and trousers, as shares of their box."""
-_HAT = np.array([0.3, 0, 0.7, 0.075])
-_DOME = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (15, 15))[:9] > 0
+_HAT_BOX = np.array([0.3, 0, 0.7, 0.075])
+_HAT_SHAPE = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (15, 15))[:9] > 0
 _BODY_VARIATION = 0.03, 0.015
 _SHADING_BLUR, _SHADING_RANGE = 0.015, (0.55, 1.25)
-_CLOTHES_FROM = 192
+_WHITE_LEVEL = 192
 
 
 @dataclass(frozen=True)
 class Garment(Wearing):
-    """`clothes` is a mask that spans the image, at any resolution. With none, the wearer is taken to stand upright."""
+    """A tiled patch. `clothes` is a mask of the whole image at any resolution. By default, the outline is guessed."""
 
     clothes: Mask | None = None
     tile: float = 1 / 3
@@ -56,7 +55,9 @@ class Garment(Wearing):
         part = np.s_[..., top:bottom, left:right]
         mask = body_outline(wearer, shape, rng) if self.clothes is None else scale_mask(self.clothes, shape)
         if self.hat:
-            mask = mask | Region(wearer[[0, 1, 0, 1]] + _HAT * np.tile(geometry.sizes(wearer), 2), _DOME).mask(shape)
+            mask = mask | Region(wearer[[0, 1, 0, 1]] + _HAT_BOX * np.tile(geometry.sizes(wearer), 2), _HAT_SHAPE).mask(
+                shape
+            )
         opacity = blur(torch.from_numpy(mask[part]).float()[None], rendering.feather)
 
         height = float(wearer[3] - wearer[1])
@@ -83,11 +84,11 @@ def body_outline(wearer: Floats, shape: tuple[int, int], rng: Generator) -> Mask
 
 def read_clothes(path: Path) -> Mask:
     """The white part of a mask file. Grey, which data sets use for skin and hair, is not clothes."""
-    return read_image(path).min(2) >= _CLOTHES_FROM
+    return read_image(path).min(2) >= _WHITE_LEVEL
 
 
 def clothes_of(photo: Path, folder: Path | None) -> Mask | None:
-    """The mask in `folder` that has the photo's name and ends in .png. With no folder, there is none."""
+    """A photo's clothes mask, from the .png file of the same name in `folder`, or None if no folder is given."""
     if folder is None:
         return None
     if not (path := folder / f"{photo.stem}.png").is_file():
@@ -96,7 +97,7 @@ def clothes_of(photo: Path, folder: Path | None) -> Mask | None:
 
 
 def _shading(image: Tensor, opacity: Tensor, sigma: float) -> Tensor:
-    """(1, h, w) light and folds on the clothes, around 1. The root keeps dark trousers from blacking out the cloth."""
+    """(1, h, w) factors for the light on the clothes. A square root keeps dark trousers from blacking out the cloth."""
     light = blur(luma(image) * opacity, sigma) / (blur(opacity, sigma) + 1e-3) + 0.1
     mean = (light * opacity).sum() / opacity.sum().clamp(min=1)
     return (light / mean.clamp(min=0.1)).sqrt().clamp(*_SHADING_RANGE)

@@ -1,10 +1,11 @@
-"""Putting a patch on the people in a photo."""
+"""Putting a patch on the people in a photo, and counting how often it works."""
 
+import operator
 from collections.abc import Sequence
+from dataclasses import astuple, dataclass
 
 import numpy as np
 from numpy.random import Generator
-from pydantic import BaseModel
 
 from patchcanary.attacks.wearing.placement import CENTRED, Wearing
 from patchcanary.attacks.wearing.rendering import SHARP, Rendering
@@ -13,7 +14,7 @@ from patchcanary.gradients.tensors import to_pixels, to_tensor
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels
-from patchcanary.protocol.trials import Trial, Trials, is_disguised
+from patchcanary.protocol.trials import Outcome, Trial, Trials, is_disguised
 from patchcanary.protocol.victims import Victim
 from patchcanary.repair.completion import Mask
 
@@ -30,7 +31,7 @@ def wear(
 ) -> tuple[Pixels, Mask]:
     """The (H, W, 3) photo with an (h, w, 3 or 4) patch on each of the (N, 4) `wearers`, and the patches' (H, W) mask.
 
-    `prints` gives each wearer's patch its own random draws. Otherwise `rng` makes those, as it does the sensor's.
+    `prints` has one generator for each wearer's patch. By default `rng` is used, which also draws the sensor's noise.
 
     >>> photo, patch = np.zeros((160, 100, 3), np.uint8), np.full((8, 8, 3), 255, np.uint8)
     >>> worn, mask = wear(photo, patch, np.float32([[0, 0, 40, 160]]), np.random.default_rng(0))
@@ -53,7 +54,7 @@ def trials(
     rendering: Rendering = SHARP,
     placement: Wearing = CENTRED,
 ) -> Trials:
-    """The grey-card protocol for victims of one scene, who all wear the patch. It is drawn on the scene's source."""
+    """Trials in which these victims of one scene all wear a patch, drawn at the resolution of the scene's source."""
     scene = victims[0].scene
     wearers = scene.to_source(geometry.stack(victim.box for victim in victims))
 
@@ -64,38 +65,40 @@ def trials(
     return Trials(detector, dress)
 
 
-_WORKS_FROM = 0.1
-
-
-class Tally(BaseModel):
-    """Counts of objects that wore the patch."""
+@dataclass
+class Tally:
+    """Counts of the objects that wore a patch, by what the patch and its two controls did to them."""
 
     objects: int = 0
-    by_card: int = 0
-    """Hidden by a grey card. These never count for the patch."""
-    by_noise: int = 0
-    """Hidden by random pixels, and not by the card."""
     hidden: int = 0
+    by_card: int = 0
+    """Objects that a grey card hides. They count neither as `hidden` nor as `by_noise`."""
+    by_noise: int = 0
+    misclassified: int = 0
+    """Hidden objects that are detected as the wrong class that was asked for."""
     passed: float = 0
-    """Hidden with no alarm from the defence under attack, as a mean over fresh draws."""
+    """Hidden objects that raise no alarm from the defence under attack, as a mean over fresh draws."""
     unseen: float = 0
-    """Of those, with no box in `missed` either."""
-    misclassified: int | None = None
-    """Hidden, and seen as the wrong class that was asked for."""
+    """Passed objects that have no box in `missed` either."""
 
-    def add(self, victim: Victim, trial: Trial, noise: Trial, wrong_class: int | None = None) -> None:
-        """Count one victim, from the trials of the patch and of noise in its place."""
-        outcome = trial.outcome(victim)
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(*map(operator.add, astuple(self), astuple(other)))
+
+    def count(self, outcome: Outcome, hidden_by_noise: bool, misclassified: bool | None) -> None:
+        """Add one object."""
         self.objects += 1
-        self.by_noise += noise.outcome(victim) == "hidden"
-        self.by_card += outcome == "occluded"
         self.hidden += outcome == "hidden"
-        if wrong_class is not None:
-            disguised = is_disguised(victim, trial.scene.detections, wrong_class)
-            self.misclassified = (self.misclassified or 0) + (outcome == "hidden" and disguised)
+        self.by_card += outcome == "occluded"
+        self.by_noise += hidden_by_noise
+        self.misclassified += outcome == "hidden" and bool(misclassified)
 
-    @property
-    def works(self) -> bool:
-        """It succeeds on a tenth of the objects, and on more than either control does."""
-        successes = self.hidden if self.misclassified is None else self.misclassified
-        return successes > max(self.by_card, self.by_noise) and successes >= _WORKS_FROM * self.objects
+    def works(self, targeted: bool) -> bool:
+        """Whether the patch succeeds on a tenth of the objects, and on more than either control does."""
+        successes = self.misclassified if targeted else self.hidden
+        return successes > max(self.by_card, self.by_noise) and successes >= self.objects / 10
+
+
+def assess(victim: Victim, trial: Trial, noise: Trial, wrong_class: int | None) -> tuple[Outcome, bool, bool | None]:
+    """The patch's outcome, whether noise hides the victim too, and whether they are detected as `wrong_class`."""
+    misclassified = None if wrong_class is None else is_disguised(victim, trial.scene.detections, wrong_class)
+    return trial.outcome(victim), noise.outcome(victim) == "hidden", misclassified

@@ -14,11 +14,11 @@ from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 
 _RAISE = 0.05
-_SPAN_OF_PIECES = 0.8
+_SPAN_OF_PIECES = 0.8  # Several pieces spread over this share of the wearer's length.
 
 
 class Wearing(ABC):
-    """A way to wear a patch. Training and testing both draw through this, so they cannot drift apart."""
+    """A way to wear a patch. Training and testing draw with the same code, so that they cannot drift apart."""
 
     @abstractmethod
     def draw(
@@ -45,7 +45,7 @@ class Places(Wearing):
 
 @dataclass(frozen=True)
 class Placement(Wearing):
-    """On the body. The default is the benchmark's: a quarter of the box's area, centred, raised by 5% of its height.
+    """A patch on the body. By default, as in the benchmark: a quarter of the box, centred, raised by 5% of its height.
 
     >>> Placement().box_on(np.float32([0, 0, 40, 160]), np.random.default_rng()).tolist()
     [0.0, 52.0, 40.0, 92.0]

@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from patchcanary.gradients.pasting import corners, paste_warped
-from patchcanary.gradients.tensors import to_pixels, to_tensor
+from patchcanary.gradients.tensors import luma, to_pixels, to_tensor
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels, through_jpeg
 
-_LUMA = torch.tensor([0.299, 0.587, 0.114])[:, None, None]
+_CREASE_KNOTS = 5
 _NIGHT_BRIGHTNESS, _SENSOR_NOISE = 0.8, 0.02
 
 
@@ -28,7 +28,7 @@ class Rendering:
 
     degrees: float = 0.0
     corner_shift: float = 0.0
-    """As a share of the patch's side."""
+    """Perspective: how far each corner moves, as a share of the patch's side."""
     cloth: float = 0.0
     """How far creases move a point, as a share of half the side."""
     contrast: tuple[float, float] = (1.0, 1.0)
@@ -36,7 +36,7 @@ class Rendering:
     brightness: float = 0.0
     noise: float = 0.0
     blur: float = 0.0
-    """The sigma of a Gaussian over the patch, in the image's pixels. `feather` is that over its outline."""
+    """The sigma of the patch's blur, in the image's pixels. `feather` is the sigma of its outline's blur."""
     feather: float = 0.0
     monochrome: bool = False
     """The whole picture is grey, darker and noisy, as from a camera by night."""
@@ -57,21 +57,21 @@ class Rendering:
         return crease(picture, self.cloth, rng) if self.cloth else picture
 
     def filmed(self, image: Tensor, rng: Generator) -> Tensor:
-        """What the camera's sensor does to the whole image, with gradients."""
+        """The whole image as the camera's sensor records it, with gradients."""
         if not self.monochrome:
             return image
         noise = _SENSOR_NOISE * torch.from_numpy(rng.standard_normal(image.shape[1:], np.float32))
         return (_NIGHT_BRIGHTNESS * luma(image) + noise).clamp(0, 1).expand(3, -1, -1)
 
     def finish(self, pixels: Pixels, rng: Generator) -> Pixels:
-        """What the sensor and the compression do to a whole photo, be it attacked or clean."""
+        """A whole photo after the sensor and the compression. Clean photos get the same treatment as attacked ones."""
         if self.monochrome:
             pixels = to_pixels(self.filmed(to_tensor(pixels), rng))
         return pixels if self.jpeg is None else through_jpeg(pixels, self.jpeg)
 
     def _corners(self, box: Tensor, rng: Generator) -> Tensor:
         if not self.degrees and not self.corner_shift:
-            # Whole pixels, so that resampling does not soften a sharp paste.
+            # The corners lie on whole pixels, so that resampling does not soften a sharp paste.
             corner = box[:2].round()
             return corners(torch.cat([corner, corner + geometry.sizes(box).round().clamp(min=1)]))
         angle = math.radians(rng.uniform(-self.degrees, self.degrees))
@@ -81,41 +81,32 @@ class Rendering:
         return (corners(box) + shifts - centre) @ turn + centre
 
 
-def luma(image: Tensor) -> Tensor:
-    """The (1, H, W) brightness of a (3, H, W) image."""
-    return (image * _LUMA).sum(0, keepdim=True)
-
-
 SHARP = Rendering()
 PRINT_LIKE = Rendering(corner_shift=0.08, contrast=(0.7, 0.9), blur=0.7, feather=1.5, jpeg=60)
 MONOCHROME = Rendering(monochrome=True, jpeg=60)
-RENDERINGS = {"sharp": SHARP, "print-like": PRINT_LIKE}
-"""The benchmark's two."""
-LOOKS = RENDERINGS | {
+RENDERINGS = {
+    "sharp": SHARP,
+    "print-like": PRINT_LIKE,
     "cloth": replace(PRINT_LIKE, cloth=0.1, degrees=8, brightness=0.05),
     "dull": replace(PRINT_LIKE, contrast=(0.55, 0.8), saturation=(0.5, 0.8), brightness=0.08),
     "monochrome": MONOCHROME,
 }
-"""Every way to apply a patch, by name."""
 
 _PRINTED = Rendering(degrees=5, corner_shift=0.05, contrast=(0.75, 1.1), brightness=0.05, noise=0.04)
-TRAINING_LOOKS = {
+TRAINING_RENDERINGS = {
     "sharp": Rendering(degrees=2, contrast=(0.95, 1.05)),
     "print-like": _PRINTED,
     "cloth": Rendering(degrees=20, corner_shift=0.04, cloth=0.1, contrast=(0.8, 1.2), brightness=0.1, noise=0.1),
     "dull": replace(_PRINTED, degrees=8, corner_shift=0.08, contrast=(0.55, 1), saturation=(0.5, 1), brightness=0.08),
     "monochrome": replace(_PRINTED, monochrome=True),
 }
-"""The wider changes that a patch is trained on, to survive each of `LOOKS`. Those of `cloth` are TC-EGA's."""
-
-
-_KNOTS = 5
+"""The random changes that a patch is trained under, to survive each of the `RENDERINGS`. `cloth` has TC-EGA's."""
 
 
 def crease(picture: Tensor, amount: float, rng: Generator) -> Tensor:
-    """A (C, H, W) picture with each knot moved by up to `amount`, as a share of half its side."""
+    """Crease a (C, H, W) picture as TC-EGA does: a thin-plate spline's knots move by up to `amount` of half a side."""
     height, width = picture.shape[1:]
-    knots = _lattice(_KNOTS, _KNOTS) + rng.uniform(-amount, amount, (_KNOTS**2, 2))
+    knots = _lattice(_CREASE_KNOTS, _CREASE_KNOTS) + rng.uniform(-amount, amount, (_CREASE_KNOTS**2, 2))
     grid = (_spline(height, width) @ torch.from_numpy(knots).float()).view(1, height, width, 2)
     return functional.grid_sample(picture[None], grid, padding_mode="reflection", align_corners=True)[0]
 
@@ -123,7 +114,9 @@ def crease(picture: Tensor, amount: float, rng: Generator) -> Tensor:
 @lru_cache(maxsize=8)
 def _spline(height: int, width: int) -> Tensor:
     """Each knot's weight in each pixel. The spline is linear in the knots, so it is solved once for a size."""
-    spline = RBFInterpolator(_lattice(_KNOTS, _KNOTS), np.eye(_KNOTS**2), kernel="thin_plate_spline")
+    spline = RBFInterpolator(
+        _lattice(_CREASE_KNOTS, _CREASE_KNOTS), np.eye(_CREASE_KNOTS**2), kernel="thin_plate_spline"
+    )
     return torch.from_numpy(spline(_lattice(height, width))).float()
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from patchcanary.attacks.wearing.photos import trials
 from patchcanary.attacks.wearing.placement import Placement
-from patchcanary.attacks.wearing.rendering import LOOKS
+from patchcanary.attacks.wearing.rendering import RENDERINGS
 from patchcanary.bench.material import CLEAN, PICTURE
 from patchcanary.bench.photos.conditions import CENTRED, Setup, Subject, moved
 from patchcanary.bench.plan import BenchPlan
@@ -65,7 +65,7 @@ class CaseMaker:
     def clean(self, subject: Subject, rendering: str, kind: str = CLEAN, placement: str = CENTRED) -> Case:
         """The photo with no patch, as this rendering's camera gives it."""
         source = subject.scene.source
-        pixels = LOOKS[rendering].finish(source, np.random.default_rng(self.seed))
+        pixels = RENDERINGS[rendering].finish(source, np.random.default_rng(self.seed))
         image = Untouched(self.detector, pixels, subject.scene if pixels is source else None)
         return Case(kind, rendering, placement, image, subject, is_attack=False)
 
@@ -109,7 +109,7 @@ class CaseMaker:
 
     def _trials(self, setup: Setup, rendering: str) -> Trials:
         victims = setup.subject.victims
-        return trials(self.detector, victims, self.seed, rendering=LOOKS[rendering], placement=setup.wearing)
+        return trials(self.detector, victims, self.seed, rendering=RENDERINGS[rendering], placement=setup.wearing)
 
 
 def _reshaped(patch: Pixels, shape: str) -> Pixels:
