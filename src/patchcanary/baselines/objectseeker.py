@@ -12,7 +12,7 @@ from patchcanary.core.detections import Detections
 from patchcanary.core.scene import Scene
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import Shape
-from patchcanary.ops.windows import WholeBox
+from patchcanary.ops.windows import IntBox
 from patchcanary.protocol.victims import Victim
 
 _PRUNED = 0.6  # A box from a masked picture is dropped if this share of it lies in a detection.
@@ -59,7 +59,7 @@ class ObjectSeeker(Redetection):
         zones = {"over": gap < 0, "close": (gap >= 0) & (gap <= _CLOSE), "far": gap > _CLOSE}
         return {name: bool(covered[zone].all()) for name, zone in zones.items() if zone.any()}
 
-    def _masked(self, scene: Scene) -> Iterator[tuple[WholeBox, Detections]]:
+    def _masked(self, scene: Scene) -> Iterator[tuple[IntBox, Detections]]:
         """Each blacked-out region, and the confident detections in the rest of the picture."""
         regions, sure = _half_planes(scene.shape, self.lines), (1 + self.detector.confidence) / 2
         for start in range(0, len(regions), _BATCH):
@@ -71,7 +71,7 @@ class ObjectSeeker(Redetection):
                 yield region, seen.detections.where(seen.detections.scores > sure)
 
 
-def _half_planes(shape: Shape, lines: int) -> list[WholeBox]:
+def _half_planes(shape: Shape, lines: int) -> list[IntBox]:
     height, width = shape
     across, down = math.ceil(width / (lines + 1)), math.ceil(height / (lines + 1))
     regions = []
