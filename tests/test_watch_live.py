@@ -30,8 +30,10 @@ def picture(tmp_path, scenes):
 
 def fetch(port, path):
     try:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}{path}") as it:
-            return it.status, it.read().decode()
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+            f"http://127.0.0.1:{port}{path}"
+        ) as answer:
+            return answer.status, answer.read().decode()
     except urllib.error.HTTPError as error:
         return error.code, error.read().decode()
 
@@ -43,7 +45,7 @@ def test_a_stream_that_dies_and_returns_at_another_size_never_stops_the_other(ti
     with watching(tiny, tmp_path, cameras=cameras, metrics_port=port, video=True, timeout=3) as (watch, events):
 
         def events_of(camera):
-            return [it["event"] for it in events.of(camera, "camera_online", "camera_offline")]
+            return [event["event"] for event in events.of(camera, "camera_online", "camera_offline")]
 
         a, b = watch.feeds
         wait_for(lambda: fetch(port, "/health")[0] == 200)
@@ -59,7 +61,9 @@ def test_a_stream_that_dies_and_returns_at_another_size_never_stops_the_other(ti
         wait_for(lambda: events_of("a")[-3:] == ["camera_online", "camera_offline", "camera_online"])
         assert (events_of("b"), a.counts["unchecked"]) == (settled, 0)
         assert 'patchcanary_reconnects_total{camera_name="a"} 1.0' in fetch(port, "/metrics")[1]
-        assert {it.laddr.ip for it in psutil.Process().net_connections() if it.laddr.port == port} == {"127.0.0.1"}
+        assert {link.laddr.ip for link in psutil.Process().net_connections() if link.laddr.port == port} == {
+            "127.0.0.1"
+        }
         server.stall()
         wait_for(lambda: b.status == "offline")
         server.resume()
@@ -176,7 +180,7 @@ def test_a_webhook_gets_every_event_in_order_once_it_takes_them(keep, status):
     wait_for(lambda: delivery.failures)
     receiver.status = 200
     wait_for(lambda: not delivery.backlog)
-    assert [it["id"] for it in receiver.events] == [it.id for it in events]
+    assert [event["id"] for event in receiver.events] == [event.id for event in events]
     assert base64.b64decode(receiver.headers[0]["Authorization"].split()[1]) == f"hook:{PASSWORD}".encode()
 
 

@@ -54,6 +54,13 @@ def screenshot(page, name):
         page.screenshot(path=Path(folder, f"{name}-{width}.png"), animations="disabled")
 
 
+def screenshots(page, name):
+    """The page on a desktop, and then on a phone."""
+    for size in (DESKTOP, PHONE):
+        page.set_viewport_size(size)
+        screenshot(page, name)
+
+
 def centre(locator):
     box = locator.bounding_box()
     return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
@@ -184,11 +191,9 @@ def test_an_operator_signs_in_sees_the_evidence_and_dismisses_an_incident(tiny, 
         expect(page.get_by_label(ODD_NAME)).to_contain_text("offline")
         expect(page.locator(".incident")).to_contain_text("a person is hidden from the detector")
         for picture in (".camera img", ".incident img"):
-            wait_for(lambda: page.locator(picture).evaluate("it => it.naturalWidth"))  # noqa: B023
+            wait_for(lambda: page.locator(picture).evaluate("image => image.naturalWidth"))  # noqa: B023
         assert token not in page.content() and PASSWORD not in page.content()
-        screenshot(page, "overview")
-        page.set_viewport_size(PHONE)
-        screenshot(page, "overview")
+        screenshots(page, "overview")
 
         # A page on another port of the same host is sent the cookie, but does not know the form's key.
         incident = events.wait("lobby", "incident_started")["incident"]
@@ -207,7 +212,7 @@ def test_an_operator_signs_in_sees_the_evidence_and_dismisses_an_incident(tiny, 
         expect(page.locator(".summary")).to_contain_text("was dismissed as a false alarm")
         expect(page.get_by_text("Save clip")).to_be_visible()
         page.locator("video").scroll_into_view_if_needed()
-        wait_for(lambda: page.locator("video").evaluate("it => it.videoWidth && it.currentTime"))
+        wait_for(lambda: page.locator("video").evaluate("video => video.videoWidth && video.currentTime"))
         screenshot(page, "incident")
         page.get_by_role("button", name="Undo dismissal").click()
         wait_for(lambda: len(events.of("lobby", "incident_started")) == 2)
@@ -280,18 +285,16 @@ def test_an_incident_that_slides_under_the_pointer_takes_no_click(site, page):
     page.wait_for_url(f"**/{attacker}")
 
 
-@pytest.mark.parametrize("size", [PHONE, DESKTOP], ids=["phone", "desktop"])
-def test_dismissing_an_open_incident_asks_first(site, page, size):
-    page.set_viewport_size(size)
+def test_dismissing_an_open_incident_asks_first(site, page):
     incident = site.add(reason=None)
     site.visit(page, f"incidents/{incident}")
-    screenshot(page, "open")
+    screenshots(page, "open")
     dismiss = page.get_by_role("button", name="Dismiss", exact=True)
     dismiss.dblclick(delay=50)
     page.keyboard.press("Escape")
     dismiss.click()
     expect(page.get_by_role("alertdialog")).to_contain_text("the attacker can then stand there unreported")
-    screenshot(page, "question")
+    screenshots(page, "question")
     page.get_by_role("button", name="Cancel").click()
     assert not site.store.dismissed_ids()
     dismiss.click()
@@ -316,9 +319,7 @@ def test_the_second_half_of_a_double_click_undoes_nothing(site, page):
     assert site.store.dismissed_ids() == {incident}
 
 
-@pytest.mark.parametrize("size", [PHONE, DESKTOP], ids=["phone", "desktop"])
-def test_dismissals_in_force_are_listed_with_their_picture_and_count(site, page, size):
-    page.set_viewport_size(size)
+def test_dismissals_in_force_are_listed_with_their_picture_and_count(site, page):
     poster, coat, _ = site.add("lobby"), site.add("yard", scene=1, has_files=False), site.add("till 1")
     for incident in (poster, coat):
         site.store.dismiss(incident)
@@ -330,7 +331,7 @@ def test_dismissals_in_force_are_listed_with_their_picture_and_count(site, page,
         card = page.locator(".dismissal", has_text=camera)
         expect(card).to_contain_text(f"{count} suppressed")
         expect(card.locator("img")).to_have_js_property("naturalWidth", width)
-    screenshot(page, "dismissals")
+    screenshots(page, "dismissals")
     card.get_by_role("button", name="Undo dismissal").click()
     page.wait_for_url(f"**/{coat}*")
     assert site.store.dismissed_ids() == {poster}
@@ -346,9 +347,7 @@ def test_undo_names_each_dismissal_that_it_lifted(site, page):
     expect(page.locator(".summary").get_by_role("status")).to_have_text(expected)
 
 
-@pytest.mark.parametrize("size", [PHONE, DESKTOP], ids=["phone", "desktop"])
-def test_notices_have_their_own_list_with_pictures_and_raise_no_alarm(site, page, size):
-    page.set_viewport_size(size)
+def test_notices_have_their_own_list_with_pictures_and_raise_no_alarm(site, page):
     site.add("yard")
     with site.store.database.transaction():
         for hour in range(70):
@@ -364,7 +363,8 @@ def test_notices_have_their_own_list_with_pictures_and_raise_no_alarm(site, page
     newest = page.locator(".notice").first
     expect(newest).to_contain_text("<b>9.mp4 at 1:01.5 the detector misses a person, with no sign of an attack")
     expect(newest.locator("img")).to_have_js_property("naturalWidth", drawn.SHAPE[1])
-    screenshot(page, "notices")
+    assert page.locator(".notice img").count() == 3
+    screenshots(page, "notices")
     assert ask(site.port, f"/{newest.get_attribute('href')}").status == 401
     page.get_by_text("Older").click()
     expect(page.locator(".notice")).to_have_count(5)
@@ -374,16 +374,15 @@ def test_notices_have_their_own_list_with_pictures_and_raise_no_alarm(site, page
 
 
 def test_a_finished_run_is_reviewed_through_a_link_that_signs_in_once(watch_files, scenes, page, tmp_path):
-    page.set_viewport_size(PHONE)
     watch_files(write_clip(tmp_path / "part7.mp4", [scenes[0]] * 4 + [scenes[1]] * 5, rate=2), "--camera", "door")
     with serve_page(tmp_path / "out") as link_to:
         page.goto(link := link_to(""))
-        expect(page.get_by_text("This page shows a finished run")).to_be_visible()
+        expect(page.get_by_text("These are stored incidents")).to_be_visible()
         assert "token" not in page.url
-        screenshot(page, "finished")
+        screenshots(page, "finished")
         page.get_by_text("part7.mp4 at 0:02.0").click()
         expect(page.locator(".summary")).to_contain_text(f"File{tmp_path / 'part7.mp4'} Position0:02.0")
-        screenshot(page, "recorded")
+        screenshots(page, "recorded")
         with page.expect_download() as download:
             page.get_by_text("Save clip").click()
         assert download.value.suggested_filename == "door-part7-at-0-02-clip.mp4"
@@ -394,6 +393,15 @@ def test_a_finished_run_is_reviewed_through_a_link_that_signs_in_once(watch_file
         expect(page.get_by_text("That is not the token")).to_be_visible()
 
 
+def test_only_the_recordings_that_are_being_read_have_a_card(site):
+    reader = SimpleNamespace(files=["a.mp4", "b.mp4"], files_done=0.5)
+    for name, is_active in (("monday", True), ("tuesday", False)):
+        state = {"status": "clean", "problem": None, "is_active": is_active}
+        site.cameras.append(SimpleNamespace(name=name, recording=reader, **state))
+    text = ask(site.port, "/", Cookie=site.cookie()).text
+    assert ("<h2>monday" in text, "25% read" in text, "<h2>tuesday" in text) == (True, True, False)
+
+
 def test_the_page_says_when_incidents_cannot_be_stored(site, monkeypatch):
     cookie = site.cookie()
     assert "may be missing" not in ask(site.port, "/", Cookie=cookie).text
@@ -401,19 +409,17 @@ def test_the_page_says_when_incidents_cannot_be_stored(site, monkeypatch):
     assert "New incidents may be missing here: the disk is full" in ask(site.port, "/", Cookie=cookie).text
 
 
-@pytest.mark.parametrize("size", [PHONE, DESKTOP], ids=["phone", "desktop"])
-def test_only_an_incident_that_went_quiet_looks_over(site, page, size):
-    page.set_viewport_size(size)
+def test_only_an_incident_that_went_quiet_looks_over(site, page):
     for reason in ("quiet", "dismissed", "camera_offline", "source_ended", "watch_stopped", "interrupted"):
         site.add(reason=reason)
     site.add(reason="camera_blind")
     site.visit(page, "?camera=lobby")
     assert page.locator(".incident .badge").all_inner_texts() == ["unresolved"] * 6 + ["ended"]
-    screenshot(page, "endings")
+    screenshots(page, "endings")
     page.get_by_text("may still be hidden, but the camera went blind").click()
     expect(page.locator(".warning")).to_contain_text("the camera went blind")
     expect(page.locator(".summary")).to_contain_text("The object was seen again with its pattern painted over")
-    screenshot(page, "unresolved")
+    screenshots(page, "unresolved")
 
 
 def test_a_clip_says_that_it_is_being_written_then_updates_and_is_saved_under_its_camera_and_time(site, page):

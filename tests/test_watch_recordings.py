@@ -6,15 +6,21 @@ import random
 import re
 import shutil
 from collections import Counter
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import pytest
 from PIL import Image
+from servers import free_port
 from watching import write_clip
 
 from patchcanary import Monitor, PatchcanaryError
+from patchcanary.cli import incidents as incidents_command
+from patchcanary.cli import watch as watch_command
 from patchcanary.cli.options import DetectorOptions
 from patchcanary.media.decoding import VideoFrame
 from patchcanary.monitor.events import Event
@@ -86,7 +92,7 @@ def test_an_attack_across_segments_is_one_incident_and_broken_ones_lose_nothing_
 
 def test_seventy_files_are_read_a_few_at_a_time_and_leave_no_frame_behind(watch_files, scenes, tmp_path, monkeypatch):
     (folder := tmp_path / "clips").mkdir()
-    video = write_clip(tmp_path / "a.mp4", [scenes[0]] * 5)
+    video = write_clip(tmp_path / "a.mp4", [scenes[0]] * 2)
     for number in range(70):
         shutil.copy(video, folder / f"{number}.mp4")
     update_all, loads = Monitor.update_all, []
@@ -99,8 +105,29 @@ def test_seventy_files_are_read_a_few_at_a_time_and_leave_no_frame_behind(watch_
 
     monkeypatch.setattr(Monitor, "update_all", counting)
     status, events = watch_files(folder, "--video")
-    assert (status, [event["checked"] for event in events if event["camera"]]) == (0, [5] * 70)
+    assert (status, [event["checked"] for event in events if event["camera"]]) == (0, [2] * 70)
     assert (max(loads), len(list((tmp_path / "out" / "video").iterdir()))) == (4, 70)
+
+
+def test_the_page_stays_open_after_the_files_only_on_a_terminal(run, tiny, scenes, tmp_path, monkeypatch):
+    monkeypatch.setattr(DetectorOptions, "load", lambda self: tiny)
+    port, listed = free_port(), []
+    video = write_clip(tmp_path / "a.mp4", [scenes[1]] * 5, rate=2)
+    words = "watch", video, "--seed", 0, "--out", tmp_path / "out", "--web-port", port
+
+    def look_and_press_ctrl_c(seconds):
+        token = (tmp_path / "out" / "web-token").read_text().strip()
+        with closing(HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request("GET", "/", headers={"Authorization": f"Bearer {token}"})
+            listed.append(connection.getresponse().read().decode().count("a.mp4 at 0:00.0"))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(incidents_command, "time", SimpleNamespace(sleep=look_and_press_ctrl_c))
+    status, _, errors = run(*words)
+    assert (status, listed, "patchcanary incidents serve --out" in errors) == (1, [], True)
+    assert run("incidents", "serve", "--out", tmp_path / "out", "--web-port", port)[0] == 0
+    monkeypatch.setattr(watch_command, "sys", SimpleNamespace(stdout=SimpleNamespace(isatty=lambda: True)))
+    assert (run(*words)[0], listed) == (1, [1, 2])
 
 
 def test_files_are_joined_in_natural_order_however_they_are_named(tmp_path):

@@ -95,7 +95,7 @@ def logged(folder):
 
 
 def named(events, name):
-    return [it for it in events if it["event"] == name]
+    return [event for event in events if event["event"] == name]
 
 
 def stored_start():
@@ -144,7 +144,7 @@ def test_a_log_of_release_0_1_0_is_listed_whole_and_left_as_it_is(listed, run, o
     assert expected.items() <= incident.items()
     assert [path.name for path in old_folder.iterdir()] == ["events.jsonl"]
     assert "silences nothing" in run("incidents", "dismiss", STORED_ID, "--out", old_folder)[1]
-    assert [it["status"] for it in listed()] == ["dismissed"]
+    assert [row["status"] for row in listed()] == ["dismissed"]
     assert STORED_ID in run("incidents", "list", "--out", old_folder)[1]
     assert (old_folder / "events.jsonl").read_bytes() == STORED_EVENTS.read_bytes()
 
@@ -156,7 +156,7 @@ def test_an_incident_that_0_1_0_left_open_is_ended_and_no_old_event_is_sent_agai
     with journal_of(old_folder) as (_, sent):
         [ending] = sent
     assert (ending.details["incident"], ending.details["reason"]) == (STORED_ID, "interrupted")
-    assert [it.status for it in keep(IncidentStore(old_folder)).all()] == ["ended"]
+    assert [row.status for row in keep(IncidentStore(old_folder)).all()] == ["ended"]
     assert "Skipped 3 lines" in caplog.text
     assert json.loads((old_folder / "events.jsonl").read_text().splitlines()[-1]) == ending.to_dict()
 
@@ -192,8 +192,8 @@ def test_after_kill_9_the_next_start_ends_incidents_and_delivers_once_and_in_ord
     assert receiver.events == logged(out)
     wait_for(lambda: [json.loads(text) for topic, text in messages if topic.endswith("events")] == logged(out))
     client.disconnect()
-    assert {it["reason"] for it in listed()} == {"interrupted"}
-    assert [it["ends"] for it in frigate.events.values()] == [1] * len(listed())
+    assert {row["reason"] for row in listed()} == {"interrupted"}
+    assert [event["ends"] for event in frigate.events.values()] == [1] * len(listed())
     assert not list((out / "evidence").glob(".*"))
 
 
@@ -419,7 +419,7 @@ def test_a_dismissal_acts_at_once_is_undone_and_silences_no_other_look(tiny, cam
 
         assert run("incidents", "undo", first, *review)[0] == 0
         wait_for(lambda: len(events.of("a", "incident_started")) == 3)
-    assert [it["status"] for it in listed()] == ["ended"] * 3
+    assert [row["status"] for row in listed()] == ["ended"] * 3
 
 
 def with_patch_mirrored(clean, attacked):
@@ -433,7 +433,9 @@ def test_a_dismissal_lasts_is_counted_and_holds_for_its_camera_and_place_only(
     watch_files, run, listed, scenes, tmp_path
 ):
     def watch(name, picture):
-        status, events = watch_files(write_clip(tmp_path / f"{name}.mp4", [noisy(picture, 2, it) for it in range(8)]))
+        status, events = watch_files(
+            write_clip(tmp_path / f"{name}.mp4", [noisy(picture, 2, draw) for draw in range(8)])
+        )
         return status, len(named(events, "incident_started")), len(named(events, "alarm_suppressed"))
 
     assert watch("door", scenes[1]) == (1, 1, 0)
@@ -443,8 +445,8 @@ def test_a_dismissal_lasts_is_counted_and_holds_for_its_camera_and_place_only(
     assert watch("door", scenes[1]) == (0, 0, 1)
     assert watch("door", np.roll(scenes[1], 16, axis=1)) == (1, 1, 0)
     assert watch("hall", scenes[1]) == (1, 1, 0)
-    assert [(it["status"], it["suppressed"]) for it in listed()] == [("dismissed", 1), ("ended", 0), ("ended", 0)]
-    assert [(it["camera"], it["dismissal"]) for it in listed("--suppressed")] == [("door", dismissed)]
+    assert [(row["status"], row["suppressed"]) for row in listed()] == [("dismissed", 1), ("ended", 0), ("ended", 0)]
+    assert [(event["camera"], event["dismissal"]) for event in listed("--suppressed")] == [("door", dismissed)]
     assert dismissed in run("incidents", "list", "--suppressed", "--out", tmp_path / "out")[1]
 
 

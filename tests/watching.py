@@ -36,7 +36,7 @@ def scenes(tiny, tiny_patch):
         clean, box = drawn.photo(seed)
         attacked = drawn.wear(clean, box, tiny_patch)
         verdicts = guard([noisy(attacked, 2, draw) for draw in range(4)])
-        if all(it.attacked and max(each.odds for each in it.candidates) > 2 for it in verdicts):
+        if all(verdict.attacked and max(each.odds for each in verdict.candidates) > 2 for verdict in verdicts):
             return clean, attacked
     raise AssertionError("the guard catches no attack")
 
@@ -83,7 +83,7 @@ class Events(list):
     """Events as dictionaries."""
 
     def of(self, camera, *names):
-        return [it for it in list(self) if it["camera"] == camera and (not names or it["event"] in names)]
+        return [event for event in list(self) if event["camera"] == camera and (not names or event["event"] in names)]
 
     def wait(self, camera, name):
         return wait_for(lambda: self.of(camera, name))[0]

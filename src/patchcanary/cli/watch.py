@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -144,12 +144,10 @@ def _stopped_by_signals(running: "Watch") -> Iterator[None]:
     numbers = [getattr(signal, name) for name in _STOP_SIGNALS if hasattr(signal, name)]
     if hang_up and signal.getsignal(hang_up) == signal.SIG_IGN:  # nohup has turned it off.
         numbers.remove(hang_up)
-    before = {number: signal.signal(number, stop) for number in numbers}
-    try:
+    with ExitStack() as stack:
+        for number in numbers:
+            stack.callback(signal.signal, number, signal.signal(number, stop))
         yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 @contextmanager

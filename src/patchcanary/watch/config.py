@@ -3,7 +3,7 @@
 import os
 import re
 import string
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
@@ -19,7 +19,6 @@ from pydantic import (
     ValidationError,
     ValidationInfo,
     create_model,
-    field_validator,
     model_validator,
 )
 
@@ -40,6 +39,7 @@ _NEEDED_ADDRESSES = {
     "frigate_ca_file": ("frigate", "https://"),
     "frigate_pin": ("frigate", "https://"),
 }
+_HOST = re.compile(r"[\w.%:\[\]-]*")
 _CREDENTIALS = re.compile(r"\w+://[^/?#]*@")
 
 
@@ -48,14 +48,10 @@ def _expanded(text: str) -> str:
     if missing := [name for name in _VARIABLE.findall(text) if name not in os.environ]:
         raise ValueError(f"needs the environment variable {missing[0]}")
     text = text.strip()
-    # Only a user and a password are escaped: elsewhere a / or a : in a variable means what it says.
+    # Only a user and a password are escaped. Elsewhere, a / or a : in a variable is part of the address.
     secrets_end = found.end() if (found := _CREDENTIALS.match(text)) else 0
     secrets = _VARIABLE.sub(lambda variable: quote(os.environ[variable[1]], safe=""), text[:secrets_end])
     return secrets + _VARIABLE.sub(lambda variable: os.environ[variable[1]], text[secrets_end:])
-
-
-def _beside_the_file(path: str | Path, info: ValidationInfo) -> Path:
-    return Path((info.context or {}).get("folder", ""), Path(path).expanduser())
 
 
 def _address(text: str, schemes: Sequence[str]) -> str:
@@ -80,12 +76,6 @@ def phone_address(text: str) -> str:
     return address
 
 
-def _host(text: str) -> str:
-    if not re.fullmatch(r"[\w.%:\[\]-]*", text):
-        raise ValueError("must be only a host's name or IP address, such as 127.0.0.1, 0.0.0.0 or ::")
-    return text
-
-
 def _source(value: object, info: ValidationInfo) -> str | list[Path]:
     """A live camera's address, or the files of a recording."""
     if isinstance(value, list) and value and all(isinstance(file, Path) for file in value):
@@ -96,7 +86,7 @@ def _source(value: object, info: ValidationInfo) -> str | list[Path]:
         return _address(text, SCHEMES)
     if is_live(text):
         return text
-    if (path := _beside_the_file(text, info)).is_dir() and (videos := _videos_in(str(path))):
+    if (path := _local_path(text, info)).is_dir() and (videos := _videos_in(str(path))):
         return videos
     if not path.is_file():
         raise ValueError("is not a file, a folder of videos, an address such as rtsp://HOST/PATH, or a webcam's number")
@@ -105,22 +95,11 @@ def _source(value: object, info: ValidationInfo) -> str | list[Path]:
     return [path.absolute()]
 
 
-def _zone(box: list[float]) -> list[float]:
-    if len(box) != 4 or not (0 <= box[0] < box[2] <= 1 and 0 <= box[1] < box[3] <= 1):
-        raise ValueError("must be [left, top, right, bottom], as shares of the picture from 0 to 1")
-    return box
-
-
-def _name(text: str) -> str:
-    if not text or len(text) > 100 or not text.isprintable():
-        raise ValueError("must be a printable name of 1 to 100 letters")
-    return text
-
-
-def _not_an_address(value: object) -> object:
-    if isinstance(value, str) and "://" in value:
+def _local_path(value: object, info: ValidationInfo) -> Path:
+    """A path that starts from the TOML file's folder."""
+    if not isinstance(value, str | Path) or "://" in str(value):
         raise ValueError("must be a path on this machine, not an address")
-    return value
+    return Path((info.context or {}).get("folder", ""), Path(value).expanduser())
 
 
 def _certificates(path: Path) -> Path:
@@ -129,14 +108,6 @@ def _certificates(path: Path) -> Path:
     except PatchcanaryError as error:
         raise ValueError(str(error)) from None
     return path
-
-
-def _pin(text: str) -> str:
-    """The digits of a fingerprint as a browser or OpenSSL shows it, with or without a label and colons."""
-    digits = re.sub(r"^sha-?256( fingerprint)?\s*[:=]|[:\s]", "", text.strip().lower())
-    if not re.fullmatch(r"[0-9a-f]{64}", digits):
-        raise ValueError("must be the certificate's SHA-256 fingerprint, which has 64 hexadecimal digits")
-    return digits
 
 
 def _footage(path: Path) -> Path:
@@ -152,11 +123,30 @@ def _writable_folder(path: Path) -> Path:
     return path
 
 
-LocalPath = Annotated[Path, Field(strict=False), BeforeValidator(_not_an_address), AfterValidator(_beside_the_file)]
+def _must_be(description: str, is_valid: Callable[[Any], object]) -> AfterValidator:
+    def check(value: object) -> object:
+        if not is_valid(value):
+            raise ValueError(f"must be {description}")
+        return value
+
+    return AfterValidator(check)
+
+
+def _is_zone(box: list[float]) -> bool:
+    return len(box) == 4 and 0 <= box[0] < box[2] <= 1 and 0 <= box[1] < box[3] <= 1
+
+
+LocalPath = Annotated[Path, BeforeValidator(_local_path)]
 CaFile = Annotated[LocalPath, AfterValidator(_certificates)]
-Pin = Annotated[str, AfterValidator(_pin)]
-Host = Annotated[str, AfterValidator(_host)]
-Name = Annotated[str, AfterValidator(_name)]
+Pin = Annotated[
+    str,
+    # A browser or OpenSSL shows a fingerprint with a label and colons.
+    AfterValidator(lambda text: re.sub(r"^sha-?256( fingerprint)?\s*[:=]|[:\s]", "", text.strip().lower())),
+    _must_be("the certificate's SHA-256 fingerprint, of 64 hexadecimal digits", re.compile("[0-9a-f]{64}").fullmatch),
+]
+Host = Annotated[str, _must_be("only a host's name or IP address, such as 0.0.0.0 or ::", _HOST.fullmatch)]
+Name = Annotated[str, _must_be("a name of 1 to 100 letters", lambda text: 0 < len(text) <= 100 and text.isprintable())]
+Zone = Annotated[list[float], _must_be("[left, top, right, bottom], as shares of the picture from 0 to 1", _is_zone)]
 WebAddress = Annotated[str, AfterValidator(_web_address)]
 BrokerAddress = Annotated[str, AfterValidator(lambda text: _address(_expanded(text), ("mqtt", "mqtts")))]
 Port = Annotated[int, Field(ge=1, le=65535)]
@@ -173,7 +163,7 @@ class CameraConfig(_Table, frozen=True):
 
     source: Annotated[str | list[Path], PlainValidator(_source), Field(repr=False)]
     fps: Positive | None = None
-    ignore: list[Annotated[list[float], AfterValidator(_zone)]] = []
+    ignore: list[Zone] = []
     clean: Annotated[LocalPath, AfterValidator(_footage)] | None = None
     """Footage from this camera with no attack in it."""
     incident_on_missed: bool = False
@@ -207,7 +197,7 @@ class WatchConfig(_Table, frozen=True):
     protect: str | list[str] | None = None
     false_alarms: float | None = None
     fps: Positive | None = None
-    """The most frames of each camera to check in a second, on average."""
+    """The frames of each camera to check in a second, on average."""
     timeout: Positive = 5
     check_timeout: Positive | None = None
     ca_file: CaFile | None = None
@@ -234,29 +224,17 @@ class WatchConfig(_Table, frozen=True):
     web_host: Host = "127.0.0.1"
     web_port: Port | None = None
 
-    @field_validator("cameras")
-    @classmethod
-    def _check_live_count(cls, cameras: dict[str, CameraConfig]) -> dict[str, CameraConfig]:
-        if sum(camera.is_live for camera in cameras.values()) > _MOST_LIVE_CAMERAS:
-            raise ValueError(f"has more than {_MOST_LIVE_CAMERAS} live cameras: share them between several runs")
-        return cameras
-
-    @field_validator(*_NEEDED_ADDRESSES)
-    @classmethod
-    def _check_address_is_given(cls, value: object, info: ValidationInfo) -> object:
-        key, start = _NEEDED_ADDRESSES[str(info.field_name)]
-        if value and not (info.data.get(key) or "").lower().startswith(start):
-            raise ValueError(f"needs an address under {key!r} that starts with {start}")
-        return value
-
-    @field_validator("web_port")
-    @classmethod
-    def _check_shared_port(cls, port: int | None, info: ValidationInfo) -> int | None:
+    @model_validator(mode="after")
+    def _check_keys_together(self) -> "WatchConfig":
+        if sum(camera.is_live for camera in self.cameras.values()) > _MOST_LIVE_CAMERAS:
+            raise ValueError(f"there are more than {_MOST_LIVE_CAMERAS} live cameras: share them between several runs")
+        for key, (address, start) in _NEEDED_ADDRESSES.items():
+            if getattr(self, key) and not (getattr(self, address) or "").lower().startswith(start):
+                raise ValueError(f"key {key!r} needs an address under {address!r} that starts with {start}")
         # On one port, the metrics would be open wherever the page is.
-        is_shared = port and port == info.data.get("metrics_port")
-        if is_shared and info.data.get("web_host") != info.data.get("metrics_host"):
-            raise ValueError("is also the metrics_port, so web_host and metrics_host must be the same")
-        return port
+        if self.web_port and self.web_port == self.metrics_port and self.web_host != self.metrics_host:
+            raise ValueError("key 'web_port' is also the metrics_port, so web_host and metrics_host must be the same")
+        return self
 
     @property
     def longest_check(self) -> float:
@@ -296,7 +274,8 @@ def _separate_cameras(sources: Sequence[str]) -> dict[str, dict[str, object]]:
     """A file gives its camera its name. An address gets a number, since any part of it may be a secret."""
     cameras: dict[str, dict[str, object]] = {}
     for given in sources:
-        for video in _videos_in(given) or [None]:
+        videos: Sequence[Path | None] = _videos_in(given)
+        for video in videos or [None]:
             number = len(cameras) + 1
             name = video.stem[:90] if video and video.stem.isprintable() else f"camera{number}"
             while name in cameras:
@@ -335,14 +314,15 @@ def _validated(model: type[WatchConfig], values: dict[str, Any], folder: Path, p
         # A misspelt key also leaves the right one missing, and the misspelling is the cause.
         problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
     keys = [key for key in problem["loc"] if isinstance(key, str) and key != "[key]"]
+    reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if not keys:
+        raise PatchcanaryError(prefix + reason)
     of_camera = keys[0] == "cameras" and len(keys) > 1
     where = f"camera {keys[1]!r}" + "".join(f", key {key!r}" for key in keys[2:]) if of_camera else f"key {keys[0]!r}"
     if problem["type"] == "extra_forbidden":
         reason = f"is unknown: choose from {', '.join((CameraConfig if of_camera else model).model_fields)}"
-    elif problem["type"] in ("model_type", "dict_type") or (keys == ["cameras"] and problem["type"] != "value_error"):
+    elif problem["type"] in ("model_type", "dict_type") or keys == ["cameras"]:
         reason = 'must be a table: write [cameras.NAME], and under it source = "..."'
     elif problem["type"] == "missing":
         reason = "is missing"
-    else:
-        reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
     raise PatchcanaryError(f"{prefix}{where} {reason}")

@@ -52,7 +52,7 @@ class Watch:
             # The guard has its own thread, so that a hung detector stops neither events nor signals.
             # Python would wait on exit for the thread of a `ThreadPoolExecutor`, but does not for this pool's.
             self._worker = ThreadPool(1)
-            stack.callback(lambda: self.is_checking or self._worker.join())
+            stack.callback(lambda: None if self.is_checking else self._worker.join())
             stack.callback(self._worker.close)
             for name, settings in self.config.cameras.items():
                 self.feeds.append(self._open_feed(name, settings))
@@ -157,7 +157,7 @@ class Watch:
             del self._lessons[feed]
 
     def _run_guard(self, call: Callable[[], Result]) -> Result | None:
-        """Run `call` on the guard's thread, and keep the cameras' status true for as long as it takes."""
+        """Run `call` on the guard's thread, and meanwhile report outages. Returns None if it hangs after a stop."""
         self._answer = answer = self._worker.apply_async(call)
         started, timeout = time.monotonic(), self.config.longest_check
         while True:

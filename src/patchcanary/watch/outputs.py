@@ -38,13 +38,13 @@ class Outputs:
         self._deliveries: list[Delivery] = []
         self._mqtt: Mqtt | None = None
         self._home_assistant: HomeAssistant | None = None
-        self._clips: dict[Feed, ClipRecorder] = defaultdict(lambda: ClipRecorder(self._evidence))
         self._videos: dict[Feed, Recording] = {}
         self._next_refresh = 0.0
         try:
             config.out.mkdir(parents=True, exist_ok=True, mode=0o750)
             self._journal = stack.enter_context(closing(Journal(config.out)))
             self._evidence = stack.enter_context(closing(EvidenceFolder(config.out, config.evidence_megabytes)))
+            self._clips: dict[Feed, ClipRecorder] = defaultdict(partial(ClipRecorder, self._evidence))
             at_once = min(len(feeds), BATCH + sum(not feed.recording for feed in feeds))
             self._video_folder = VideoFolder(config.out / "video", config.video_megabytes, at_once)
             for feed in feeds:

@@ -9,13 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import av
+import cv2
 import numpy as np
 from PIL import Image
 
 from patchcanary.core.errors import first_line
 from patchcanary.core.files import write_atomically
 from patchcanary.media.h264 import H264Writer
-from patchcanary.ops.pixels import Pixels, encode_jpeg, shrink
+from patchcanary.ops.pixels import Pixels, encode_jpeg, fitted_shape, shape_of
 from patchcanary.watch.quota import Quota
 from patchcanary.watch.store.log import INCIDENT_ID
 
@@ -35,8 +36,9 @@ def evidence_files(out: Path, incident: str) -> dict[str, Path]:
 
 
 def notice_picture(out: Path, event_id: str) -> Path | None:
-    """The path for the picture of the notice with this event id, or None if the id is malformed."""
-    return out / "notices" / f"{event_id}.jpg" if _NOTICE_NAME.fullmatch(f"{event_id}.jpg") else None
+    """The picture of the notice with this event id, or None if it is not kept."""
+    path = out / "notices" / f"{event_id}.jpg"
+    return path if _NOTICE_NAME.fullmatch(f"{event_id}.jpg") and path.is_file() else None
 
 
 class EvidenceFolder:
@@ -64,8 +66,7 @@ class EvidenceFolder:
 
     def keep_notice(self, event_id: str, annotated: Pixels) -> str | None:
         """Save a small copy of an (H, W, 3) RGB picture. Returns its path, or None if it was not saved."""
-        path = notice_picture(self._out, event_id)
-        return _save(path, _small_jpeg(annotated), self._notice_quota) if path else None
+        return _save(self._out / "notices" / f"{event_id}.jpg", _small_jpeg(annotated), self._notice_quota)
 
     def keep_clip(self, incident: str, frames: Sequence[TimedJpeg], *, is_whole: bool = True) -> None:
         """Encode these frames on a thread, in place of any earlier clip of the incident."""
@@ -133,7 +134,9 @@ def _save(path: Path, content: bytes, quota: Quota, beside: Sequence[Path] = ())
 
 
 def _small_jpeg(pixels: Pixels) -> bytes:
-    return encode_jpeg(shrink(pixels, min(_SMALL_SIDE, max(pixels.shape[:2]))), quality=85)
+    """This runs on most frames, so it scales bilinearly, as detectors do, which is much faster than averaging."""
+    height, width = fitted_shape(*shape_of(pixels), min(_SMALL_SIDE, max(shape_of(pixels))))
+    return encode_jpeg(cv2.resize(pixels, (width, height)), quality=85)
 
 
 def _as_mp4(frames: Sequence[TimedJpeg]) -> bytes:

@@ -23,8 +23,8 @@ from patchcanary.watch.store.log import INCIDENT_EVENTS, LOG_NAME, checked_event
 
 DISMISSALS_NAME = "dismissals.jsonl"
 """A copy of the dismissals. They are in no event, so the log could not give them back to a lost database."""
-
-_LOG_POSITION = "log position"
+LOG_POSITION = "log position"
+"""The key of the note that says up to which byte the database holds every event of the log."""
 _SELECT = """SELECT number, id, started, ended, dismissed, place, look,
     (SELECT count(*) FROM suppressed WHERE incident = incidents.id) AS silenced FROM incidents"""
 _SAME_PLACE_IOU = 0.5
@@ -71,23 +71,13 @@ class StoredIncident:
         """`open`, `ended` or `dismissed`."""
         return "dismissed" if self.dismissed else "ended" if self.ended else "open"
 
-    @property
-    def message(self) -> str:
-        """What happened, in plain words."""
-        return message_of("incident_started", self.started)
-
-    @property
-    def ending(self) -> str | None:
-        """Why it ended, in plain words."""
-        return message_of("incident_ended", self.ended) if self.ended else None
-
     def to_dict(self) -> dict[str, Any]:
         """The line that `incidents list --json` prints."""
         started, latest = self.started, self.ended or self.started
         return {
             "incident": self.id,
             "status": self.status,
-            "message": self.message,
+            "message": message_of("incident_started", started),
             **{key: started.get(key) for key in ("camera", "time", "label", "cause", "frame", "video_time", "box")},
             **{key: started.get(key) for key in ("file", "position")},
             **{key: latest.get(key) for key in ("seconds", "checks", "score", "reason")},
@@ -144,7 +134,7 @@ class IncidentStore:
         return self._select(f"NOT ({_IS_OPEN}) AND {_selecting('started')}", *selection)
 
     def dismissed(self) -> list[StoredIncident]:
-        """The dismissed incidents whose look is known, and which so silence something, latest dismissal first."""
+        """The dismissals in force, latest first. A dismissed incident with no stored look silences nothing."""
         return self._select("dismissed IS NOT NULL AND look IS NOT NULL ORDER BY dismissed DESC")
 
     def dismissed_ids(self) -> set[str]:
@@ -246,10 +236,6 @@ class IncidentStore:
             self.database.execute(_NOTICES_TABLE)
             self.database.execute("INSERT OR IGNORE INTO notices (id, event) VALUES (?, ?)", event["id"], line)
 
-    def note_log_position(self, position: int) -> None:
-        """Record that the database holds every event of the log up to this byte."""
-        self.database.change_notes({}, {_LOG_POSITION: position})
-
     def events_only_in_the_log(self) -> list[dict[str, Any]]:
         """The events that a run logged but did not store. A log that has shrunk was rotated, and has none."""
         position = self._log_position()
@@ -270,7 +256,7 @@ class IncidentStore:
                     self.add(event)
                 if position < 0:
                     self._restore_dismissals()
-                self.note_log_position(size)
+                self.database.change_notes({}, {LOG_POSITION: size})
         # A store of release 0.2.0 has no copy of its dismissals yet.
         if self._may_create and not (self.folder / DISMISSALS_NAME).exists() and self.dismissed_ids():
             with self.database.transaction():
@@ -278,7 +264,7 @@ class IncidentStore:
 
     def _log_position(self) -> int:
         """The byte up to which the log has been read in, or -1 in a database that is new or was emptied."""
-        position = self.database.notes().get(_LOG_POSITION)
+        position = self.database.notes().get(LOG_POSITION)
         return position if isinstance(position, int) else -1
 
     def _copy_dismissals(self) -> None:

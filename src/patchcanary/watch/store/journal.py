@@ -7,7 +7,6 @@ import shutil
 import threading
 import time
 from collections.abc import Callable, Mapping
-from concurrent import futures
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
@@ -19,9 +18,8 @@ from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.monitor.dismissals import Dismissal, Look
 from patchcanary.monitor.events import Event
 from patchcanary.watch.store.database import StoreError
-from patchcanary.watch.store.incidents import IncidentStore
-from patchcanary.watch.store.log import LOG_NAME, append_line
-from patchcanary.watch.store.reserve import Entry, Reserve
+from patchcanary.watch.store.incidents import LOG_POSITION, IncidentStore
+from patchcanary.watch.store.log import LOG_NAME, Entry, Reserve, append_line
 
 _RETRY_SECONDS, _LOCK_PATIENCE_SECONDS = 0.25, 0.1
 _GRACE_SECONDS = 3.0
@@ -105,10 +103,9 @@ class Journal:
 
     def flush(self) -> None:
         """Wait, but not for long, until every recorded event has been handed to the sinks."""
-        done: futures.Future[None] = futures.Future()
         self._tasks.put(self._save)
-        self._tasks.put(partial(done.set_result, None))
-        futures.wait([done], _STOP_PATIENCE_SECONDS)
+        self._tasks.put((done := threading.Event()).set)
+        done.wait(_STOP_PATIENCE_SECONDS)
 
     def close(self) -> None:
         """End the run, and say what becomes of the events that are not written or not delivered."""
@@ -156,28 +153,22 @@ class Journal:
                 step()
             except Exception as error:
                 failures.append(first_line(error))
-        self._is_reserved = self._reserve.write(self._unsaved())
+        self._is_reserved = self._reserve.write(entry for entry in self._entries.values() if not entry.is_saved)
         unsent, self._unsent = self._unsent, []
         for event in unsent:
             self._on_event(event)
             self._send(event)
         self._entries = {key: entry for key, entry in self._entries.items() if entry.owed or not entry.is_saved}
-        self._note_failure(failures[0] if failures else "")
-
-    def _unsaved(self) -> list[Entry]:
-        return [entry for entry in self._entries.values() if not entry.is_saved]
-
-    def _send(self, event: Event) -> None:
-        for sink in self._entries[event.id].owed.intersection(self._sinks):
-            self._sinks[sink](event)
-
-    def _note_failure(self, failure: str) -> None:
-        self._failure = failure
+        self._failure = failure = failures[0] if failures else ""
         if not failure:
             self._saved_at = time.monotonic()
         if failure != self._logged_failure and (self.problem or not failure):
             self._logged_failure = failure
             log.warning(f"Cannot store events ({failure}); trying again" if failure else "Events are stored again")
+
+    def _send(self, event: Event) -> None:
+        for sink in self._entries[event.id].owed.intersection(self._sinks):
+            self._sinks[sink](event)
 
     def _require_space(self) -> None:
         disk = shutil.disk_usage(self._folder)
@@ -250,7 +241,7 @@ class Journal:
             for entry in entries:
                 self._store_entry(entry)
             if self._log_position is not None:
-                self._store.note_log_position(self._log_position)
+                self._database.change_notes({}, {LOG_POSITION: self._log_position})
             self._database.change_notes(self._stored_notes, notes)
             if sinks != self._stored_sinks:
                 self._database.execute("DELETE FROM runs")
@@ -281,7 +272,7 @@ class Journal:
             self._database.execute(f"PRAGMA journal_mode = {mode}")
 
     def _report_leftovers(self) -> None:
-        unsaved = self._unsaved()
+        unsaved = [entry for entry in self._entries.values() if not entry.is_saved]
         are_kept = self._is_reserved or not unsaved
         if unsaved:
             fate = "the next start stores them" if are_kept else "these may be lost:"

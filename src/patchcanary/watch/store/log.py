@@ -1,18 +1,21 @@
-"""`events.jsonl`, which holds every event as one line, and the check that an event read from disk is whole."""
+"""Events as JSON lines on disk: the log `events.jsonl`, and `events.reserve` for those that cannot be stored yet."""
 
 import errno
 import json
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AwareDatetime, BaseModel, Field, FiniteFloat
+from pydantic import AfterValidator, AwareDatetime, BaseModel, Field, FiniteFloat
 
 LOG_NAME = "events.jsonl"
 INCIDENT_ID = r"[0-9a-f]{12}"
 INCIDENT_EVENTS = ("incident_started", "incident_ended")
+_RESERVE_BYTES = 512 * 1024
 
 log = logging.getLogger(__name__)
 
@@ -91,3 +94,51 @@ def read_events(folder: Path, first_byte: int) -> Iterator[dict[str, Any]]:
                 unreadable += 1
     if unreadable:
         log.warning("Skipped %d lines of %s that are not events in UTF-8 JSON", unreadable, folder / LOG_NAME)
+
+
+class Entry(BaseModel):
+    """An event, whether the log and the database have it, and the sinks that still await it or have received it."""
+
+    event: Annotated[dict[str, Any], AfterValidator(checked_event)]
+    owed: frozenset[str] = frozenset()
+    delivered: frozenset[str] = frozenset()
+    is_logged: bool = False
+    is_stored: bool = False
+
+    @property
+    def is_saved(self) -> bool:
+        """Whether both the log and the database have the event."""
+        return self.is_logged and self.is_stored
+
+
+class Reserve:
+    """A file of fixed size with a line for each entry. It is overwritten in place, which works on a full disk."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "events.reserve"
+        self._written: bytes | None = None
+
+    def read(self) -> list[Entry]:
+        """The entries that the last run left. A blank line ends them."""
+        entries = []
+        for line in takewhile(bytes.strip, self._path.read_bytes().splitlines() if self._path.exists() else ()):
+            try:
+                entries.append(Entry.model_validate(json.loads(line)))
+            except ValueError:
+                log.warning("Skipped a damaged event in %s", self._path)
+        return entries
+
+    def write(self, entries: Iterable[Entry]) -> bool:
+        """Replace the entries. Returns whether they all fitted."""
+        content = "".join(f"{json.dumps(vars(entry), default=sorted)}\n" for entry in entries).encode() + b"\n"
+        if content != self._written:
+            self._written = None
+            with suppress(OSError):
+                self._path.touch()
+                with self._path.open("r+b") as file:
+                    file.write(content)
+                    file.flush()
+                    self._written = content
+                    # The padding is really written, since a file system sets no blocks aside for a sparse file.
+                    file.write(b" " * (_RESERVE_BYTES - file.seek(0, os.SEEK_END)))
+        return content in (self._written, b"\n")

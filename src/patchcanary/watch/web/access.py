@@ -5,18 +5,23 @@ import hmac
 import logging
 import secrets
 import time
+from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import parse_qsl
 
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import RedirectResponse, Response
+from starlette.routing import Route
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import read_text, write_atomically
 
 _SHORTEST_TOKEN, _LONGEST_FORM_BYTES, _SESSION_SECONDS = 16, 4096, 30 * 24 * 3600
 _COOKIE_PREFIX = "patchcanary-"
+
+View = Callable[[Request], Response]
 
 log = logging.getLogger(__name__)
 
@@ -56,17 +61,26 @@ class Access:
         secret = next(iter(self._session_cookies(request).values()), "")
         return secret and hashlib.sha256(f"form {secret}".encode()).hexdigest()
 
-    def require(self, request: Request) -> None:
-        """Raise 401 unless the request is allowed."""
-        if not self.is_allowed(request):
-            raise HTTPException(401, headers={"WWW-Authenticate": "Bearer"})
+    def private(self, path: str, view: View) -> Route:
+        """A route that needs the token or a session."""
 
-    async def require_for_action(self, request: Request) -> None:
-        """Raise unless the request is allowed and comes from one of the page's own forms, or from a program."""
-        self.require(request)
-        form = await read_form(request)
-        if not self._has_bearer_token(request) and not _same(form.get("key", ""), self.form_key(request)):
-            raise HTTPException(403, "This form is out of date, or came from another site. Go back and reload.")
+        def checked(request: Request) -> Response:
+            self._require(request)
+            return view(request)
+
+        return Route(path, checked)
+
+    def action(self, path: str, view: View) -> Route:
+        """A route that changes something, so a browser's request must also come from one of the page's own forms."""
+
+        async def checked(request: Request) -> Response:
+            self._require(request)
+            form = await read_form(request)
+            if not self._has_bearer_token(request) and not _same(form.get("key", ""), self.form_key(request)):
+                raise HTTPException(403, "This form is out of date, or came from another site. Go back and reload.")
+            return await run_in_threadpool(view, request)
+
+        return Route(path, checked, methods=["POST"])
 
     def sign_in(self, request: Request, token: str, response: Response) -> bool:
         """If `token` is right, open a session and put its cookie in `response`."""
@@ -76,12 +90,18 @@ class Access:
             _set_cookie(request, response, name, self._open_session(), _SESSION_SECONDS)
         return is_right
 
-    def sign_out(self, request: Request, response: Response) -> None:
-        """End the request's sessions, and let `response` remove their cookies."""
+    def sign_out(self, request: Request) -> Response:
+        """End the request's sessions. The response removes their cookies."""
+        response = RedirectResponse("./", 303)
         for name, secret in self._session_cookies(request).items():
             if not self._unsaved_sessions.pop(secret, None):
                 self._session_file(secret).unlink(missing_ok=True)
             _set_cookie(request, response, name, "", 0)
+        return response
+
+    def _require(self, request: Request) -> None:
+        if not self.is_allowed(request):
+            raise HTTPException(401, headers={"WWW-Authenticate": "Bearer"})
 
     def _open_session(self) -> str:
         secret = secrets.token_urlsafe(24)

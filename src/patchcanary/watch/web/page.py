@@ -1,14 +1,13 @@
 """The page: cameras, incidents with their evidence, notices and dismissals."""
 
-import io
 import re
 from collections.abc import Callable, Container
 from datetime import date, datetime, time, timedelta
+from functools import partial
 from pathlib import Path, PurePath
 from typing import Annotated, Any
 
 import jinja2
-from PIL import Image
 from pydantic import AwareDatetime, BaseModel, Field, ValidationError
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
@@ -20,7 +19,9 @@ from starlette.staticfiles import StaticFiles
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.wording import clip_time
-from patchcanary.ops.pixels import encode_jpeg, shrink
+from patchcanary.media.images import read_image
+from patchcanary.monitor.messages import message_of
+from patchcanary.ops.pixels import Pixels, encode_jpeg, shrink
 from patchcanary.watch.store.evidence import notice_picture
 from patchcanary.watch.store.incidents import IncidentStore, Selection, UnknownIncident
 from patchcanary.watch.store.log import INCIDENT_ID
@@ -33,8 +34,6 @@ _ROWS_ON_A_PAGE, _SUPPRESSED_SHOWN, _THUMBNAIL_SIDE, _CAMERA_SIDE = 30, 50, 320,
 _OWN_ADDRESS = re.compile(r"([\w-]+(/[\w-]+)*)?(\?.*)?")
 """An address below the page's root. It can name no other host, and cannot climb out of a proxy's path."""
 _NOT_KEPT = "This file is no longer kept."
-
-View = Callable[[Request], Response]
 
 
 class _Filter(BaseModel):
@@ -65,21 +64,23 @@ class Page:
         self._feeds = metrics.feeds if metrics else ()
         self._templates = jinja2.Environment(loader=jinja2.FileSystemLoader(_HERE / "templates"), autoescape=True)
         self._templates.filters.update(local_time=local_time, clip_time=clip_time, as_path=PurePath)
+        self._templates.globals.update(message_of=message_of, notice_picture=partial(notice_picture, store.folder))
 
     def app(self) -> Starlette:
         """The ASGI application."""
+        private, action = self.access.private, self.access.action
         routes: list[BaseRoute] = [
-            self._private("/", lambda request: self._list(request, "overview.html", self._store.closed)),
-            self._private("/notices", lambda request: self._list(request, "notices.html", self._store.notices)),
-            self._private("/notices/{id}.jpg", self._notice_picture),
-            self._private("/cameras/{index:int}.jpg", self._camera_picture),
-            self._private("/dismissals", self._dismissals),
-            self._private("/incidents/{id}", self._incident),
-            self._private("/evidence/{id}/thumbnail", self._thumbnail),
-            self._private("/evidence/{id}/{kind}", self._evidence),
-            self._action("/incidents/{id}/dismiss", self._dismiss),
-            self._action("/incidents/{id}/undo", self._undo),
-            self._action("/sign-out", self._sign_out),
+            private("/", lambda request: self._list(request, "overview.html", self._store.closed)),
+            private("/notices", lambda request: self._list(request, "notices.html", self._store.notices)),
+            private("/notices/{id}.jpg", self._notice_picture),
+            private("/cameras/{index:int}.jpg", self._camera_picture),
+            private("/dismissals", self._dismissals),
+            private("/incidents/{id}", self._incident),
+            private("/evidence/{id}/thumbnail", self._thumbnail),
+            private("/evidence/{id}/{kind}", self._evidence),
+            action("/incidents/{id}/dismiss", self._dismiss),
+            action("/incidents/{id}/undo", self._undo),
+            action("/sign-out", self.access.sign_out),
             Route("/sign-in", self._sign_in, methods=["GET", "POST"]),
             Mount("/static", StaticFiles(directory=_HERE / "static")),
             *(self._metrics.routes(self.access.is_allowed) if self._metrics else ()),
@@ -89,24 +90,6 @@ class Page:
         # Starlette's own redirects are absolute, so they would lead out of a proxy's path.
         app.router.redirect_slashes = False
         return app
-
-    def _private(self, path: str, view: View) -> Route:
-        """A route that needs the token or a session."""
-
-        def checked(request: Request) -> Response:
-            self.access.require(request)
-            return view(request)
-
-        return Route(path, checked)
-
-    def _action(self, path: str, view: View) -> Route:
-        """A route that changes something, and so also needs the form's key."""
-
-        async def checked(request: Request) -> Response:
-            await self.access.require_for_action(request)
-            return await run_in_threadpool(view, request)
-
-        return Route(path, checked, methods=["POST"])
 
     def _list(self, request: Request, template: str, select: Callable[[Selection], list[Any]]) -> Response:
         query = {key: value for key, value in request.query_params.items() if value and key in _Filter.model_fields}
@@ -120,7 +103,7 @@ class Page:
         return self._show(request, template, query=query, names=names, rows=shown, has_older=has_older)
 
     def _notice_picture(self, request: Request) -> Response:
-        if not (path := notice_picture(self._store.folder, request.path_params["id"])) or not path.is_file():
+        if not (path := notice_picture(self._store.folder, request.path_params["id"])):
             raise HTTPException(404, _NOT_KEPT)
         return FileResponse(path)
 
@@ -128,8 +111,7 @@ class Page:
         index = request.path_params["index"]
         if index >= len(self._feeds) or not (latest := self._feeds[index].latest):
             raise HTTPException(404, "This camera has no picture yet.")
-        picture = shrink(latest.annotated(), min(_CAMERA_SIDE, max(latest.raw.shape[:2])))
-        return Response(encode_jpeg(picture, quality=80), media_type="image/jpeg")
+        return _jpeg(latest.annotated(), _CAMERA_SIDE)
 
     def _dismissals(self, request: Request) -> Response:
         return self._show(request, "dismissals.html", incidents=self._store.dismissed())
@@ -159,16 +141,12 @@ class Page:
 
     def _thumbnail(self, request: Request) -> Response:
         """The annotated frame, made small for a list. A dismissal whose frame is gone shows its stored look."""
-        incident, content = self._store.get(request.path_params["id"]), io.BytesIO()
-        try:
-            with Image.open(incident.files["evidence"]) as picture:
-                picture.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE), reducing_gap=1)
-                picture.save(content, "JPEG")
-        except (KeyError, OSError):
-            if not incident.look:
-                raise HTTPException(404, _NOT_KEPT) from None
-            content = io.BytesIO(encode_jpeg(incident.look.pixels))
-        return Response(content.getvalue(), media_type="image/jpeg")
+        incident = self._store.get(request.path_params["id"])
+        if path := incident.files.get("evidence"):
+            return _jpeg(read_image(path), _THUMBNAIL_SIDE)
+        if not incident.look:
+            raise HTTPException(404, _NOT_KEPT)
+        return _jpeg(incident.look.pixels, _THUMBNAIL_SIDE)
 
     def _dismiss(self, request: Request) -> Response:
         return RedirectResponse(f"../{self._store.dismiss(request.path_params['id']).id}", 303)
@@ -187,10 +165,6 @@ class Page:
         if await run_in_threadpool(self.access.sign_in, request, form.get("token", ""), response):
             return response
         return self._render(request, "sign_in.html", 401, is_wrong=True, destination=destination)
-
-    def _sign_out(self, request: Request) -> Response:
-        self.access.sign_out(request, response := RedirectResponse("./", 303))
-        return response
 
     def _error(self, request: Request, error: Exception) -> Response:
         if isinstance(error, UnknownIncident):
@@ -212,6 +186,11 @@ class Page:
     def _render(self, request: Request, template: str, status: int, **values: object) -> Response:
         values |= {"root": _root(request), "key": self.access.form_key(request)}
         return HTMLResponse(self._templates.get_template(template).render(values), status)
+
+
+def _jpeg(pixels: Pixels, longest_side: int) -> Response:
+    small = shrink(pixels, min(longest_side, max(pixels.shape[:2])))
+    return Response(encode_jpeg(small, quality=80), media_type="image/jpeg")
 
 
 def _drop_trailing_slash(request: Request) -> Response:
