@@ -1,9 +1,10 @@
 """Measure `patchcanary serve` on crops like Frigate's.
 
-    python scripts/measure_serve.py yolov8n.onnx --split dev
+    python scripts/measure_serve.py yolov8n.onnx --split dev --size 320
 
 Tune on `dev`, whose patches are the shipped ones. Run `test`, whose patches are other authors', only to report.
 Options that this script does not know, such as --deadline or --guard, go to `serve`.
+Other scripts import `frigate_crops`, whose clean `dev` crops are for calibration.
 """
 
 import argparse
@@ -54,12 +55,14 @@ DEV_PATCHES = (
 )
 GARMENTS = ("garment", "camouflage", "aware-garment", "tcega_yolov2", "rca_yolov2")
 """These cover the body. The others are squares on it."""
-REGION_GROWTH, PEOPLE_IN_A_FRAME, PATCHES_TRIED, CROPS_A_SECOND = 1.35, 2, 3, 20
+REGION_GROWTH = 1.35
+"""The side of Frigate's crop over the longer side of the object in it."""
+PEOPLE_IN_A_FRAME, PATCHES_TRIED, CROPS_A_SECOND = 2, 3, 20
 
 
 @dataclass(frozen=True)
 class Crop:
-    """A (320, 320, 3) crop. One that is attacked has the (4,) box of its hidden `wearer`, and the name of the patch."""
+    """A (size, size, 3) RGB crop. An attacked crop has the (4,) box of its hidden `wearer`, and the patch's name."""
 
     pixels: Pixels
     source: str
@@ -67,17 +70,23 @@ class Crop:
     patch: str | None = None
 
 
-def cut_region(frame: Pixels, box: Floats) -> tuple[Pixels, Floats]:
+def cut_region(frame: Pixels, box: Floats, size: int = SIZE) -> tuple[Pixels, Floats]:
     """The crop that Frigate would make around a (4,) box, black beyond the frame, and that box in the crop."""
-    side = max(int(REGION_GROWTH * geometry.sizes(box).max()) // 4 * 4, SIZE)
+    side = max(int(REGION_GROWTH * geometry.sizes(box).max()) // 4 * 4, size)
     room = (np.array(shape_of(frame)[::-1]) - side).clip(min=0)
     left, top = (geometry.centres(box) - side / 2).clip(0, room).astype(int).tolist()
     region = pad(frame[top : top + side, left : left + side], (side, side), value=0)
-    return cv2.resize(region, (SIZE, SIZE)), geometry.moved(box, -left, -top) * SIZE / side
+    return cv2.resize(region, (size, size)), geometry.moved(box, -left, -top) * size / side
 
 
 def frigate_crops(
-    detector: Detector, split: str = "dev", frames: int = 120, *, attacked: bool = True, data: Path = DATA
+    detector: Detector,
+    split: str = "dev",
+    frames: int = 120,
+    *,
+    size: int = SIZE,
+    attacked: bool = True,
+    data: Path = DATA,
 ) -> list[Crop]:
     """Crops from this many frames of real cameras. Clean ones lie around people and, as motion does, at random places.
 
@@ -85,19 +94,19 @@ def frigate_crops(
     """
     rng, crops = np.random.default_rng(0), []
     on_frames = detector.with_settings(size=None if detector.fixed_shape else 640, confidence=0.4)
-    on_crops = detector.with_settings(size=None if detector.fixed_shape else SIZE, confidence=THRESHOLD)
+    on_crops = detector.with_settings(size=size, confidence=THRESHOLD)
     patches = cycle(patches_of(split, data).items())
     for photo in load_photos([data / "footage" / split, data / "cctv" / split], lambda pixels: pixels, frames):
         people = on_frames.detect(photo.pixels).only(detector.protected_ids()).boxes
         motion = geometry.around(rng.uniform(0, shape_of(photo.pixels)[::-1]), rng.uniform(30, 300))
-        crops.append(Crop(cut_region(photo.pixels, motion)[0], photo.name))
+        crops.append(Crop(cut_region(photo.pixels, motion, size)[0], photo.name))
         for person in rng.permutation(people)[:PEOPLE_IN_A_FRAME]:
-            clean, box = cut_region(photo.pixels, person)
+            clean, box = cut_region(photo.pixels, person, size)
             crops.append(Crop(clean, photo.name))
             if attacked and counts(on_crops, clean, box):
                 tried = [next(patches) for _ in range(PATCHES_TRIED)]
                 for name, frame in hiding_frames(on_crops, photo.pixels, person, tried, rng):
-                    crops.append(Crop(cut_region(frame, person)[0], photo.name, box, name))
+                    crops.append(Crop(cut_region(frame, person, size)[0], photo.name, box, name))
     return crops
 
 
@@ -119,7 +128,8 @@ def hiding_frames(
             wear(frame, picture, person[None], np.random.default_rng(seed), rendering=PRINT_LIKE, placement=placement)
             for picture in (patch, grey_card(patch))
         )
-        if not counts(detector, *cut_region(worn, person)) and counts(detector, *cut_region(control, person)):
+        is_hidden = not counts(detector, *cut_region(worn, person, detector.size))
+        if is_hidden and counts(detector, *cut_region(control, person, detector.size)):
             yield name, worn
 
 
@@ -133,11 +143,14 @@ def counts(detector: Detector, pixels: Pixels, person: Floats) -> bool:
 def serving(arguments: Sequence[str]) -> Iterator[zmq.Socket]:
     """A client of a new `serve`, which has answered the handshake."""
     with TemporaryDirectory() as folder, zmq.Context() as context, context.socket(zmq.REQ) as client:
-        endpoint, client.linger, client.rcvtimeo = f"ipc://{folder}/guard", 0, 300_000
+        endpoint, client.linger, client.rcvtimeo = f"ipc://{folder}/guard", 0, 60_000
         with subprocess.Popen([sys.executable, "-m", "patchcanary", "serve", endpoint, *arguments]) as server:
             try:
                 client.connect(endpoint)
                 client.send_json({"model_request": True, "model_name": "model.onnx"})
+                while not client.poll(1000):
+                    if server.poll() is not None:
+                        sys.exit("serve did not start")
                 client.recv()
                 yield client
             finally:
@@ -178,13 +191,13 @@ def report_answers(client: zmq.Socket, detector: Detector, crops: Sequence[Crop]
         tally.update({kind: 1, f"{kind} alarms": int((rows[:, 0] == len(detector.class_names)).any())})
         tally["in time"] += seconds < TIMEOUT_SECONDS
         if crop.wearer is not None:
-            people = rows[np.isin(rows[:, 0], detector.protected_ids())][:, [3, 2, 5, 4]] * SIZE
+            people = rows[np.isin(rows[:, 0], detector.protected_ids())][:, [3, 2, 5, 4]] * detector.size
             restored[str(crop.patch)].append(bool((geometry.iou(people, crop.wearer[None]) >= RESTORED_IOU).any()))
     pace = len(crops) / (time.perf_counter() - started)
     print(
         f"Hidden people who reach {THRESHOLD} (target 90%): {share(sum(map(sum, restored.values())), tally['hidden'])}"
     )
-    print("  " + ", ".join(f"{name} {sum(each)} of {len(each)}" for name, each in sorted(restored.items())))
+    print("  " + ", ".join(f"{name} {sum(hits)} of {len(hits)}" for name, hits in sorted(restored.items())))
     print(f"Attacked crops with an alarm: {share(tally['hidden alarms'], tally['hidden'])}")
     print(f"Clean crops with an alarm: {share(tally['clean alarms'], tally['clean'])}")
     print(f"Answers in time (target 99%): {share(tally['in time'], len(crops))}, at {pace:.1f} crops a second")
@@ -195,12 +208,16 @@ def main() -> None:
     parser.add_argument("detector")
     parser.add_argument("--split", choices=("dev", "test"), default="dev")
     parser.add_argument("--frames", type=int, default=120)
+    parser.add_argument("--size", type=int, help="the side of a crop; default: 320, or the model's fixed size")
     parser.add_argument("--data", type=Path, default=DATA)
     options, for_serve = parser.parse_known_args()
     detector = load_detector(options.detector)
-    crops = frigate_crops(detector, options.split, options.frames, data=options.data)
-    detector = detector.with_settings(size=None if detector.fixed_shape else SIZE)
+    detector = detector.with_settings(size=options.size or (None if detector.fixed_shape else SIZE))
+    crops = frigate_crops(detector, options.split, options.frames, size=detector.size, data=options.data)
     with serving(["--detector", options.detector, *for_serve]) as client:
+        for crop in crops[:5]:  # The first passes of a runtime are slow.
+            detector.detect(crop.pixels)
+            ask(client, crop.pixels)
         report_cost(client, detector, [crop for crop in crops if crop.wearer is None][::3])
         report_answers(client, detector, crops)
 
