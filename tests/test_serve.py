@@ -22,8 +22,7 @@ from patchcanary.core.verdict import Finding
 from patchcanary.media.photos import load_photos
 from patchcanary.ops import boxes as geometry
 from patchcanary.serve import answers, protocol
-from patchcanary.serve.answers import CropChecker, for_frigate
-from patchcanary.serve.screening import screening
+from patchcanary.serve.answers import CropChecker, for_frigate, screening
 from patchcanary.serve.server import Server, checked_endpoint
 
 ALARM = len(drawn.NAMES)

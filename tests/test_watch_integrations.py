@@ -12,7 +12,8 @@ from PIL import Image
 from servers import PASSWORD, Broker, Certificate, Frigate, Receiver, wait_for
 from watching import watching, write_clip
 
-from patchcanary import PatchcanaryError
+from patchcanary import PatchcanaryError, load_detector
+from patchcanary.cli.options import DetectorOptions
 from patchcanary.monitor.events import Event
 from patchcanary.watch.feed import Feed
 from patchcanary.watch.sinks import delivery
@@ -85,6 +86,28 @@ def test_an_incident_is_a_frigate_event_with_its_box_and_an_end_from_the_start(w
     (height, width), [drawn] = scenes[1].shape[:2], event["draw"]["boxes"]
     x, y, wide, high = drawn["box"]
     assert [x * width, y * height, (x + wide) * width, (y + high) * height] == pytest.approx(box, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("options", "confidence", "side"),
+    [
+        ([], 0.25, 640),
+        (["--frigate", "http://127.0.0.1:1"], 0.7, 1000),
+        (["--frigate", "http://127.0.0.1:1", "--confidence", 0.25, "--size", 640], 0.25, 640),
+    ],
+)
+def test_with_frigate_watch_judges_at_its_threshold_and_scale_unless_told(
+    run, tmp_path, monkeypatch, options, confidence, side
+):
+    guards, function = [], load_detector(lambda image: ([], [], []), names=["person"])
+    monkeypatch.setattr("patchcanary.cli.watch._run", lambda guard, *_, **__: guards.append(guard))
+    monkeypatch.setattr(
+        DetectorOptions, "load", lambda self: function.with_settings(size=self.size, confidence=self.confidence)
+    )
+    run("watch", "0", "--out", tmp_path, *options)
+    [detector] = (guard.detector for guard in guards)
+    assert (detector.confidence, detector.resized_shape(500, 1000)) == (confidence, (side / 2, side))
+    assert detector.resized_shape(2000, 4000)[1] == (1280 if side == 1000 else 640)
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import signal
 import threading
 import urllib.error
 import urllib.request
+from functools import partial
 
 import psutil
 import pytest
@@ -19,7 +20,7 @@ from patchcanary.monitor.events import Event
 from patchcanary.watch.config import WatchConfig
 from patchcanary.watch.loop import Watch
 from patchcanary.watch.sinks.delivery import Delivery
-from patchcanary.watch.sinks.webhook import Webhook
+from patchcanary.watch.sinks.http import post_to_webhook
 
 
 @pytest.fixture
@@ -172,7 +173,7 @@ def test_a_webhook_gets_every_event_in_order_once_it_takes_them(keep, status):
     receiver = keep(Receiver())
     receiver.status = status
     receiver.awake.clear()
-    delivery, events = keep(Delivery("webhook", Webhook(receiver.address))), [Event("a"), Event("b")]
+    delivery, events = keep(Delivery("webhook", partial(post_to_webhook, receiver.address))), [Event("a"), Event("b")]
     for event in events:
         delivery.add(event)
     assert not receiver.events
@@ -186,7 +187,7 @@ def test_a_webhook_gets_every_event_in_order_once_it_takes_them(keep, status):
 
 def test_an_event_that_is_refused_does_not_hold_up_the_next(keep):
     receiver = keep(Receiver())
-    receiver.status, delivery = 400, keep(Delivery("webhook", Webhook(receiver.address)))
+    receiver.status, delivery = 400, keep(Delivery("webhook", partial(post_to_webhook, receiver.address)))
     delivery.add(Event("a"))
     wait_for(lambda: delivery.failures)
     receiver.status = 200

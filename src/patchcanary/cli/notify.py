@@ -1,7 +1,5 @@
 """`patchcanary notify-test`."""
 
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Annotated
 
 from typer import Argument, Exit
@@ -9,6 +7,7 @@ from typer import Argument, Exit
 from patchcanary.cli.options import DetectorOptions
 from patchcanary.cli.terminal import tell
 from patchcanary.core.errors import PatchcanaryError
+from patchcanary.core.files import ASSETS
 
 
 def notify_test(
@@ -17,20 +16,16 @@ def notify_test(
     ],
 ) -> None:
     """Send a test message with a picture to each phone that `watch` would alert."""
-    from PIL import Image
-
     from patchcanary.watch.sinks.phones import Phone
 
     has_failed = False
-    with TemporaryDirectory() as folder:
-        Image.radial_gradient("L").save(picture := Path(folder, "test.jpg"))
-        for number, address in enumerate(_addresses(targets), 1):
-            try:
-                Phone(address).send("patchcanary: a test", "Alerts will arrive here, with a picture.", picture)
-                print(f"Address {number}: sent.")
-            except PatchcanaryError as error:
-                tell(f"error: address {number}: {error}")
-                has_failed = True
+    for number, address in enumerate(_addresses(targets), 1):
+        try:
+            Phone(address).send("patchcanary: a test", "Alerts arrive here, with a picture.", ASSETS / "person.jpg")
+            print(f"Address {number}: sent.")
+        except PatchcanaryError as error:
+            tell(f"error: address {number}: {error}")
+            has_failed = True
     raise Exit(2 if has_failed else 0)
 
 

@@ -13,6 +13,7 @@ from patchcanary.core.errors import PatchcanaryError
 
 if TYPE_CHECKING:
     from patchcanary.detectors.base import Detector
+    from patchcanary.guard.guard import Guard
 
 DEFAULT_DETECTOR = "facebook/detr-resnet-50"
 
@@ -76,6 +77,24 @@ class DetectorOptions:
 
         given = self.given()
         return load_detector(given.pop("detector", DEFAULT_DETECTOR), **given)
+
+    def load_guard(
+        self, guard: Path | None, adapt: "Callable[[Detector], Detector] | None" = None, **settings: Any
+    ) -> "Guard":
+        """`Guard.load` for this detector, after `adapt`. Mistakes are reported before the detector's slow loading."""
+        from patchcanary.guard.calibration import check_rate
+        from patchcanary.guard.checks import parse_checks
+        from patchcanary.guard.guard import Guard
+        from patchcanary.guard.matching import read_given
+        from patchcanary.repair.choice import make_filler
+
+        for name, check in (("checks", parse_checks), ("false_alarms", check_rate)):
+            if settings.get(name) is not None:
+                check(settings[name])
+        if not (filler := settings.get("filler", "inpaint")).startswith("diffusion"):
+            make_filler(filler)
+        read_given(guard)
+        return Guard.load(adapt(self.load()) if adapt else self.load(), guard, **settings)
 
 
 def with_detector(command: Callable[..., None]) -> Callable[..., None]:

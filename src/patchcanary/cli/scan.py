@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Context, Exit, Option
 
@@ -18,10 +18,7 @@ from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.wording import clip_time, counted
 
 if TYPE_CHECKING:
-    from patchcanary.guard.guard import Guard
-
-Line = dict[str, Any]
-"""What `Verdict.to_dict` gives."""
+    from patchcanary.scan.files import Line
 
 
 @with_detector
@@ -46,22 +43,20 @@ def scan(
 
     if ray and save:
         raise PatchcanaryError("--save is not available with --ray: scan the attacked files again to save them")
-    _check_options(guard, checks, filler, false_alarms)
     found = find_sources(sources)
     saver = PictureSaver(save) if save else None
-    make_guard = partial(
-        _load, guard=guard, checks=checks, protect=protect, filler=filler, false_alarms=false_alarms, seed=seed
-    )
+    settings = {"checks": checks, "protect": protect, "filler": filler, "false_alarms": false_alarms, "seed": seed}
     lines: Iterable[Line]
     if all(source.error for source in found):
         lines = (unchecked(source, source.error).to_dict() for source in found)
     elif ray:
-        # Loaded here too, so that a mistake gets its one line and not a traceback from a worker. The workers are told
-        # the device, or one that did not ask for a GPU would take any that it sees.
-        device = make_guard(model).detector.device
-        lines = scan_on_ray(partial(make_guard, replace(model, device=device)), found, ray, device=device)
+        # The guard is loaded here too, so that a mistake gives one line and not a worker's traceback. The workers are
+        # told the device, because a worker that did not ask Ray for a GPU would still take any that it sees.
+        device = model.load_guard(guard, **settings).detector.device
+        make_guard = partial(replace(model, device=device).load_guard, guard, **settings)
+        lines = scan_on_ray(make_guard, found, ray, device=device)
     else:
-        lines = (verdict.to_dict() for verdict in scan_sources(make_guard(model), found, saver))
+        lines = (verdict.to_dict() for verdict in scan_sources(model.load_guard(guard, **settings), found, saver))
 
     printer = _Printer(as_json)
     try:
@@ -76,39 +71,15 @@ def scan(
     raise Exit(2 if printer.statuses["unchecked"] or not printer.statuses else 0)
 
 
-def _check_options(guard: Path | None, checks: str | None, filler: str, false_alarms: float | None) -> None:
-    """`Guard.load` checks these too, but only once the detector is loaded, which takes seconds."""
-    from patchcanary.guard.calibration import check_rate
-    from patchcanary.guard.checks import parse_checks
-    from patchcanary.guard.matching import read_given
-    from patchcanary.repair.choice import make_filler
-
-    if checks is not None:
-        parse_checks(checks)
-    if false_alarms is not None:
-        check_rate(false_alarms)
-    if filler.partition(":")[0] != "diffusion":
-        make_filler(filler)
-    read_given(guard)
-
-
-def _load(model: DetectorOptions, **settings: Any) -> "Guard":
-    from patchcanary.guard.guard import Guard
-
-    return Guard.load(model.load(), **settings)
-
-
 class _Printer:
     """Prints each verdict, as JSON or in words, and sums them up."""
 
     def __init__(self, as_json: bool) -> None:
         self.statuses: Counter[str] = Counter()
-        self._as_json = as_json
         self._video_starts: dict[str, float] = {}
-        self._frames_with_misses = 0
-        self._is_calibrated = True
+        self._as_json, self._is_calibrated, self._frames_with_misses = as_json, True, 0
 
-    def show(self, line: Line) -> None:
+    def show(self, line: "Line") -> None:
         self.statuses[line["status"]] += 1
         self._frames_with_misses += line["status"] == "clean" and bool(line["missed"])
         self._is_calibrated &= line["calibrated"] or line["status"] == "unchecked"
@@ -127,25 +98,25 @@ class _Printer:
             advice = f"patchcanary watch {shlex.quote(video)}"
             tell(printable(f"Each frame was judged alone. For incidents, with when and where, run: {advice}"))
 
-    def _describe(self, line: Line) -> str:
+    def _describe(self, line: "Line") -> str:
         status = "ATTACKED" if line["status"] == "attacked" else line["status"]
         remark = _what_happened(line)
         return f"{status:9}  {self._place(line)}" + (f": {remark}" if remark else "")
 
-    def _place(self, line: Line) -> str:
-        """The file, and in a video the time that a player shows: that since the first frame."""
+    def _place(self, line: "Line") -> str:
+        """The file, and in a video the time since its first frame, as a player shows it."""
         if "time" not in line:
             return f"{line['source']} frame {line['frame']}" if line["frame"] else line["source"]
         start = self._video_starts.setdefault(line["source"], line["time"])
         return f"{line['source']} at {clip_time(line['time'] - start, decimals=2)}, frame {line['frame']}"
 
 
-def _what_happened(line: Line) -> str:
+def _what_happened(line: "Line") -> str:
     if line["status"] == "unchecked":
         return line["error"]
     remarks = []
     if line["status"] == "attacked":
-        hidden = [it for it in line["detections"] if it["restored"]]
+        hidden = [detection for detection in line["detections"] if detection["restored"]]
         checks = ", ".join(dict.fromkeys(finding["check"] for finding in line["findings"]))
         what = f"{_objects(hidden)} {'are' if len(hidden) > 1 else 'is'}" if hidden else "something is"
         remarks.append(f"{what} hidden from the detector (score {line['score']:.2f}, by {checks})")
@@ -154,6 +125,6 @@ def _what_happened(line: Line) -> str:
     return "; ".join(remarks)
 
 
-def _objects(detections: list[Line]) -> str:
-    labels = Counter(it["label"] for it in detections)
+def _objects(detections: list["Line"]) -> str:
+    labels = Counter(detection["label"] for detection in detections)
     return " and ".join(counted(count, label, article=True) for label, count in labels.items())

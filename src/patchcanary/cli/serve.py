@@ -25,22 +25,16 @@ def serve(
     seed: options.OptionalSeed = None,
 ) -> None:
     """Be a guarded detector for Frigate's ZMQ plug-in. The confidence defaults to 0.7, and the size to the crops'."""
-    from patchcanary.guard.guard import Guard
-    from patchcanary.serve.answers import CropChecker
-    from patchcanary.serve.protocol import SIZE, THRESHOLD
-    from patchcanary.serve.screening import screening
+    from patchcanary.serve.answers import CropChecker, screening, with_frigates_defaults
     from patchcanary.serve.server import Server, checked_endpoint
 
     if not 0 < deadline <= 3600:
         raise PatchcanaryError("--deadline must be above 0 and at most 3600 seconds")
     endpoint = checked_endpoint(endpoint, allow_remote=allow_remote)
     import_extra("zmq", "zmq")
-    detector = model.load()
-    follows_crops = model.size is None and not detector.fixed_shape
-    guarded = model.load().with_settings(size=SIZE if follows_crops else None, confidence=model.confidence or THRESHOLD)
-    loaded = Guard.load(guarded, guard, checks=checks, protect=protect, false_alarms=false_alarms, seed=seed)
-    server = Server(
-        CropChecker(loaded if thorough else screening(loaded), detector, deadline, follows_crops=follows_crops)
-    )
+    settings = {"checks": checks, "protect": protect, "false_alarms": false_alarms, "seed": seed}
+    loaded = model.load_guard(guard, with_frigates_defaults, **settings)
+    follows_crops = model.size is None and not loaded.detector.fixed_shape
+    server = Server(CropChecker(loaded if thorough else screening(loaded), model.load(), deadline, follows_crops))
     asyncio.run(server.run_until_signal(endpoint))
     tell(server.totals())

@@ -86,19 +86,11 @@ def watch(
 
 
 def _load_guard(config: "WatchConfig", seed: int | None) -> "Guard":
-    from patchcanary.guard.calibration import check_rate
-    from patchcanary.guard.checks import parse_checks
-    from patchcanary.guard.guard import Guard
-    from patchcanary.guard.matching import read_given
+    from patchcanary.watch.sinks.frigate import as_frigate_sees
 
-    # Mistakes in these are reported before the detector's library takes its seconds to load.
-    checks = None if config.checks is None else parse_checks(config.checks)
-    false_alarms = None if config.false_alarms is None else check_rate(config.false_alarms)
-    read_given(config.guard)
     model = DetectorOptions(**{field.name: getattr(config, field.name) for field in fields(DetectorOptions)})
-    return Guard.load(
-        model.load(), config.guard, checks=checks, protect=config.protect, false_alarms=false_alarms, seed=seed
-    )
+    settings = {"checks": config.checks, "protect": config.protect, "false_alarms": config.false_alarms, "seed": seed}
+    return model.load_guard(config.guard, as_frigate_sees if config.frigate else None, **settings)
 
 
 def _run(guard: "Guard", config: "WatchConfig", context: Context, *, as_json: bool) -> None:

@@ -40,6 +40,8 @@ class Detector(ABC):
     """Inputs are padded to a multiple of this."""
     fixed_shape: Shape | None = None
     """The only height and width that the model takes. Smaller images are padded, or packed side by side."""
+    unscaled_up_to: int | None = None
+    """If set, a frame keeps its own scale in place of `size`, unless its longer side is over this."""
     centred = True
     """Whether padding surrounds the image, or lies to its right and below."""
     pad_value = GREY
@@ -135,7 +137,8 @@ class Detector(ABC):
 
     def resized_shape(self, height: int, width: int) -> Shape:
         """The shape that a frame is scaled to: its longer side becomes `size`, or less to fit a fixed shape."""
-        tallest, widest = self.fixed_shape or (self.size, self.size)
+        side = min(max(height, width), self.unscaled_up_to) if self.unscaled_up_to else self.size
+        tallest, widest = self.fixed_shape or (side, side)
         gain = min(tallest / height, widest / width)
         return max(round(height * gain), 1), max(round(width * gain), 1)
 

@@ -1,111 +1,54 @@
 """`scan` on Ray, for archives that are too large for one machine."""
 
+import logging
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
+from uuid import UUID, uuid4
 
-from patchcanary.core.errors import PatchcanaryError, first_line
+from patchcanary.core.errors import PatchcanaryError, first_line, import_extra
 from patchcanary.guard.guard import Guard
 from patchcanary.media.sources import Source
-from patchcanary.scan.files import scan_sources, unchecked
-from patchcanary.scan.ray_session import ray_session, worker_resources
+from patchcanary.scan.files import Line, scan_sources, unchecked
 
-_ATTEMPTS = 2
-"""A worker also dies when its machine is taken away, so a file is blamed only for the second death."""
-_MOST_FILES_AHEAD = 10_000
+_MOST_FILES_AHEAD = 1000
 """How far the workers may run ahead of a long video, whose lines come first."""
 
-Line = dict[str, Any]
+_guard_of_scan: dict[UUID, Guard] = {}
+"""In a worker, the guard that was loaded for the current scan."""
 
 
-class _Worker:
-    def __init__(self, make_guard: Callable[[], Guard], folder: str) -> None:
-        # So that relative names mean what they do where the command was given.
-        if Path(folder).is_dir():
-            os.chdir(folder)
-        self._guard = make_guard()
-
-    def scan(self, source: Source) -> Iterator[Line]:
-        """Lines are sent one by one, so those before a crash are kept."""
-        for verdict in scan_sources(self._guard, [source]):
-            yield verdict.to_dict()
-
-
-@dataclass(eq=False)
-class _Job:
-    """One file. `stream` gives the lines of its current attempt, which wait in `lines` for their turn."""
-
-    source: Source
-    lines: deque[Line]
-    frames_done: int = 0
-    deaths: int = 0
-    is_done: bool = False
-    worker: Any = None
-    stream: Any = None
+@contextmanager
+def ray_session(address: str) -> Iterator[Any]:
+    """The `ray` module, joined to the cluster at `address`, or with "local" to a new one that listens on loopback."""
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if address == "local":
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    ray = import_extra("ray", "ray")
+    local = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"} if address == "local" else {}
+    try:
+        connection = ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **local)
+    except (ConnectionError, ValueError) as error:
+        raise PatchcanaryError(f"cannot reach Ray: give --ray local or HOST:PORT ({first_line(error)})") from error
+    with connection:
+        yield ray
 
 
-class _Pool:
-    """Gives each worker one file at a time, so that a worker's death points to one file."""
-
-    def __init__(self, ray: Any, start_worker: Callable[[], Any], size: int) -> None:
-        self._ray, self._start_worker = ray, start_worker
-        self._idle = [start_worker() for _ in range(size)]
-        self._running: list[_Job] = []
-
-    def run(self, sources: Sequence[Source]) -> Iterator[Line]:
-        waiting, jobs = deque(sources), deque[_Job]()
-        while waiting or jobs:
-            while waiting and self._idle and len(jobs) < _MOST_FILES_AHEAD:
-                jobs.append(_Job(waiting.popleft(), deque()))
-                self._start(jobs[-1], self._idle.pop())
-            [ready], _ = self._ray.wait([job.stream for job in self._running])
-            self._receive(next(job for job in self._running if job.stream is ready))
-            while jobs and (jobs[0].lines or jobs[0].is_done):
-                if jobs[0].lines:
-                    yield jobs[0].lines.popleft()
-                else:
-                    jobs.popleft()
-
-    def _start(self, job: _Job, worker: Any) -> None:
-        # The worker waits until each line is taken, since one that is still on its way is lost in a crash.
-        scan = worker.scan.options(_generator_backpressure_num_objects=1)
-        job.worker, job.stream = worker, scan.remote(job.source)
-        self._running.append(job)
-
-    def _receive(self, job: _Job) -> None:
-        errors = self._ray.exceptions
-        try:
-            line = self._ray.get(next(job.stream))
-        except StopIteration:
-            self._finish(job, job.worker)
-        except (errors.RayActorError, errors.OutOfMemoryError, errors.RayTaskError) as error:
-            if getattr(error, "actor_init_failed", False):
-                cause = str(error).strip().splitlines()[-1]
-                raise PatchcanaryError(f"a worker cannot load the guard: {cause}") from error
-            self._replace_worker(job, first_line(error))
-        else:
-            if line["frame"] >= job.frames_done:  # A second attempt repeats the first one's lines.
-                job.lines.append(line)
-                job.frames_done = line["frame"] + 1
-
-    def _replace_worker(self, job: _Job, cause: str) -> None:
-        self._ray.kill(job.worker)
-        job.deaths += 1
-        if job.deaths < _ATTEMPTS:
-            self._running.remove(job)
-            self._start(job, self._start_worker())
-            return
-        error = f"the worker died twice on this file, so it is not checked from here on ({cause})"
-        job.lines.append(unchecked(job.source, error, job.frames_done).to_dict())
-        self._finish(job, self._start_worker())
-
-    def _finish(self, job: _Job, free_worker: Any) -> None:
-        job.is_done = True
-        self._running.remove(job)
-        self._idle.append(free_worker)
+def worker_resources(ray: Any, device: str) -> tuple[dict[str, int], int]:
+    """What a worker that runs its model on `device` must ask Ray for, and how many such workers the cluster holds."""
+    cluster = ray.cluster_resources()
+    cpus, gpus = max(int(cluster.get("CPU", 0)), 1), int(cluster.get("GPU", 0))
+    if not device.startswith("cuda"):
+        return {"num_cpus": 1}, cpus
+    if not gpus:
+        raise PatchcanaryError("the detector runs on a GPU, but the Ray cluster has none: add --device cpu")
+    if device not in ("cuda", "cuda:0"):
+        raise PatchcanaryError(f"Ray gives each worker its own GPU: use --device cuda, not {device}")
+    return {"num_cpus": 1, "num_gpus": 1}, min(cpus, gpus)
 
 
 def scan_on_ray(
@@ -113,11 +56,32 @@ def scan_on_ray(
 ) -> Iterator[Line]:
     """The lines of `scan`, in its order. Every worker must see the files, and the models, under the same paths.
 
-    `device` is where the guard runs. A file that kills its worker twice is unchecked, and the rest goes on.
+    `device` is where the guard runs. A file that kills its worker twice is unchecked, and the scan goes on.
     """
     with ray_session(address) as ray:
-        resources, most_workers = worker_resources(ray, device)
-        worker_class = ray.remote(**resources)(_Worker)
-        folder = str(Path.cwd())
-        pool = _Pool(ray, lambda: worker_class.remote(make_guard, folder), min(most_workers, len(sources)))
-        yield from pool.run(sources)
+        # A worker also dies when its machine is taken away, so a file gets a second try. With `max_calls=0`, a worker
+        # that has a GPU is reused.
+        task, scan_id = ray.remote(max_retries=1, max_calls=0, **worker_resources(ray, device)[0])(_scan_file), uuid4()
+        started = ((source, task.remote(source, make_guard, scan_id, Path.cwd())) for source in sources)
+        running = deque(islice(started, _MOST_FILES_AHEAD))
+        while running:
+            (source, results), next_frame = running.popleft(), 0
+            running.extend(islice(started, 1))
+            try:
+                for line in map(ray.get, results):
+                    next_frame = line["frame"] + 1
+                    yield line
+            except ray.exceptions.RayError as error:
+                if isinstance(error, PatchcanaryError):
+                    raise PatchcanaryError(f"a worker cannot load the guard: {error.args[0]}") from error
+                message = f"the worker died on this file, so it is not checked from here on ({first_line(error)})"
+                yield unchecked(source, message, next_frame).to_dict()
+
+
+def _scan_file(source: Source, make_guard: Callable[[], Guard], scan_id: UUID, folder: Path) -> Iterator[Line]:
+    if folder.is_dir():  # Relative names must mean what they do where the command was given.
+        os.chdir(folder)
+    if scan_id not in _guard_of_scan:
+        _guard_of_scan.clear()
+        _guard_of_scan[scan_id] = make_guard()
+    yield from (verdict.to_dict() for verdict in scan_sources(_guard_of_scan[scan_id], [source]))

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from patchcanary.core.errors import first_line, shortage
 from patchcanary.core.verdict import Verdict
@@ -13,6 +14,9 @@ from patchcanary.media.sources import FileFrame, Source, find_sources, read_fram
 
 _BYTES_IN_A_BATCH = 100e6
 
+Line = dict[str, Any]
+"""The result of `Verdict.to_dict`."""
+
 log = logging.getLogger(__name__)
 
 
@@ -20,9 +24,7 @@ class PictureSaver:
     """Writes each verdict's annotated and repaired picture. A failure is logged and counted, and costs no verdict."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = OutputFolder(folder)
-        self.failures = 0
-        self.last_cause = ""
+        self._folder, self.failures, self.last_cause = OutputFolder(folder), 0, ""
 
     def save(self, frame: FileFrame, verdict: Verdict) -> None:
         """Write the pictures of a frame that was checked."""
@@ -42,14 +44,14 @@ class PictureSaver:
 def scan(guard: Guard, sources: str | Path | Iterable[str | Path], *, save: Path | None = None) -> Iterator[Verdict]:
     """One verdict per image or video frame, from files, folders and globs. What cannot be read is unchecked.
 
-    `save` is a folder for annotated and repaired pictures. One that cannot be saved is logged as an error.
+    `save` is a folder for annotated and repaired pictures. A picture that cannot be saved is logged as an error.
     """
     found = find_sources([sources] if isinstance(sources, str | Path) else sources)
     return scan_sources(guard, found, None if save is None else PictureSaver(Path(save)))
 
 
 def scan_sources(guard: Guard, sources: Iterable[Source], saver: PictureSaver | None = None) -> Iterator[Verdict]:
-    """`scan` for files that have been found already."""
+    """`scan` for the sources that `find_sources` gave."""
     for batch in _batches(frame for source in sources for frame in read_frames(source)):
         readable = [(frame.pixels, frame.index) for frame in batch if frame.pixels is not None]
         checked = iter(guard.check_all([pixels for pixels, _ in readable], [index for _, index in readable]))
@@ -70,7 +72,7 @@ def _batches(frames: Iterable[FileFrame]) -> Iterator[list[FileFrame]]:
     batch: list[FileFrame] = []
     for frame in frames:
         batch.append(frame)
-        size = sum(it.pixels.nbytes for it in batch if it.pixels is not None)
+        size = sum(member.pixels.nbytes for member in batch if member.pixels is not None)
         if len(batch) == BATCH or size > _BYTES_IN_A_BATCH:
             yield batch
             batch = []

@@ -1,20 +1,57 @@
 """From a crop to the detections that Frigate gets for it, within a deadline."""
 
 import asyncio
+import copy
 import time
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import lru_cache
+from typing import cast
 
 from patchcanary.core.detections import Detections
 from patchcanary.core.errors import first_line
 from patchcanary.core.scene import Scene
 from patchcanary.core.verdict import Verdict
 from patchcanary.detectors.base import LISTENER, Detector
+from patchcanary.guard.examiner import Examiner
 from patchcanary.guard.guard import Guard
+from patchcanary.guard.suspects import Frame, Sightings
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import Pixels
-from patchcanary.serve.protocol import LOWEST_SCORE, THRESHOLD, TIMEOUT_SECONDS
+from patchcanary.serve.protocol import LOWEST_SCORE, SIZE, THRESHOLD, TIMEOUT_SECONDS
+
+_SCREEN_SIDE, _LEAST_DRESSED_ODDS = 192, 1.0
+
+
+def with_frigates_defaults(detector: Detector) -> Detector:
+    """The detector at Frigate's threshold and crop size, except where the user or a fixed input has decided."""
+    detector = detector.with_defaults(size=SIZE, confidence=THRESHOLD)
+    detector.defaults = {}  # A guard file must not replace them with its own.
+    return detector
+
+
+class _Screener(Examiner):
+    def searched(self, frames: Sequence[Frame], checks: Collection[str]) -> list[Frame]:
+        screened = []
+        # With no checks named, the segmenter skips the whole frame. It still judges a crop of each suspect.
+        for frame in super().searched(frames, checks=()):
+            found = cast(Sightings, frame.searched)
+            rows = found.dressed > _LEAST_DRESSED_ODDS
+            screened.append(replace(frame, searched=Sightings(found.objects.where(rows), found.dressed[rows])))
+        return screened
+
+
+def screening(guard: Guard) -> Guard:
+    """A quicker guard, whose only suspects are the objects that its hardened copy, if any, sees wearing an attack.
+
+    At Frigate's threshold many ordinary people are undetected, and examining them all takes several times as long.
+    """
+    if guard.examiner.copy and guard.examiner.copy.hardening.dressed_class is not None:
+        settings = guard.settings.changed(suspects={"search": True, "search_side": _SCREEN_SIDE, "weak_boxes": False})
+        guard = copy.copy(guard)
+        guard.examiner = _Screener(**vars(guard.examiner) | {"settings": settings})
+    return guard
 
 
 class CropChecker:
@@ -24,7 +61,7 @@ class CropChecker:
     With `follows_crops`, both run at the size of each crop.
     """
 
-    def __init__(self, guard: Guard, detector: Detector, deadline: float, *, follows_crops: bool = False) -> None:
+    def __init__(self, guard: Guard, detector: Detector, deadline: float, follows_crops: bool = False) -> None:
         self.guard, self._deadline, self._follows_crops = guard, deadline, follows_crops
         self._detector = detector.with_settings(confidence=min(LOWEST_SCORE, guard.detector.confidence))
         self._guard_at = lru_cache(4)(guard.at_size)

@@ -16,12 +16,9 @@ from patchcanary.ops.pixels import Pixels, Shape
 SIZE, THRESHOLD, LOWEST_SCORE, TIMEOUT_SECONDS = 320, 0.7, 0.4, 0.2
 """Frigate's defaults: a crop's side, the score at which an object counts, the lowest that it reads, and its timeout."""
 SMALLEST_SIDE, LARGEST_SIDE = 64, 1280
-LARGEST_MESSAGE_BYTES = LARGEST_SIDE**2 * 3 * 4
-ROWS = 20
+ROWS, LARGEST_MESSAGE_BYTES, _LARGEST_HEADER_BYTES = 20, LARGEST_SIDE**2 * 3 * 4, 4096
 MODEL_READY = json.dumps({"model_available": True, "model_loaded": True}).encode()
 """The answer to the handshake, whichever model Frigate names. After any other answer it would upload its model."""
-
-_LARGEST_HEADER_BYTES = 4096
 
 
 class _Header(BaseModel, strict=True):
@@ -41,11 +38,8 @@ def read_request(parts: Sequence[bytes]) -> Pixels | None:
         raise PatchcanaryError("a client's model is never loaded: name the model with --detector")
     if header.model_request:
         return None
-    if (
-        len(parts) != 2
-        or not header.dtype
-        or len(parts[1]) != math.prod(header.shape) * np.dtype(header.dtype).itemsize
-    ):
+    expected_bytes = math.prod(header.shape) * np.dtype(header.dtype).itemsize
+    if not header.dtype or len(parts) != 2 or len(parts[1]) != expected_bytes:
         raise PatchcanaryError("the request does not hold the tensor that its header describes")
     # Frigate's four layouts differ only in where the batch and the channels are.
     tensor = np.frombuffer(parts[1], header.dtype).reshape(header.shape).squeeze()

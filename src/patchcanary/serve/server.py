@@ -86,18 +86,16 @@ class Server:
         try:
             if (crop := read_request(request)) is None:
                 return MODEL_READY
+            verdict, detections = await self._checker.check(crop)
+            outcome, cause = str(verdict.status), verdict.error or "a patch hides something"
+            answer = encode_answer(detections, shape_of(crop))
         except PatchcanaryError as error:
-            self._count("refused", f"A request was refused: {error}")
-            return json.dumps({"error": str(error)}).encode()
-        verdict, detections = await self._checker.check(crop)
-        self._count(verdict.status, f"A crop was {verdict.status}: {verdict.error or 'a patch hides something'}")
-        return encode_answer(detections, shape_of(crop))
-
-    def _count(self, outcome: str, news: str) -> None:
+            outcome, cause, answer = "refused", str(error), json.dumps({"error": str(error)}).encode()
         self.counts[outcome] += 1
         if outcome != "clean":
-            self._news = news
+            self._news = f"A crop was {outcome}: {cause}"
             self._has_news.set()
+        return answer
 
     async def _keep_logging(self) -> None:
         while await self._has_news.wait():

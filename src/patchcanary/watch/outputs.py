@@ -17,10 +17,10 @@ from patchcanary.watch.feed import CheckedPicture, Feed
 from patchcanary.watch.sinks.delivery import Delivery
 from patchcanary.watch.sinks.frigate import Frigate
 from patchcanary.watch.sinks.home_assistant import HomeAssistant
+from patchcanary.watch.sinks.http import post_to_webhook
 from patchcanary.watch.sinks.mqtt import Mqtt
 from patchcanary.watch.sinks.phones import Phone, PhoneDelivery
 from patchcanary.watch.sinks.recording import Recording, VideoFolder
-from patchcanary.watch.sinks.webhook import Webhook
 from patchcanary.watch.store.evidence import ClipRecorder, EvidenceFolder
 from patchcanary.watch.store.journal import Journal, Send
 from patchcanary.watch.web.server import require_web_libraries, serve, serve_page
@@ -161,7 +161,7 @@ class Outputs:
         config, names = self._config, list(self._config.cameras)
         sinks: dict[str, Send] = {}
         if config.webhook:
-            sinks["webhook"] = Webhook(config.webhook)
+            sinks["webhook"] = partial(post_to_webhook, config.webhook)
         if config.mqtt:
             mqtt = Mqtt(config.mqtt, config.mqtt_topic, cameras=names, ca_file=config.mqtt_ca_file)
             sinks["mqtt"] = self._mqtt = self._stack.enter_context(closing(mqtt))

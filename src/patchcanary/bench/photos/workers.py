@@ -13,7 +13,7 @@ from patchcanary.bench.photos.runner import PhotoResult, Runner
 from patchcanary.bench.plan import BenchPlan, Load
 from patchcanary.bench.preparing import Preparation
 from patchcanary.core.progress import no_progress
-from patchcanary.scan.ray_session import ray_session, worker_resources
+from patchcanary.scan.cluster import ray_session, worker_resources
 
 
 @dataclass(frozen=True)

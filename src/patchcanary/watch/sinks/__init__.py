@@ -1,1 +1,1 @@
-"""Where events go. None of these can hold up the detection."""
+"""The receivers of events and video. None of them can hold up the detection."""

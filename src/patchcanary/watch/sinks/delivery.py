@@ -10,6 +10,7 @@ from patchcanary.core.errors import PatchcanaryError
 from patchcanary.monitor.events import Event
 
 _FIRST_WAIT, _LONGEST_WAIT, _PATIENCE = 0.25, 15.0, 3.0
+"""Seconds: the first and the longest pause between tries, and how long `close` waits for a silent receiver."""
 
 log = logging.getLogger(__name__)
 
@@ -19,24 +20,20 @@ class Refused(PatchcanaryError):
 
 
 class Delivery:
-    """Sends in order, and tries each event again until it is taken or refused.
-
-    `on_done` is then called with the event, before the next is sent.
-    """
+    """Sends events in order. Each is retried until the receiver takes or refuses it, and then goes to `on_done`."""
 
     def __init__(
         self, name: str, send: Callable[[Event], None], on_done: Callable[[Event], None] | None = None
     ) -> None:
         self.name, self.failures, self._send, self._on_done = name, 0, send, on_done
         self._waiting: deque[Event] = deque()
-        self._added, self._hurry = threading.Event(), threading.Event()
-        self._closed = False
-        self._progress_at = time.monotonic()
+        self._added, self._closing = threading.Event(), threading.Event()
+        self._closed, self._progress_at = False, time.monotonic()
         threading.Thread(target=self._keep_sending, daemon=True).start()
 
     @property
     def backlog(self) -> int:
-        """Events that are not yet delivered."""
+        """The number of events that are not yet delivered."""
         return len(self._waiting)
 
     def add(self, event: Event) -> None:
@@ -45,14 +42,10 @@ class Delivery:
         self._added.set()
 
     def close(self) -> None:
-        """Wait while the receiver keeps taking events, but not for long."""
+        """Wait a limited time for the backlog, while the receiver keeps taking events."""
         self._progress_at = started = time.monotonic()
-        self._hurry.set()
-        while (
-            self.backlog
-            and time.monotonic() - self._progress_at < _PATIENCE
-            and time.monotonic() - started < _LONGEST_WAIT
-        ):
+        self._closing.set()
+        while self.backlog and time.monotonic() < min(self._progress_at + _PATIENCE, started + _LONGEST_WAIT):
             time.sleep(0.01)
         if self.backlog and not self._on_done:
             log.warning("%d events did not reach the %s sink; they are in events.jsonl", self.backlog, self.name)
@@ -68,33 +61,33 @@ class Delivery:
 
     def _send_next(self) -> None:
         if self._deliver(lambda: self._send(self._waiting[0])):
-            self._finish(1)
+            self._mark_done(1)
 
-    def _finish(self, count: int) -> None:
+    def _mark_done(self, count: int) -> None:
         for _ in range(count):
             if self._on_done:
                 self._on_done(self._waiting[0])
             self._waiting.popleft()
 
     def _deliver(self, send: Callable[[], None]) -> bool:
-        """False if it was closed before the receiver took or refused the event."""
-        wait, told = _FIRST_WAIT, ""
+        """Whether the receiver took or refused the event before `close` ended the tries."""
+        wait, logged_reason = _FIRST_WAIT, ""
         while not self._closed:
             try:
                 send()
                 return True
             except Exception as error:
                 self.failures += 1
-                # Another library's text might hold the address.
+                # Another library's message might hold the address, which is a secret.
                 reason = str(error) if isinstance(error, PatchcanaryError) else type(error).__name__
                 if isinstance(error, Refused):
                     log.error("The %s sink refused an event (%s); it is in events.jsonl", self.name, reason)
                     return True
-                # Not at the first try, which may only have come before the connection.
-                if wait > _FIRST_WAIT and reason != told:
-                    told = reason
+                # The first failure is not logged, because the connection may still be opening.
+                if wait > _FIRST_WAIT and reason != logged_reason:
+                    logged_reason = reason
                     log.warning("The %s sink does not take events (%s); trying again", self.name, reason)
-            if self._hurry.wait(wait):
+            if self._closing.wait(wait):
                 time.sleep(_FIRST_WAIT)
             wait = min(2 * wait, _LONGEST_WAIT)
         return False

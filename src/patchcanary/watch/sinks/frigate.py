@@ -1,37 +1,51 @@
 """Each incident as an event on Frigate's timeline, through its HTTP API."""
 
 import json
+import logging
 import ssl
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+import httpx
+
 from patchcanary.core.errors import PatchcanaryError
+from patchcanary.detectors.base import Detector
 from patchcanary.media.tls import tls_context
 from patchcanary.monitor.events import Event
+from patchcanary.serve.protocol import LARGEST_SIDE, THRESHOLD
 from patchcanary.watch.sinks.delivery import Refused
-from patchcanary.watch.sinks.http import Answer, JsonClient
+from patchcanary.watch.sinks.http import new_client, require_success, send
 
-_LABEL = "patch"
 _LATE = timedelta(seconds=30)
-_TRIES_TO_END = 5
+_TRIES_TO_END, _LONGEST_ANSWER_BYTES, _RED_BGR = 5, 65536, (0, 0, 255)
 _DURATION_SECONDS = 30
-"""Frigate starts no alert on a camera while an event is open, so each has an end that holds if ours never comes."""
-_RED_BGR = (0, 0, 255)
+"""Frigate starts no alert on a camera while an event is open, so an event ends then if no true end ever comes."""
 _NEW_CERTIFICATE = "Frigate makes a new one at each upgrade, unless its /etc/letsencrypt/live/frigate is a volume"
-_ADVICE: dict[int, str] = {
-    HTTPStatus.UNAUTHORIZED: "check the user and password in the frigate address",
-    HTTPStatus.FORBIDDEN: "the user needs the admin role",
-}
+_ADVICE = {401: "check the user and password in the frigate address", 403: "the user needs the admin role"}
+
+log = logging.getLogger(__name__)
+
+
+def as_frigate_sees(detector: Detector) -> Detector:
+    """The detector at Frigate's threshold and scale, except where the user chose a confidence or a size."""
+    detector = detector.with_settings(confidence=THRESHOLD if "confidence" in detector.defaults else None)
+    if detector.fixed_shape:
+        log.warning("%s has a fixed input, so far people look smaller here than in Frigate's crops", detector.name)
+    elif "size" in detector.defaults:
+        # Frigate cuts its crops from the stream unscaled, unless the object is too large for one.
+        detector.unscaled_up_to = LARGEST_SIDE
+    return detector
 
 
 class Frigate:
-    """Call it with an event. `cameras` maps our cameras' names to Frigate's, where they differ.
+    """Call it with an event. `cameras` maps our camera names to Frigate's, where they differ.
 
-    The ids that Frigate gives are kept in `notes`, so that a later run can end what a killed one created.
+    Frigate's event ids are kept in `notes`, so that a later run can end the events of one that was killed.
     """
 
     def __init__(
@@ -43,9 +57,10 @@ class Frigate:
         ca_file: Path | None = None,
         pin: str | None = None,
     ) -> None:
-        self._address, self._ca_file, self._pin = address.rstrip("/").removesuffix("/api"), ca_file, pin
-        self._cameras, self._notes = cameras, notes
-        self._client: JsonClient | None = None
+        url = httpx.URL(address.rstrip("/").removesuffix("/api"))
+        self._api = f"{str(url.copy_with(userinfo=b'')).rstrip('/')}/api"
+        self._login = {"user": url.username, "password": url.password} if url.userinfo else None
+        self._cameras, self._notes, self._ca_file, self._pin = cameras, notes, ca_file, pin
         self._failed_endings = 0
 
     def __call__(self, event: Event) -> None:
@@ -59,50 +74,49 @@ class Frigate:
             self._notes.pop(key, None)
 
     def _create(self, event: Event) -> str | None:
-        """Returns the id to end the event by. A late one keeps its duration, since its true end lies before it."""
+        """The new event's id, or None for a late event: its true end would lie before the start that Frigate gives."""
         camera = self._cameras.get(str(event.camera), str(event.camera))
         sub_label = f"hidden {event.details.get('label') or 'object'}"
-        # Frigate dates an event when it hears of it.
         if is_late := datetime.now(UTC) - event.time > _LATE:
             sub_label += f" at {event.time:%Y-%m-%d %H:%M:%S} UTC"
         body = {"sub_label": sub_label, "score": event.details["score"], "duration": _DURATION_SECONDS}
-        body |= {"include_recording": True, "draw": {"boxes": _boxes(event.details)}}
-        answer = self._send("POST", f"/api/events/{quote(camera, safe='')}/{_LABEL}/create", body)
-        if answer.status == HTTPStatus.NOT_FOUND:
-            raise Refused(f"it has no camera {camera!r}: give the camera a frigate_camera")
-        answer.require_success(_ADVICE)
+        body |= {"include_recording": True, "draw": {"boxes": _boxes_to_draw(event.details)}}
+        status, answer = self._request("POST", f"/events/{quote(camera, safe='')}/patch/create", body)
+        if status == HTTPStatus.NOT_FOUND:
+            raise Refused(f"Frigate has no camera {camera!r}: give the camera a frigate_camera")
+        require_success(status, _ADVICE)
         try:
-            frigate_id = str(json.loads(answer.body)["event_id"])
+            frigate_id = str(json.loads(answer)["event_id"])
         except (ValueError, KeyError, TypeError):
-            raise Refused("its answer has no event_id: check the frigate address") from None
+            raise Refused("the answer has no event_id: check the frigate address") from None
         return None if is_late else frigate_id
 
     def _end(self, frigate_id: str, event: Event) -> None:
         is_late = datetime.now(UTC) - event.time > _LATE or event.details.get("reason") == "interrupted"
         ended = event.details.get("ended") if is_late else None
         body = {"end_time": datetime.fromisoformat(ended).timestamp() if ended else None}
-        answer = self._send("PUT", f"/api/events/{quote(frigate_id, safe='')}/end", body)
-        # Frigate stores an event a moment after it has answered, so an unknown one may only be new.
-        self._failed_endings = self._failed_endings + 1 if answer.status == HTTPStatus.NOT_FOUND else 0
+        status, _ = self._request("PUT", f"/events/{quote(frigate_id, safe='')}/end", body)
+        # Frigate stores an event a moment after it has answered, so an unknown event may only be new.
+        self._failed_endings = self._failed_endings + 1 if status == HTTPStatus.NOT_FOUND else 0
         if self._failed_endings >= _TRIES_TO_END:
             self._failed_endings = 0
-            raise Refused(f"it no longer has the event {frigate_id}")
-        answer.require_success(_ADVICE)
+            raise Refused(f"Frigate no longer has the event {frigate_id}")
+        require_success(status, _ADVICE)
 
-    def _send(self, method: str, path: str, body: Mapping[str, object]) -> Answer:
-        # After a failure the client is made anew, so that a renewed certificate in the CA file needs no restart.
-        client = self._client or JsonClient(self._address, self._tls(), "give frigate_ca_file or frigate_pin")
-        self._client = None
-        try:
-            answer = client.send(method, path, json.dumps(body), wants_body=True)
-            if answer.status == HTTPStatus.UNAUTHORIZED and client.login:
-                user, password = client.login
-                if client.send("POST", "/api/login", json.dumps({"user": user, "password": password})).is_success:
-                    answer = client.send(method, path, json.dumps(body), wants_body=True)
-        except PatchcanaryError as error:
-            raise PatchcanaryError(f"{error}. {_NEW_CERTIFICATE}" if "certificate" in str(error) else error) from None
-        self._client = client
-        return answer
+    def _request(self, method: str, path: str, body: Mapping[str, object]) -> tuple[int, bytes]:
+        # Each request gets a new client, so that a renewed certificate in the CA file needs no restart.
+        with new_client(self._tls()) as client:
+            call = partial(send, client, advice="give frigate_ca_file or frigate_pin", body_bytes=_LONGEST_ANSWER_BYTES)
+            try:
+                status, answer = call(method, self._api + path, json=body)
+            except PatchcanaryError as error:
+                if "certificate" in str(error):
+                    raise PatchcanaryError(f"{error}. {_NEW_CERTIFICATE}") from None
+                raise
+            if status == HTTPStatus.UNAUTHORIZED and self._login:
+                call("POST", f"{self._api}/login", json=self._login)
+                return call(method, self._api + path, json=body)
+            return status, answer
 
     def _tls(self) -> ssl.SSLContext:
         context = tls_context(self._ca_file, self._pin)
@@ -113,7 +127,7 @@ class Frigate:
         return context
 
 
-def _boxes(details: Mapping[str, Any]) -> list[dict[str, object]]:
+def _boxes_to_draw(details: Mapping[str, Any]) -> list[dict[str, object]]:
     """The incident's box as Frigate draws it: x, y, width and height in shares of the picture, and a percentage."""
     if "frame_size" not in details:
         return []

@@ -1,74 +1,53 @@
-"""JSON over HTTP, for the sinks. An address may hold a password, so nothing here repeats one."""
+"""JSON over HTTP, and the webhook sink. An address may hold a password, so no message here repeats one."""
 
+import logging
 import ssl
-import urllib.error
-import urllib.request
 from collections.abc import Mapping
 from contextlib import suppress
-from http.client import HTTPException
-from typing import Any, NamedTuple
-from urllib.parse import unquote, urlsplit
+from typing import Any
+
+import httpx
 
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.media.tls import explain_connection_error
+from patchcanary.media.tls import explain_connection_error, tls_context
+from patchcanary.monitor.events import Event
 from patchcanary.watch.sinks.delivery import Refused
 
-_TIMEOUT, _LONGEST_ANSWER_BYTES = 10, 65536
-_ABOUT_THE_EVENT = (400, 413, 415, 422)
+_TIMEOUT_SECONDS = 10
+_MALFORMED_EVENT_STATUSES = (400, 413, 415, 422)
+
+logging.getLogger("httpx").setLevel(logging.WARNING)  # Below that level, httpx logs every address.
 
 
-class Answer(NamedTuple):
-    """The HTTP status, and the start of the body."""
-
-    status: int
-    body: bytes = b""
-
-    @property
-    def is_success(self) -> bool:
-        """Whether the status is 2xx."""
-        return self.status < 300
-
-    def require_success(self, advice: Mapping[int, str] | None = None) -> None:
-        """Raise `Refused` if the fault lies in the event, or `PatchcanaryError` if another try may work."""
-        if not self.is_success:
-            hint = f": {advice[self.status]}" if advice and self.status in advice else ""
-            raise (Refused if self.status in _ABOUT_THE_EVENT else PatchcanaryError)(f"HTTP {self.status}{hint}")
+def new_client(tls: ssl.SSLContext) -> httpx.Client:
+    """A client that keeps cookies. It follows no redirect, which could take a password elsewhere."""
+    headers = {"Content-Type": "application/json", "User-Agent": "patchcanary"}
+    return httpx.Client(verify=tls, timeout=_TIMEOUT_SECONDS, headers=headers)
 
 
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """A redirect would turn a POST into a GET, and could take the password elsewhere."""
+def send(
+    client: httpx.Client, method: str, url: str, advice: str, *, body_bytes: int = 0, **request: Any
+) -> tuple[int, bytes]:
+    """The answer's status and the start of its body. If none comes, the error gives `advice` about a certificate."""
+    try:
+        with client.stream(method, url, **request) as response:
+            # The status says that the request was taken, so a body that never ends must not get it sent again.
+            with suppress(httpx.HTTPError):
+                return response.status_code, next(response.iter_bytes(body_bytes), b"") if body_bytes else b""
+            return response.status_code, b""
+    except httpx.HTTPError as error:
+        raise PatchcanaryError(explain_connection_error(error, advice)) from None
 
-    def redirect_request(self, *arguments: Any, **options: Any) -> None:
-        return None
+
+def require_success(status: int, advice: Mapping[int, str] = {}) -> None:
+    """Raise `Refused` if the HTTP status blames the event, or `PatchcanaryError` if another try may work."""
+    if status >= 300:
+        message = f"HTTP {status}: {advice[status]}" if status in advice else f"HTTP {status}"
+        raise Refused(message) if status in _MALFORMED_EVENT_STATUSES else PatchcanaryError(message)
 
 
-class JsonClient:
-    """Sends to `address`, and keeps its cookies. `advice` follows the message about a certificate that fails."""
-
-    def __init__(self, address: str, tls: ssl.SSLContext | None, advice: str) -> None:
-        parts = urlsplit(address)
-        self._address, self._advice = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl(), advice
-        self.login = None if parts.username is None else (unquote(parts.username), unquote(parts.password or ""))
-        """The user and password in the address. They are not sent unless the caller does it."""
-        handlers = urllib.request.HTTPSHandler(context=tls), urllib.request.HTTPCookieProcessor(), _NoRedirects()
-        self._opener = urllib.request.build_opener(*handlers)
-
-    def send(
-        self, method: str, path: str, json: str, headers: dict[str, str] | None = None, *, wants_body: bool = False
-    ) -> Answer:
-        """Send JSON text to the address with `path` after it. Raises `PatchcanaryError` if no answer comes."""
-        headers = {"Content-Type": "application/json", "User-Agent": "patchcanary", **(headers or {})}
-        request = urllib.request.Request(self._address + path, json.encode(), headers, method=method)
-        try:
-            with self._opener.open(request, timeout=_TIMEOUT) as response:
-                # The status says that the request was taken. A body that never ends must not get it sent again.
-                with suppress(OSError, HTTPException):
-                    return Answer(response.status, response.read(_LONGEST_ANSWER_BYTES) if wants_body else b"")
-                return Answer(response.status)
-        except urllib.error.HTTPError as error:
-            error.close()
-            return Answer(error.code)
-        except (OSError, HTTPException) as error:
-            cause = error.reason if isinstance(error, urllib.error.URLError) else error
-            message = explain_connection_error(cause if isinstance(cause, OSError) else error, self._advice)
-            raise PatchcanaryError(message) from None
+def post_to_webhook(address: str, event: Event) -> None:
+    """POST an event as JSON. A user and password in the address become Basic authentication."""
+    headers, advice = {"Idempotency-Key": f'"{event.id}"'}, "name its authority's file in SSL_CERT_FILE"
+    with new_client(tls_context()) as client:
+        require_success(send(client, "POST", address, advice, content=event.line(), headers=headers)[0])

@@ -1,4 +1,4 @@
-"""Events on TOPIC/events, and whether we are checking frames on TOPIC/available, as Frigate has it."""
+"""The MQTT sink: events on TOPIC/events, and `online` or `offline` on TOPIC/available."""
 
 import hashlib
 import logging
@@ -6,6 +6,7 @@ import socket
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -16,32 +17,30 @@ from patchcanary.monitor.events import Event
 
 _TIMEOUT, _KEEPALIVE = 5, 15
 _FIRST_WAIT, _LONGEST_WAIT = 0.5, 8.0
-_ONLY_OLDER_PROTOCOL = "Unsupported protocol version"
+_NOT_CONNECTED, _ONLY_OLDER_PROTOCOL = "not connected", "Unsupported protocol version"
 
 log = logging.getLogger(__name__)
 
 
 class Mqtt:
-    """Stays connected to the broker at `address`. Call it with an event to publish that.
+    """Stays connected to the broker at `address`. Call it with an event to publish the event.
 
-    It speaks MQTT 5, because under 3.1.1 a broker acknowledges a message that it denies.
+    The client speaks MQTT 5, because under 3.1.1 a broker acknowledges a message that it denies.
     """
 
     def __init__(self, address: str, topic: str, *, cameras: Sequence[str] = (), ca_file: Path | None = None) -> None:
         self._paho, self._address = import_extra("paho.mqtt.client", "watch"), urlsplit(address)
-        self._events_topic, self.available_topic = f"{topic}/events", f"{topic}/available"
-        self.topic = topic
+        self.topic, self.available_topic = topic, f"{topic}/available"
         self._tls = tls_context(ca_file) if self._address.scheme == "mqtts" else None
         # With the same id, a new connection replaces a broken one, whose last will would otherwise come later and stay.
         identity = hashlib.sha256(repr((socket.gethostname(), topic, sorted(cameras))).encode()).hexdigest()
         self._client_id = f"patchcanary{identity[:12]}"
         self._protocol = self._paho.MQTTv5
         self._client: Any = None
-        self._problem, self._wait = "not connected", _FIRST_WAIT
-        self._available, self._announcing = True, threading.Lock()
-        self._retained: dict[str, str | bytes] = {}
+        self._problem, self._wait = _NOT_CONNECTED, _FIRST_WAIT
+        self._retained: dict[str, str | bytes] = {self.available_topic: "online"}
         self._denials: dict[int, str] = {}
-        self._closed = threading.Event()
+        self._closed, self._retaining = threading.Event(), threading.Lock()
         threading.Thread(target=self._stay_connected, daemon=True).start()
 
     @property
@@ -53,44 +52,35 @@ class Mqtt:
         """Raises `PatchcanaryError` unless the broker takes the event."""
         if not self.is_connected:
             raise PatchcanaryError(self._problem)
-        message = self._client.publish(self._events_topic, event.line(), qos=1)
+        message = self._client.publish(f"{self.topic}/events", event.line(), qos=1)
         message.wait_for_publish(_TIMEOUT)
         if not message.is_published():
             raise PatchcanaryError("no answer")
         if denial := self._denials.pop(message.mid, None):
-            raise PatchcanaryError(f"the broker denies it: {denial}")
+            raise PatchcanaryError(f"the broker denies the event: {denial}")
 
-    def retain(self, topic: str, payload: str | bytes) -> None:
-        """Publish a retained message if it is news, and again after each reconnection. It does not wait."""
-        with self._announcing:
-            if self._retained.get(topic) != payload:
-                self._retained[topic] = payload
-                if self.is_connected:
-                    self._client.publish(topic, payload, qos=1, retain=True)
+    def retain(self, topic: str, payload: str | bytes) -> Any:
+        """Publish a retained message if it has changed, and again after each reconnection. This does not wait."""
+        with self._retaining:
+            is_new, self._retained[topic] = self._retained.get(topic) != payload, payload
+            return self._client.publish(topic, payload, qos=1, retain=True) if is_new and self.is_connected else None
 
     def set_available(self, available: bool) -> None:
-        """Publish `online` or `offline` if that is news, and again after each reconnection."""
-        if available != self._available:
-            self._available = available
-            self._announce()
+        """Publish `online` or `offline`."""
+        if not self._closed.is_set():
+            self.retain(self.available_topic, "online" if available else "offline")
 
     def close(self) -> None:
-        """Leave `offline` behind."""
-        self._available = False
+        """Publish `offline`, and disconnect. If that fails, the broker publishes the same as the last will."""
         self._closed.set()
-        if message := self._announce():
-            with suppress(RuntimeError):  # The connection broke, so the broker sends the last will.
+        if message := self.retain(self.available_topic, "offline"):
+            with suppress(RuntimeError):
                 message.wait_for_publish(1)
                 if message.is_published():
                     self._client.disconnect()
 
-    def _announce(self) -> Any:
-        with self._announcing:
-            state = "online" if self._available else "offline"
-            return self._client.publish(self.available_topic, state, qos=1, retain=True) if self.is_connected else None
-
     def _stay_connected(self) -> None:
-        """Each connection gets a new client. An old one would send again what it still holds, such as a stale state."""
+        """Each connection gets a new client, because an old client would resend its stale messages."""
         while not self._closed.is_set():
             ended = threading.Event()
             client = self._new_client(ended)
@@ -114,31 +104,25 @@ class Mqtt:
         if self._tls:
             client.tls_set_context(self._tls)
         client.will_set(self.available_topic, "offline", qos=1, retain=True)
-        was_refused = False
-
-        def on_connect(client: Any, data: Any, flags: Any, reason: Any, properties: Any) -> None:
-            nonlocal was_refused
-            was_refused = reason.is_failure
-            self._on_answer(reason)
-
-        def on_disconnect(client: Any, data: Any, flags: Any, reason: Any, properties: Any) -> None:
-            if not was_refused and not self._closed.is_set():
-                self._report(f"the connection ended: {reason}")
-            ended.set()
-
-        client.on_connect, client.on_disconnect, client.on_publish = on_connect, on_disconnect, self._on_acknowledged
+        client.on_connect, client.on_publish = self._on_connect_reply, self._on_acknowledged
+        client.on_disconnect = partial(self._on_disconnect, ended)
         return client
 
-    def _on_answer(self, reason: Any) -> None:
+    def _on_disconnect(self, ended: threading.Event, client: Any, data: Any, flags: Any, reason: Any, *_: Any) -> None:
+        # After a refused connection, the refusal is the problem to report.
+        if self._problem == _NOT_CONNECTED and not self._closed.is_set():
+            self._report(f"the connection ended: {reason}")
+        ended.set()
+
+    def _on_connect_reply(self, client: Any, data: Any, flags: Any, reason: Any, properties: Any) -> None:
         if not reason.is_failure:
-            self._problem, self._wait = "not connected", _FIRST_WAIT
-            # Before `online`, so that what an earlier run left behind is never taken for the present state.
-            with self._announcing:
-                for topic, payload in self._retained.items():
-                    self._client.publish(topic, payload, qos=1, retain=True)
-            self._announce()
+            self._problem, self._wait = _NOT_CONNECTED, _FIRST_WAIT
+            # `online` goes last, so that the states of an earlier run are never taken for the present ones.
+            with self._retaining:
+                for topic in sorted(self._retained, key=lambda topic: topic == self.available_topic):
+                    self._client.publish(topic, self._retained[topic], qos=1, retain=True)
         elif str(reason) == _ONLY_OLDER_PROTOCOL and self._protocol == self._paho.MQTTv5:
-            self._protocol = self._paho.MQTTv311
+            self._protocol, self._problem = self._paho.MQTTv311, str(reason)
             log.warning("The MQTT broker has no MQTT 5, so a message that it denies will look delivered")
         else:
             self._report(str(reason))
@@ -148,7 +132,7 @@ class Mqtt:
         if reason.is_failure:
             self._denials[message_id] = str(reason)
             roots = sorted({self.topic, *(topic.partition("/")[0] for topic in list(self._retained))})
-            self._report(f"it denies a message under {' or '.join(roots)}: {reason}")
+            self._report(f"the broker denies a message under {' or '.join(roots)}: {reason}")
 
     def _report(self, problem: str) -> None:
         if problem != self._problem:

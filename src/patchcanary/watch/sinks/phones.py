@@ -1,4 +1,4 @@
-"""Plain messages to phones and mailboxes, through Apprise. An address is a secret, so nothing here repeats one."""
+"""Plain messages to phones and mailboxes, through Apprise. An address is a secret, so no message here repeats one."""
 
 import logging
 import time
@@ -19,17 +19,17 @@ _MOST_LINES, _TRIES_WITH_PICTURE = 8, 3
 
 
 def apprise_service(address: str) -> Any:
-    """Apprise's object for an address, or None if it knows no such service or a part is missing."""
+    """Apprise's object for an address, or None if the service is unknown or the address is incomplete."""
     apprise = import_extra("apprise", "watch")
     # Apprise logs hosts, topics and the answers of servers.
     logging.getLogger("apprise").propagate = False
-    # Its own icons are links, which would make the phone call a third party.
+    # Apprise's default icons are links, which would make the phone call a third party.
     asset = apprise.AppriseAsset(app_id="patchcanary", image_url_mask="", image_url_logo="", async_mode=False)
     return apprise.Apprise.instantiate(address, asset=asset)
 
 
 class Phone:
-    """One Apprise address."""
+    """The service at one Apprise address."""
 
     def __init__(self, address: str) -> None:
         self._service = apprise_service(address)
@@ -43,7 +43,7 @@ class Phone:
 
 
 class PhoneDelivery(Delivery):
-    """Sends only the events that need a person, and all that are waiting as one message."""
+    """Sends only the events that someone must act on. All waiting events go out as one message."""
 
     def __init__(self, name: str, phone: Phone, on_done: Callable[[Event], None], *, notices: bool) -> None:
         self._phone, self._wanted = phone, (*_ALERTS, "object_missed") if notices else _ALERTS
@@ -52,9 +52,9 @@ class PhoneDelivery(Delivery):
 
     def _send_next(self) -> None:
         if self._waiting[0].name not in self._wanted:
-            self._finish(1)
+            self._mark_done(1)
             return
-        self._hurry.wait(max(_GATHER_SECONDS, self._sent_at + _GAP_SECONDS - time.monotonic()))
+        self._closing.wait(max(_GATHER_SECONDS, self._sent_at + _GAP_SECONDS - time.monotonic()))
         self._failures_before = self.failures
         self._deliver(self._send_burst)
 
@@ -72,7 +72,7 @@ class PhoneDelivery(Delivery):
             # A server that takes no pictures must still raise the alarm.
             self._phone.send(*_title_and_text(events))
         self._sent_at = time.monotonic()
-        self._finish(len(waiting))
+        self._mark_done(len(waiting))
 
 
 def _title_and_text(events: Sequence[Event]) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""The checked frames of each camera, annotated, as videos that a kill leaves playable."""
+"""Each camera's annotated frames, as videos that stay playable if the process is killed."""
 
 import itertools
 import logging
@@ -30,17 +30,17 @@ log = logging.getLogger(__name__)
 
 
 class VideoFolder:
-    """Holds at most `megabytes` of the videos of all `cameras`. They are written in parts, and the oldest make room."""
+    """Holds at most `megabytes` of video for all `cameras`. Videos are written in parts, and the oldest are deleted."""
 
     def __init__(self, path: Path, megabytes: float, cameras: int) -> None:
         self.path = path
         self.part_bytes = megabytes * 1e6 / (_PARTS_FOR_EACH_CAMERA * cameras)
-        # Each camera has an open part, which passes its size by up to a frame.
+        # Each camera has an open part, which may exceed its size by one frame.
         self.quota = Quota(path, _PART_NAME, megabytes * 1e6 - 2 * cameras * self.part_bytes)
 
 
 class Recording:
-    """Encodes one camera on a thread of its own. With `may_drop`, frames that it has no time for are left out."""
+    """Encodes one camera on a thread of its own. With `may_drop`, frames are left out while the encoder is behind."""
 
     def __init__(self, folder: VideoFolder, camera: str, *, may_drop: bool) -> None:
         name = re.sub(r"[^\w-]", "_", camera)[:40]
@@ -53,7 +53,7 @@ class Recording:
         self._thread.start()
 
     def add(self, picture: Pixels, clock: float) -> None:
-        """An (H, W, 3) RGB picture and its time in seconds."""
+        """Queue an (H, W, 3) RGB picture, with its time in seconds."""
         with suppress(queue.Full):
             self._waiting.put((picture, clock), block=not self._may_drop)
 
