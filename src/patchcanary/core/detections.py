@@ -9,6 +9,9 @@ from numpy.typing import ArrayLike, NDArray
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Array, Box, Floats, array_namespace, as_box
 
+NO_TRACK = -1
+"""The track id of an object that has none, as in supervision."""
+
 
 @dataclass(frozen=True)
 class Predictions:
@@ -77,11 +80,15 @@ class Detections:
     class_ids: NDArray[np.int64]
     restored: NDArray[np.bool_]
     class_names: Sequence[str]
+    track_ids: NDArray[np.int64] | None = None
+    """(N,), or None if no tracker has followed these objects."""
 
     def __post_init__(self) -> None:
         # A user's detector or defence may hand over tensors or lists.
         for name, dtype in (("boxes", np.float32), ("scores", np.float32), ("class_ids", np.int64), ("restored", bool)):
             object.__setattr__(self, name, np.asarray(getattr(self, name), dtype))
+        if self.track_ids is not None:
+            object.__setattr__(self, "track_ids", np.asarray(self.track_ids, np.int64))
 
     @classmethod
     def of(
@@ -109,19 +116,22 @@ class Detections:
         return f"Detections({list(self)})"
 
     def __add__(self, other: "Detections") -> "Detections":
+        ids = [np.full(len(part), NO_TRACK) if part.track_ids is None else part.track_ids for part in (self, other)]
         return Detections(
             np.concatenate([self.boxes, other.boxes]),
             np.concatenate([self.scores, other.scores]),
             np.concatenate([self.class_ids, other.class_ids]),
             np.concatenate([self.restored, other.restored]),
             self.class_names,
+            None if self.track_ids is None and other.track_ids is None else np.concatenate(ids),
         )
 
     def where(self, keep: ArrayLike) -> "Detections":
         """The objects picked by an (N,) mask or by an array of indices."""
         keep = np.asarray(keep)
+        track_ids = None if self.track_ids is None else self.track_ids[keep]
         return Detections(
-            self.boxes[keep], self.scores[keep], self.class_ids[keep], self.restored[keep], self.class_names
+            self.boxes[keep], self.scores[keep], self.class_ids[keep], self.restored[keep], self.class_names, track_ids
         )
 
     def is_of(self, class_ids: Sequence[int]) -> NDArray[np.bool_]:

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from patchcanary.core.detections import Detections
+from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels, Shape, shape_of
 from patchcanary.ops.windows import Window
@@ -22,6 +23,20 @@ class Scene:
     weak: Detections
     """Every pair of box and class that scores above `WEAK_FLOOR`, before threshold and NMS."""
     source: Pixels
+    given: Detections | None = None
+    """The `detections` as a caller gave them, in the source's pixels, if the pass was the caller's."""
+
+    @classmethod
+    def with_given(cls, pixels: Pixels, source: Pixels, given: Detections) -> "Scene":
+        """A scene from the caller's own detections of the `source`. They are its only weak boxes too."""
+        scene = cls(pixels, given, given, source, given)
+        found = given.with_boxes(geometry.clip(scene.from_source(given.boxes), *scene.shape))
+        return replace(scene, detections=found, weak=found)
+
+    @property
+    def reported(self) -> Detections:
+        """The `detections` in the source's pixels. A caller's own come back exactly as they were given."""
+        return self.in_source(self.detections) if self.given is None else self.given
 
     @property
     def shape(self) -> Shape:

@@ -105,14 +105,24 @@ class Verdict:
         }
 
     def to_supervision(self) -> Any:
-        """`supervision.Detections`, with `class_name` and `restored` in its `data`."""
-        self._require_checked()
+        """`supervision.Detections`, with `class_name`, `restored` and `missed` in its `data`.
+
+        A monitor's verdict has track ids. It adds the missed objects, so that a line count does not lose them, and it
+        gives the detector's own boxes for an unchecked frame too.
+        """
         found = self.detections
+        if found.track_ids is None:
+            self._require_checked()
+        else:
+            found += self.missed
+        labels = np.array([detection.label for detection in found], dtype=str)
+        is_missed = np.arange(len(found)) >= len(self.detections)
         return import_extra("supervision", "supervision").Detections(
             xyxy=found.boxes,
             confidence=found.scores,
             class_id=found.class_ids,
-            data={"class_name": np.array([it.label for it in found], dtype=str), "restored": found.restored},
+            tracker_id=found.track_ids,
+            data={"class_name": labels, "restored": found.restored, "missed": is_missed},
         )
 
     def _require_checked(self) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from patchcanary.core.detections import Detections, probability
 from patchcanary.core.verdict import Candidate, Finding, Verdict
@@ -68,15 +69,15 @@ def decide(frame: Frame, judgements: Sequence[Judgement], checks: Sequence[str],
     scene, least_presence = frame.scene, frame.settings.looks.missed_presence
     signed = sorted((each for each in judgements if each.signs), key=lambda each: -each.odds)
     alarms = _one_for_each_wearer([each for each in signed if each.is_alarm], frame)
-    detections = _with_restored(frame, alarms)
+    is_kept, wearers = ~_is_disproved(frame, alarms), _wearers(frame, alarms)
     present = sorted((each for each in judgements if each.presence > least_presence), key=lambda each: -each.presence)
     patches = [patch.with_box(scene.to_source(patch.box)) for alarm in alarms for patch in alarm.removable]
     return Verdict(
         status="attacked" if alarms else "clean",
         score=probability(signed[0].odds) if signed else 0.0,
         checks=tuple(checks),
-        detections=scene.in_source(detections),
-        missed=scene.in_source(_missed(frame, present, detections)),
+        detections=scene.reported.where(is_kept) + scene.in_source(wearers),
+        missed=scene.in_source(_missed(frame, present, scene.detections.where(is_kept) + wearers)),
         findings=tuple(_finding(frame, alarm) for alarm in alarms),
         candidates=tuple(Candidate(as_box(scene.to_source(each.box)), each.odds, each.signs) for each in signed),
         removal=Removal(patches, filler) if patches and REPAIR in checks else None,
@@ -106,14 +107,20 @@ def _finding(frame: Frame, alarm: Judgement) -> Finding:
     return Finding(check, probability(alarm.odds), as_box(patch))
 
 
-def _with_restored(frame: Frame, alarms: Sequence[Judgement]) -> Detections:
-    """The detector's own objects, less those that a repair disproved, and each wearer."""
+def _is_disproved(frame: Frame, alarms: Sequence[Judgement]) -> NDArray[np.bool_]:
+    """(N,): which of the detector's own objects were a patch's doing, since a repair left no trace of them."""
     detections = frame.scene.detections
     is_disproved = np.zeros(len(detections), bool)
     for alarm in alarms:
-        is_disproved |= detections.is_of(list(alarm.disproved)) & on_wearer(frame, alarm.box, alarm.patch.box)
+        is_on_wearer = on_wearer(frame, detections.boxes, alarm.box, alarm.patch.box)
+        is_disproved |= detections.is_of(list(alarm.disproved)) & is_on_wearer
+    return is_disproved
+
+
+def _wearers(frame: Frame, alarms: Sequence[Judgement]) -> Detections:
+    """The sighted wearer of each alarm, marked as restored."""
     wearers = (replace(alarm.sighting, restored=np.array([True])) for alarm in alarms if len(alarm.sighting))
-    return sum(wearers, detections.where(~is_disproved))
+    return sum(wearers, Detections.none(frame.scene.detections.class_names))
 
 
 def _missed(frame: Frame, present: Sequence[Judgement], reported: Detections) -> Detections:

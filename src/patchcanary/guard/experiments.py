@@ -43,7 +43,7 @@ class Outcome:
     window: Window | None = None
     """The window that was shown, where it was a version of the frame's own pixels."""
     disproved: frozenset[int] = frozenset()
-    """The classes of the detections that went with the patch: wrong classes, and little people in it."""
+    """The classes that the repaired wearer does not show. A detection of one on them is the patch's doing."""
 
 
 @dataclass(frozen=True)
@@ -169,18 +169,22 @@ def _already_seen(frame: Frame, suspect: Suspect, boxes: Floats, window: Window 
     return accounted.any(1)
 
 
-def on_wearer(frame: Frame, wearer: Floats, patch: Floats) -> np.ndarray:
-    """(N,): which of the frame's detections have the place of the wearer's (4,) box, or lie in that of their patch."""
-    boxes, overlaps = frame.scene.detections.boxes, frame.settings.overlaps
+def on_wearer(frame: Frame, boxes: Floats, wearer: Floats, patch: Floats) -> np.ndarray:
+    """(N,): which of the (N, 4) boxes have the place of the wearer's (4,) box, or lie in that of their patch."""
+    overlaps = frame.settings.overlaps
     in_place = geometry.iou(boxes, wearer[None])[:, 0] >= overlaps.same
     return in_place | (geometry.ioa(boxes, patch[None])[:, 0] >= overlaps.part)
 
 
 def _disproved(frame: Frame, outcome: Outcome, window: Window, answer: Predictions) -> frozenset[int]:
-    """The classes of the detections on the wearer of which the repair left no trace. A real chair leaves one."""
-    doubted = frame.scene.detections.where(on_wearer(frame, outcome.sighting.boxes[0], outcome.place))
-    if not len(doubted):
-        return frozenset()
-    near = geometry.iou(doubted.boxes, window.to_frame(answer.boxes)) >= frame.settings.overlaps.same
-    traces = (answer.scores.T[doubted.class_ids] * near).max(1, initial=0)
-    return frozenset(doubted.class_ids[traces < frame.settings.causes.trace * outcome.value].tolist())
+    """The classes of which the repair left no trace on the wearer. A real chair leaves one.
+
+    Classes that this frame does not show count too, since a patch's wrong class changes from frame to frame.
+    """
+    traces = answer.above(frame.settings.causes.trace * outcome.value)
+    boxes, wearer = window.to_frame(traces.boxes), outcome.sighting.boxes[0]
+    scores = traces.scores * on_wearer(frame, boxes, wearer, outcome.place)[:, None]
+    # The wearer is no trace of the little people in their patch.
+    is_wearer = geometry.ioa(boxes, outcome.place[None])[:, 0] < frame.settings.overlaps.part
+    scores[np.ix_(is_wearer, frame.protected)] = 0
+    return frozenset(np.flatnonzero(scores.max(0, initial=0) < frame.settings.causes.trace * outcome.value).tolist())

@@ -16,6 +16,7 @@ from patchcanary.guard.scoring import SequentialTest
 from patchcanary.guard.suspects import Frame, Suspect
 from patchcanary.monitor.blindness import Blindness, BlindReason
 from patchcanary.monitor.events import Event
+from patchcanary.monitor.identities import Identities
 from patchcanary.monitor.incidents import LEAST_ALARM, Cause, Incident
 from patchcanary.monitor.memory import Memory
 from patchcanary.monitor.motion import Motion
@@ -44,6 +45,7 @@ class Camera:
         self.pacing, self.motion = Pacing(settings, rng), Motion(settings.background_seconds)
         self.tracker, self.scheduler = Tracker(settings), Scheduler(settings, rng)
         self.memory, self.blindness = Memory(settings.most_discount), Blindness()
+        self.identities = Identities(settings)
         self.incident_on_missed = False
         """Whether a notice starts an incident."""
         self.blind: BlindReason | None = None

@@ -4,9 +4,11 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 
+from patchcanary.core.detections import Detections
 from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.core.scene import Scene
 from patchcanary.core.verdict import Verdict
@@ -18,10 +20,11 @@ from patchcanary.guard.suspects import Frame
 from patchcanary.media.images import ImageLike
 from patchcanary.monitor.camera import Camera
 from patchcanary.monitor.events import Event
+from patchcanary.monitor.foreign import as_detections
 from patchcanary.monitor.motion import THUMBNAIL_SIDE, UPRIGHT_STRENGTH
 from patchcanary.monitor.settings import MonitorSettings
 from patchcanary.monitor.tracker import Track
-from patchcanary.ops.pixels import Pixels, shrink
+from patchcanary.ops.pixels import Pixels, shape_of, shrink
 
 BEHIND = "the camera has more suspects than its budget can examine in time"
 
@@ -38,6 +41,8 @@ class CameraFrame:
     number: int | None = None
     clock: float | None = None
     """Seconds on a steadier clock, where the source's time cannot be trusted."""
+    detections: Detections | None = None
+    """The caller's own detections of the frame, which then gets no pass of the detector."""
 
 
 @dataclass(frozen=True)
@@ -82,9 +87,19 @@ class Monitor:
         return self._cameras[name]
 
     def update(
-        self, frame: ImageLike, *, camera: str = "camera", time: float | None = None, bgr: bool = False
+        self,
+        frame: ImageLike,
+        *,
+        camera: str = "camera",
+        time: float | None = None,
+        bgr: bool = False,
+        detections: Any = None,
     ) -> Update:
-        """Check the next frame of a camera: any image that a guard takes. `time` is in seconds, by default now."""
+        """Check the next frame of a camera: any image that a guard takes. `time` is in seconds, by default now.
+
+        `detections` are the caller's own for this frame: an Ultralytics result, `supervision.Detections` or
+        `Detections`. They take the place of the detector's pass, and come back with their track ids.
+        """
         pixels, source, error = read_input(frame, bgr)
         if pixels is None:
             pacing = self.camera(camera).pacing
@@ -93,7 +108,8 @@ class Monitor:
             return Update(
                 Verdict("unchecked", error=error, source=source, frame=pacing.now.frame, time=pacing.now.time)
             )
-        [update] = self.update_all([CameraFrame(pixels, camera, time)])
+        given = None if detections is None else as_detections(detections, self.guard.detector, shape_of(pixels))
+        [update] = self.update_all([CameraFrame(pixels, camera, time, detections=given)])
         return replace(update, verdict=replace(update.verdict, source=source)) if source else update
 
     def update_all(self, frames: Sequence[CameraFrame]) -> list[Update]:
@@ -108,21 +124,16 @@ class Monitor:
         for camera, frame in zip(cameras, frames, strict=True):
             camera.pacing.advance(frame.number, frame.time, frame.clock)
         events: dict[Camera, list[Event]] = {camera: [] for camera in cameras}
-        verdicts = self._check_safely(dict(zip(cameras, (frame.pixels for frame in frames), strict=True)), events)
+        verdicts = self._check_safely(dict(zip(cameras, frames, strict=True)), events)
         ms = 1000 * (perf_counter() - started) / max(len(frames), 1)
-        return [
-            Update(
-                replace(
-                    verdicts[camera],
-                    frame=camera.pacing.now.frame,
-                    time=camera.pacing.now.time,
-                    image=frame.pixels,
-                    ms=ms,
-                ),
-                events[camera],
-            )
-            for camera, frame in zip(cameras, frames, strict=True)
-        ]
+        updates = []
+        for camera, frame in zip(cameras, frames, strict=True):
+            now, is_callers = camera.pacing.now, frame.detections is not None
+            verdict = replace(verdicts[camera], frame=now.frame, time=now.time, image=frame.pixels, ms=ms)
+            if verdict.detections.class_names:  # A failed check has no pass of the detector to report.
+                verdict = camera.identities.label(verdict, shape_of(frame.pixels), now.clock, is_callers=is_callers)
+            updates.append(Update(verdict, events[camera]))
+        return updates
 
     def learn(self, frame: ImageLike, *, camera: str = "camera", bgr: bool = False) -> Verdict:
         """Take in a frame that holds no attack. What gives evidence in it is forgiven later, at that place and look."""
@@ -141,26 +152,30 @@ class Monitor:
         cameras, self._cameras = self._cameras.values(), {}
         return [event for camera in cameras for event in camera.end_incidents("watch_stopped")]
 
-    def _check_safely(self, pictures: dict[Camera, Pixels], events: dict[Camera, list[Event]]) -> dict[Camera, Verdict]:
+    def _check_safely(
+        self, frames: dict[Camera, CameraFrame], events: dict[Camera, list[Event]]
+    ) -> dict[Camera, Verdict]:
         verdicts: dict[Camera, Verdict] = {}
         try:
-            for camera, verdict in self._check(pictures, events):
+            for camera, verdict in self._check(frames, events):
                 verdicts[camera] = verdict
         except Exception as error:
             log.debug("The check failed", exc_info=True)
             # One bad frame must not cost the others their verdicts, nor have their evidence counted twice.
-            for camera in [camera for camera in pictures if camera not in verdicts]:
+            for camera in [camera for camera in frames if camera not in verdicts]:
                 camera.pacing.note_failure()
-                unchecked = {camera: Verdict("unchecked", error=first_line(error))}
-                verdicts |= self._check_safely({camera: pictures[camera]}, events) if len(pictures) > 1 else unchecked
+                given = frames[camera].detections
+                failed = Verdict("unchecked", error=first_line(error))
+                unchecked = {camera: failed if given is None else replace(failed, detections=given)}
+                verdicts |= self._check_safely({camera: frames[camera]}, events) if len(frames) > 1 else unchecked
         return verdicts
 
     def _check(
-        self, pictures: dict[Camera, Pixels], events: dict[Camera, list[Event]]
+        self, frames: dict[Camera, CameraFrame], events: dict[Camera, list[Event]]
     ) -> Iterator[tuple[Camera, Verdict]]:
         """The steps under 'On a camera' in the architecture page."""
         guard, examiner = self.guard, self.guard.examiner
-        searches = [self._search(*detected) for detected in self._detect_where_changed(pictures)]
+        searches = [self._search(*detected) for detected in self._detect_where_changed(frames)]
         by_frame = {id(search.frame): search for search in searches}
 
         def goes_on(evidence: Evidence) -> bool:
@@ -178,22 +193,24 @@ class Monitor:
             for search, own in zip(searches, evidence, strict=True):
                 yield search.camera, self._conclude(search, own, events[search.camera])
 
-    def _detect_where_changed(self, pictures: dict[Camera, Pixels]) -> Iterator[tuple[Camera, Scene, Pixels]]:
+    def _detect_where_changed(self, frames: dict[Camera, CameraFrame]) -> Iterator[tuple[Camera, Scene, Pixels]]:
         """Each camera with its scene and its thumbnail. An unchanged frame keeps the last pass of the detector."""
         detector, stopwatch = self.guard.detector, self.guard.examiner.stopwatch
         with stopwatch.stage("detector"):
-            resized = {camera: detector.resize(pixels) for camera, pixels in pictures.items()}
+            resized = {camera: detector.resize(frame.pixels) for camera, frame in frames.items()}
         with stopwatch.stage("motion"):
             thumbnails = {camera: shrink(pixels, THUMBNAIL_SIDE) for camera, pixels in resized.items()}
             for camera, thumbnail in thumbnails.items():
                 camera.pacing.plan(thumbnail)
-        changed = [camera for camera in pictures if not camera.pacing.is_unchanged]
+        changed = [camera for camera in frames if frames[camera].detections is None and not camera.pacing.is_unchanged]
         with stopwatch.stage("detector"):
             scenes = dict(zip(changed, detector.look_at_all([resized[camera] for camera in changed]), strict=True))
-        for camera, pixels in pictures.items():
+        for camera, frame in frames.items():
+            if frame.detections is not None:
+                scenes[camera] = Scene.with_given(resized[camera], frame.pixels, frame.detections)
             scene = scenes.get(camera, camera.scene)
             assert scene is not None
-            yield camera, replace(scene, pixels=resized[camera], source=pixels), thumbnails[camera]
+            yield camera, replace(scene, pixels=resized[camera], source=frame.pixels), thumbnails[camera]
 
     def _search(self, camera: Camera, scene: Scene, thumbnail: Pixels) -> _Search:
         """Look for suspects if it is time to, or if a detection has gone, and move the camera's tracks on."""
@@ -225,7 +242,8 @@ class Monitor:
         if search.seconds is not None:
             events += camera.review(search.seconds)
         if camera.blind:
-            return Verdict("unchecked", error=f"the camera is blind: its picture is {camera.blind}")
+            error = f"the camera is blind: its picture is {camera.blind}"
+            return Verdict("unchecked", error=error, detections=frame.scene.reported)
         verdict = replace(self.guard.decide(frame, camera.judgements()), suspects_skipped=camera.scheduler.waiting)
         if camera.is_behind and not verdict.attacked:
             return replace(verdict, status="unchecked", score=None, error=BEHIND)

@@ -74,7 +74,7 @@ class Tracker:
     def update(self, frame: Frame, suspects: Sequence[Suspect], clock: float) -> None:
         """Give the detections to tracks, follow the lost objects by their look, and give the suspects to the rest."""
         detections = frame.scene.detections.only(frame.protected)
-        detected = self._assign(self.tracks, detections.boxes, frame, clock)
+        detected = self.assign(self.tracks, detections.boxes, frame.scene.shape, clock)
         lost = [track for track in self.tracks if track not in detected]
         for track, score in zip(detected, detections.scores.tolist(), strict=True):
             track.is_detected, track.suspect = True, None
@@ -100,7 +100,7 @@ class Tracker:
                 unclaimed = list(compress(unclaimed, ~is_own))
         free = [track for track in lost if track.found_at < clock]
         boxes = geometry.stack(suspect.box for suspect in unclaimed)
-        for track, suspect in zip(self._assign(free, boxes, frame, clock), unclaimed, strict=True):
+        for track, suspect in zip(self.assign(free, boxes, frame.scene.shape, clock), unclaimed, strict=True):
             track.suspect = replace(suspect, strength=max(suspect.strength, track.certainty))
         self.tracks = [track for track in self.tracks if self._is_alive(track, frame.scene.shape, clock)]
 
@@ -143,7 +143,7 @@ class Tracker:
         if not track.template or clock - track.found_at > 2 * self._settings.lost_seconds:
             return None
         expected = track.expected(clock)
-        found = track.template.find(frame.scene.pixels, expected, self._reach(track, frame, clock))
+        found = track.template.find(frame.scene.pixels, expected, self._reach(track, frame.scene.shape, clock))
         box = expected if found is None else found
         visible = geometry.clip(box, *frame.scene.shape)
         is_leaving = geometry.areas(visible) <= geometry.areas(box) / 2
@@ -154,12 +154,12 @@ class Tracker:
         is_recent = clock - track.found_at <= self._settings.lost_seconds
         return Suspect.at(visible, frame.settings.suspects, strength=track.certainty) if is_recent else None
 
-    def _assign(self, tracks: Sequence[Track], boxes: Floats, frame: Frame, clock: float) -> list[Track]:
+    def assign(self, tracks: Sequence[Track], boxes: Floats, shape: Shape, clock: float) -> list[Track]:
         """The track of each of the (N, 4) boxes, moved there: the nearest of these `tracks`, or a new one."""
         rows = np.full(len(boxes), -1)
         if tracks and len(boxes):
             expected = np.array([track.expected(clock) for track in tracks])
-            reach = np.array([[self._reach(track, frame, clock)] for track in tracks])
+            reach = np.array([[self._reach(track, shape, clock)] for track in tracks])
             extent = np.sqrt(geometry.areas(expected)).clip(min=1)[:, None]
             distance = np.linalg.norm(geometry.centres(expected)[:, None] - geometry.centres(boxes), axis=-1)
             growth = np.abs(np.log2(np.sqrt(geometry.areas(boxes)).clip(min=1) / extent))
@@ -174,9 +174,9 @@ class Tracker:
         self.tracks = [*self.tracks, *compress(assigned, rows < 0)]
         return assigned
 
-    def _reach(self, track: Track, frame: Frame, clock: float) -> float:
+    def _reach(self, track: Track, shape: Shape, clock: float) -> float:
         """How far a track may be from where it is expected, in pixels."""
-        speed = self._settings.top_speed * max(frame.scene.shape) * (_SPEED_ERROR if track.steps else 1)
+        speed = self._settings.top_speed * max(shape) * (_SPEED_ERROR if track.steps else 1)
         extent = max(float(np.sqrt(geometry.areas(track.box))), 1)
         return _REACH * extent + speed * min(clock - track.found_at, _LONGEST_STEP)
 
