@@ -54,7 +54,9 @@ def test_a_wearer_keeps_the_callers_id_with_no_pass_of_our_own(guard, tiny, walk
 
 def test_the_callers_boxes_come_back_exactly_even_from_a_blind_camera(guard, tiny):
     boxes = np.random.default_rng(0).uniform(-20, 700, (5, 2)).astype(np.float32)
-    given = ours(Detections.of(np.hstack([boxes, boxes + 33.3]), [0.11] * 5, [0, 1, 0, 1, 0], tiny.class_names), range(5))
+    given = ours(
+        Detections.of(np.hstack([boxes, boxes + 33.3]), [0.11] * 5, [0, 1, 0, 1, 0], tiny.class_names), range(5)
+    )
     monitor, black = Monitor(guard), np.zeros((601, 777, 3), np.uint8)
     for second in range(6):
         verdict = monitor.update(black, time=second, detections=given).verdict

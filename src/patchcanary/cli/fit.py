@@ -78,7 +78,7 @@ def fit(
         "seed": seed,
     }
     given = {key: value for key, value in chosen.items() if value is not None}
-    rough = {key: it for key, it in QUICK.items() if quick and not (start and key in ("canaries", "woodpeckers"))}
+    rough = {key: value for key, value in QUICK.items() if quick and not (start and key in ("canaries", "woodpeckers"))}
     settings = FitSettings.model_validate(rough | given)
     detector = model.load()
     with show_progress() as progress:

@@ -43,7 +43,7 @@ class SegmenterBatches:
     ) -> None:
         self.clothed, self.textures, self.size, self.side = clothed, textures, size, side
         # Photos with clothes masks are drawn for garments as well, so the others count three times here.
-        has_mask = {id(it.scene) for it in clothed if it.clothes is not None}
+        has_mask = {id(wearer.scene) for wearer in clothed if wearer.clothes is not None}
         self.scenes = [scene for scene in scenes for _ in range(1 if id(scene) in has_mask else 3)]
         self._objects = [
             (scene, box)
@@ -70,14 +70,14 @@ class SegmenterBatches:
                 image, mask = self._with_garment(image, mask, clothed.clothes_in(window, rng), wearer, texture, rng)
             else:
                 image, mask = self._with_patches(image, mask, _patch_boxes(wearer, rng), texture, rng)
-        image, mask = (resize(it, self.side, self.side) for it in (photograph(image, rng), mask[None]))
+        image, mask = (resize(layer, self.side, self.side) for layer in (photograph(image, rng), mask[None]))
         return (image.mT, mask[0].T) if rng.random() < 0.1 else (image, mask[0])
 
     def _subject(self, rng: Generator) -> tuple[Scene, Floats]:
         """An object, or at times any place at all."""
         if self._objects and rng.random() < 0.75:
             # The larger of two, or the many small objects would crowd out those that are worth hiding.
-            return max((pick(self._objects, rng) for _ in range(2)), key=lambda it: geometry.areas(it[1]))
+            return max((pick(self._objects, rng) for _ in range(2)), key=lambda subject: geometry.areas(subject[1]))
         scene = pick(self.scenes, rng)
         centre = rng.uniform(0.1, 0.9, 2) * scene.shape[::-1]
         return scene, geometry.around(centre, max(scene.shape) * log_uniform(rng, 0.1, 0.6))

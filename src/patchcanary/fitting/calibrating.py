@@ -75,8 +75,8 @@ def _highest_odds(examiner: Examiner, frame: Frame, rules: Sequence[Rule]) -> It
         [frame],
         [examiner.find_suspects(frame)],
         examiner.available,
-        lambda each: any(rule.scoring.passes(each.history) for rule in rules),
+        lambda examined: any(rule.scoring.passes(examined.history) for rule in rules),
     )
     for rule in rules:
-        if odds := [rule.odds(each) for each in evidence if rule.signs(each)]:
+        if odds := [rule.odds(examined) for examined in evidence if rule.signs(examined)]:
             yield ",".join(rule.checks), max(odds)

@@ -43,7 +43,7 @@ def clothed_in(
 ) -> list[Clothed]:
     """The victims; or, given a `folder` of PNG masks that are named as the photos, those whose clothes are marked."""
     if folder is None:
-        return [Clothed(it.scene, it.box) for it in victims]
+        return [Clothed(victim.scene, victim.box) for victim in victims]
     paths = {id(scene): folder / f"{photo.source.path.stem}.png" for photo, scene in zip(photos, scenes, strict=True)}
     found = []
     for victim in victims:

@@ -44,16 +44,19 @@ def train_canaries(
     resumed = run.checkpoint is not None and run.checkpoint.exists()
     run.progress(run.stage, 0)
     firsts = [
-        to_tensor(it.picture) if resumed else _warmed_up(detector, it, windows, framing, warm_up) for it in starts
+        to_tensor(canary.picture) if resumed else _warmed_up(detector, canary, windows, framing, warm_up)
+        for canary in starts
     ]
-    pictures = [LearnedPicture(it, _COARSENESS) for it in firsts]
+    pictures = [LearnedPicture(first, _COARSENESS) for first in firsts]
 
     def loss_at(rng: Generator, spent: float) -> Tensor:
         predictions, places = _show(detector, pictures, _clean_then_attacked(windows, framing, rng), rng)
         clean, attacked = _canary_odds(predictions, places, class_ids).view(len(pictures), 2, _EACH).unbind(1)
         return (_CANARY_CLEAN_WEIGHT * functional.softplus(1 - clean) + functional.softplus(attacked + 1)).mean()
 
-    return [Canary(start.label, it) for start, it in zip(starts, _trained(pictures, loss_at, run), strict=True)]
+    return [
+        Canary(start.label, picture) for start, picture in zip(starts, _trained(pictures, loss_at, run), strict=True)
+    ]
 
 
 def train_woodpeckers(

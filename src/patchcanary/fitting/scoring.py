@@ -77,8 +77,12 @@ def _fit_scoring(examples: Sequence[Example], checks: Sequence[str], has_copy: b
     for name, bounds in branches_of(checks).items():
         chosen = _one_for_each_attack(examples, usable(bounds))
         if name == "gains":  # It is there for the attacks that the branch before it is unsure of.
-            chosen = [each for each in chosen if not each.is_attack or branches["all"](each.features) < _SURE]
-        branch = _regression([each.features for each in chosen], [each.is_attack for each in chosen], usable(bounds))
+            chosen = [
+                example for example in chosen if not example.is_attack or branches["all"](example.features) < _SURE
+            ]
+        branch = _regression(
+            [example.features for example in chosen], [example.is_attack for example in chosen], usable(bounds)
+        )
         branches[name] = _shifted(branch, _clean_tail(branch, chosen) + _HANDICAP.get(name, 0))
         # The woodpecker comes in the last round, so a branch with no canary needs the sightings to go by.
         read = bounds if "canary_loss" in bounds else bounds | _SIGHTINGS
@@ -89,21 +93,26 @@ def _fit_scoring(examples: Sequence[Example], checks: Sequence[str], has_copy: b
 
 def _screen(examples: Sequence[Example], number: int, bounds: Bounds) -> Linear:
     """After the round of this number. Real attacks give less evidence than those at hand, so cost sets its limit."""
-    rows = [it.history[min(number, len(it.history) - 1)] for it in examples]
-    screen = _regression(rows, [it.is_attack for it in examples], bounds)
-    clean = [screen(row) for row, it in zip(rows, examples, strict=True) if not it.is_attack]
+    rows = [example.history[min(number, len(example.history) - 1)] for example in examples]
+    screen = _regression(rows, [example.is_attack for example in examples], bounds)
+    clean = [screen(row) for row, example in zip(rows, examples, strict=True) if not example.is_attack]
     return _shifted(screen, float(np.quantile(clean, 1 - _SCREEN_PASSES[number])))
 
 
 def _presence(examples: Sequence[Example], bounds: Bounds) -> Linear:
     """It is fitted on the features after every round, since a suspect may stop at any."""
-    rows = [(features, each.is_real) for each in examples if each.is_real is not None for features in each.history]
+    rows = [
+        (features, example.is_real)
+        for example in examples
+        if example.is_real is not None
+        for features in example.history
+    ]
     return _regression([features for features, _ in rows], [is_real for _, is_real in rows], bounds)
 
 
 def _clean_tail(branch: Linear, examples: Sequence[Example]) -> float:
     """The mean log-odds of the worst clean frames. With that at 0 in each, the branches share the false alarms."""
-    clean = sorted((branch(it.features), it.frame) for it in examples if not it.is_attack)
+    clean = sorted((branch(example.features), example.frame) for example in examples if not example.is_attack)
     by_frame = sorted({frame: odds for odds, frame in clean}.values(), reverse=True)
     return float(np.mean(by_frame[: math.ceil(_TAIL * len(by_frame))]))
 
@@ -114,9 +123,13 @@ def _shifted(linear: Linear, zero: float) -> Linear:
 
 def _one_for_each_attack(examples: Sequence[Example], bounds: Bounds) -> list[Example]:
     """All the clean examples, and the strongest on each victim: one alarm on them is enough."""
-    first = _regression([it.features for it in examples], [it.is_attack for it in examples], bounds)
-    attacks = sorted((it for it in examples if it.is_attack), key=lambda it: first(it.features))
-    return [it for it in examples if not it.is_attack] + list({it.frame: it for it in attacks}.values())
+    first = _regression([example.features for example in examples], [example.is_attack for example in examples], bounds)
+    attacks = sorted(
+        (example for example in examples if example.is_attack), key=lambda example: first(example.features)
+    )
+    return [example for example in examples if not example.is_attack] + list(
+        {example.frame: example for example in attacks}.values()
+    )
 
 
 def _regression(rows: Sequence[Features], labels: Sequence[bool], bounds: Bounds) -> Linear:

@@ -71,7 +71,9 @@ def train_segmenter(
             images = evade(network, images, masks, settings.adversarial_steps)
         if adversaries:
             adversaries.restart_some(rng)
-            worn, worn_masks = map(torch.stack, zip(*(batches.draw(rng, it) for it in adversaries()), strict=True))
+            worn, worn_masks = map(
+                torch.stack, zip(*(batches.draw(rng, patch) for patch in adversaries()), strict=True)
+            )
             images, masks = torch.cat([images, worn]), torch.cat([masks, worn_masks])
         with in_bfloat16(device, wanted=True):
             logits = network.train(not settings.freeze_statistics)(images)

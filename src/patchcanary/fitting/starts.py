@@ -31,7 +31,7 @@ def empty_bank(scale: float, rng: Generator) -> Bank:
 def reframed(bank: Bank) -> Bank:
     """With windows that enlarge as far as a second look does, so that a probe never covers a small suspect whole."""
     zoom = {"max_zoom": LookSettings().most_zoom}
-    framings = (it.model_copy(update=zoom) for it in (bank.canary_framing, bank.woodpecker_framing))
+    framings = (framing.model_copy(update=zoom) for framing in (bank.canary_framing, bank.woodpecker_framing))
     return Bank(bank.canaries, bank.woodpeckers, *framings)
 
 
@@ -45,7 +45,9 @@ def canary_classes(
     """
     seen = [class_id for scene in scenes for class_id in scene.detections.class_ids.tolist()]
     labels = list(
-        dict.fromkeys(detector.class_names[it] for it in spare_classes(detector.class_names, protected, seen))
+        dict.fromkeys(
+            detector.class_names[class_id] for class_id in spare_classes(detector.class_names, protected, seen)
+        )
     )
     best, rest = labels[: len(RARE_CLASSES)], labels[len(RARE_CLASSES) :]
     return sorted(best, key=lambda label: (label in public, rng.random())) + rest
@@ -60,12 +62,15 @@ def filled(
     def noise(side: int) -> Pixels:
         return rng.integers(64, 192, (side, side, 3), np.uint8)
 
-    taken = {it.label for it in (*given, *bank.canaries)}
+    taken = {canary.label for canary in (*given, *bank.canaries)}
     lacking = max(canaries - len(given) - len(bank.canaries), 0)
-    new = [*given, *(Canary(label, noise(canary_side)) for label in [it for it in labels if it not in taken][:lacking])]
-    new = [Canary(it.label, _translucent(it.picture, canary_side, _CANARY_OPACITY)) for it in new]
+    new = [
+        *given,
+        *(Canary(label, noise(canary_side)) for label in [label for label in labels if label not in taken][:lacking]),
+    ]
+    new = [Canary(canary.label, _translucent(canary.picture, canary_side, _CANARY_OPACITY)) for canary in new]
     pictures = [noise(woodpecker_side) for _ in range(woodpeckers - len(bank.woodpeckers))]
-    pictures = [_translucent(it, woodpecker_side, _WOODPECKER_OPACITY) for it in pictures]
+    pictures = [_translucent(picture, woodpecker_side, _WOODPECKER_OPACITY) for picture in pictures]
     return replace(bank, canaries=[*new, *bank.canaries], woodpeckers=[*bank.woodpeckers, *pictures])
 
 

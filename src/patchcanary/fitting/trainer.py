@@ -96,7 +96,9 @@ class Trainer:
     ) -> Trained:
         """From the `earlier` guard's probes or from nothing, with the user's own `canaries` besides."""
         # An attacker can have the starter, so a new guard learns from an attack on that.
-        known = earlier or choose_guard(self.detector, None, [self.detector.class_names[it] for it in self.protected])
+        known = earlier or choose_guard(
+            self.detector, None, [self.detector.class_names[class_id] for class_id in self.protected]
+        )
         bank = self._first_bank(earlier, known, canaries, np.random.default_rng(self.workspace.seed))
         needed: dict[str, object] = {"aware attacks": known, "segmenter": self.settings.tune_segmenter}
         needed |= {"copy": self.settings.harden and self.detector.rows_are_cells}
@@ -172,7 +174,9 @@ class Trainer:
             woodpeckers = train_woodpeckers(detector, woodpeckers, windows, bank.woodpecker_framing, run)
         if failed := unseen_canaries(detector, replace(bank, canaries=canaries)):
             self._note(f"Left out, as the detector never saw it: {', '.join(failed)} canary. Try more --minutes.")
-        return replace(bank, canaries=[it for it in canaries if it.label not in failed], woodpeckers=woodpeckers)
+        return replace(
+            bank, canaries=[canary for canary in canaries if canary.label not in failed], woodpeckers=woodpeckers
+        )
 
     def _run(self, title: str, stage: str, part: float = 1) -> Run:
         steps = self.settings.steps

@@ -67,10 +67,13 @@ class Judgement:
 def decide(frame: Frame, judgements: Sequence[Judgement], checks: Sequence[str], filler: Filler) -> Verdict:
     """Found with a cause is attacked and restored. Found with none is clean, and given back as missed."""
     scene, least_presence = frame.scene, frame.settings.looks.missed_presence
-    signed = sorted((each for each in judgements if each.signs), key=lambda each: -each.odds)
-    alarms = _one_for_each_wearer([each for each in signed if each.is_alarm], frame)
+    signed = sorted((judgement for judgement in judgements if judgement.signs), key=lambda judgement: -judgement.odds)
+    alarms = _one_for_each_wearer([judgement for judgement in signed if judgement.is_alarm], frame)
     is_kept, wearers = ~_is_disproved(frame, alarms), _wearers(frame, alarms)
-    present = sorted((each for each in judgements if each.presence > least_presence), key=lambda each: -each.presence)
+    present = sorted(
+        (judgement for judgement in judgements if judgement.presence > least_presence),
+        key=lambda judgement: -judgement.presence,
+    )
     patches = [patch.with_box(scene.to_source(patch.box)) for alarm in alarms for patch in alarm.removable]
     return Verdict(
         status="attacked" if alarms else "clean",
@@ -79,7 +82,9 @@ def decide(frame: Frame, judgements: Sequence[Judgement], checks: Sequence[str],
         detections=scene.reported.where(is_kept) + scene.in_source(wearers),
         missed=scene.in_source(_missed(frame, present, scene.detections.where(is_kept) + wearers)),
         findings=tuple(_finding(frame, alarm) for alarm in alarms),
-        candidates=tuple(Candidate(as_box(scene.to_source(each.box)), each.odds, each.signs) for each in signed),
+        candidates=tuple(
+            Candidate(as_box(scene.to_source(judgement.box)), judgement.odds, judgement.signs) for judgement in signed
+        ),
         removal=Removal(patches, filler) if patches and REPAIR in checks else None,
     )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from numpy.random import Generator
 
@@ -78,20 +79,20 @@ class Examiner:
         goes_on: Callable[[Evidence], bool],
     ) -> list[list[Evidence]]:
         """Each frame's evidence. Every suspect gets the first round, and each later one for as long as it `goes_on`."""
-        evidence = [
-            [Evidence(frame, suspect, index) for index, suspect in enumerate(own)]
-            for frame, own in zip(frames, suspects, strict=True)
+        by_frame = [
+            [Evidence(frame, suspect, index) for index, suspect in enumerate(of_frame)]
+            for frame, of_frame in zip(frames, suspects, strict=True)
         ]
-        examined = [each for own in evidence for each in own]
+        examined = [evidence for of_frame in by_frame for evidence in of_frame]
         for plan in (self._first_round, self._second_round, self._third_round):
             self._run(examined, plan, checks)
             if plan == self._first_round:
                 self._segment_crops(examined, checks)
             with self.stopwatch.stage("suspects"):
-                for each in examined:
-                    each.history.append(each.features())
-                examined = self._one_for_each_object([each for each in examined if goes_on(each)], evidence)
-        return evidence
+                for evidence in examined:
+                    evidence.history.append(evidence.features())
+                examined = self._one_for_each_object(list(filter(goes_on, examined)), by_frame)
+        return by_frame
 
     def _first_round(self, evidence: Evidence, checks: Collection[str]) -> list[Experiment]:
         """Is something there? Most suspects are nothing, so the copy, a second look and a canary get small windows."""
@@ -148,49 +149,49 @@ class Examiner:
 
     def _run(
         self,
-        evidence: Sequence[Evidence],
+        examined: Sequence[Evidence],
         plan: Callable[[Evidence, Collection[str]], list[Experiment]],
         checks: Collection[str],
     ) -> None:
         """Add a round to each suspect, and move it to where it was sighted. All the windows share batches."""
         with self.stopwatch.stage("windows"):
-            planned = [plan(each, checks) for each in evidence]
+            rounds = [plan(evidence, checks) for evidence in examined]
         with self.stopwatch.stage("experiments"):
-            outcomes = iter(experiments.run(self.detector, [experiment for own in planned for experiment in own]))
+            outcomes = iter(experiments.run(self.detector, list(chain.from_iterable(rounds))))
         with self.stopwatch.stage("suspects"):
-            for each, own in zip(evidence, planned, strict=True):
-                each.add([next(outcomes) for _ in own])
-                each.pixels_shown += sum(experiment.image[..., 0].size for experiment in own)
-                each.suspect = recentred(each)
+            for evidence, planned in zip(examined, rounds, strict=True):
+                evidence.add([next(outcomes) for _ in planned])
+                evidence.pixels_shown += sum(experiment.image[..., 0].size for experiment in planned)
+                evidence.suspect = recentred(evidence)
 
-    def _one_for_each_object(self, examined: Sequence[Evidence], evidence: list[list[Evidence]]) -> list[Evidence]:
-        """Of suspects that have turned out to be one object, only the best sighted goes on and stays in `evidence`."""
+    def _one_for_each_object(self, examined: Sequence[Evidence], by_frame: list[list[Evidence]]) -> list[Evidence]:
+        """Of suspects that have turned out to be one object, only the best sighted goes on and stays in `by_frame`."""
         kept = []
-        for own in evidence:
-            active = [each for each in own if each in examined]
-            strengths = [sum(each.values(SEARCH, COPY, LOOK)) for each in active]
-            boxes = geometry.stack(each.box for each in active)
+        for of_frame in by_frame:
+            active = [evidence for evidence in of_frame if evidence in examined]
+            strengths = [sum(evidence.values(SEARCH, COPY, LOOK)) for evidence in active]
+            boxes = geometry.stack(evidence.box for evidence in active)
             for best, *others in geometry.cluster(boxes, strengths, overlap=self.settings.overlaps.voters):
                 kept.append(active[best])
                 for other in others:
-                    own.remove(active[other])
+                    of_frame.remove(active[other])
         return kept
 
-    def _segment_crops(self, evidence: Sequence[Evidence], checks: Collection[str]) -> None:
-        """The segmenter's belief in each sighted object's patch. It sees a small one far better in a crop."""
+    def _segment_crops(self, examined: Sequence[Evidence], checks: Collection[str]) -> None:
+        """Have the segmenter judge each sighted object's patch. It sees a small patch far better in a crop."""
         if REPAIR not in checks or not self.settings.suspects.masks:
             return
-        evidence = [each for each in evidence if len(each.sighting) or each.suspect.has_mask]
         with self.stopwatch.stage("segmenter"):
-            crops = [
-                windows.crop_window(each.suspect.patch.box, each.frame.scene.shape, self.settings, each.frame.rng)
-                for each in evidence
-            ]
-            maps = self.segmenter.on_windows(
-                [each.frame.scene.cut(crop) for each, crop in zip(evidence, crops, strict=True)]
-            )
-            for each, crop, crop_map in zip(evidence, crops, maps, strict=True):
-                each.suspect, each.crop_probability = with_patch_from_crop(each, crop, crop_map)
+            crops = {
+                evidence: windows.crop_window(
+                    evidence.suspect.patch.box, evidence.frame.scene.shape, self.settings, evidence.frame.rng
+                )
+                for evidence in examined
+                if len(evidence.sighting) or evidence.suspect.has_mask
+            }
+            maps = self.segmenter.on_windows([evidence.frame.scene.cut(crop) for evidence, crop in crops.items()])
+            for (evidence, crop), crop_map in zip(crops.items(), maps, strict=True):
+                evidence.suspect, evidence.crop_probability = with_patch_from_crop(evidence, crop, crop_map)
 
     def _with_search(self, frames: Sequence[Frame]) -> list[Frame]:
         settings, copy = self.settings.suspects, self.copy

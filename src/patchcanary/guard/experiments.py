@@ -60,7 +60,9 @@ def run(detector: Detector, experiments: Sequence[Experiment]) -> list[Outcome]:
     models = [experiment.copy or detector for experiment in experiments]
     answers = {
         model: iter(
-            model.on_windows([each.image for each, own in zip(experiments, models, strict=True) if own is model])
+            model.on_windows(
+                [experiment.image for experiment, own in zip(experiments, models, strict=True) if own is model]
+            )
         )
         for model in set(models)
     }

@@ -74,7 +74,7 @@ def unseen_canaries(detector: Detector, bank: Bank) -> list[str]:
     for canary in bank.canaries:
         class_id = detector.class_id(canary.label)
         own = [next(answers) for _ in backgrounds]
-        odds = max(presence(it.boxes, it.scores[:, class_id], place).max(initial=-np.inf) for it in own)
+        odds = max(presence(answer.boxes, answer.scores[:, class_id], place).max(initial=-np.inf) for answer in own)
         if probability(odds) <= detector.confidence:
             missed.append(canary.label)
     return missed
@@ -86,5 +86,5 @@ def _answers(detector: Detector, scenes: Pixels, side: int) -> Floats:
     corner = (np.array([width, height], np.float32) - _SHOWN_SIDE) // 64 * 32
     shown, grey = np.concatenate([corner, corner + _SHOWN_SIDE]), np.full((height, width, 3), GREY, np.uint8)
     found = (detector.on_windows([paste(grey, scene, shown)])[0] for scene in scenes)
-    best = [(it.scores * (geometry.ioa(it.boxes, shown[None]) > 0.5)).max(0, initial=0) for it in found]
+    best = [(answer.scores * (geometry.ioa(answer.boxes, shown[None]) > 0.5)).max(0, initial=0) for answer in found]
     return log_odds(np.stack(best).clip(min=_FAINTEST))

@@ -187,7 +187,7 @@ class Guard(Defence):
         suspects = [examiner.find_suspects(frame, self._suspects_at(boxes, frame.scene)) for frame, boxes in given]
         evidence = examiner.examine(frames, suspects, self.checks, self.rule.is_in_doubt)
         with examiner.stopwatch.stage("verdict"):
-            judgements = [[Judgement.of(each, self.rule) for each in own] for own in evidence]
+            judgements = [[Judgement.of(evidence, self.rule) for evidence in own] for own in evidence]
             return [self.decide(frame, own) for frame, own in zip(frames, judgements, strict=True)]
 
     def judge(self, scene: Scene, rng: Generator) -> Verdict:

@@ -129,6 +129,8 @@ class Camera:
             "presence": judgement.presence,
             "smallness": max(-place["size"], 0.0),
             "has_moved": float(track.has_moved),
+            # The place that someone has left is a silhouette too, but one that stays where it is.
+            "silhouette_gain": place["silhouette_gain"] * track.has_moved,
             "moving": min(2 * self.motion.share_moving(judgement.patch.box, scene.shape), 1.0),
         }
         self.recorder(track, features)

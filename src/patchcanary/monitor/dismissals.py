@@ -55,7 +55,7 @@ class Look:
         # Cut at the stored place, since the box of one object moves a little from look to look.
         step = max(_SHAKE * max(shape_of(picture)), 1)
         shifted = (geometry.moved(place, step * right, step * down) for right, down in product((0, -1, 1), repeat=2))
-        return any(self.difference(Look.of(picture, it)) <= _MOST_DIFFERENCE for it in shifted)
+        return any(self.difference(Look.of(picture, moved)) <= _MOST_DIFFERENCE for moved in shifted)
 
     def difference(self, other: "Look") -> float:
         """That of the part which differs most, so that a small patch is not averaged away."""

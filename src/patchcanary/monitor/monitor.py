@@ -213,12 +213,12 @@ class Monitor:
             yield camera, replace(scene, pixels=resized[camera], source=frame.pixels), thumbnails[camera]
 
     def _search(self, camera: Camera, scene: Scene, thumbnail: Pixels) -> _Search:
-        """Look for suspects if it is time to, or if a detection has gone, and move the camera's tracks on."""
+        """Look for suspects if it is time to, or if a detection has come or gone, and move the camera's tracks on."""
         examiner, pacing = self.guard.examiner, camera.pacing
         [frame] = examiner.frames([scene], [camera.rng])
         camera.take_scene(scene)
         camera.counts["unchanged"] += pacing.is_unchanged
-        if not pacing.is_search_due and len(frame.seen) >= sum(track.is_detected for track in camera.tracker.tracks):
+        if not pacing.is_search_due and len(frame.seen) == sum(track.is_detected for track in camera.tracker.tracks):
             return _Search(camera, frame, [], None)
         seconds, suspects = pacing.note_search(thumbnail), None
         if pacing.is_full_check:

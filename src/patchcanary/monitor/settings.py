@@ -14,7 +14,7 @@ class MonitorSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
     background_seconds: float = 20.0
     """How long the background takes to forget."""
     search_gap: tuple[float, float] = (0.08, 0.16)
-    """The range of the time between two searches for suspects. A faster frame gets one only if it loses a detection."""
+    """The range of the time between two searches for suspects. A detection that comes or goes brings one sooner."""
     full_check: tuple[float, float] = (1.0, 3.0)
     """The range of the time between two frames that get the hardened copy and the segmenter whole, changed or not."""
 

@@ -32,7 +32,9 @@ class Template:
         if geometry.sizes(core).min() < 4 or (geometry.sizes(area) < geometry.sizes(core)).any():
             return None
         zoom = min(_SIDE / float(np.sqrt(geometry.areas(core))), 1)
-        wanted, searched = (Window(it, *np.ceil(zoom * geometry.sizes(it)[::-1]).astype(int)) for it in (core, area))
+        wanted, searched = (
+            Window(part, *np.ceil(zoom * geometry.sizes(part)[::-1]).astype(int)) for part in (core, area)
+        )
         correlations = cv2.matchTemplate(searched.cut(pixels), wanted.cut(self.pixels), cv2.TM_CCOEFF_NORMED)
         rows, columns = np.indices(correlations.shape)
         left, top = searched.from_frame(moved)[:2]
