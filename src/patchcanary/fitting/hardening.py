@@ -43,6 +43,8 @@ _LARGE = (
     _BatchSize((160, 224), 2, (40, 130)),
 )
 """A step has one batch from each table. One of the two wears the live attack."""
+_COVERED = _BatchSize((192, 128), 10, (125, 175))
+"""A step's third batch, which has the shape and scale of the guard's larger second look."""
 _RATE = 2.5e-3
 """As a share of the size of each layer's weights, which differs a hundredfold once batch norm is folded in."""
 _BIAS_SIZE = 0.25
@@ -96,7 +98,9 @@ class Hardener:
                 found = predict(student, batch.dressed)
                 sparring.learn(self._exposure(found, batch))
                 others = self._batch(mixed, lambda: pairs.mixed(mixed.shape, mixed.sides, rng))
-                return self._loss(found, batch) + self._loss(predict(student, others.dressed), others)
+                covers = self._batch(_COVERED, lambda: pairs.covered(_COVERED.shape, _COVERED.sides, rng))
+                losses = (self._loss(predict(student, part.dressed), part) for part in (others, covers))
+                return sum(losses, self._loss(found, batch))
 
         learned = nn.ModuleList(added for change in changes for added in change)
         optimise(learned, loss_at, run, rate=_RATE, after_step=lambda spent: sparring.step(), beside=sparring)

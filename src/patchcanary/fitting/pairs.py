@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
@@ -17,7 +17,8 @@ from patchcanary.fitting.augmentation import log_uniform, photograph, smooth_noi
 from patchcanary.fitting.cutouts import Cutout
 from patchcanary.fitting.dressing import wear_garment, wear_patch
 from patchcanary.fitting.textures import Textures, harmless
-from patchcanary.gradients.tensors import resize, to_tensor
+from patchcanary.gradients.tensors import resize, to_pixels, to_tensor
+from patchcanary.guard.repainting import covered
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels, Shape, fitted_shape, shape_of
@@ -29,6 +30,10 @@ from patchcanary.repair.completion import Mask
 _KINDS = {"garment": 0.28, "patch": 0.17, "harmless": 0.12, "undressed": 0.16, "empty": 0.1, "nobody": 0.17}
 """`harmless` is a garment or a print with an ordinary pattern, and `nobody` an attack texture that no one wears."""
 _PLACEMENT = Placement(area=(0.12, 0.4), offset=0.12)
+_COVERED_OBJECTS = 0.45
+"""The share of the covers that lie on an object. The rest teach the copy that a cover alone is nobody."""
+_BOX_ERROR = np.array([0.1, 0.035, 0.1, 0.08])
+"""The spread of each edge of a suspect's box around its object's, as a share of the size."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +104,22 @@ class Pairs:
             is_cloth = is_garment and rng.random() < 0.4
             texture = self.textures.for_garment(rng) if is_cloth else self.textures.for_patch(rng)
         return _pair(staged, texture, is_garment, rng, is_attack=kind in ("garment", "patch"))
+
+    def covered(self, shape: Shape, sides: tuple[float, float], rng: Generator) -> Pair:
+        """A window with the guard's grey cover on an object's body, or on anything else that might be a suspect."""
+        side, chance = log_uniform(rng, *sides), rng.random()
+        if chance < _COVERED_OBJECTS:
+            staged = self._stage(shape, side, rng)
+            box = staged.box
+        else:
+            # A shadow or a swinging door is often a suspect right beside someone who is detected.
+            staged = self._stage(shape, side, rng) if chance > 0.87 else self._without_wearer(shape, side, rng)
+            centre = rng.uniform(0.35, 0.65, 2) * shape[::-1] + (chance > 0.87) * rng.uniform(0.2, 0.5, 2) * side
+            box = geometry.around(centre, side * np.array([log_uniform(rng, 0.24, 1.1), 1]))
+        box = box + rng.normal(0, _BOX_ERROR) * np.tile(geometry.sizes(box), 2)
+        texture = self.textures.potent(rng) if rng.random() < (0.6 if chance < _COVERED_OBJECTS else 0.2) else None
+        pair = _pair(staged, texture, True, rng, is_attack=False)
+        return replace(pair, dressed=to_tensor(covered(to_pixels(pair.dressed[0]), box.astype(np.float32)))[None])
 
     def _stage(self, shape: Shape, side: float, rng: Generator) -> _Staged:
         """An object in its own photo or cut out of it, at times in a crowd or half hidden."""

@@ -11,7 +11,7 @@ from patchcanary.gradients.tensors import LearnedPicture, resize
 _LIVE_SIDE, _RATE, _SMOOTHNESS = 64, 0.03, 1.5
 _GARMENT_SHARE = 0.6
 _RETIRED = 32
-_STEPS_BETWEEN_COPIES, _LIFETIME = 40, 250
+_STEPS_BETWEEN_COPIES, _LIFETIME = 40, 400
 """On average, in a live attack's own steps. The copy would learn one long-lived attack by heart, and not its kind."""
 
 

@@ -10,7 +10,8 @@ from numpy.random import Generator
 from patchcanary.guard.settings import LookSettings
 from patchcanary.guard.suspects import Suspect
 from patchcanary.ops import boxes as geometry
-from patchcanary.ops.pixels import Pixels
+from patchcanary.ops.boxes import Floats
+from patchcanary.ops.pixels import GREY, Pixels, shape_of
 from patchcanary.ops.windows import Window
 from patchcanary.repair.completion import Mask
 from patchcanary.repair.regions import Region
@@ -23,6 +24,8 @@ PAINTS: tuple[Way, ...] = ("two tones", "dark")
 """These leave an attacker no say, and tell an attack from an honest miss best. But they can invent a person."""
 
 _DARK_TONES = (25, 70)
+_COVER = np.array([-0.08, 0.19, 0.08, -0.1], np.float32)
+"""Moves the edges of a box to those of its cover, by these shares of its size. A person's head and feet stay free."""
 _LARGEST_KERNEL = 7
 """A wider median filter is slow, so it is run on a smaller picture."""
 
@@ -65,6 +68,12 @@ class Repainting:
                 return _two_tones(pixels, area)
             case "dark":
                 return np.full_like(pixels, self.tone)
+
+
+def covered(view: Pixels, box: Floats) -> Pixels:
+    """A copy of a window with a grey rectangle over the body in the (4,) box, so that no garment on it has a say."""
+    cover = Region.filling(box + _COVER * np.tile(geometry.sizes(box), 2))
+    return np.where(cover.mask(shape_of(view))[..., None], np.uint8(GREY), view)
 
 
 def _area(way: Way, suspect: Suspect, window: Window, view: Pixels, settings: LookSettings) -> Mask:
