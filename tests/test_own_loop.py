@@ -110,7 +110,7 @@ def test_the_example_counts_a_wearer_whom_the_bare_tracker_loses(shared, yolo_pa
         runpy.run_path(str(EXAMPLE))
         return int(capsys.readouterr().out.split()[-1])
 
-    monkeypatch.setattr(sys, "argv", ["", str(yolo_path), str(shared / "cases" / "worn" / "garden-garment.mp4")])
+    monkeypatch.setattr(sys, "argv", ["", str(yolo_path), str(shared / "cases" / "worn" / "street-garment.mp4")])
     assert count() == 1
     monkeypatch.setattr(Monitor, "_check", lambda *arguments: 1 / 0)  # Only the caller's own boxes then come back.
     assert count() == 0

@@ -165,7 +165,10 @@ class Tracker:
             growth = np.abs(np.log2(np.sqrt(geometry.areas(boxes)).clip(min=1) / extent))
             # Without the head start, a track that is long lost would win a box by its wider reach.
             head_start = np.array([[(1 + track.certainty) / (1 + 4 * (clock - track.found_at))] for track in tracks])
-            closeness = (distance < reach) * (growth < _GROWTH) * head_start * np.exp(-distance / extent - growth)
+            # A detector may report the upper half of an object in one frame, and the whole in the next.
+            is_part = np.maximum(geometry.ioa(expected, boxes), geometry.ioa(boxes, expected).T) >= PART
+            can_match = ((distance < reach) & (growth < _GROWTH)) | (is_part & (growth < 1.5 * _GROWTH))
+            closeness = can_match * head_start * np.exp(-distance / extent - growth)
             rows = lap.lapjv(closeness.max() - closeness, extend_cost=True)[2]
             rows = np.where((rows >= 0) & (closeness[rows, np.arange(len(boxes))] > 0), rows, -1)
         assigned = [tracks[row] if row >= 0 else Track(box, clock) for row, box in zip(rows, boxes, strict=True)]
