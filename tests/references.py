@@ -114,7 +114,11 @@ def plain_reading(path, side, decode, fit="centre", bgr255=False, channels_last=
         scores, classes = scores[scores > 0.25], classes[scores > 0.25]
         keep = torchvision.ops.batched_nms(boxes, scores, classes, 0.45)
         scale = torch.tensor([width / new[0], height / new[1]] * 2)
-        return (boxes[keep] - torch.tensor([left, top] * 2)) * scale, scores[keep], [COCO[it] for it in classes[keep]]
+        return (
+            (boxes[keep] - torch.tensor([left, top] * 2)) * scale,
+            scores[keep],
+            [COCO[class_id] for class_id in classes[keep]],
+        )
 
     return own
 
@@ -198,20 +202,20 @@ class Layout(nn.Module):
         levels = [self.cell(nn.functional.avg_pool2d(images, step // 2) * 2 - 1) for step in (8, 16, 32)]
         if self.family == "v2":
             return levels[2] * torch.tensor([0.2] * 4 + [1] * (self.row - 4)).repeat(5).view(1, -1, 1, 1)
-        levels = [it.permute(0, 2, 3, 1).reshape(1, *it.shape[2:], 3, self.row) for it in levels]
-        levels = [torch.cat([it[..., :4] / 4, it[..., 4:] - 1.5], -1) for it in levels]
+        levels = [level.permute(0, 2, 3, 1).reshape(1, *level.shape[2:], 3, self.row) for level in levels]
+        levels = [torch.cat([level[..., :4] / 4, level[..., 4:] - 1.5], -1) for level in levels]
         # The cells of a plain padding would tie, and NMS could keep either.
-        levels = [it + torch.arange(it.numel()).float().view(it.shape).sin() / 50 for it in levels]
+        levels = [level + torch.arange(level.numel()).float().view(level.shape).sin() / 50 for level in levels]
         if self.family == "anchors first":
-            return tuple(it.permute(0, 3, 1, 2, 4) for it in levels)
+            return tuple(level.permute(0, 3, 1, 2, 4) for level in levels)
         if self.family in ("logits", "sigmoids"):
             # Darknet gives its coarsest level first.
-            levels = [it.flatten(3).permute(0, 3, 1, 2) for it in levels[::-1][: self.count]]
-            return tuple(it.sigmoid() if self.family == "sigmoids" else it for it in levels)
-        levels = [torch.cat([it[..., :4], it[..., 4:].sigmoid()], -1) for it in levels]
+            levels = [level.flatten(3).permute(0, 3, 1, 2) for level in levels[::-1][: self.count]]
+            return tuple(level.sigmoid() if self.family == "sigmoids" else level for level in levels)
+        levels = [torch.cat([level[..., :4], level[..., 4:].sigmoid()], -1) for level in levels]
         if self.family == "v4 levels":
             return tuple(levels)
-        rows = torch.cat([it.reshape(1, -1, self.row) for it in levels], 1)
+        rows = torch.cat([level.reshape(1, -1, self.row) for level in levels], 1)
         centres, sizes = (rows[..., :2] * 4).sigmoid(), rows[..., 2:4].sigmoid() / 2
         return torch.cat([centres - sizes / 2, centres + sizes / 2], -1)[:, :, None], rows[..., 5:] * rows[..., 4:5]
 
@@ -240,8 +244,8 @@ def yolov5_levels(fixture, folder):
 
     whole = fixture("shared") / "models" / "yolov5n.onnx"
     graph = onnx.load(whole)
-    lengths = {it.name: it.dims[0] for it in graph.graph.initializer if it.dims}
-    ends = [it.output[0] for it in graph.graph.node if it.op_type == "Conv" and lengths[it.input[1]] == 255]
+    lengths = {weight.name: weight.dims[0] for weight in graph.graph.initializer if weight.dims}
+    ends = [node.output[0] for node in graph.graph.node if node.op_type == "Conv" and lengths[node.input[1]] == 255]
     onnx.utils.extract_model(whole, folder / "cut.onnx", [graph.graph.input[0].name], ends)
     return Pair(load_detector(folder / "cut.onnx", head="yolov7-tiny"), plain_reading(whole, 640, read_v5))
 

@@ -40,7 +40,7 @@ def test_detections_are_the_librarys_own(pair, portrait, shape):
     found = pair.detector.detect(pixels)
     assert "person" in labels if pair.is_trained else labels
     assert len(found) == len(labels)
-    alike = np.array([[it.label == label for it in found] for label in labels])
+    alike = np.array([[detection.label == label for detection in found] for label in labels])
     alike &= np.abs(scores.numpy()[:, None] - found.scores) <= 1e-3
     alike &= np.abs(geometry.clip(boxes.numpy(), *pixels.shape[:2])[:, None] - found.boxes).max(-1) <= 0.5
     assert alike.any(0).all()
@@ -56,7 +56,7 @@ def test_a_batch_changes_no_frames_detections(pair, portrait):
 
 def test_the_guards_windows_fit(pair):
     answers = pair.detector.on_windows([np.full((*shape, 3), 128, np.uint8) for shape in ((96, 96), (50, 160))])
-    assert [it.scores.shape[1] for it in answers] == [len(pair.detector.class_names)] * 2
+    assert [answer.scores.shape[1] for answer in answers] == [len(pair.detector.class_names)] * 2
 
 
 def test_gradients_reach_the_pixels(pair):
@@ -73,7 +73,7 @@ def test_training_a_patch_changes_neither_the_users_model_nor_ours(pair, portrai
     scene, detector = pair.detector.look(portrait[::2, ::2]), load_detector(pair.model, device="cpu")
     networks = [pair.model, detector.network]
     before = [copy.deepcopy(network.state_dict()) for network in networks]
-    flags = [(it.requires_grad, it.stride()) for network in networks for it in network.parameters()]
+    flags = [(weight.requires_grad, weight.stride()) for network in networks for weight in network.parameters()]
     class_id = int(scene.weak.class_ids[scene.weak.scores.argmax()])
     attack = Preset(method="upc", size=32).against(detector, [class_id], portrait)
     victim = Victim(scene, np.float32([0.2, 0.1, 0.8, 0.9]) * np.float32(scene.shape[::-1] * 2), class_id)
@@ -81,7 +81,7 @@ def test_training_a_patch_changes_neither_the_users_model_nor_ours(pair, portrai
     assert not np.array_equal(train_patch(attack, [victim], Run("", Budget(steps=1))), start)
     for network, state in zip(networks, before, strict=True):
         assert all(torch.equal(value, state[name]) for name, value in network.state_dict().items())
-    assert flags == [(it.requires_grad, it.stride()) for network in networks for it in network.parameters()]
+    assert flags == [(weight.requires_grad, weight.stride()) for network in networks for weight in network.parameters()]
     assert np.array_equal(pair.detector.look(portrait[::2, ::2]).detections.scores, scene.detections.scores)
 
 
@@ -130,7 +130,12 @@ def test_yolo26_is_guarded_at_the_head_that_ultralytics_would_run(tmp_path, port
     by_default, by_override, by_call = (YOLO(path) for _ in range(3))
     by_override.overrides["nms"] = False
     by_call.predict(portrait, nms=False, imgsz=64, device="cpu", verbose=False)
-    assert [load_detector(it).nms_iou for it in (path, by_default, by_override, by_call)] == [0.7, 0.7, None, None]
+    assert [load_detector(given).nms_iou for given in (path, by_default, by_override, by_call)] == [
+        0.7,
+        0.7,
+        None,
+        None,
+    ]
 
 
 def test_a_checkpoint_with_one_head_has_no_other_to_choose(yolo_path):

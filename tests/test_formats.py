@@ -1,6 +1,7 @@
 """TFLite and OpenVINO files, and exports with NMS built in. Frigate's models are among them."""
 
 import json
+import shlex
 import shutil
 
 import cv2
@@ -99,6 +100,8 @@ def test_scan_says_what_is_weaker_and_catches_a_patch(tiny, tiny_hidden, tmp_pat
     assert [json.loads(line)["status"] for line in out.splitlines()] == ["clean", "attacked"]
     assert "gives only its final boxes" in err
     assert "not calibrated" in err
+    advised = shlex.split(err[err.index("patchcanary fit") :].splitlines()[0])
+    assert advised == ["patchcanary", "fit", "PHOTOS", *map(str, model), "--out", "my.guard"]
 
 
 @pytest.mark.parametrize(

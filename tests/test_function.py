@@ -45,6 +45,17 @@ def test_a_functions_boxes_come_back_in_the_frames_pixels(result):
     assert (found.label, found.score, found.box) == ("dog", 0.75, (20, 40, 100, 180))
 
 
+@pytest.mark.parametrize("names", ["person", np.array(["person"]), {"0": "person"}, {0: "person"}.values()])
+def test_names_may_come_in_any_ordered_form(names):
+    assert load_detector(lambda image: None, names=names).class_names == ("person",)
+
+
+@pytest.mark.parametrize("names", [{"person", "dog"}, {"person": 0}, {-1: "person"}])
+def test_names_that_have_no_order_or_no_ids_are_refused(names):
+    with pytest.raises(PatchcanaryError, match="from id to name"):
+        load_detector(lambda image: None, names=names)
+
+
 def test_overlapping_boxes_of_a_crowd_are_all_kept():
     assert len(returning(([BOX] * 400, [0.5] * 400, [0] * 400)).detect(FRAME)) == 400
 
@@ -68,7 +79,8 @@ def test_no_detections_are_a_clean_frame(result):
         (([[0, 0, np.inf, 9]], [0.9], [0]), "infinity"),
         (([BOX], [90], [0]), "score outside 0..1"),
         (([BOX], [1], [0.9]), "fractional class id"),
-        (([BOX], [0.9], [-1]), "negative or fractional"),
+        (([BOX], [0], [0.9]), "the scores, and then the class ids"),
+        (([BOX], [0.9], [-1]), "negative class id"),
         (([BOX], [0.9], [2]), "class 2, which has no name"),
         (([[50, 20, 10, 70]], [0.9], [0]), "x1, y1, x2, y2"),
         (([[0.1, 0.2, 0.5, 1.01]], [0.9], [0]), "boxes in 0..1"),
@@ -92,6 +104,10 @@ def test_what_a_function_cannot_do_is_refused():
         Guard.load(lambda image: ([], [], []))
     with pytest.raises(PatchcanaryError, match="no canary"):
         Guard.load(returning(None), checks="canary")
+    with pytest.raises(PatchcanaryError, match="runs its own model"):
+        Guard.load(returning(None), device="cuda")
+    with pytest.raises(PatchcanaryError, match="whole number"):
+        load_detector(returning(None), size=(320, 320))
     with pytest.raises(PatchcanaryError, match="no gradients"):
         returning(None).predict(torch.zeros(1, 3, 64, 64))
 

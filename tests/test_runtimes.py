@@ -26,8 +26,8 @@ def test_a_runtime_gives_pytorchs_verdicts(tiny, tiny_patch, runtime):
     guard = Guard.load(tiny, runtime=runtime, seed=0)
     found, wanted = guard(frames), Guard.load(tiny, seed=0)(frames)
     assert guard.detector.runtime == runtime
-    assert [it.status for it in found] == [it.status for it in wanted]
-    assert [it.score for it in found] == pytest.approx([it.score for it in wanted], abs=0.02)
+    assert [verdict.status for verdict in found] == [verdict.status for verdict in wanted]
+    assert [verdict.score for verdict in found] == pytest.approx([verdict.score for verdict in wanted], abs=0.02)
 
 
 @pytest.mark.parametrize("runtime", ["torch", "onnxruntime", "openvino"])
@@ -57,7 +57,7 @@ def test_half_precision_is_on_request_and_only_where_it_is_real(tiny, monkeypatc
     assert not load_detector(tiny, half=True).half
     assert "float32" in caplog.text
     monkeypatch.setattr(loading, "has_half", lambda *_: True)
-    half, full = (load_detector(tiny, half=it).detect(drawn.photo(0)[0]).scores[0] for it in (True, False))
+    half, full = (load_detector(tiny, half=half).detect(drawn.photo(0)[0]).scores[0] for half in (True, False))
     assert 0 < abs(half - full) < 0.05
 
 

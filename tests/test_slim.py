@@ -39,8 +39,10 @@ def test_scan_gives_the_full_packages_verdicts(command, run, tiny_onnx, tiny_pat
     words = "scan", tmp_path / "photos", "--json", "--seed", 0, *tiny_onnx
     slim = command(*words, "--save", "saved")
     found, wanted = ([json.loads(line) for line in text.splitlines()] for text in (slim.stdout, run(*words)[1]))
-    assert [it["status"] for it in found] == [it["status"] for it in wanted] == ["clean", "attacked"], slim.stderr
-    assert [it["score"] for it in found] == pytest.approx([it["score"] for it in wanted], abs=0.01)
+    assert [line["status"] for line in found] == [line["status"] for line in wanted] == ["clean", "attacked"], (
+        slim.stderr
+    )
+    assert [line["score"] for line in found] == pytest.approx([line["score"] for line in wanted], abs=0.01)
     assert list((tmp_path / "saved").iterdir())
 
 
@@ -109,9 +111,9 @@ def test_a_mistake_is_reported_before_a_model_library_is_imported(tiny_onnx, tin
 
 
 def test_both_packages_ask_for_the_same_releases():
-    full, slim = (tomllib.loads((it / "pyproject.toml").read_text())["project"] for it in (ROOT, ROOT / "slim"))
+    full, slim = (tomllib.loads((folder / "pyproject.toml").read_text())["project"] for folder in (ROOT, ROOT / "slim"))
     assert all(full[key] == slim[key] for key in ("version", "requires-python", "scripts"))
     assert set(slim["dependencies"]) <= set(full["dependencies"])
     for name, wanted in slim["optional-dependencies"].items():
-        extra = {it for it in full["optional-dependencies"][name] if not it.startswith("patchcanary")}
+        extra = {package for package in full["optional-dependencies"][name] if not package.startswith("patchcanary")}
         assert extra <= set(wanted) <= {*full["dependencies"], *extra}

@@ -129,7 +129,8 @@ def train():
     axis = (torch.arange(_TRAINING_SIDE // _CELL) + 0.5) * _CELL
     cells = torch.cartesian_prod(axis, axis).flip(1)
     for _ in range(_STEPS):
-        images, boxes, class_ids = (torch.tensor(np.array(it)) for it in zip(*(_example(rng) for _ in range(_BATCH))))  # noqa: B905
+        examples = [_example(rng) for _ in range(_BATCH)]
+        images, boxes, class_ids = (torch.tensor(np.array(part)) for part in zip(*examples, strict=True))
         found, boxes = detector.predict(images.permute(0, 3, 1, 2) / 255), boxes.float()
         distance = (cells - (boxes[:, None, :2] + boxes[:, None, 2:]) / 2).abs().amax(-1)
         near = distance < _CELL

@@ -42,6 +42,8 @@ class Detector(ABC):
     """The only height and width that the model takes. Smaller images are padded, or packed side by side."""
     unscaled_up_to: int | None = None
     """If set, a frame keeps its own scale in place of `size`, unless its longer side is over this."""
+    stretches = False
+    """Whether a frame is scaled to the input's shape, whatever its own aspect ratio."""
     centred = True
     """Whether padding surrounds the image, or lies to its right and below."""
     pad_value = GREY
@@ -60,6 +62,8 @@ class Detector(ABC):
     """Whether the model computes in 8-bit integers, whose noise swamps the faint scores of a guard's fingerprint."""
     defaults: Mapping[str, float] = {}
     """The size and confidence, where the user did not choose them. A guard file may replace only these."""
+    options: Mapping[str, object] = {}
+    """The command-line options that load this model again. Empty for a model that was given as a Python object."""
 
     def __init__(
         self,
@@ -137,6 +141,8 @@ class Detector(ABC):
 
     def resized_shape(self, height: int, width: int) -> Shape:
         """The shape that a frame is scaled to: its longer side becomes `size`, or less to fit a fixed shape."""
+        if self.stretches:
+            return self.padded_shape(self.size, self.size)
         side = min(max(height, width), self.unscaled_up_to) if self.unscaled_up_to else self.size
         tallest, widest = self.fixed_shape or (side, side)
         gain = min(tallest / height, widest / width)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from patchcanary.core.errors import PatchcanaryError, blaming, import_extra
 from patchcanary.core.files import read_text
 from patchcanary.detectors import graphs, runtimes
-from patchcanary.detectors.names import Names
+from patchcanary.detectors.names import Names, read_names
 
 RUNTIME_BY_SUFFIX = {".onnx": runtimes.ONNXRUNTIME, ".tflite": "litert", ".xml": runtimes.OPENVINO}
 
@@ -40,9 +40,7 @@ class Network:
     def names(self) -> Names:
         """The class names in the metadata, if it has any."""
         names = self.metadata.get("names")
-        if isinstance(names, dict):
-            return {int(class_id): str(name) for class_id, name in names.items()}
-        return [str(name) for name in names] if isinstance(names, list | tuple) else ()
+        return read_names(names) if isinstance(names, dict | list | tuple) else ()
 
     def largest(self, key: str, default: int) -> int:
         """A number in the metadata, or the largest of a list of numbers."""

@@ -67,8 +67,9 @@ class FunctionDetector(Detector):
         require(shapes == ((scores.size, 4), (scores.size,), (scores.size,)), f"the shapes {shapes}: {wanted}")
         require(np.isfinite(np.column_stack([boxes, scores, class_ids])), "NaN or infinity: return finite numbers")
         require((scores >= 0) & (scores <= 1), "a score outside 0..1: return probabilities, and then class ids")
+        require(class_ids % 1 == 0, "a fractional class id: return the scores, and then the class ids")
         boxes, scores, class_ids = (part[scores > 0] for part in (boxes, scores, class_ids))
-        require((class_ids >= 0) & (class_ids % 1 == 0), "a negative or fractional class id: return indices of `names`")
+        require(class_ids >= 0, "a negative class id: return indices of `names`")
         require(boxes[:, 2:] >= boxes[:, :2], "a box with a negative side: return corners, as x1, y1, x2, y2")
         require(not len(boxes) or boxes.max() > LARGEST_RELATIVE, "boxes in 0..1: scale them to the image's pixels")
         return boxes, scores, class_ids

@@ -40,13 +40,10 @@ class HuggingFaceDetector(Detector):
         if (size := dict(processor.size)).get("height"):
             # RT-DETR stretches every frame to one shape, and a small window would have fewer cells than it has queries.
             self.fixed_shape = size["height"], size["width"]
-            self.size = max(self.fixed_shape)
+            self.size, self.stretches = max(self.fixed_shape), True
         self.multi_label = config.model_type not in _SINGLE_LABEL_FAMILIES
         self._antialias = config.model_type != "rf_detr"  # Only RF-DETR's processor resizes without it.
         self._mark_as_defaults()
-
-    def resized_shape(self, height: int, width: int) -> tuple[int, int]:
-        return self.fixed_shape or super().resized_shape(height, width)
 
     def resize(self, pixels: Pixels) -> Pixels:
         shape = self.resized_shape(pixels.shape[0], pixels.shape[1])

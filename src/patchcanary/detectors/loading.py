@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -47,8 +48,8 @@ def load_detector(
     1
     """
     head, anchors = head and head.lower(), anchors or ()
-    if size is not None and not 64 <= size <= 4096:
-        raise PatchcanaryError(f"the input size must be from 64 to 4096, not {size}")
+    if size is not None and not (isinstance(size, Integral) and 64 <= size <= 4096):
+        raise PatchcanaryError(f"the input size must be a whole number from 64 to 4096, not {size}")
     if confidence is not None and not 0.01 < confidence < 1:
         raise PatchcanaryError(f"the confidence must lie between 0.01 and 1, not {confidence}")
     for option, value, choices in (("runtime", runtime, RUNTIMES), ("head", head, HEAD_NAMES)):
@@ -58,9 +59,11 @@ def load_detector(
         raise PatchcanaryError("--anchors takes a positive width and height for each anchor")
     if convention is not None:
         Convention().told(convention)
-    labels = read_names(names) if isinstance(names, str | os.PathLike) else names or ()
+    labels = () if names is None else read_names(names)
     if callable(model) and "torch" not in _libraries_of(model) and not isinstance(model, Detector):
         model = FunctionDetector(model, labels)
+    if isinstance(model, FunctionDetector) and (runtime or half or head or str(device or "cpu") != "cpu"):
+        raise PatchcanaryError(f"{model.name} runs its own model: leave out runtime, device, half and head")
 
     path = _exported_file(model)
     if not path and (head not in (None, *NMS_FREE.names) or anchors or convention):
@@ -72,16 +75,21 @@ def load_detector(
         log.warning("There is no half-precision arithmetic for %s on this machine, so it runs in float32", runtime)
         half = False
 
+    detector: Detector
     if path:
-        loaded = FileDetector(path, device, runtime, half, head, labels, anchors, convention)
-        return loaded.with_settings(size=size, confidence=confidence)
-    detector = model if isinstance(model, Detector) else _pytorch_adapter(model, device, labels, nms_free=bool(head))
-    if head and detector.nms_iou is not None:
-        raise PatchcanaryError(f"{detector.name} has no NMS-free head: leave out --head")
-    if labels and for_classes(labels, len(detector.class_names), detector.name) != detector.class_names:
-        raise PatchcanaryError(f"{detector.name} names its own classes: leave out --names")
+        detector = FileDetector(path, device, runtime, half, head, labels, anchors, convention)
+    else:
+        detector = model if isinstance(model, Detector) else _pytorch_adapter(model, device, labels, bool(head))
+        if head and detector.nms_iou is not None:
+            raise PatchcanaryError(f"{detector.name} has no NMS-free head: leave out --head")
+        if labels and for_classes(labels, len(detector.class_names), detector.name) != detector.class_names:
+            raise PatchcanaryError(f"{detector.name} names its own classes: leave out --names")
     if runtime != detector.runtime or (half and not detector.half):
         detector = detector.with_runtime(runtime, half)
+    if isinstance(model, str | os.PathLike):
+        listed = names if isinstance(names, str | os.PathLike) else labels and ",".join(detector.class_names)
+        given = {"detector": model, "head": head, "names": listed, "convention": convention}
+        detector.options = given | {"anchors": ",".join(map(str, anchors))}
     return detector.with_settings(size=size, confidence=confidence)
 
 
@@ -117,7 +125,7 @@ def _libraries_of(model: Any) -> set[str]:
     return {base.__module__.partition(".")[0] for base in type(model).__mro__}
 
 
-def _pytorch_adapter(model: Any, device: str, names: Names, *, nms_free: bool) -> Detector:
+def _pytorch_adapter(model: Any, device: str, names: Names, nms_free: bool) -> Detector:
     """The adapter for a PyTorch model, which is given by name or is already loaded."""
     name, libraries = os.fspath(model) if isinstance(model, str | os.PathLike) else "", _libraries_of(model)
     if "ultralytics" in libraries or name.lower().endswith(".pt"):

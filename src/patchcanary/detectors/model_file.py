@@ -93,11 +93,6 @@ class FileDetector(Detector):
         changed.graph, changed.run = graph, runner_for(graph, self.runtime, self.device, half=self.half)
         return changed
 
-    def resized_shape(self, height: int, width: int) -> Shape:
-        if self.head.placing == "stretch":
-            return self.padded_shape(self.size, self.size)
-        return super().resized_shape(height, width)
-
     def padded_shape(self, height: int, width: int) -> Shape:
         shape = super().padded_shape(height, width)
         # An NMS-free graph takes its best 300 cells, and fails on an input that has fewer.
@@ -172,7 +167,8 @@ class FileDetector(Detector):
         self.class_names = for_classes(without_background(names) if head.skips_background else names, count, self.name)
         if head.anchors and not output.anchors and (count != len(COCO) or len(output.tensors) == 2):
             raise PatchcanaryError(f"{self.name} does not hold its anchors: give them with --anchors W,H,W,H,...")
-        self.anchors, self.centred = output.anchors or head.anchors, head.placing != "corner"
+        self.anchors = output.anchors or head.anchors
+        self.centred, self.stretches = head.placing != "corner", head.placing == "stretch"
         self.confidence, self.multi_label, self.final_boxes_only = head.confidence, head.multi_label, head.final
         self.nms_iou = nms_iou_of(head, output, stated=stated_head, metadata=network.metadata)
         self.rows_are_cells = self.nms_iou is not None and not self.quantised

@@ -1,9 +1,9 @@
-"""Class names, for a model file that has none."""
+"""Class names: reading them as users give them, and matching them to a model's classes."""
 
 import os
 import re
 from bisect import bisect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from patchcanary.core.errors import PatchcanaryError
@@ -29,14 +29,20 @@ Names = Sequence[str] | Mapping[int, str]
 _NUMBERED = re.compile(r"(?P<id>\d{1,5})(?:(?P<separator>\s*[:,]\s*|\s+)(?P<name>.*))?")
 
 
-def read_names(given: "str | os.PathLike[str]") -> Names:
-    """Names from a file that has `name` or `id name` on each line, or from a list with commas.
+def read_names(given: "str | os.PathLike[str] | Iterable[str] | Mapping[int, str]") -> Names:
+    """Names from a file that has `name` or `id name` on each line, a text with commas, a list, or a mapping by id.
 
-    >>> read_names("person, hard hat")
-    ['person', 'hard hat']
+    >>> read_names("person, hard hat"), read_names("person"), read_names({"1": "dog"})
+    (['person', 'hard hat'], ['person'], {1: 'dog'})
     """
+    if isinstance(given, Mapping) and all(str(class_id).isdecimal() for class_id in given):
+        return {int(class_id): str(name) for class_id, name in given.items()}
+    if isinstance(given, Mapping | set):
+        raise PatchcanaryError("the names must be a list in the order of the class ids, or a mapping from id to name")
+    if not isinstance(given, str | os.PathLike):
+        return [str(name) for name in given]
     # Unlike Path's, this test is false for a text that is too long to be a file's name.
-    if isinstance(given, str) and "," in given and not os.path.exists(given):  # noqa: PTH110
+    if isinstance(given, str) and ("," in given or given.isalpha()) and not os.path.exists(given):  # noqa: PTH110
         return _checked([name.strip() for name in given.strip(", ").split(",")], "the list of names")
     lines = _checked([line.strip() for line in read_text(Path(given)).replace("\t", "  ").splitlines()], given)
     while not lines[-1]:

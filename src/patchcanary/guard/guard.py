@@ -102,7 +102,7 @@ class Guard(Defence):
             segmenter = Segmenter(SegmenterWeights.load(), model.runtime)
             examiner = Examiner(model, model.protected_ids(wanted), segmenter)
             calibration = Calibration(fitted=shipped_scoring(has_copy=False))
-            advice = fit_advice(detector, model, wanted)
+            advice = fit_advice(model, wanted)
             if not model.final_boxes_only:
                 if checks and checks != examiner.available:
                     raise PatchcanaryError(f"{checks[0]} needs a fitted guard: run {advice}")
@@ -110,7 +110,7 @@ class Guard(Defence):
         examiner = replace(examiner, filler=make_filler(filler, model.device))
         calibrated = calibration.covers(examiner.detector) and examiner.filler.name == Inpainting.name
         if model.final_boxes_only:
-            log.warning(what_is_weaker(model, calibrated, fit_advice(detector, model, wanted)))
+            log.warning(what_is_weaker(model, calibrated, fit_advice(model, wanted)))
         elif stored and not calibrated:
             log.warning(why_uncalibrated(stored, examiner))
         return cls(examiner, calibration, checks=checks, false_alarms=false_alarms, seed=seed, calibrated=calibrated)

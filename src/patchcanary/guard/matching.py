@@ -4,7 +4,6 @@ import os
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import ASSETS
@@ -60,18 +59,19 @@ def mismatch(stored: GuardFile, detector: Detector) -> str | None:
     return None
 
 
-def fit_advice(given: Any, detector: Detector, protect: Sequence[str]) -> str:
-    """The command that fits a guard for a detector, which the user gave as `given`."""
-    if not type(detector).__module__.startswith("patchcanary.") or detector.runtime == "function":
+def fit_advice(detector: Detector, protect: Sequence[str]) -> str:
+    """The command that fits a guard for this detector, or the Python call if no command can load it."""
+    if not detector.options:
         return "patchcanary.fitting.fit.fit(photos, detector, out)"
-    name = os.fspath(given) if isinstance(given, str | os.PathLike) else detector.name
-    options = [word for label in protect for word in ("--protect", label)]
-    return shlex.join(["patchcanary", "fit", "PHOTOS", "--detector", name, *options, "--out", "my.guard"])
+    chosen = [(name, getattr(detector, name)) for name in ("size", "confidence") if name not in detector.defaults]
+    options = [*detector.options.items(), *chosen, *(("protect", label) for label in protect)]
+    words = [word for name, value in options if value for word in (f"--{name}", str(value))]
+    return shlex.join(["patchcanary", "fit", "PHOTOS", *words, "--out", "my.guard"])
 
 
 def what_is_weaker(detector: Detector, calibrated: bool, advice: str) -> str:
     """The warning for a detector that gives only final boxes. `advice` is the command that calibrates it."""
-    rate = "is calibrated." if calibrated else f"is not calibrated. With the same options, this sets it: {advice}"
+    rate = "is calibrated." if calibrated else f"is not calibrated. To calibrate it on your own clean photos: {advice}"
     return (
         f"{detector.name} gives only its final boxes, so the guard has no canary, woodpecker or hardened copy for it, "
         "and cannot see the faint boxes that it drops. Only the repair check runs, which catches fewer attacks. "
