@@ -18,9 +18,9 @@ from patchcanary.attacks.wearing.rendering import MONOCHROME
 from patchcanary.baselines.nutnet import BLOCK, SIDE, Autoencoder, blocks_of
 from patchcanary.core.detections import Detections
 from patchcanary.core.scene import Scene
-from patchcanary.fitting.augmentation import log_uniform
-from patchcanary.fitting.dressing import wear_patch
-from patchcanary.fitting.textures import Textures, training_patches
+from patchcanary.fitting.data.augmentation import log_uniform
+from patchcanary.fitting.data.dressing import wear_patch
+from patchcanary.fitting.data.textures import Textures, training_patches
 from patchcanary.gradients.loop import Budget, Run, optimise
 from patchcanary.gradients.tensors import seeded, to_pixels, to_tensor
 from patchcanary.media.photos import load_photos

@@ -27,9 +27,9 @@ from patchcanary.attacks.footage.wearers import TrackedWearer, find_wearers
 from patchcanary.attacks.reusable.presets import Preset
 from patchcanary.core.files import ASSETS
 from patchcanary.core.progress import no_progress
-from patchcanary.fitting.calibrating import calibrate
-from patchcanary.fitting.replay import Recording, fit_sequential_test, record
-from patchcanary.fitting.scoring import Example, fit_scorings
+from patchcanary.fitting.scoring.calibrating import calibrate
+from patchcanary.fitting.scoring.regression import Example, fit_scorings
+from patchcanary.fitting.scoring.replay import Recording, fit_sequential_test, record
 from patchcanary.guard.evidence import Evidence
 from patchcanary.guard.examiner import Examiner
 from patchcanary.guard.file import GuardFile

@@ -18,7 +18,7 @@ from patchcanary.attacks.wearing.garment import Garment, read_clothes
 from patchcanary.attacks.wearing.photos import trials
 from patchcanary.attacks.wearing.placement import CENTRED, OFF_CENTRE
 from patchcanary.attacks.wearing.rendering import MONOCHROME, PRINT_LIKE, RENDERINGS, SHARP
-from patchcanary.fitting.textures import Textures
+from patchcanary.fitting.data.textures import Textures
 from patchcanary.gradients.tensors import to_pixels
 from patchcanary.media.clips import timed_frames
 from patchcanary.media.labels import LabelReader

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from patchcanary import Detections, Scene
-from patchcanary.fitting.replay import Observation, Recording, delay, fit_sequential_test, peak
+from patchcanary.fitting.scoring.replay import Observation, Recording, delay, fit_sequential_test, peak
 from patchcanary.guard.decision import Judgement
 from patchcanary.guard.scoring import shipped_scoring
 from patchcanary.guard.settings import GuardSettings

@@ -8,13 +8,13 @@ import torch
 from PIL import Image
 
 from patchcanary import Guard, PatchcanaryError
-from patchcanary.fitting import starts
-from patchcanary.fitting.dressing import Clothed
+from patchcanary.fitting.data.dressing import Clothed
+from patchcanary.fitting.data.textures import Textures
 from patchcanary.fitting.fit import fit
-from patchcanary.fitting.probes import train_canaries, train_woodpeckers
+from patchcanary.fitting.probes import starts
+from patchcanary.fitting.probes.training import train_canaries, train_woodpeckers
+from patchcanary.fitting.probes.windows import ProbeWindows
 from patchcanary.fitting.settings import FitSettings
-from patchcanary.fitting.textures import Textures
-from patchcanary.fitting.windows import ProbeWindows
 from patchcanary.gradients.loop import Budget, Run
 from patchcanary.gradients.workspace import digest
 from patchcanary.guard import experiments

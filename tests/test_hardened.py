@@ -13,10 +13,10 @@ from patchcanary.attacks.patch_files import shipped_patches
 from patchcanary.attacks.wearing.garment import Garment
 from patchcanary.attacks.wearing.photos import trials
 from patchcanary.detectors.pytorch import convolutions
-from patchcanary.fitting.cutouts import cutouts_in
-from patchcanary.fitting.hardening import Hardener
-from patchcanary.fitting.pairs import Pairs
-from patchcanary.fitting.textures import Textures
+from patchcanary.fitting.data.cutouts import cutouts_in
+from patchcanary.fitting.data.textures import Textures
+from patchcanary.fitting.hardening.pairs import Pairs
+from patchcanary.fitting.hardening.training import Hardener
 from patchcanary.gradients.loop import Budget, Run
 from patchcanary.guard.hardened import dressed_odds
 from patchcanary.guard.settings import GuardSettings

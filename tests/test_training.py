@@ -9,13 +9,13 @@ from patchcanary.attacks.wearing.garment import Garment
 from patchcanary.attacks.wearing.photos import wear
 from patchcanary.attacks.wearing.placement import Places
 from patchcanary.attacks.wearing.rendering import MONOCHROME, PRINT_LIKE
-from patchcanary.fitting.adversarial import AdversarialPatches
-from patchcanary.fitting.augmentation import photograph
-from patchcanary.fitting.batches import SegmenterBatches
-from patchcanary.fitting.dressing import Clothed, clothed_in, wear_garment
-from patchcanary.fitting.segmenter import SegmenterTraining, evade, miss_loss, train_segmenter
+from patchcanary.fitting.data.augmentation import photograph
+from patchcanary.fitting.data.dressing import Clothed, clothed_in, wear_garment
+from patchcanary.fitting.data.textures import Textures, training_patches
+from patchcanary.fitting.segmenter.adversarial import AdversarialPatches
+from patchcanary.fitting.segmenter.batches import SegmenterBatches
+from patchcanary.fitting.segmenter.training import SegmenterTraining, evade, miss_loss, train_segmenter
 from patchcanary.fitting.segmenter_graph import export_graph
-from patchcanary.fitting.textures import Textures, training_patches
 from patchcanary.gradients import loop
 from patchcanary.gradients.loop import Budget, Run, optimise
 from patchcanary.gradients.segmenter import SegmenterNetwork, exposure

@@ -119,7 +119,7 @@ def train_segmenter(
     seed: Seed = 0,
 ) -> None:
     """Train a patch segmenter. The detector only shows where objects are."""
-    from patchcanary.fitting.segmenter import SegmenterTraining, make_segmenter
+    from patchcanary.fitting.segmenter.training import SegmenterTraining, make_segmenter
     from patchcanary.gradients.loop import Budget
 
     settings = SegmenterTraining(

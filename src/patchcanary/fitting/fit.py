@@ -6,10 +6,10 @@ from pathlib import Path
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.progress import Progress, no_progress
 from patchcanary.detectors.base import Detector
-from patchcanary.fitting.calibrating import calibrate
-from patchcanary.fitting.cutouts import cutouts_in
-from patchcanary.fitting.dressing import clothed_in
+from patchcanary.fitting.data.cutouts import cutouts_in
+from patchcanary.fitting.data.dressing import clothed_in
 from patchcanary.fitting.report import FitReport, measure
+from patchcanary.fitting.scoring.calibrating import calibrate
 from patchcanary.fitting.settings import TRAINING_OPTIONS, FitSettings
 from patchcanary.fitting.trainer import Trained, Trainer, given_canaries
 from patchcanary.gradients.workspace import Workspace, claimed
@@ -132,12 +132,12 @@ def _first_hardening(detector: Detector, protected: Sequence[int], earlier: Guar
 
 
 def _photos(data: Sequence[str | Path], detector: Detector, settings: FitSettings) -> tuple[list[Photo], list[Photo]]:
-    """Those to train on, and those to calibrate and measure on."""
+    """The photos to train on, and the photos to calibrate and measure on."""
     photos = load_photos(data, detector.resize, settings.max_photos)
     if len(photos) < MIN_PHOTOS:
         raise PatchcanaryError(f"fit needs at least {MIN_PHOTOS} different photos, and found {len(photos)}: give more")
     training, aside = split_photos(photos)
-    # With no training they stay unused, since the earlier guard may have learned from them.
+    # With no training the first group stays unused, since the earlier guard may have learned from them.
     return training if settings.trains else [], aside
 
 

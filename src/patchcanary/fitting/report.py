@@ -15,7 +15,7 @@ from patchcanary.protocol.trials import RESTORED_IOU, is_on
 from patchcanary.protocol.victims import Victim
 
 ENOUGH_ATTACKS = 30
-"""With fewer that succeed, a guard that catches every one may still miss one in ten."""
+"""With fewer successful attacks, a guard that catches every one may still miss one in ten."""
 
 
 class FitReport(BaseModel):
@@ -26,7 +26,7 @@ class FitReport(BaseModel):
     clean_views: int
     false_alarms: int
     false_alarm_bound: float | None
-    """At 90% confidence. None for video, whose frames are not independent."""
+    """The rate's upper bound at 90% confidence. It is None for video, whose frames are not independent."""
     attacks: int = 0
     hidden: int = 0
     caught: int = 0

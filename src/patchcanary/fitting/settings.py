@@ -23,9 +23,9 @@ class FitSettings(BaseModel, frozen=True):
     """The classes to protect. With none, `person`."""
     false_alarms: float = 0.02
     minutes: float = Field(default=16, ge=0, allow_inf_nan=False)
-    """Of training. Reading the photos and calibrating come on top. 0 only calibrates the `start` guard anew."""
+    """The minutes of training. Reading the photos and calibrating come on top. 0 only calibrates `start`."""
     steps: int | None = Field(default=None, ge=1)
-    """In place of `minutes`, for a result that does not depend on the machine's speed."""
+    """Training steps in place of `minutes`, for a result that does not depend on the machine's speed."""
     canaries: int = Field(default=3, ge=0, le=16)
     woodpeckers: int = Field(default=2, ge=0, le=16)
     canary_pictures: tuple[tuple[str, Path], ...] = ()
@@ -48,11 +48,11 @@ class FitSettings(BaseModel, frozen=True):
     """An earlier guard, to attack and then to train on from. What is not given here is taken from it."""
     max_photos: int = Field(default=MAX_PHOTOS, ge=1)
     draws: int = Field(default=1, ge=1)
-    """Checks of each clean view in calibration."""
+    """How many times each clean view is checked in calibration."""
     trials: int = Field(default=200, ge=1)
-    """Attacks made to measure the result."""
+    """How many attacks are made to measure the result."""
     seed: int | None = Field(default=None, ge=0)
-    """None takes one from the system, so that nobody can train the same probes."""
+    """With None, the seed comes from the system, so that nobody can train the same probes."""
 
     @property
     def trains(self) -> bool:

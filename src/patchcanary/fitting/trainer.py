@@ -14,17 +14,17 @@ from patchcanary.attacks.reusable.training import train_patch
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.scene import Scene
 from patchcanary.detectors.base import Detector
-from patchcanary.fitting import starts
-from patchcanary.fitting.batches import SegmenterBatches
-from patchcanary.fitting.cutouts import Cutout
-from patchcanary.fitting.dressing import Clothed
-from patchcanary.fitting.hardening import Hardener
-from patchcanary.fitting.pairs import Pairs
-from patchcanary.fitting.probes import train_canaries, train_woodpeckers
-from patchcanary.fitting.segmenter import TUNING, train_segmenter
+from patchcanary.fitting.data.cutouts import Cutout
+from patchcanary.fitting.data.dressing import Clothed
+from patchcanary.fitting.data.textures import Textures, training_patches
+from patchcanary.fitting.hardening.pairs import Pairs
+from patchcanary.fitting.hardening.training import Hardener
+from patchcanary.fitting.probes import starts
+from patchcanary.fitting.probes.training import train_canaries, train_woodpeckers
+from patchcanary.fitting.probes.windows import ProbeWindows
+from patchcanary.fitting.segmenter.batches import SegmenterBatches
+from patchcanary.fitting.segmenter.training import TUNING, train_segmenter
 from patchcanary.fitting.settings import FitSettings
-from patchcanary.fitting.textures import Textures, training_patches
-from patchcanary.fitting.windows import ProbeWindows
 from patchcanary.gradients.loop import Budget, Run
 from patchcanary.gradients.segmenter import SegmenterNetwork
 from patchcanary.gradients.workspace import Workspace
@@ -47,7 +47,7 @@ _SHARES = {
     "canaries": 0.21,
     "woodpeckers": 0.11,
 }
-"""Of the training time. The share of a stage that is left out goes to the others."""
+"""Each stage's share of the training time. The share of a stage that is left out goes to the others."""
 _OWN_PATCHES, _TEST_PATCH = ("yolov8n-smooth", "yolov8n-fine"), "yolov8n-plain"
 """The shipped patches that are retrained against the detector: to learn from, and to measure the guard with."""
 _AWARE_STARTS = {"advpatch": "yolov8n-aware", "garment": "yolov8n-aware-garment"}
@@ -68,7 +68,7 @@ class Trained:
 
     @classmethod
     def nothing(cls, bank: Bank, segmenter: SegmenterWeights, hardening: Hardening | None) -> "Trained":
-        """The parts as they are."""
+        """The given parts, with no training."""
         return cls(bank, segmenter, hardening, shipped_patches()[_TEST_PATCH])
 
 
@@ -94,7 +94,7 @@ class Trainer:
         hardening: Hardening | None,
         canaries: Sequence[Canary],
     ) -> Trained:
-        """From the `earlier` guard's probes or from nothing, with the user's own `canaries` besides."""
+        """Train every part. Probes start from the `earlier` guard's or from noise, beside the user's `canaries`."""
         # An attacker can have the starter, so a new guard learns from an attack on that.
         known = earlier or choose_guard(
             self.detector, None, [self.detector.class_names[class_id] for class_id in self.protected]

@@ -47,7 +47,7 @@ class Calibration(BaseModel, frozen=True):
         return Rule(checks, self.fitted.scorings[name], max(thresholds, default=0.0))
 
     def threshold(self, scores: Sequence[float], rate: float) -> float:
-        """The lowest whose false-alarm rate is within `rate` at 90% confidence, or else above all the clean scores."""
+        """The lowest threshold that keeps within `rate` at 90% confidence, or else one above all the clean scores."""
         allowed = math.floor(allowed_alarms(self.photos, rate) * self.views)
         return max(scores[allowed] + 1e-3 if allowed < len(scores) else -math.inf, self.lowest_threshold)
 
@@ -84,7 +84,7 @@ def check_rate(rate: float) -> float:
 
 
 def upper_bound(alarms: float, photos: int) -> float:
-    """Clopper-Pearson. A photo counts once however often it was checked, so `alarms` may be fractional."""
+    """The Clopper-Pearson bound on the rate. Each photo counts once, so `alarms` may be fractional."""
     return _solve(lambda rate: _belief_within(rate, alarms, photos) >= CONFIDENCE, 1) if alarms < photos else 1.0
 
 
@@ -124,5 +124,5 @@ def photos_needed(rate: float) -> int:
 
 
 def photos_to_give(rate: float) -> int:
-    """How many `fit` needs for that, since it trains on the rest."""
+    """How many photos `fit` needs to keep `photos_needed(rate)` aside, since it trains on the rest."""
     return math.ceil(photos_needed(rate) / ASIDE_SHARE)

@@ -65,7 +65,7 @@ class Judgement:
 
 
 def decide(frame: Frame, judgements: Sequence[Judgement], checks: Sequence[str], filler: Filler) -> Verdict:
-    """Found with a cause is attacked and restored. Found with none is clean, and given back as missed."""
+    """The frame's verdict. An object that an attack hides is restored, and any other that was found is `missed`."""
     scene, least_presence = frame.scene, frame.settings.looks.missed_presence
     signed = sorted((judgement for judgement in judgements if judgement.signs), key=lambda judgement: -judgement.odds)
     alarms = _one_for_each_wearer([judgement for judgement in signed if judgement.is_alarm], frame)
@@ -90,7 +90,7 @@ def decide(frame: Frame, judgements: Sequence[Judgement], checks: Sequence[str],
 
 
 def _one_for_each_wearer(alarms: Sequence[Judgement], frame: Frame) -> list[Judgement]:
-    """Neither the upper half of a wearer nor their legs are a second wearer. The surest large outline is kept."""
+    """One alarm for each wearer, with the surest large outline. Their upper half or legs are no second wearer."""
     overlaps, boxes = frame.settings.overlaps, geometry.stack(alarm.box for alarm in alarms)
     patches = geometry.stack(alarm.patch.box for alarm in alarms)
     is_sighted = np.array([len(alarm.sighting) > 0 for alarm in alarms], bool)

@@ -136,7 +136,7 @@ class Evidence:
         }
 
     def _of_place(self) -> Features:
-        """Detectors honestly miss what is small, or behind someone else, or cut by the border."""
+        """The features of its place, since detectors honestly miss what is small, crowded or cut by the border."""
         frame, box = self.frame, self.box
         width, height = geometry.sizes(box).clip(min=1).tolist()
         borders = np.abs(box - geometry.whole(*frame.scene.shape)) < 0.01 * max(frame.scene.shape)

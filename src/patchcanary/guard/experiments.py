@@ -23,7 +23,7 @@ from patchcanary.repair.fillers import Filler
 SEARCH, LOOK = "search", "look"
 """The kinds of experiment at another scale than the detector's: the hardened copy's, and a second look."""
 COPY, CONTROL, REPAINT, FILL = "copy", "control", "repaint", "fill"
-"""Those that share one window at the detector's own scale."""
+"""The kinds that share one window at the detector's own scale."""
 
 
 @dataclass(frozen=True)

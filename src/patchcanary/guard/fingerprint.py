@@ -28,11 +28,11 @@ class Fingerprint:
     """A detector's answers to a few generated scenes."""
 
     scenes: Pixels
-    """(S, H, W, 3). Stored, so that no later change to a random generator can alter them."""
+    """(S, H, W, 3) pictures. They are stored, so that no later change to a random generator can alter them."""
     answers: Floats
     """(S, classes): the log-odds of each class's best box."""
     side: int
-    """Of the grey square around each scene. As large as a fixed export's input, since padding sways answers."""
+    """The side of the grey square around each scene: a fixed export's input size, since padding sways answers."""
 
     @classmethod
     def take(cls, detector: Detector, side: int | None = None) -> "Fingerprint":
@@ -58,7 +58,7 @@ class Fingerprint:
 
 
 def identity(detector: Detector) -> tuple[object, ...]:
-    """Tells whether a job that is being resumed still has the same detector."""
+    """A key that tells whether a resumed job still has the same detector."""
     settings = detector.size, detector.confidence, detector.fixed_shape, detector.nms_iou, detector.class_names
     return *settings, (10 * Fingerprint.take(detector, 256).answers).round().astype(int).tolist()
 
@@ -82,7 +82,7 @@ def unseen_canaries(detector: Detector, bank: Bank) -> list[str]:
 
 def _answers(detector: Detector, scenes: Pixels, side: int) -> Floats:
     height, width = (max(min(length, side), _SHOWN_SIDE) for length in detector.fixed_shape or (side, side))
-    # On the grid of the coarsest cells, whatever the square's size.
+    # The scene lies on the grid of the coarsest cells, whatever the square's size.
     corner = (np.array([width, height], np.float32) - _SHOWN_SIDE) // 64 * 32
     shown, grey = np.concatenate([corner, corner + _SHOWN_SIDE]), np.full((height, width, 3), GREY, np.uint8)
     found = (detector.on_windows([paste(grey, scene, shown)])[0] for scene in scenes)

@@ -34,7 +34,7 @@ class Scoring(BaseModel, frozen=True):
     branches: dict[str, Linear] = Field(min_length=1)
     """Was it an attack? The highest counts. Each reads other features, so silencing one check leaves the rest."""
     screens: list[dict[str, Linear]] = Field(min_length=ROUNDS - 1, max_length=ROUNDS - 1)
-    """For each round but the last. Only a suspect that one of them puts above 0 gets the next."""
+    """The screens after each round but the last. A suspect gets the next round only if one puts it above 0."""
 
     def passes(self, history: list[Features]) -> bool:
         """Whether every round so far has left enough doubt for another."""
@@ -62,7 +62,7 @@ class SequentialTest(BaseModel, frozen=True):
     limits: tuple[FiniteFloat, FiniteFloat]
     """The range of that ratio. The upper limit lies under the threshold, so one frame is never enough."""
     detection: FiniteFloat = -0.4
-    """The ratio of a frame in which the detector reports the object."""
+    """The log-likelihood ratio of a frame in which the detector reports the object."""
     threshold: FiniteFloat = Field(gt=0)
 
     def ratio(self, features: Features) -> float:

@@ -102,7 +102,7 @@ class CauseSettings(_Section, frozen=True):
 
 
 class GuardSettings(_Section, frozen=True):
-    """All of them. The probes' framing is stored with the probes, and the weights of the scoring with the rates."""
+    """All of a guard's settings. The probes' framing is stored with the probes, and the scoring with the rates."""
 
     suspects: SuspectSettings = SuspectSettings()
     masks: MaskSettings = MaskSettings()

@@ -141,7 +141,7 @@ def find_suspects(frame: Frame, given: Sequence[Suspect] = ()) -> list[Suspect]:
 
 
 def _voted(frame: Frame, found: Detections) -> list[Suspect]:
-    """Each cluster of boxes that no detection explains votes for one. An enclosing box would drift off in a crowd."""
+    """A suspect at the weighted mean of each cluster of undetected boxes. An enclosing box would drift in a crowd."""
     overlaps = frame.settings.overlaps
     found = found.where(frame.is_large_enough(found.boxes) & ~frame.is_detected(found.boxes))
     # The area counts too, so that a whole person outvotes the little ones in their patch.
@@ -155,7 +155,7 @@ def _voted(frame: Frame, found: Detections) -> list[Suspect]:
 
 
 def _mask_suspects(frame: Frame) -> list[Suspect]:
-    """A faint mask on a detected object hides nothing. A sure one may be on someone in front of it."""
+    """A suspect for each mask. A mask on a detected object counts only if it is sure: a wearer may stand in front."""
     settings = frame.settings
     return [
         Suspect.wearing(mask, frame.scene.shape, settings.suspects)

@@ -33,7 +33,7 @@ _VIEW_MEMORY_SECONDS = 30.0
 _PLAIN_BELOW_SHARE, _LOST_BELOW_SHARE = 0.2, 0.35
 
 _MOTION_LEVELS = 12
-# On average over single pixels. An encoder changes a frozen picture by less, and a sensor a still scene by more.
+# This is a mean over single pixels. An encoder changes a frozen picture by less, and sensor noise by more.
 _SAME_PICTURE_LEVELS = 0.25
 _PICTURES_KEPT = 24
 _THAWED_AFTER_SECONDS = 3.0
@@ -192,7 +192,7 @@ class _Repeats:
         self._frozen_seconds = frozen_seconds
         self._still_thumbnail: NDArray[Any] | None = None
         self._pictures: list[tuple[NDArray[Any], float]] = []
-        """Each with the time when it was first seen. The one seen last comes last."""
+        """Recent pictures, each with the time when it was first seen, in the order of their last sighting."""
         self._old_picture_at = -np.inf
         self._seconds_watched = 0.0
 

@@ -38,7 +38,7 @@ _MISSES_FORGIVEN = 2
 
 
 class Camera:
-    """`Monitor.camera` gives it. Times are in seconds, and boxes in the scene's pixels unless stated otherwise."""
+    """One camera's state, from `Monitor.camera`. Times are in seconds, and boxes in the scene's pixels by default."""
 
     def __init__(self, name: str, settings: MonitorSettings, test: SequentialTest, rng: Generator) -> None:
         self.name, self.settings, self.test, self.rng = name, settings, test, rng
@@ -55,7 +55,7 @@ class Camera:
         self.scene: Scene | None = None
         """The detector's latest pass."""
         self.recorder: Callable[[Track, Features | None], None] = lambda track, features: None
-        """It is told all that the sequential test is: a track's features, or None for a detection."""
+        """A hook that gets each input of the sequential test: a track's features, or None for a detection."""
         self._evidence: dict[Track, TrackEvidence] = defaultdict(TrackEvidence)
         self._open: list[Incident] = []
 
@@ -264,7 +264,7 @@ class Camera:
         return False
 
     def _end_if_over(self, incident: Incident) -> list[Event]:
-        """Only a person's dismissal of this very incident ends it as dismissed. What it suppresses ends in silence."""
+        """The `incident_ended` event, if the incident is quiet or dismissed. A suppressed one ends with no event."""
         assert self.scene is not None
         is_quiet = incident.quiet_seconds >= self.settings.quiet_seconds
         if incident.dismissal:

@@ -18,9 +18,9 @@ _SAME_PLACE, _INSIDE = 0.5, 0.9
 _SHAKE = 0.003
 """How far the camera may have moved, as a share of the picture's longer side."""
 _LEAST_CONTRAST = 12.0
-"""In grey levels. Without it, the noise of a plain surface would count as its pattern."""
+"""The least contrast, in grey levels. Without it, the noise of a plain surface would count as its pattern."""
 _MOST_DIFFERENCE = 0.6
-"""In units of the look's own contrast."""
+"""The largest difference between two looks of one thing, in units of their own contrast."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +44,7 @@ class Look:
 
     @classmethod
     def from_bytes(cls, place: Sequence[float], pixels: bytes) -> "Look":
-        """One that was stored as `place.tolist()` and `pixels.tobytes()`."""
+        """The look that was stored as `place.tolist()` and `pixels.tobytes()`."""
         return cls(np.array(place, np.float32), np.frombuffer(pixels, np.uint8).reshape(_SIDE, _SIDE, 3))
 
     def is_at(self, picture: Pixels, box: Floats) -> bool:
@@ -52,13 +52,13 @@ class Look:
         place = self.place * _extent(picture)
         if not geometry.duplicates(box[None], place[None], overlap=_SAME_PLACE, inside=_INSIDE).any():
             return False
-        # Cut at the stored place, since the box of one object moves a little from look to look.
+        # The picture is cut at the stored place, since the box of one object moves a little from look to look.
         step = max(_SHAKE * max(shape_of(picture)), 1)
         shifted = (geometry.moved(place, step * right, step * down) for right, down in product((0, -1, 1), repeat=2))
         return any(self.difference(Look.of(picture, moved)) <= _MOST_DIFFERENCE for moved in shifted)
 
     def difference(self, other: "Look") -> float:
-        """That of the part which differs most, so that a small patch is not averaged away."""
+        """The RMS difference in the part that differs most, so that a small patch is not averaged away."""
         squares = np.square(_normalised(self.pixels) - _normalised(other.pixels)).mean(2)
         return float(np.sqrt(cv2.blur(squares, (_PART_SIDE, _PART_SIDE)).max()))
 

@@ -1,4 +1,4 @@
-"""What a monitor, and `watch`, tell."""
+"""The events that a monitor and `watch` report."""
 
 import json
 import uuid
@@ -24,7 +24,7 @@ class Event:
 
     @classmethod
     def from_dict(cls, line: dict[str, Any]) -> "Event":
-        """The event that `to_dict` gave this for."""
+        """The inverse of `to_dict`."""
         details = {key: value for key, value in line.items() if key not in _COMMON_KEYS}
         return cls(line["event"], line["camera"], details, datetime.fromisoformat(line["time"]), line["id"])
 

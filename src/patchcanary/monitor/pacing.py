@@ -19,7 +19,7 @@ _LONGEST_STEP = 2.0
 
 
 class Pacing:
-    """The times of the searches are random, so that nobody can show a patch between them."""
+    """Decides which frames are searched for suspects. The times are random, so that no patch can dodge them."""
 
     def __init__(self, settings: MonitorSettings, rng: Generator) -> None:
         self.now = Moment(-1, None, 0.0, datetime.now(UTC))

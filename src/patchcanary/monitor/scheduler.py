@@ -36,7 +36,7 @@ class _Turn:
 
 
 class Scheduler:
-    """The budget grows with the camera's time, and up to a second of it can be saved, or borrowed for the likely."""
+    """One camera's queue. Up to a second of its budget can be saved, or borrowed for a likely or overdue suspect."""
 
     def __init__(self, settings: MonitorSettings, rng: Generator) -> None:
         self.waiting = 0

@@ -20,7 +20,7 @@ class Moment:
 
 @dataclass
 class TrackEvidence:
-    """Only examinations and detections change it, so time in which nothing was seen counts neither way."""
+    """The evidence on one track. Only examinations and detections change it, and not the passing of time."""
 
     total: float = 0.0
     """The sum of the log-likelihood ratios of an attack."""

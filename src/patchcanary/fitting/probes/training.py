@@ -14,7 +14,7 @@ from torch.nn import functional
 from patchcanary.core.detections import Predictions, log_odds
 from patchcanary.core.progress import no_progress
 from patchcanary.detectors.base import Detector
-from patchcanary.fitting.windows import ProbeWindows, Sample
+from patchcanary.fitting.probes.windows import ProbeWindows, Sample
 from patchcanary.gradients.forward import predict, predict_packed, stack
 from patchcanary.gradients.loop import Run, optimise
 from patchcanary.gradients.pasting import paste
@@ -28,7 +28,7 @@ from patchcanary.probes.presence import presence
 
 _CANARY_CLEAN_WEIGHT, _WOODPECKER_CLEAN_WEIGHT = 2.0, 2.5
 _EACH = 4
-"""Clean windows in a step, and as many attacked ones. Every probe is shown on all of them."""
+"""The number of clean windows in a step, and of attacked ones. Every probe is shown on all of them."""
 _RATE, _COARSENESS, _SOFTNESS = 0.012, 0.2, 0.3
 _PACKED_SHARE = 0.35
 _WARM_UP_RATE, _WARM_UP_SHARE, _SEEN = 0.04, 0.4, -1
@@ -38,7 +38,7 @@ _WARM_UP_RATE, _WARM_UP_SHARE, _SEEN = 0.04, 0.4, -1
 def train_canaries(
     detector: Detector, starts: Sequence[Canary], windows: ProbeWindows, framing: Framing, run: Run
 ) -> list[Canary]:
-    """Each learns to be seen in clean windows and missed on an attack, at every position of the framing."""
+    """Train each canary to be seen in clean windows and missed on an attack, at every position of the framing."""
     class_ids = torch.tensor([detector.class_id(start.label) for start in starts]).repeat_interleave(2 * _EACH)
     warm_up = replace(run, budget=run.budget.share(_WARM_UP_SHARE / len(starts)), checkpoint=None, progress=no_progress)
     resumed = run.checkpoint is not None and run.checkpoint.exists()
@@ -62,7 +62,7 @@ def train_canaries(
 def train_woodpeckers(
     detector: Detector, starts: Sequence[Pixels], windows: ProbeWindows, framing: Framing, run: Run
 ) -> list[Pixels]:
-    """Each (H, W, 4) picture learns to bring the victim back, and to bring out nothing in clean windows."""
+    """Train each (H, W, 4) picture to bring the victim back, and to bring out nothing in clean windows."""
     pictures = [LearnedPicture(to_tensor(start), _COARSENESS) for start in starts]
 
     def loss_at(rng: Generator, spent: float) -> Tensor:
@@ -81,7 +81,7 @@ def train_woodpeckers(
 
 
 def _warmed_up(detector: Detector, start: Canary, windows: ProbeWindows, framing: Framing, run: Run) -> Tensor:
-    """Large, cheap steps until the canary is seen at all. Before that, attacked windows teach it nothing."""
+    """The canary after large steps on clean windows, until it is seen. Before that, attacks teach it nothing."""
     picture, class_ids = LearnedPicture(to_tensor(start.picture)), torch.tensor([detector.class_id(start.label)] * 2)
     recent = deque([-math.inf] * 3, maxlen=3)
 
@@ -94,7 +94,7 @@ def _warmed_up(detector: Detector, start: Canary, windows: ProbeWindows, framing
     with torch.no_grad():
         for number in range(len(recent)):
             loss_at(np.random.default_rng([run.seed, number]), 0)
-    if max(recent) < _SEEN:  # One from an earlier guard is seen already.
+    if max(recent) < _SEEN:  # A canary from an earlier guard is seen already.
         optimise(
             picture,
             loss_at,
@@ -124,7 +124,7 @@ def _object_invented(boxes: Tensor, scores: Tensor, sample: Sample) -> Tensor:
 
 
 def _soft_maximum(odds: Tensor) -> Tensor:
-    """Over the last axis. It spreads the gradient over the runners-up."""
+    """A smooth maximum over the last axis, which spreads the gradient over the runners-up."""
     return (odds / _SOFTNESS).logsumexp(-1) * _SOFTNESS
 
 
@@ -143,7 +143,7 @@ def _show(
 
 
 def _maybe_packed(detector: Detector, images: Sequence[Tensor], rng: Generator) -> Predictions:
-    """At times side by side, as an export of a fixed shape will show them, so that neighbours do not upset a probe."""
+    """The predictions for the images. At times they share a sheet, as in a fixed-shape export, so probes learn that."""
     if detector.fixed_shape or detector.stride == 1 or len(images) % _EACH or rng.random() > _PACKED_SHARE:
         return predict(detector, torch.stack(list(images)))
     order, side = rng.permutation(len(images)), images[0].shape[1]

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from patchcanary.attacks.wearing.placement import Placement
 from patchcanary.core.scene import Scene
-from patchcanary.fitting.augmentation import log_uniform, photograph, recolour
-from patchcanary.fitting.dressing import Clothed, wear_garment, wear_patch
-from patchcanary.fitting.textures import Textures, harmless
+from patchcanary.fitting.data.augmentation import log_uniform, photograph, recolour
+from patchcanary.fitting.data.dressing import Clothed, wear_garment, wear_patch
+from patchcanary.fitting.data.textures import Textures, harmless
 from patchcanary.gradients.tensors import resize, to_tensor
 from patchcanary.guard.settings import GuardSettings
 from patchcanary.guard.suspects import Frame, find_suspects
@@ -56,7 +56,7 @@ class ProbeWindows:
         ]
 
     def attacked(self, framing: Framing, rng: Generator) -> Sample:
-        """Someone with a patch or in a garment, who is its one object."""
+        """A window on someone with a patch or in a garment, who is the sample's one object."""
         wearer: Clothed | Victim = pick(self.clothed, rng) if rng.random() < _GARMENT_SHARE else pick(self.victims, rng)
         suspect = _misjudged(wearer.box, rng, 2 if rng.random() < 0.15 else 1)
         window, place = framing.stage(suspect, wearer.scene.shape, rng)
@@ -69,7 +69,7 @@ class ProbeWindows:
         return _photographed(image, place, box[None], rng, is_near=True)
 
     def clean(self, framing: Framing, rng: Generator) -> Sample:
-        """Mostly a real suspect in a clean photo; else someone in their own clothes, or anywhere at all."""
+        """A window of a clean photo: on a real suspect, on someone in their own clothes, or anywhere."""
         kind = rng.random()
         if self.suspects and kind < 0.6:
             scene, box = pick(self.suspects, rng)
@@ -93,7 +93,7 @@ def _cut(scene: Scene, window: Window, rng: Generator) -> Tensor:
 
 
 def _photographed(image: Tensor, place: Floats, objects: Floats, rng: Generator, *, is_near: bool) -> Sample:
-    """At times, something near stands in for something far, whose few pixels the window would enlarge."""
+    """The sample after a random camera. A near object is at times made as coarse as an enlarged far one."""
     side = image.shape[1]
     pixels = round(side / log_uniform(rng, 1.3, 2.8)) if is_near and rng.random() < _FAR_SHARE else side
     image = resize(photograph(resize(image, pixels, pixels), rng), side, side)
@@ -101,7 +101,7 @@ def _photographed(image: Tensor, place: Floats, objects: Floats, rng: Generator,
 
 
 def _misjudged(box: Floats, rng: Generator, amount: float) -> Floats:
-    """A suspect outlines its object only roughly."""
+    """The box, moved and stretched at random, since a suspect outlines its object only roughly."""
     move, stretch = rng.normal(0, amount, (2, 2))
     size = geometry.sizes(box)
     return geometry.around(geometry.centres(box) + 0.06 * move * size, size * np.exp(0.16 * stretch))

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from patchcanary.attacks.patch_files import shipped_patches
 from patchcanary.core.scene import Scene
-from patchcanary.fitting.augmentation import log_uniform, recolour, smooth_noise, warp
+from patchcanary.fitting.data.augmentation import log_uniform, recolour, smooth_noise, warp
 from patchcanary.gradients.pasting import paste
 from patchcanary.gradients.tensors import resize, to_tensor
 from patchcanary.ops import boxes as geometry
@@ -52,7 +52,7 @@ class Textures:
         return other
 
     def potent(self, rng: Generator) -> Tensor:
-        """Mostly near enough to a trained patch to keep its effect on the detector."""
+        """A texture that is mostly near enough to a trained patch to keep its effect on the detector."""
         kind = rng.random()
         if kind < 0.12:
             return self.hostile(rng)
@@ -84,7 +84,7 @@ class Textures:
 
     def naturalistic(self, rng: Generator) -> Tensor:
         """A vivid picture of some object, at times with an attack worked in."""
-        # The busiest of a few. A nearly plain picture is no attack, and would teach false masks.
+        # The most detailed of three pictures is taken. A nearly plain one would teach false masks.
         picture = max((self._object_picture(rng) for _ in range(3)), key=_detail)
         if rng.random() < 0.5:
             picture = warp(picture, rng, 0.15)
@@ -126,7 +126,7 @@ class Textures:
         return warp(piece, rng) if rng.random() < 0.3 else piece
 
     def _with_small_objects(self, texture: Tensor, rng: Generator) -> Tensor:
-        """A decoy shows little people, which must not make holes in its mask."""
+        """The texture with small objects on it, as a decoy has. They must not make holes in the segmenter's mask."""
         for _ in range(rng.integers(1, 4)):
             scene, box = pick(self.objects, rng)
             size = geometry.sizes(box) / geometry.sizes(box).max() * SIDE * rng.uniform(0.3, 0.7)

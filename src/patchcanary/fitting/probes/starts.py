@@ -29,7 +29,7 @@ def empty_bank(scale: float, rng: Generator) -> Bank:
 
 
 def reframed(bank: Bank) -> Bank:
-    """With windows that enlarge as far as a second look does, so that a probe never covers a small suspect whole."""
+    """The bank with the zoom limit of a second look, so that a probe never covers a small suspect whole."""
     zoom = {"max_zoom": LookSettings().most_zoom}
     framings = (framing.model_copy(update=zoom) for framing in (bank.canary_framing, bank.woodpecker_framing))
     return Bank(bank.canaries, bank.woodpeckers, *framings)
@@ -75,7 +75,7 @@ def filled(
 
 
 def _translucent(picture: Pixels, side: int, opacity: float) -> Pixels:
-    """(side, side, 4), from a picture that may have an opacity of its own."""
+    """A (side, side, 4) probe, from a picture that may have an opacity of its own."""
     picture = resize(picture, side, side)
     own = picture[..., 3] if picture.shape[2] == 4 else np.full((side, side), 255)
     return np.dstack([picture[..., :3], (opacity * own).astype(np.uint8)])

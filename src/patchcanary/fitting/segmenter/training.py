@@ -13,10 +13,10 @@ from torch.nn import functional
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.progress import Progress, no_progress
 from patchcanary.detectors.base import Detector
-from patchcanary.fitting.adversarial import AdversarialPatches
-from patchcanary.fitting.batches import SegmenterBatches
-from patchcanary.fitting.dressing import clothed_in
-from patchcanary.fitting.textures import Textures, training_patches
+from patchcanary.fitting.data.dressing import clothed_in
+from patchcanary.fitting.data.textures import Textures, training_patches
+from patchcanary.fitting.segmenter.adversarial import AdversarialPatches
+from patchcanary.fitting.segmenter.batches import SegmenterBatches
 from patchcanary.gradients.loop import Budget, Run, optimise
 from patchcanary.gradients.segmenter import SegmenterNetwork
 from patchcanary.gradients.tensors import in_bfloat16, seeded
@@ -47,7 +47,7 @@ class SegmenterTraining(BaseModel, frozen=True):
     """Keep batch norm's statistics, which a short training on small batches would upset."""
 
     def finishing(self) -> "SegmenterTraining":
-        """For the last steps. A network that has seen only small windows makes false masks in the middle of a frame."""
+        """The settings of the last steps, with larger windows. Small ones alone leave false masks in mid-frame."""
         rate, batch, window = self.rate / 3, max(self.batch // 3, 5), max(self.window, 288)
         return SegmenterTraining(
             rate=rate, batch=batch, window=window, adversarial_patches=0, adversarial_share=0, freeze_statistics=True
@@ -103,7 +103,7 @@ def mask_loss(logits: Tensor, masks: Tensor) -> Tensor:
 
 
 def miss_loss(logits: Tensor, masks: Tensor) -> Tensor:
-    """On the patches alone. An attacker who climbed the whole loss would make false masks, and not hide."""
+    """The loss on the patches alone. An attacker who maximised the whole loss would make false masks, and not hide."""
     inside = functional.avg_pool2d(masks, CELL) > 0.7
     return ((functional.softplus(-logits) * inside).sum((1, 2)) / inside.sum((1, 2)).clamp(min=1)).mean()
 
@@ -131,7 +131,7 @@ def make_segmenter(
     seed: int = 0,
     progress: Progress = no_progress,
 ) -> None:
-    """From a pretrained encoder, or on from `start`. It leaves out the photos that `fit` would keep aside."""
+    """Train a segmenter from a pretrained encoder or from `start`, without the photos that `fit` would keep aside."""
     if out.suffix != ".safetensors":
         raise PatchcanaryError(f"{out} must end in .safetensors")
     if out.exists():

@@ -1,22 +1,23 @@
-"""The attacks that are trained against the hardened copy while it learns: one live garment and one live patch."""
+"""The attacks that are trained against the hardened copy while it learns: one garment and one patch."""
 
 import torch
 from numpy.random import Generator
 from torch import Tensor, nn
 
 from patchcanary.attacks.reusable.sources import total_variation
-from patchcanary.fitting.textures import SIDE, Textures
+from patchcanary.fitting.data.textures import SIDE, Textures
 from patchcanary.gradients.tensors import LearnedPicture, resize
 
 _LIVE_SIDE, _RATE, _SMOOTHNESS = 64, 0.03, 1.5
 _GARMENT_SHARE = 0.6
 _RETIRED = 32
 _STEPS_BETWEEN_COPIES, _LIFETIME = 40, 400
-"""On average, in a live attack's own steps. The copy would learn one long-lived attack by heart, and not its kind."""
+"""The mean number of an attack's own steps between snapshots of it, and between restarts. Without restarts, the
+hardened copy would learn one attack by heart."""
 
 
-class Sparring(nn.Module):
-    """Copies of the live attacks retire among the `textures`, so that the hardened copy does not forget them."""
+class LiveAttacks(nn.Module):
+    """The two attacks in training. Snapshots of them join the `textures`, so that the copy does not forget them."""
 
     retired: Tensor
 
@@ -43,13 +44,13 @@ class Sparring(nn.Module):
         return picture(), is_garment
 
     def learn(self, exposure: Tensor) -> None:
-        """Take the gradient of the drawn attack's own loss. That of the copy's loss would only be noise to it."""
+        """Keep the gradient of the drawn attack's own loss, for `step`."""
         picture = self.live[self._drawn]
         loss = exposure + _SMOOTHNESS * total_variation(picture())
         self._gradients = torch.autograd.grad(loss, list(picture.parameters()), retain_graph=True)
 
     def step(self) -> None:
-        """Move the drawn attack along that gradient."""
+        """Update the drawn attack with the gradient that `learn` kept."""
         picture = self.live[self._drawn]
         assert isinstance(picture, LearnedPicture)
         self._optimiser.zero_grad()

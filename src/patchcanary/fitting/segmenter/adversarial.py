@@ -5,18 +5,18 @@ import torch
 from numpy.random import Generator
 from torch import Tensor, nn
 
-from patchcanary.fitting.textures import Textures
+from patchcanary.fitting.data.textures import Textures
 from patchcanary.gradients.tensors import LearnedPicture
 
 _RATE = 0.012
 _LIFETIMES = 60, 400
-"""In steps, on average. The segmenter would learn a few long-lived patches by heart, and not their kind."""
+"""The range of a patch's mean lifetime, in steps. The segmenter would learn long-lived patches by heart."""
 _RADII = 0.15, 0.4
 """How far a pixel may move from its start. A patch that must still fool a detector cannot turn into plain cloth."""
 
 
 class AdversarialPatches(nn.Module):
-    """Calling it gives `count` patches, as (count, 3, H, W). They climb the loss that the segmenter descends."""
+    """`count` patches, as (count, 3, H, W), that maximise the loss which the segmenter minimises."""
 
     starts: Tensor
 

@@ -27,7 +27,7 @@ def smooth_noise(rng: Generator, channels: int, cells: int, side: int) -> Tensor
 
 
 def recolour(image: Tensor, rng: Generator, saturation: tuple[float, float] = (0.25, 1.15)) -> Tensor:
-    """Other hues, contrast and tint, and a saturation that is changed by a factor in this range."""
+    """The image with random hues, contrast and tint, and its saturation scaled by a factor in this range."""
     channels = np.eye(3)[rng.permutation(3)] if rng.random() < 0.65 else np.eye(3)
     mix = 1 / 3 + (channels - 1 / 3) * rng.uniform(*saturation)
     mix = (mix + rng.normal(0, 0.04, (3, 3))) * log_uniform(rng, 0.75, 1.25)
@@ -38,7 +38,7 @@ def recolour(image: Tensor, rng: Generator, saturation: tuple[float, float] = (0
 
 
 def warp(square: Tensor, rng: Generator, amount: float = 0.12) -> Tensor:
-    """Smoothly distorted, as cloth is. A point moves by up to about `amount` of half the side."""
+    """The square, distorted smoothly as cloth is. A point moves by up to about `amount` of half the side."""
     moves = smooth_noise(rng, 2, int(rng.integers(3, 9)), square.shape[1]) * amount * rng.uniform(0.2, 1)
     axis = torch.linspace(-1, 1, square.shape[1])
     grid = torch.stack(torch.meshgrid(axis, axis, indexing="xy"), -1) + moves.permute(1, 2, 0)
@@ -46,7 +46,7 @@ def warp(square: Tensor, rng: Generator, amount: float = 0.12) -> Tensor:
 
 
 def as_printed(square: Tensor, rng: Generator) -> Tensor:
-    """As ink on paper or board: dull, unevenly lit or with glare, and often within a white margin."""
+    """The square as a print: dull, unevenly lit or with glare, and often within a white margin."""
     side = square.shape[1]
     ink = transforms.adjust_saturation(square, rng.uniform(0.4, 1))
     ink = torch.lerp(torch.tensor(rng.uniform(0.3, 0.75)), ink, rng.uniform(0.45, 0.9))
@@ -59,7 +59,7 @@ def as_printed(square: Tensor, rng: Generator) -> Tensor:
 
 
 def photograph(image: Tensor, rng: Generator) -> Tensor:
-    """As some camera would give it: soft, dark, grainy, compressed, or monochrome as by night.
+    """The image as a random camera gives it: soft, dark, grainy, compressed, or monochrome as by night.
 
     Gradients pass straight through, since compression has none.
     """

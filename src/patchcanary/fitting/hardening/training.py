@@ -16,8 +16,8 @@ from patchcanary.core.detections import Predictions, log_odds
 from patchcanary.detectors.base import Detector
 from patchcanary.detectors.pytorch import convolutions, with_own_networks
 from patchcanary.detectors.weight_change import LayerChange, WeightChange
-from patchcanary.fitting.pairs import Pair, Pairs
-from patchcanary.fitting.sparring import Sparring
+from patchcanary.fitting.hardening.live_attacks import LiveAttacks
+from patchcanary.fitting.hardening.pairs import Pair, Pairs
 from patchcanary.gradients.forward import predict
 from patchcanary.gradients.loop import Run, optimise
 from patchcanary.guard.hardened import Hardening, dressed_odds
@@ -46,11 +46,11 @@ _LARGE = (
 _COVERED = _BatchSize((192, 128), 10, (125, 175))
 """A step's third batch, which has the shape and scale of the guard's larger second look."""
 _RATE = 2.5e-3
-"""As a share of the size of each layer's weights, which differs a hundredfold once batch norm is folded in."""
+"""The learning rate, as a share of each layer's RMS weight, which varies a hundredfold once batch norm is folded in."""
 _BIAS_SIZE = 0.25
 _BOX_WEIGHT, _DRESSED_WEIGHT = 2.0, 0.25
 _LEAST_TAUGHT = 0.05
-"""A row's box and its dress are learned only where the detector scores it over this."""
+"""A row's box and its dressed score are learned only where the detector scores it over this."""
 
 
 class _Added(nn.Module):
@@ -86,24 +86,24 @@ class Hardener:
         originals = [layer.weight.detach().cpu().numpy() for layer in layers]
         earlier = dict((start and start.matched(originals)) or ())
         changes = [_make_learnable(layer, earlier.get(index)) for index, layer in enumerate(layers)]
-        sparring = Sparring(pairs.textures, np.random.default_rng(run.seed))
-        pairs = pairs.with_textures(sparring.textures)
+        attacks = LiveAttacks(pairs.textures, np.random.default_rng(run.seed))
+        pairs = pairs.with_textures(attacks.textures)
 
         def loss_at(rng: Generator, spent: float) -> Tensor:
             small, large = pick(_SMALL, rng), pick(_LARGE, rng)
             attacked, mixed = (small, large) if rng.random() < 0.5 else (large, small)
-            live = sparring.draw(rng)
+            live = attacks.draw(rng)
             with parametrize.cached():
                 batch = self._batch(attacked, lambda: pairs.attacked(attacked.shape, attacked.sides, *live, rng))
                 found = predict(student, batch.dressed)
-                sparring.learn(self._exposure(found, batch))
+                attacks.learn(self._exposure(found, batch))
                 others = self._batch(mixed, lambda: pairs.mixed(mixed.shape, mixed.sides, rng))
                 covers = self._batch(_COVERED, lambda: pairs.covered(_COVERED.shape, _COVERED.sides, rng))
                 losses = (self._loss(predict(student, part.dressed), part) for part in (others, covers))
                 return sum(losses, self._loss(found, batch))
 
         learned = nn.ModuleList(added for change in changes for added in change)
-        optimise(learned, loss_at, run, rate=_RATE, after_step=lambda spent: sparring.step(), beside=sparring)
+        optimise(learned, loss_at, run, rate=_RATE, after_step=lambda spent: attacks.step(), beside=attacks)
         change = [
             LayerChange.of(original, weight.to_numpy(), bias[0].to_numpy() if bias else np.zeros(0, np.float32))
             for original, (weight, *bias) in zip(originals, changes, strict=True)
@@ -121,7 +121,7 @@ class Hardener:
         return batch
 
     def _exposure(self, found: Predictions, batch: Pair) -> Tensor:
-        """What the live attack wants less of: its wearers' scores, and how plainly they are taken to be dressed."""
+        """The live attack's loss: the copy's scores for its wearers, and their dressed scores."""
         losses = []
         for attackers in batch.attackers.unbind(1):
             losses.append(excess(best_odds(found, attackers, self.protected), _LEAST_TAUGHT).mean())
@@ -134,7 +134,7 @@ class Hardener:
         return torch.stack(losses).mean()
 
     def _loss(self, found: Predictions, batch: Pair) -> Tensor:
-        """How far each row's score and box are from the detector's, and how badly attackers are told from others."""
+        """The copy's loss: each row's error in score and box against the detector, and in its dressed score."""
         with torch.no_grad():
             wanted = predict(self.detector, batch.undressed)
         odds, targets = log_odds(found.scores[..., self.protected]), wanted.scores[..., self.protected]

@@ -8,9 +8,9 @@ from numpy.random import Generator
 from torch import Tensor
 
 from patchcanary.core.scene import Scene
-from patchcanary.fitting.augmentation import log_uniform, photograph, recolour
-from patchcanary.fitting.dressing import Clothed, wear_garment, wear_patch
-from patchcanary.fitting.textures import Textures, harmless
+from patchcanary.fitting.data.augmentation import log_uniform, photograph, recolour
+from patchcanary.fitting.data.dressing import Clothed, wear_garment, wear_patch
+from patchcanary.fitting.data.textures import Textures, harmless
 from patchcanary.gradients.tensors import resize, to_tensor
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
@@ -20,16 +20,16 @@ from patchcanary.ops.windows import Window
 from patchcanary.repair.completion import Mask
 from patchcanary.repair.regions import Region
 
-# Shares of the images.
 _GARMENT_SHARE, _CLEAN_SHARE, _ENLARGED_SHARE, _FAR_SHARE = 0.27, 0.27, 0.18, 0.18
+"""The shares of the images that show a garment, no attack, an enlarged crop and a far wearer."""
 _PAIR_SHARE = 0.2
-"""With two patches side by side."""
+"""The share with two patches side by side."""
 _STRAY_SHARE = 0.25
-"""With a patch or a card that nobody wears."""
+"""The share with a patch or a card that nobody wears."""
 _FAR_PATCH_SIDES = 9, 24
-"""In pixels: someone who is a tenth or a fifth of the frame tall."""
+"""The side, in pixels, of a patch on someone who is a tenth or a fifth of the frame tall."""
 _SMALLEST_OBJECT = 0.045
-"""Its root area, as a share of the photo's longer side."""
+"""The least square root of a wearer's area, as a share of the photo's longer side."""
 
 
 class SegmenterBatches:
@@ -76,14 +76,14 @@ class SegmenterBatches:
     def _subject(self, rng: Generator) -> tuple[Scene, Floats]:
         """An object, or at times any place at all."""
         if self._objects and rng.random() < 0.75:
-            # The larger of two, or the many small objects would crowd out those that are worth hiding.
+            # The larger of two is taken, so that the many small objects do not crowd out those worth hiding.
             return max((pick(self._objects, rng) for _ in range(2)), key=lambda subject: geometry.areas(subject[1]))
         scene = pick(self.scenes, rng)
         centre = rng.uniform(0.1, 0.9, 2) * scene.shape[::-1]
         return scene, geometry.around(centre, max(scene.shape) * log_uniform(rng, 0.1, 0.6))
 
     def _window(self, scene: Scene, box: Floats, rng: Generator) -> Window:
-        """A view of the box. One that stands for an enlarged crop has fewer than `side` pixels."""
+        """A window on the box. A window that stands for an enlarged crop has fewer than `side` pixels."""
         patch_side, side = np.sqrt(geometry.areas(box)) / 2, self.side
         kind = rng.random()
         if kind < _FAR_SHARE:

@@ -13,7 +13,7 @@ from patchcanary.attacks.wearing.garment import Garment, body_outline, read_clot
 from patchcanary.attacks.wearing.rendering import Rendering
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.scene import Scene
-from patchcanary.fitting.augmentation import as_printed, log_uniform, smooth_noise
+from patchcanary.fitting.data.augmentation import as_printed, log_uniform, smooth_noise
 from patchcanary.media.photos import Photo
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
@@ -90,7 +90,7 @@ def wear_garment(
 
 
 def _cut_out(texture: Tensor, rng: Generator) -> Tensor:
-    """With a fourth channel that makes it round or ragged."""
+    """The texture with a fourth channel, whose opacity makes it round or ragged."""
     side = texture.shape[1]
     axis = torch.linspace(-1, 1, side)
     radius = 1 + smooth_noise(rng, 1, 4, side) * (0.2 if rng.random() < 0.5 else 0)

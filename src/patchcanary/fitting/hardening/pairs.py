@@ -13,10 +13,10 @@ from torchvision.utils import make_grid
 
 from patchcanary.attacks.wearing.placement import Placement
 from patchcanary.core.scene import Scene
-from patchcanary.fitting.augmentation import log_uniform, photograph, smooth_noise
-from patchcanary.fitting.cutouts import Cutout
-from patchcanary.fitting.dressing import wear_garment, wear_patch
-from patchcanary.fitting.textures import Textures, harmless
+from patchcanary.fitting.data.augmentation import log_uniform, photograph, smooth_noise
+from patchcanary.fitting.data.cutouts import Cutout
+from patchcanary.fitting.data.dressing import wear_garment, wear_patch
+from patchcanary.fitting.data.textures import Textures, harmless
 from patchcanary.gradients.tensors import resize, to_pixels, to_tensor
 from patchcanary.guard.repainting import covered
 from patchcanary.ops import boxes as geometry
@@ -140,7 +140,7 @@ class Pairs:
         return _Staged(pixels, box, clothes)
 
     def _without_wearer(self, shape: Shape, side: float, rng: Generator) -> _Staged:
-        """A rack of clothes or a blot, on any background."""
+        """A window with nobody in it, and an area for a texture: a rack of clothes or a blot."""
         pixels, centre = self._background(shape, rng), rng.uniform(0.3, 0.7, 2) * shape[::-1]
         box = geometry.around(centre, side * rng.uniform((0.3, 0.5), (0.9, 1))).astype(np.float32)
         if rng.random() < 0.6:
@@ -167,7 +167,7 @@ class Pairs:
         return pick(pick(self.groups, rng), rng)
 
     def _background(self, shape: Shape, rng: Generator) -> Pixels:
-        """A crop of any photo. Of a few, the one with the smallest objects is taken, as cameras mostly show places."""
+        """A crop of a random photo. Photos with small objects are preferred, since cameras mostly show places."""
         scene = min((pick(self.scenes, rng) for _ in range(4)), key=_largest_object)
         zoom = max(log_uniform(rng, 0.4, 1.6), *np.divide(shape, scene.shape))
         centre = rng.uniform(0, 1, 2) * scene.shape[::-1]
@@ -217,7 +217,7 @@ def _placed(
 
 
 def _garment_area(silhouette: Mask, clothes: Mask | None, box: Floats, rng: Generator) -> Mask:
-    """Their clothes, or all of them from shoulders to ankles; at times loose, or with a hat."""
+    """The area that a garment covers: the clothes, or shoulders to ankles; at times loose or with a hat."""
     shape = shape_of(silhouette)
     if clothes is None or rng.random() < 0.6:
         clothes = silhouette & _between(box, rng.uniform(0.1, 0.22), rng.uniform(0.85, 1.05), shape)

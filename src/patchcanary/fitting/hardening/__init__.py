@@ -1,0 +1,1 @@
+"""Training the hardened copy of the detector."""
