@@ -1,4 +1,4 @@
-"""What a detector reports, before and after its threshold."""
+"""A detector's output: `Predictions` before its threshold and NMS, and `Detections` after them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -50,7 +50,7 @@ def log_odds(scores: Array) -> Array:
 
 
 def probability(odds: float) -> float:
-    """The probability in 0..1 that has these log-odds."""
+    """The sigmoid: the probability in 0..1 that has these log-odds."""
     return float(0.5 + 0.5 * np.tanh(odds / 2))
 
 
@@ -68,7 +68,7 @@ class Detection:
 class Detections:
     """Objects as aligned NumPy arrays: (N, 4) `boxes` in pixels, and (N,) `scores`, `class_ids` and `restored`.
 
-    Iterating gives one `Detection` each.
+    Iterating gives a `Detection` for each object.
 
     >>> found = Detections.of([[0, 0, 10, 20], [5, 5, 9, 9]], [0.75, 0.5], [0, 1], ["person", "dog"])
     >>> list(found.only([0]))

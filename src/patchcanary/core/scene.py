@@ -16,7 +16,7 @@ WEAK_FLOOR = 0.001
 
 @dataclass(frozen=True)
 class Scene:
-    """`pixels` is the frame at the detector's size, and boxes are in those pixels. `source` is the frame as it came."""
+    """A frame and its detections. Boxes refer to `pixels`, which is the `source` frame at the detector's size."""
 
     pixels: Pixels
     detections: Detections
@@ -66,7 +66,7 @@ class Scene:
         return detections.with_boxes(self.to_source(detections.boxes))
 
     def cut(self, window: Window) -> Pixels:
-        """A window of the scene. One that enlarges is cut from the source, which may have the detail."""
+        """A window of the scene. A window that enlarges is cut from the source, which may have more detail."""
         if window.height <= window.box[3] - window.box[1]:
             return window.cut(self.pixels)
         return replace(window, box=self.to_source(window.box)).cut(self.source)

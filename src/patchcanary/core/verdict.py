@@ -38,7 +38,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Verdict:
-    """Boxes are in pixels of the upright source image. `score` is above 0.5 exactly when the frame is attacked.
+    """The result for one frame. Boxes are in the upright source image's pixels. `score` is over 0.5 if it is attacked.
 
     >>> Verdict("unchecked", error="the file is empty").attacked
     Traceback (most recent call last):

@@ -92,7 +92,7 @@ def _region(output: Output) -> int | None:
 
 
 def _best_rows(output: Output, *, axes: int = 3, columns: int = 6, class_id: int = 5) -> int | None:
-    """0, if the first output has this many axes and columns, and whole numbers in the column `class_id`."""
+    """0 (an unknown class count) if the first output has this shape, and whole numbers in the column `class_id`."""
     found = output.first
     return 0 if (found.ndim, found.shape[-1]) == (axes, columns) and (found[..., class_id] % 1 == 0).all() else None
 
