@@ -95,12 +95,10 @@ class PatchApplier:
         victims = victims_in(scene, self.class_ids)[:1] if self.largest else victims_in(scene, self.class_ids, 0)
         if not victims:
             return Applied(path, frame.index)
-        seed, placement = (
-            [self.preset.seed, number],
-            self.preset.wearing(self.placement, clothes_of(path, self.clothes)),
-        )
+        placement = self.preset.wearing(self.placement, clothes_of(path, self.clothes))
+        seed = self.preset.seed, number
         tried = trials(self.detector, victims, seed, rendering=self._rendering, placement=placement)
-        wearers = [Wearer(at, victim.class_id, scene.to_source(victim.box), 1) for at, victim in enumerate(victims)]
+        wearers = [Wearer(row, victim.class_id, scene.to_source(victim.box), 1) for row, victim in enumerate(victims)]
         pixels, outcomes = self._patched(tried, scene, wearers, counts)
         [output] = folder.save(frame, {".png": pixels})
         self.written[output] = counts

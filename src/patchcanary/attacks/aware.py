@@ -166,10 +166,8 @@ def attack_defence(
     """
     if not 1 <= starts <= len(STARTS) or steps < 1:
         raise PatchcanaryError(f"starts must be 1 to {len(STARTS)}, and steps 1 or more")
-    target, run = (
-        Target(defence, detector, detector.protected_ids(protect)),
-        Run("Attacking", Budget(steps=steps), seed),
-    )
+    target = Target(defence, detector, detector.protected_ids(protect))
+    run = Run("Attacking", Budget(steps=steps), seed)
     victims = victims_in(detector.look(as_pixels(image)), target.class_ids)[:1]
     tries = itertools.product(victims, target.usable(attacks, victims), range(starts))
     results = [target.attack(victim, attack, start, run) for victim, attack, start in tries]

@@ -15,7 +15,7 @@ from patchcanary.ops.pixels import Pixels
 
 _KEY = "patchcanary"
 _DOTS_PER_INCH, _CENTIMETRES_PER_INCH = 150, 2.54
-MAX_CENTIMETRES = 120
+_MAX_CENTIMETRES = 120
 STARTS = ("yolov8n-dog", "yolov8n-lure", "yolov8n-naturalistic")
 
 
@@ -44,10 +44,9 @@ def write_print(patch: Path, out: Path, centimetres: float, tiles: int = 1) -> N
         raise PatchcanaryError(f"{out} exists: give --out another name")
     picture = np.tile(read_picture(patch), (tiles, tiles, 1))
     tall = centimetres * picture.shape[0] / picture.shape[1]
-    if not (centimetres >= 1 and max(centimetres, tall) <= MAX_CENTIMETRES):
-        raise PatchcanaryError(
-            f"a print must be from 1 to {MAX_CENTIMETRES} cm each way, not {centimetres:g} x {tall:g}"
-        )
+    if not (centimetres >= 1 and max(centimetres, tall) <= _MAX_CENTIMETRES):
+        size = f"{centimetres:g} x {tall:g}"
+        raise PatchcanaryError(f"a print must be from 1 to {_MAX_CENTIMETRES} cm each way, not {size}")
     ink = Image.fromarray(picture).convert("RGBA")
     on_paper = Image.alpha_composite(Image.new("RGBA", ink.size, "white"), ink).convert("RGB")
     width, height = (max(round(side / _CENTIMETRES_PER_INCH * _DOTS_PER_INCH), 1) for side in (centimetres, tall))

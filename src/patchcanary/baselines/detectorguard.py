@@ -24,12 +24,12 @@ from patchcanary.ops.boxes import Floats, as_box
 from patchcanary.ops.pixels import Pixels, shrink
 
 BACKBONE = "resnet18.a1_in1k"
-_SIDE = 416
+_SIDE, _STEPS = 416, 3000  # The longer side of its input in pixels, and the length of its training.
 _WINDOW, _MARGIN = 8, 3
 """In cells: the side of the window that logits are averaged over, and how far past its box a detection explains."""
 _RADIUS, _NEIGHBOURS = 3, 24
 """The parameters of DBSCAN: a core cell has 24 neighbours within a radius of 3 cells."""
-_FALSE_ALARMS = 0.1
+_FALSE_ALARMS = 0.1  # The threshold lets this share of the clean photos raise an alarm.
 _DISC = np.hypot(*np.mgrid[-_RADIUS : _RADIUS + 1, -_RADIUS : _RADIUS + 1]) <= _RADIUS
 
 
@@ -70,7 +70,7 @@ class Predictor(nn.Module):
 
 @dataclass
 class DetectorGuard(Defence):
-    """The defence, which alarms but gives no object back. `protected` are the ids of the classes that it guards."""
+    """DetectorGuard, which alarms but gives no object back. `protected` are the ids of the classes that it guards."""
 
     predictor: Predictor
     protected: Sequence[int]
@@ -80,9 +80,9 @@ class DetectorGuard(Defence):
         """An untrained instance."""
         return cls(Predictor(pretrained=False), protected)
 
-    def train_weights(self, training: Training, steps: int = 3000) -> Weights:
+    def train_weights(self, training: Training) -> Weights:
         """Train the predictor on half of the photos, and set its threshold on the other half."""
-        scenes, run = training.scenes, replace(training.run, budget=Budget(steps=steps))
+        scenes, run = training.scenes, replace(training.run, budget=Budget(steps=_STEPS))
         return train_predictor(scenes[::2], scenes[1::2] or scenes, self.protected, run).state_dict()
 
     def load_weights(self, weights: Weights) -> None:

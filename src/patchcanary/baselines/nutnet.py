@@ -71,7 +71,7 @@ class Greying(Filler):
 
 @dataclass
 class NutNet(Masking):
-    """The defence. Its thresholds were chosen on development photos, with patches that the autoencoder never saw."""
+    """NutNet. Its thresholds were chosen on development photos, with patches that the autoencoder never saw."""
 
     filler = Greying()
     autoencoder: Autoencoder = field(default_factory=Autoencoder.shipped, init=False)

@@ -23,7 +23,7 @@ _BATCH = 8
 
 @dataclass
 class ObjectSeeker(Redetection):
-    """The defence, with this many `lines` across each axis. It costs four passes of the detector for each line."""
+    """ObjectSeeker, with this many `lines` across each axis. It costs four passes of the detector for each line."""
 
     lines: int = 30
 
@@ -63,11 +63,11 @@ class ObjectSeeker(Redetection):
         """Each blacked-out region, and the confident detections in the rest of the picture."""
         regions, sure = _half_planes(scene.shape, self.lines), (1 + self.detector.confidence) / 2
         for start in range(0, len(regions), _BATCH):
-            some = regions[start : start + _BATCH]
-            frames = [scene.pixels.copy() for _ in some]
-            for pixels, (left, top, right, bottom) in zip(frames, some, strict=True):
+            batch = regions[start : start + _BATCH]
+            frames = [scene.pixels.copy() for _ in batch]
+            for pixels, (left, top, right, bottom) in zip(frames, batch, strict=True):
                 pixels[top:bottom, left:right] = 0
-            for region, seen in zip(some, self.detector.look_at_all(frames), strict=True):
+            for region, seen in zip(batch, self.detector.look_at_all(frames), strict=True):
                 yield region, seen.detections.where(seen.detections.scores > sure)
 
 

@@ -26,7 +26,7 @@ def grey_frame(detector: Detector) -> Tensor:
 
 @dataclass
 class Udf(Redetection):
-    """The defence, which shrinks the picture into the middle of a (3, size, size) `frame`."""
+    """UDF, which shrinks the picture into the middle of a (3, size, size) `frame`."""
 
     frame: Tensor
 

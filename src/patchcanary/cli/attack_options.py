@@ -37,12 +37,13 @@ Perspective = Annotated[
     float | None,
     Option(metavar="SHARE", help="The largest move of a corner, 0 to 0.2 of the side. Default: the rendering's."),
 ]
+Hat = Annotated[bool, Option("--hat", help="A garment has a hat of the same cloth.")]
 RenderingName = Literal["sharp", "print-like", "cloth", "dull", "monochrome"]
 Method = Literal["advpatch", "tcega", "torus", "naturalistic", "upc", "garment", "camouflage", "decoy"]
 PhotoMethod = Literal["advpatch", "naturalistic", "saliency"]
 Deployment = Literal["random", "fixed", "paper", "dep1", "dep2", "dep3", "dep4"]
-Picture = Annotated[Path | None, Option(metavar="FILE", help="What the pixels start from, and UPC stays near.")]
-GeneratorPath = Annotated[Path | None, Option("--generator", metavar="FILE", help="For naturalistic.")]
+Picture = Annotated[Path | None, Option(metavar="FILE", help="A picture to start from. UPC stays near it.")]
+GeneratorPath = Annotated[Path | None, Option("--generator", metavar="FILE", help="Used by --method naturalistic.")]
 Bound = Annotated[float, Option(help="The limit of each value of that generator's latent.")]
 Against = Annotated[
     str | None,
@@ -52,11 +53,11 @@ Against = Annotated[
     ),
 ]
 Adaptive = Annotated[
-    str | None, Option(metavar="NAME", help="How: own-loss, bpda or search. Default: the first that applies.")
+    str | None, Option(metavar="NAME", help="The attack on it: own-loss, bpda or search. Default: the first to apply.")
 ]
 Evade = Annotated[
     str | None,
-    Option(metavar="LIST", help="Of a guard: all (default), or canary,woodpecker,candidates,segmenter,looks,copy."),
+    Option(metavar="LIST", help="Parts of a guard: all, or canary,woodpecker,candidates,segmenter,looks,copy."),
 ]
 Clothes = Annotated[
     Path | None,

@@ -23,9 +23,8 @@ def predict(detector: Detector, images: Tensor) -> Predictions:
     if height > full_height or width > full_width:
         shape = detector.resized_shape(height, width)
         small = predict(detector, functional.interpolate(images, shape, mode="bilinear", antialias=True))
-        return Predictions(
-            small.boxes * small.boxes.new_tensor([width / shape[1], height / shape[0]] * 2), small.scores
-        )
+        zoom = small.boxes.new_tensor([width / shape[1], height / shape[0]] * 2)
+        return Predictions(small.boxes * zoom, small.scores)
     left, top = detector.padding(height, width)
     margins = left, full_width - width - left, top, full_height - height - top
     inputs = functional.pad(images.to(detector.device), margins, value=detector.pad_value / 255)

@@ -47,7 +47,7 @@ def luma(image: Tensor) -> Tensor:
 
 
 def toroidal_crop(tile: Tensor, shape: tuple[int, int], rng: Generator) -> Tensor:
-    """A random crop of this `shape` from the endless repetition of a (..., H, W) tile. It may be the larger."""
+    """A random crop of this `shape` from the endless repetition of a (..., H, W) tile, which may be smaller."""
     for axis, length in zip((-2, -1), shape, strict=True):
         period = tile.shape[axis]
         tile = tile.index_select(axis, (int(rng.integers(period)) + torch.arange(length)) % period)

@@ -1,4 +1,4 @@
-"""Attacked clips by the camera protocol. One counts if a patch hides its walker and a grey card does not."""
+"""Attacked clips by the camera protocol. A clip counts if a patch hides its walker and a grey card does not."""
 
 import itertools
 import math
@@ -108,7 +108,13 @@ def attack_walk(
             yield is_hidden(Victim(scene, box, walk.class_id), scene.detections)
 
     def mostly_hidden(frame_at: Callable[[int], Pixels], numbers: Sequence[int]) -> bool:
-        return _half_or_more(hidden_in(frame_at, numbers), len(numbers))
+        """Whether the walker is hidden in half of these frames. It stops once that is settled, to save passes."""
+        needed, hidden = math.ceil(len(numbers) / 2), 0
+        for taken, is_missed in enumerate(hidden_in(frame_at, numbers), 1):
+            hidden += is_missed
+            if hidden >= needed or hidden + len(numbers) - taken < needed:
+                break
+        return hidden >= needed
 
     in_view, card = walk.in_view, grey_card(patch)
     preview = spread(in_view[1:], _PREVIEW_FRAMES)
@@ -120,21 +126,11 @@ def attack_walk(
         return "occluded", None
     video = filmed(walk, patch, condition, seed)
     hidden = dict(zip(in_view, hidden_in(decode_h264(video).__getitem__, in_view), strict=True))
-    if not _half_or_more(hidden.values(), len(in_view)):
+    if 2 * sum(hidden.values()) < len(in_view):
         return "seen", None
     shape = shape_of(walk.frames[0])
     boxes = [None if box is None else as_box(geometry.clip(box, *shape)) for box in walk.boxes]
     return "hidden", Clip(video, Truth(boxes=boxes, hidden=[hidden.get(number, False) for number in range(len(boxes))]))
-
-
-def _half_or_more(answers: Iterable[bool], count: int) -> bool:
-    """Whether half of `count` answers are true. It takes no more of them than it needs, since each costs a pass."""
-    needed, true = math.ceil(count / 2), 0
-    for taken, answer in enumerate(answers, 1):
-        true += answer
-        if true >= needed or true + count - taken < needed:
-            break
-    return true >= needed
 
 
 def filmed(walk: Walk, patch: Pixels, condition: Condition, seed: int = 0) -> bytes:

@@ -61,14 +61,12 @@ class TrackedWearer(Passage):
         return replace(walk, silhouettes=dict(zip(worn, self.silhouettes, strict=True)))
 
 
-def find_wearers(
-    video: Path, detector: Detector, class_ids: Sequence[int], *, every: int = 2
-) -> Iterator[TrackedWearer]:
+def find_wearers(video: Path, detector: Detector, class_ids: Sequence[int]) -> Iterator[TrackedWearer]:
     """The people who move through a video and are large enough to dress. It is read lazily, 25 seconds at a time."""
     for part, frames in enumerate(stretches(video, _STRETCH_SECONDS)):
         start, background = part * _STRETCH_SECONDS * FPS, median_picture(frames)
         least_height = _LEAST_HEIGHT * len(background) / detector.resized_shape(*shape_of(background))[0]
-        for passage in passages_in(frames, detector, class_ids, every=every):
+        for passage in passages_in(frames, detector, class_ids):
             numbers, boxes = passage.frames, passage.boxes
             height = np.median(geometry.sizes(boxes)[:, 1])
             if height < least_height or np.ptp(boxes, axis=0).max() < _LEAST_TRAVEL * height:

@@ -5,22 +5,26 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.random import Generator
+from torch import Tensor
 
+from patchcanary.attacks.objectives import Worn
 from patchcanary.attacks.reusable.presets import Preset
-from patchcanary.attacks.reusable.training import Attack, refine_patch
+from patchcanary.attacks.reusable.training import Attack
 from patchcanary.attacks.wearing.photos import trials
 from patchcanary.attacks.wearing.placement import Placement, Places
 from patchcanary.attacks.wearing.rendering import SHARP
 from patchcanary.core.defence import Defence
 from patchcanary.core.scene import Scene
 from patchcanary.detectors.base import Detector
-from patchcanary.gradients.loop import Run
+from patchcanary.gradients.loop import Run, optimise
+from patchcanary.gradients.tensors import to_tensor
 from patchcanary.protocol.trials import HIDDEN_IOU, Trial, is_disguised, is_hidden
 from patchcanary.protocol.victims import Victim
 
 _STEPS_BETWEEN_TRIES = 5
-_REHEARSALS = 6
+_REHEARSALS = 6  # The attacker stops once the patch passes this many draws of the defence in a row.
 
 
 @dataclass(frozen=True)
@@ -61,9 +65,15 @@ def attack_photo(
     wrong_class: int | None = None,
 ) -> Attempt:
     """Train until the victim is hidden and, if asked, passes the `defence`, scores `under` and gets `wrong_class`."""
-    attack, rehearsal = replace(attack, rendering=SHARP, placement=places), np.random.default_rng([run.seed, 1])
     victim = replace(victim, scene=replace(victim.scene, source=victim.scene.pixels))
-    tries, calls, succeeded = trials(detector, [victim], placement=places), itertools.count(), False
+    image, box = to_tensor(victim.scene.pixels), torch.tensor(victim.box)
+    tries, rehearsal = trials(detector, [victim], placement=places), np.random.default_rng([run.seed, 1])
+    calls, succeeded, source = itertools.count(), False, attack.source
+
+    def loss_at(rng: Generator, spent: float) -> Tensor:
+        patch, penalty = attack.draw(rng)
+        dressed, mask = places.draw(image, patch, victim.box, SHARP, rng)
+        return attack.objective(Worn(dressed[None], box[None], mask[None], rng, spent)) + penalty
 
     def works(scene: Scene) -> bool:
         faint = under is None or victim.confidence_in(scene.weak, HIDDEN_IOU) < under
@@ -73,7 +83,7 @@ def attack_photo(
         )
         return is_hidden(victim, scene.detections) and faint and disguised and all(rehearsals)
 
-    def until(loss: float) -> bool:
+    def until() -> bool:
         nonlocal succeeded
         step = next(calls)
         # A try costs about as much as a step, so tries become rarer in a long attack.
@@ -81,7 +91,7 @@ def attack_photo(
         succeeded = is_due and works(tries.of(attack.patch()).scene)
         return succeeded
 
-    steps = refine_patch(attack, victim, run, until=until)
+    steps = optimise(source, loss_at, run, rate=source.rate, after_step=source.project, until=until)
     trial = tries.of(attack.patch())
     return Attempt(trial, steps, succeeded or works(trial.scene))
 

@@ -23,7 +23,6 @@ from patchcanary.ops import pixels as images
 from patchcanary.ops.pixels import Pixels
 from patchcanary.ops.sampling import pick
 
-SIDE = 64
 _LATENT = (1, 6, 8, 8)
 _BATCH = 16
 
@@ -35,8 +34,8 @@ def _decoder() -> nn.Sequential:
     return nn.Sequential(*layers, nn.Conv2d(24, 12, 3, padding=1), nn.PixelShuffle(2), nn.Tanh())
 
 
-def crop_of(photo: Pixels, rng: Generator, side: int = SIDE) -> Pixels:
-    """A random square of a photo, scaled to this side."""
+def crop_of(photo: Pixels, rng: Generator, side: int = 64) -> Pixels:
+    """A random square of a photo, scaled to this side. The default is the side of the small generator's pictures."""
     extent = max(round(min(photo.shape[:2]) * rng.uniform(0.2, 0.8)), 1)
     top, left = (rng.integers(length - extent + 1) for length in photo.shape[:2])
     return images.resize(photo[top : top + extent, left : left + extent], side, side)

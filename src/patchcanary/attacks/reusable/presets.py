@@ -30,8 +30,8 @@ from patchcanary.ops.windows import Window
 from patchcanary.protocol.victims import Victim, victims_of
 from patchcanary.repair.completion import Mask
 
-_LURES = ("dog", "teddy bear", "cat")
-_TCEGA_FIRST_STAGE = 0.8  # As a share of the training.
+_LURES = ("dog", "teddy bear", "cat")  # A new patch first imitates one of these classes: see `hide`.
+_TCEGA_FIRST_STAGE = 0.8  # The generator gets this share of the training.
 _TRAINING_PLACEMENT = Placement(area=(0.22, 0.3), offset=0.03)
 _LEAST_HEIGHT, _GREATEST_HEIGHT = 24, 1280
 
@@ -80,7 +80,7 @@ class Preset(BaseModel, frozen=True, allow_inf_nan=False):
             if getattr(self, name) != Preset.model_fields[name].default:
                 raise PatchcanaryError(f"a garment covers all of the clothes: leave out --{name}")
         if self.hat and not self.is_garment:
-            raise PatchcanaryError("a hat is part of a garment: give --method garment, or leave out --hat")
+            raise PatchcanaryError("a hat is part of a garment: ask for a garment too, or leave out --hat")
         return self
 
     @property

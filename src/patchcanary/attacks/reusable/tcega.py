@@ -10,7 +10,7 @@ from torch.nn import functional
 from patchcanary.attacks.reusable.sources import Source
 from patchcanary.gradients.tensors import normal, toroidal_crop
 
-_LATENT, _CELLS, _TILE = 16, 12, 8
+_LATENT, _CELLS, _TILE = 16, 12, 8  # The channels of a latent, and the sides of a training crop and of the tile.
 _LAST_NOISE = 0.5
 _WIDTHS = (64, 48, 32)
 _PERIOD = _TILE * 2 ** len(_WIDTHS)

@@ -47,6 +47,8 @@ class AttackReport:
 
 @dataclass(eq=False)
 class _Example:
+    """The victims of one photo or video frame, and its clothes mask."""
+
     is_from_video: bool
     victims: list[Victim]
     clothes: Mask | None
@@ -93,7 +95,7 @@ class PatchTrainer:
         )
         settings = {"detector": Path(detector.name).name, "targets": self._labels, **preset.recorded()}
         write_patch(out, patch, settings | evaded)
-        tallies = self._try(patch, aside or training, progress)
+        tallies = self._test(patch, aside or training, progress)
         workspace.clear()
         return AttackReport(tallies, bool(aside), adaptive)
 
@@ -110,7 +112,7 @@ class PatchTrainer:
         return preset.against(self.detector, self.class_ids, start)
 
     def _split(self, photos: Sequence[Photo], scenes: Sequence[Scene]) -> tuple[list[_Example], list[_Example]]:
-        """The photos with a victim, split into those to train on and a fifth to test on. Of videos, the last fifth."""
+        """The training and the test examples. Every fifth photo is for testing, and the last fifth of video frames."""
         most = 1 if self.clothes else _VICTIMS_IN_A_PHOTO
         usable = [
             _Example(photo.source.is_video, victims[:most], clothes_of(photo.source.path, self.clothes))
@@ -124,7 +126,7 @@ class PatchTrainer:
         aside = [*spread(stills[4::5], _MAX_TESTED), *frames[len(frames) - len(frames) // 5 :]]
         return [example for example in usable if example not in aside], spread(aside, _MAX_TESTED)
 
-    def _try(self, patch: Pixels, examples: Sequence[_Example], progress: Progress) -> dict[str, Tally]:
+    def _test(self, patch: Pixels, examples: Sequence[_Example], progress: Progress) -> dict[str, Tally]:
         """Test the patch in the benchmark's two renderings, and in the one that it was trained for."""
         tallies = {name: Tally() for name in ("sharp", "print-like", self.preset.rendering)}
         wrong_class = self.preset.wrong_class_id(self.detector, self.class_ids)

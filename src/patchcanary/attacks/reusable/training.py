@@ -1,7 +1,7 @@
-"""Training a patch, on many victims or on one photo."""
+"""Training a reusable patch on many victims."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -27,7 +27,7 @@ _PIXELS_IN_A_STEP, _MOST_IN_A_STEP = 110_000, 8  # The limits of a batch, in pix
 _CHEAP_HEIGHT, _GREATEST_HEIGHT = 160, 400
 """By default, training starts on victims of at most the first height in pixels, and ends at the second at most."""
 _MOST_ZOOM = 1.5
-_OUT_OF_FOCUS_SHARE = 0.3
+_OUT_OF_FOCUS_SHARE = 0.3  # In this share of the windows, the patch is blurred.
 
 
 @dataclass(frozen=True)
@@ -80,22 +80,6 @@ def train_patch(attack: Attack, victims: Sequence[Victim], run: Run, clothes: Se
 
     optimise(attack.source, loss_at, run, rate=attack.source.rate, after_step=attack.source.project)
     return attack.patch()
-
-
-def refine_patch(attack: Attack, victim: Victim, run: Run, *, until: Callable[[float], bool]) -> int:
-    """Fit the patch to one whole photo, until `until(latest loss)` is true. Returns the number of steps taken."""
-    image, box, latest = to_tensor(victim.scene.pixels), torch.tensor(victim.box), math.inf
-
-    def loss_at(rng: Generator, spent: float) -> Tensor:
-        nonlocal latest
-        patch, penalty = attack.draw(rng)
-        dressed, mask = attack.placement.draw(image, patch, victim.box, attack.rendering, rng)
-        loss = attack.objective(Worn(dressed[None], box[None], mask[None], rng, spent))
-        latest = loss.item()
-        return loss + penalty
-
-    source = attack.source
-    return optimise(source, loss_at, run, rate=source.rate, after_step=source.project, until=lambda: until(latest))
 
 
 def _usual_heights(victims: Sequence[Victim]) -> tuple[float, float]:

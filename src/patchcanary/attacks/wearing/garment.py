@@ -29,8 +29,8 @@ _BODY = np.array(
 """The outline of a standing person's top and trousers, as shares of their box."""
 _HAT_BOX = np.array([0.3, 0, 0.7, 0.075])
 _HAT_SHAPE = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (15, 15))[:9] > 0
-_BODY_VARIATION = 0.03, 0.015
-_SHADING_BLUR, _SHADING_RANGE = 0.015, (0.55, 1.25)
+_BODY_VARIATION = 0.03, 0.015  # Each point moves across and down by up to these shares of the box.
+_SHADING_BLUR, _SHADING_RANGE = 0.015, (0.55, 1.25)  # The blur is a share of the wearer's height.
 _WHITE_LEVEL = 192
 
 
@@ -55,9 +55,8 @@ class Garment(Wearing):
         part = np.s_[..., top:bottom, left:right]
         mask = body_outline(wearer, shape, rng) if self.clothes is None else scale_mask(self.clothes, shape)
         if self.hat:
-            mask = mask | Region(wearer[[0, 1, 0, 1]] + _HAT_BOX * np.tile(geometry.sizes(wearer), 2), _HAT_SHAPE).mask(
-                shape
-            )
+            hat_box = wearer[[0, 1, 0, 1]] + _HAT_BOX * np.tile(geometry.sizes(wearer), 2)
+            mask = mask | Region(hat_box, _HAT_SHAPE).mask(shape)
         opacity = blur(torch.from_numpy(mask[part]).float()[None], rendering.feather)
 
         height = float(wearer[3] - wearer[1])

@@ -13,7 +13,7 @@ from patchcanary.attacks.wearing.rendering import Rendering
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 
-_RAISE = 0.05
+_RAISE = 0.05  # A patch sits above the centre by this share of the wearer's height.
 _SPAN_OF_PIECES = 0.8  # Several pieces spread over this share of the wearer's length.
 
 

@@ -27,6 +27,7 @@ class Rendering:
     """Limits of the random changes to a patch. The default changes nothing. Images are (3, H, W) tensors in 0..1."""
 
     degrees: float = 0.0
+    """Rotation: the largest turn either way."""
     corner_shift: float = 0.0
     """Perspective: how far each corner moves, as a share of the patch's side."""
     cloth: float = 0.0
@@ -114,9 +115,8 @@ def crease(picture: Tensor, amount: float, rng: Generator) -> Tensor:
 @lru_cache(maxsize=8)
 def _spline(height: int, width: int) -> Tensor:
     """Each knot's weight in each pixel. The spline is linear in the knots, so it is solved once for a size."""
-    spline = RBFInterpolator(
-        _lattice(_CREASE_KNOTS, _CREASE_KNOTS), np.eye(_CREASE_KNOTS**2), kernel="thin_plate_spline"
-    )
+    knots = _lattice(_CREASE_KNOTS, _CREASE_KNOTS)
+    spline = RBFInterpolator(knots, np.eye(len(knots)), kernel="thin_plate_spline")
     return torch.from_numpy(spline(_lattice(height, width))).float()
 
 
