@@ -90,7 +90,7 @@ def people(tiny):
 )
 def test_a_defence_that_catches_a_patch_falls_to_one_that_knows_it(tiny, people, make, attack, photos):
     target, run = Target(make(tiny, [0]), tiny, [0]), Run("", Budget(steps=60))
-    for victim in (people[it] for it in photos):
+    for victim in (people[number] for number in photos):
         unaware = Target(NoDefence(), tiny, [0]).attack(victim, "bpda", 0, run)
         assert unaware.hidden
         assert passes(target, victim, tiny.look(unaware.pixels), 20, np.random.default_rng(0)).no_alarm < 16
@@ -111,8 +111,10 @@ def test_a_defence_that_catches_a_patch_falls_to_one_that_knows_it(tiny, people,
 )
 def test_each_attack_that_applies_is_made_and_a_defence_is_never_left_out(tiny, people, make, applying):
     defence, photo = make(tiny, [0]), people[4].scene.pixels
-    assert sorted(it.attack for it in attack_defence(defence, tiny, photo, steps=1)) == sorted(applying)
-    assert [it.attack for it in attack_defence(defence, tiny, photo, steps=1, attacks=["own-loss"])] == applying[:1]
+    assert sorted(result.attack for result in attack_defence(defence, tiny, photo, steps=1)) == sorted(applying)
+    assert [
+        result.attack for result in attack_defence(defence, tiny, photo, steps=1, attacks=["own-loss"])
+    ] == applying[:1]
 
 
 def test_the_strongest_result_comes_first_with_its_picture_and_its_cost(tiny, people):
@@ -236,7 +238,7 @@ def photos(people, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "my_defence", raising=False)
     docs = (Path(__file__).parents[1] / "docs" / "bench.md").read_text()
-    [example] = [it for it in re.findall(r"```python\n(.*?)```", docs, re.S) if "medianBlur" in it]
+    [example] = [code for code in re.findall(r"```python\n(.*?)```", docs, re.S) if "medianBlur" in code]
     broken = "\n\nclass Broken:\n    def __init__(self, *_): pass\n    def judge(self, scene, rng): 1 / 0\n"
     Path("my_defence.py").write_text(example + broken)
     Path("photos").mkdir()
@@ -250,15 +252,15 @@ def test_bench_reports_the_fall_of_the_docs_defence_and_of_lgs(run, tiny_onnx, p
     defences = "--defence", "my_defence:MyDefence", "--defence", "lgs"
     status, output, errors = run("bench", "--test", photos, *tiny_onnx, *options, *defences, "--out", "out")
     assert status == 0, errors
-    mine, lgs = (it for it in json.loads(Path("out/results.json").read_text())["aware"] if it["steps"] == 40)
-    assert [(it["attack"], it["bypass"]) for it in (mine, lgs)] == [("bpda", 1), ("own-loss", 1)]
+    mine, lgs = (row for row in json.loads(Path("out/results.json").read_text())["aware"] if row["steps"] == 40)
+    assert [(row["attack"], row["bypass"]) for row in (mine, lgs)] == [("bpda", 1), ("own-loss", 1)]
     assert mine["median_queries"] > mine["median_steps"] > 0
     assert "bpda" in output
 
 
 @pytest.fixture
 def attack(run, tiny_onnx, photos, tiny_folder):
-    options = ["--detector-size" if it == "--size" else it for it in tiny_onnx]
+    options = ["--detector-size" if word == "--size" else word for word in tiny_onnx]
     start = "--picture", tiny_folder / "patch.png"
     return lambda command, *more: run("attack", command, photos, *options, *start, *more)
 
@@ -266,7 +268,7 @@ def attack(run, tiny_onnx, photos, tiny_folder):
 def test_the_commands_take_a_users_defence_and_a_rival(attack):
     status, output, summary = attack("image", "--against", "my_defence:MyDefence", "--json", "--out", "out")
     assert status == 0
-    assert [(it["adaptive"], it["passed"]) for it in map(json.loads, output.splitlines())] == [("bpda", 10)] * 3
+    assert [(line["adaptive"], line["passed"]) for line in map(json.loads, output.splitlines())] == [("bpda", 10)] * 3
     assert "attacked by bpda" in summary
     status, output, _ = attack("train", "--against", "jpeg;quality=50", "--steps", 2, "--out", "p.png")
     assert (status, "trained against jpeg;quality=50 by bpda" in output) == (0, True)

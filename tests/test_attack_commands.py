@@ -15,7 +15,7 @@ def attack(run, tiny_onnx):
     def call(command, *arguments):
         # In `train` and `image`, --size is the patch's.
         size = "--size" if command == "apply" else "--detector-size"
-        return run("attack", command, *arguments, *(size if it == "--size" else it for it in tiny_onnx))
+        return run("attack", command, *arguments, *(size if word == "--size" else word for word in tiny_onnx))
 
     return call
 
@@ -51,7 +51,7 @@ def settings_in(path):
 def test_a_trained_patch_hides_people_in_other_photos(attack, tiny_folder, tiny_patch, tmp_path):
     def hidden_by(patch):
         _, output, summary = attack("apply", patch, *photos[30:], "--largest", "--json", "--out", tmp_path / "out")
-        hidden = [it["wearers"][0]["outcome"] for it in lines(output)].count("hidden")
+        hidden = [line["wearers"][0]["outcome"] for line in lines(output)].count("hidden")
         assert f"the patch hides {hidden} of 30" in summary
         return hidden
 
@@ -79,10 +79,20 @@ def test_a_garment_is_trained_and_worn_on_the_white_of_the_masks(attack, few, cl
     options = "--method", "camouflage", "--heights", 100, 140, "--steps", 2, "--clothes", clothes
     assert attack("train", few, *options, "--out", tmp_path / "p.png")[0] == 0
     assert attack("apply", tmp_path / "p.png", few, "--clothes", clothes, "--out", tmp_path / "out")[0] == 0
-    before, after, mask = (np.array(Image.open(it / "00.png")) for it in (few, tmp_path / "out", clothes))
+    before, after, mask = (np.array(Image.open(folder / "00.png")) for folder in (few, tmp_path / "out", clothes))
     changed = (before != after).any(2)
     assert changed[mask == 255].mean() > 0.85
     assert not changed[mask < 255].any()
+
+
+@pytest.mark.parametrize("hat", [[], ["--hat"]])
+def test_a_garment_covers_the_top_of_the_head_only_with_a_hat(attack, few, tmp_path, hat):
+    Image.new("RGB", (8, 8), (255, 0, 255)).save(tmp_path / "p.png")
+    _, output, _ = attack("apply", tmp_path / "p.png", few / "00.png", "--garment", *hat, "--json", "--out", tmp_path)
+    [line] = lines(output)
+    x1, y1, x2, y2 = line["wearers"][0]["box"]
+    crown = round((x1 + x2) / 2), round(y1 + 0.05 * (y2 - y1))
+    assert (Image.open(line["output"]).getpixel(crown) != Image.open(line["source"]).getpixel(crown)) == bool(hat)
 
 
 @pytest.mark.parametrize(
@@ -122,7 +132,7 @@ def test_algorithm_one_hides_with_a_round_patch_and_draws_its_stages(attack, few
     status, output, _ = attack("image", few / "01.png", *options, "--out", tmp_path / "out")
     [result] = lines(output)
     assert (status, result["outcome"], result["hidden_by_noise"]) == (0, "hidden", False)
-    assert sorted(it.name for it in (tmp_path / "out").iterdir()) == ["01.png", "01.stages.png"]
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["01.png", "01.stages.png"]
     assert settings_in(result["output"])["shape"] == "round"
 
 
@@ -131,7 +141,7 @@ def test_an_attack_on_the_starter_is_judged_on_fresh_draws(run, yolo_path, victi
     common = tmp_path / "a.png", "--detector", yolo_path, "--against", "starter", "--steps", 2
     _, output, summary = run("attack", "image", *common, "--draws", 2, "--json", "--out", tmp_path / "out")
     [result] = lines(output)
-    assert result["unseen"] <= result["passed"] <= result["draws"] == 2
+    assert [result[key] for key in ("adaptive", "draws", "passed", "unseen")] == ["own-loss", 2, 0, 0]
     assert "with neither alarm nor box" in summary
     _, output, _ = run("attack", "train", *common, "--evade", "looks,canary", "--out", tmp_path / "p.png")
     assert "hidden with no alarm: 0 of 1" in output

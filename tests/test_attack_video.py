@@ -50,13 +50,13 @@ def test_every_frame_keeps_its_time_and_the_patch_follows_a_wearer_who_is_lost(a
     status, output, summary = apply(source, "--json")
     assert (status, "Wrote 1 video" in summary) == (0, True)
     before, after = frames_of(source), frames_of(tmp_path / "out" / "walk.mp4")
-    assert [it.time for it in after] == pytest.approx([it.time for it in before], abs=1e-5)
+    assert [frame.time for frame in after] == pytest.approx([frame.time for frame in before], abs=1e-5)
     for number, (clean, worn) in enumerate(zip(before, after, strict=True)):
         assert worn.pixels.shape == (*shape, 3)
         assert np.nonzero(magenta(worn.pixels))[1].mean() == pytest.approx(55 + STEP * number, abs=7)
         assert np.abs(worn.pixels[:30].astype(int) - clean.pixels[:30]).mean() < 3
     lines = [json.loads(line) for line in output.splitlines()]
-    assert [it["frame"] for it in lines if it["wearers"][0]["outcome"] is None] == list(lost)
+    assert [line["frame"] for line in lines if line["wearers"][0]["outcome"] is None] == list(lost)
     assert {wearer["number"] for line in lines for wearer in line["wearers"]} == {0}
 
 
@@ -75,7 +75,7 @@ def test_each_video_has_its_own_counts_and_a_damaged_one_adds_none(apply, tmp_pa
 def test_the_patch_is_worn_only_in_the_time_range(apply, tmp_path):
     source = write_video(tmp_path / "walk.mp4", walking(12))
     assert apply(source, "--start", 0.3, "--end", 0.8, "--largest", "--rendering", "print-like")[0] == 0
-    worn = [magenta(it.pixels).any() for it in frames_of(tmp_path / "out" / "walk.mp4")]
+    worn = [magenta(frame.pixels).any() for frame in frames_of(tmp_path / "out" / "walk.mp4")]
     assert worn == [False] * 3 + [True] * 5 + [False] * 4
 
 
@@ -119,25 +119,26 @@ def test_a_faithful_video_has_the_exact_rate_and_length(tmp_path, rate):
 
 
 def people(*lefts, score=0.9):
-    return Detections.of([[it, 0, it + 40, 100] for it in lefts], [score] * len(lefts), [0] * len(lefts), ["person"])
+    boxes = [[left, 0, left + 40, 100] for left in lefts]
+    return Detections.of(boxes, [score] * len(lefts), [0] * len(lefts), ["person"])
 
 
 def test_two_who_cross_while_one_is_lost_keep_their_own_tracks():
-    frames = [(BLANK, people(300 - 6 * at, *[6 * at] * (not 20 <= at < 31)), at / 10) for at in range(50)]
-    for at, wearers in enumerate(follow(frames)):
-        assert [it.box[0] for it in wearers] == pytest.approx([300 - 6 * at, 6 * at], abs=0.1)
+    frames = [(BLANK, people(300 - 6 * step, *[6 * step] * (not 20 <= step < 31)), step / 10) for step in range(50)]
+    for step, wearers in enumerate(follow(frames)):
+        assert [wearer.box[0] for wearer in wearers] == pytest.approx([300 - 6 * step, 6 * step], abs=0.1)
 
 
 def test_someone_who_has_left_or_is_never_sure_wears_nothing():
-    frames = [(BLANK, people(*[0] * (at < 5 or at > 40)) + people(200, score=0.3), at / 10) for at in range(45)]
-    assert [len(it) for it in follow(frames)] == [1] * 5 + [0] * 36 + [1] * 4
+    frames = [(BLANK, people(*[0] * (step < 5 or step > 40)) + people(200, score=0.3), step / 10) for step in range(45)]
+    assert [len(wearers) for wearers in follow(frames)] == [1] * 5 + [0] * 36 + [1] * 4
 
 
 def test_following_takes_no_more_memory_in_a_longer_video():
     def peak(count):
         tracemalloc.start()
         # One person stays, and another comes every second.
-        for _ in follow((BLANK, people(0, 100 * (1 + at // 2)), at / 2) for at in range(count)):
+        for _ in follow((BLANK, people(0, 100 * (1 + step // 2)), step / 2) for step in range(count)):
             pass
         try:
             return tracemalloc.get_traced_memory()[1]

@@ -20,7 +20,7 @@ from patchcanary.attacks.reusable import training
 from patchcanary.attacks.reusable.generator import load_generator, make_generator
 from patchcanary.attacks.reusable.presets import Preset
 from patchcanary.attacks.reusable.tcega import ExpandableGenerator, LatentTile
-from patchcanary.attacks.reusable.training import refine_patch, train_patch
+from patchcanary.attacks.reusable.training import train_patch
 from patchcanary.attacks.wearing.garment import Garment
 from patchcanary.attacks.wearing.photos import trials, wear
 from patchcanary.attacks.wearing.placement import CENTRED, OFF_CENTRE, Placement
@@ -66,7 +66,8 @@ def gain_over_controls(detector, victims, patch, **how):
     """How much more it lowers the victims' scores than a card or noise, in log-odds: the tiny detector's are near 1."""
 
     def mean_odds(picture):
-        scores = [it.confidence_in(trials(detector, [it], **how).of(picture).scene.weak, 0.3) for it in victims]
+        scenes = (trials(detector, [victim], **how).of(picture).scene for victim in victims)
+        scores = [victim.confidence_in(scene.weak, 0.3) for victim, scene in zip(victims, scenes, strict=True)]
         return log_odds(np.clip(scores, 1e-3, 1)).mean()
 
     return min(mean_odds(grey_card(patch)), mean_odds(noise_card(patch))) - mean_odds(patch)
@@ -79,9 +80,9 @@ def trained(preset, detector, victims, steps, start=None):
 
 def test_a_patch_counts_only_where_a_grey_card_does_not_hide(tiny, tiny_patch, people):
     def outcomes(patch, placement=CENTRED):
-        return [trials(tiny, [it], placement=placement).of(patch).outcome(it) for it in people[:8]]
+        return [trials(tiny, [victim], placement=placement).of(patch).outcome(victim) for victim in people]
 
-    assert outcomes(tiny_patch).count("hidden") >= 2
+    assert outcomes(tiny_patch).count("hidden") >= 9
     assert "hidden" not in outcomes(grey_card(tiny_patch))
     assert set(outcomes(tiny_patch, Placement(area=(4, 4)))) == {"occluded"}
 
@@ -164,7 +165,7 @@ def test_a_naturalistic_patch_moves_only_its_latent_and_beats_both_controls(
     small = yolo.with_settings(size=192)
     wearers = victims_of([small.look(victims[1].scene.pixels)], [0])
     attack = Preset(method="naturalistic", generator=tmp_path / "g.safetensors", rendering="sharp").against(small, [0])
-    assert gain_over_controls(small, wearers, train_patch(attack, wearers, Run("", Budget(steps=40)))) > 0.3
+    assert gain_over_controls(small, wearers, train_patch(attack, wearers, Run("", Budget(steps=40)))) > 0.5
     assert [name for name, _ in attack.source.named_parameters()] == ["latent"]
     assert attack.source.latent.abs().max() <= 4
 
@@ -245,7 +246,7 @@ def test_eigen_cam_is_highest_on_the_object(yolo, victims):
         saliency, (x1, y1, x2, y2) = eigen_cam(yolo, victim.scene.pixels), victim.box.astype(int)
         return saliency[y1:y2, x1:x2].mean() - saliency.mean()
 
-    assert np.median([contrast(it) for it in victims[:5]]) > 0.03
+    assert np.median([contrast(victim) for victim in victims[:5]]) > 0.1
 
 
 @pytest.mark.parametrize("way", FILTERS + PAINTS)
@@ -260,7 +261,7 @@ def test_the_attacker_sees_what_a_repainting_shows_and_gets_a_gradient_through_a
     assert np.abs(to_pixels(view.image).astype(int) - repainting.apply(victim.scene.cut(window))).mean() < 2
     view.image[:, torch.from_numpy(repainting.area)].sum().backward()
     x, y = geometry.centres(victim.box).astype(int)
-    assert (image.grad[:, y, x].min() > 0) == (way != "dark")
+    assert image.grad[:, y, x].sign().tolist() == [0 if way == "dark" else 1] * 3
 
 
 @pytest.mark.parametrize("part", ["canary", "woodpecker", "candidates", "segmenter", "looks"])
@@ -276,30 +277,28 @@ def test_each_part_of_the_guard_steers_the_patch(guard, tiny_patch, people, part
 
 @pytest.mark.parametrize("deployment", ["dep1", "dep3", "paper"])
 def test_knowing_the_papers_rule_gets_past_it(guard, tiny, tiny_patch, people, deployment):
-    defence, passed = deploy(guard, deployment), 0
+    defence = deploy(guard, deployment)
     for victim in people[:2]:
         attack = replace(Preset(smoothness=0.2).against(tiny, [0], tiny_patch), objective=evading(defence))
         attempt = attack_photo(attack, tiny, victim, places_on(victim), Run("", Budget(steps=120)), defence=defence)
         assert attempt.trial.outcome(victim) == "hidden"
-        passed += passes(defence, victim, attempt.trial.scene, 4, seeded(5)).no_box
-    assert passed >= 6
+        assert passes(defence, victim, attempt.trial.scene, 4, seeded(5)).no_box == 4
 
 
 def test_knowing_the_guard_lowers_its_score(guard, tiny, tiny_patch, people):
     victim, scores = people[0], []
     for objective in (hide(tiny, [0]), evading(guard)):
-        attack = Preset(smoothness=0.2).against(tiny, [0], tiny_patch)
-        attack = replace(attack, objective=objective, rendering=SHARP, placement=places_on(victim))
-        refine_patch(attack, victim, Run("", Budget(steps=25)), until=lambda loss: False)
-        trial = trials(tiny, [victim]).of(attack.patch())
+        attack = replace(Preset(smoothness=0.2).against(tiny, [0], tiny_patch), objective=objective)
+        # No score is under 0, so the attack takes all of its steps.
+        trial = attack_photo(attack, tiny, victim, places_on(victim), Run("", Budget(steps=25)), under=0).trial
         assert trial.outcome(victim) == "hidden"
         scores.append(np.mean([guard.judge(trial.scene, seeded(draw)).score for draw in range(6)]))
-    assert scores[1] < scores[0] - 0.1
+    assert scores[1] < 0.75 * scores[0]
 
 
 def test_a_patch_that_does_not_know_the_guard_leaves_an_alarm_or_a_box(guard, tiny, tiny_patch, people):
-    scenes = [trials(tiny, [it]).of(tiny_patch).scene for it in people[:6]]
-    assert sum(passes(guard, it, scene, 1, seeded()).no_box for it, scene in zip(people, scenes, strict=False)) <= 2
+    scenes = ((victim, trials(tiny, [victim]).of(tiny_patch).scene) for victim in people[:6])
+    assert sum(passes(guard, victim, scene, 1, seeded()).no_box for victim, scene in scenes) <= 1
 
 
 def test_a_print_has_its_size_in_centimetres(tmp_path):

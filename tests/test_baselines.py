@@ -34,7 +34,7 @@ RNG = np.random.default_rng(0)
 
 def caught_by(defence, attacks):
     verdicts = ((victim, defence.judge(trial.scene, RNG)) for victim, trial in attacks)
-    return sum(any(is_on(victim, it.box) for it in verdict.findings) for victim, verdict in verdicts)
+    return sum(any(is_on(victim, finding.box) for finding in verdict.findings) for victim, verdict in verdicts)
 
 
 @pytest.fixture(scope="module")
@@ -50,8 +50,8 @@ def test_lgs_darkens_busy_blocks_to_the_very_border_and_leaves_calm_ones():
     assert smoothed[:, 56:, 56:].mean() < 0.5 * image[:, 56:, 56:].mean()
 
 
-@pytest.mark.parametrize(("name", "least"), [("lgs", 1), ("sac", 3), ("true mask", 5)])
-def test_a_filter_brings_victims_back(yolo, yolo_guard, hidden, name, least):
+@pytest.mark.parametrize(("name", "least", "tried"), [("lgs", 2, 16), ("sac", 6, 8), ("true mask", 7, 8)])
+def test_a_filter_brings_victims_back(yolo, yolo_guard, hidden, name, least, tried):
     def made(trial):
         return {
             "lgs": Lgs(yolo, [0]),
@@ -59,7 +59,7 @@ def test_a_filter_brings_victims_back(yolo, yolo_guard, hidden, name, least):
             "true mask": TrueMask(yolo, [0], Inpainting(), trial.mask),
         }[name]
 
-    assert sum(caught_by(made(trial), [(victim, trial)]) for victim, trial in hidden[:8]) >= least
+    assert sum(caught_by(made(trial), [(victim, trial)]) for victim, trial in hidden[:tried]) >= least
 
 
 def test_nutnet_brings_victims_back_and_leaves_clean_photos_alone(yolo, hidden):
@@ -86,17 +86,17 @@ def test_nutnet_greys_out_a_patch_that_it_never_saw_and_little_else(tiny, portra
 def test_udf_gives_the_pictures_own_boxes_with_gradients_and_without(tiny, tiny_victims):
     udf, victim = Udf(tiny, [0], grey_frame(tiny)), tiny_victims[0]
     with_gradients = tiny.select(udf.predict(to_tensor(victim.scene.pixels))[0])
-    scores = [victim.confidence_in(it, 0.6) for it in (udf.detect_again(victim.scene), with_gradients)]
+    scores = [victim.confidence_in(found, 0.6) for found in (udf.detect_again(victim.scene), with_gradients)]
     assert scores[0] == pytest.approx(scores[1], abs=0.02)
-    assert scores[0] > 0.25
+    assert scores[0] > 0.9
     larger = Udf(tiny, [0], grey_frame(tiny.with_settings(size=2 * tiny.size)))
     assert victim.confidence_in(larger.detect_again(victim.scene), 0.6) == pytest.approx(scores[0], abs=0.1)
 
 
 def test_the_jpeg_control_keeps_clean_victims_and_does_not_undo_a_robust_patch(yolo, hidden):
     jpeg = Jpeg(yolo, [0])
-    assert sum(victim.confidence_in(jpeg.detect_again(victim.scene), 0.5) > 0 for victim, _ in hidden[:6]) >= 4
-    assert caught_by(jpeg, hidden[:6]) <= 3
+    assert sum(victim.confidence_in(jpeg.detect_again(victim.scene), 0.5) > 0 for victim, _ in hidden[:6]) == 6
+    assert caught_by(jpeg, hidden[:6]) <= 2
 
 
 def test_the_authors_probes_work_by_the_papers_rule(yolo, shared, hidden):
@@ -110,7 +110,7 @@ def test_a_trained_frame_shields_better_than_a_grey_one(tiny, tiny_victims, tiny
         return float(Udf(tiny, [0], frame).predict(attacked).scores[..., 0].max().logit(1e-6))
 
     # The tiny detector sees only so far, so the frame reaches only someone who stands near it.
-    victim = min(tiny_victims, key=lambda it: it.box[0])
+    victim = min(tiny_victims, key=lambda person: person.box[0])
     frame = train_frame(tiny, [0], [victim], [tiny_patch], Run("", Budget(steps=40)))
     assert score(frame, victim) > score(grey_frame(tiny), victim) + 0.5
 
@@ -137,17 +137,17 @@ def test_detectorguard_alarms_on_objectness_that_nothing_explains(tiny, tiny_hid
     guard = DetectorGuard(train_predictor(scenes[:7], scenes[7:10], [0], Run("", Budget(steps=100))), [0])
     explained = [guard.judge(scene, RNG) for scene in scenes[10:]]
     blind = [guard.judge(replace(scene, detections=Detections.none()), RNG) for scene in scenes[10:]]
-    assert all(it.attacked for it in blind)
+    assert all(verdict.attacked for verdict in blind)
     assert sum(one.score > other.score + 0.05 for one, other in zip(blind, explained, strict=True)) >= 3
 
 
 def test_percepguard_doubts_a_pedestrian_who_is_called_a_car(shared):
-    tracks = [it for it in read_tracks(shared / "data" / "kitti_tracks") if len(it.boxes) >= LENGTH]
-    classifier = train_classifier([it for it in tracks if it.video != "0016"], Run("", Budget(steps=300)))
-    walkers = [it for it in tracks if (it.video, it.label) == ("0016", "person")]
+    tracks = [track for track in read_tracks(shared / "data" / "kitti_tracks") if len(track.boxes) >= LENGTH]
+    classifier = train_classifier([track for track in tracks if track.video != "0016"], Run("", Budget(steps=300)))
+    walkers = [track for track in tracks if (track.video, track.label) == ("0016", "person")]
 
     def alarms(track, label):
         return classifier.doubt(track.boxes[:LENGTH], label) > 0.5
 
-    assert np.mean([alarms(it, "car") for it in walkers]) >= 0.8
-    assert np.mean([alarms(it, "person") for it in walkers]) <= 0.4
+    assert np.mean([alarms(track, "car") for track in walkers]) >= 0.9
+    assert np.mean([alarms(track, "person") for track in walkers]) <= 0.2

@@ -140,7 +140,7 @@ def test_an_adversarial_patch_learns_to_pass_the_segmenter(network, batches):
 
     def exposed():
         rng = np.random.default_rng(0)
-        images, masks = map(torch.stack, zip(*(batches.draw(rng, it) for it in adversaries()), strict=True))
+        images, masks = map(torch.stack, zip(*(batches.draw(rng, patch) for patch in adversaries()), strict=True))
         miss_loss(logits := network(images), masks).backward()
         adversaries.step()
         return exposure(logits, masks).mean().item()
@@ -181,7 +181,7 @@ def test_the_shipped_segmenter_outlines_a_patch_that_it_never_saw(portrait, boxe
     placement = Garment() if is_garment else Places(boxes)
     pixels, _ = wear(portrait, patch, boxes[:1], np.random.default_rng(0), rendering=rendering, placement=placement)
     [probabilities] = Segmenter(SegmenterWeights.load()).on_frames([pixels])
-    found = geometry.stack(it.box for it in find_regions(probabilities, pixels.shape[:2], MaskSettings()))
+    found = geometry.stack(region.box for region in find_regions(probabilities, pixels.shape[:2], MaskSettings()))
     assert geometry.iou(boxes, found).max(1, initial=0).min() > 0.5
 
 
@@ -203,5 +203,5 @@ def test_train_segmenter_trains_on_from_a_file(run, tiny_onnx, tiny_folder, netw
     options = ["--start", start, "--minutes", 0.005, "--sparring", 1, "--window", 64, "--out", out]
     assert run("train-segmenter", tiny_folder / "photos" / "0*.png", *tiny_onnx, *options)[0] == 0
     pixels = drawn.photo(0)[0]
-    before, after = (Segmenter(SegmenterWeights.load(it)).on_windows([pixels])[0] for it in (start, out))
+    before, after = (Segmenter(SegmenterWeights.load(path)).on_windows([pixels])[0] for path in (start, out))
     assert 0 < np.abs(before - after).mean() < 0.1
