@@ -250,7 +250,7 @@ def make(run: Run, paths: dict[str, Path], runtime: str) -> None:
     arguments = [word.format(**paths) for word in run.command.replace(RUNTIME, RUNTIMES[runtime]).split()]
     files = (Path(word.rpartition("=")[2]) for word in arguments)
     inputs = files_key(file for file in files if file.is_absolute())
-    marker, state = target / "done", f"{code_key(EVERYTHING)} {inputs} {shlex.join(arguments)}\n"
+    marker, state = target / "done", f"{code_key(*EVERYTHING)} {inputs} {shlex.join(arguments)}\n"
     if target.exists() if trains else marker.exists() and marker.read_text() == state:
         print(f"Keeping {target}", flush=True)
         return

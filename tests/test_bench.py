@@ -18,6 +18,7 @@ import patchcanary
 from patchcanary import Guard, PatchcanaryError
 from patchcanary.attacks.patch_files import shipped_patches
 from patchcanary.attacks.wearing.photos import trials
+from patchcanary.attacks.wearing.placement import Places
 from patchcanary.baselines.nutnet import SHIPPED_NUTNET
 from patchcanary.bench.defences.factories import settings_for
 from patchcanary.bench.defences.registry import load_defence, named_defence
@@ -25,10 +26,12 @@ from patchcanary.bench.material import read_patches
 from patchcanary.bench.photos.pairs import pair_up, place_in
 from patchcanary.bench.plan import BenchPlan, preset_names, read_plan
 from patchcanary.bench.preparing import Preparation
-from patchcanary.bench.report.grids import grids_of
+from patchcanary.bench.report.figures import charts_of
+from patchcanary.bench.report.tables import LAYOUT
 from patchcanary.bench.results import read_results
 from patchcanary.bench.run import run_bench
 from patchcanary.core.progress import no_progress
+from patchcanary.media.images import read_image
 from patchcanary.ops.pixels import pad, resize
 from patchcanary.probes.bank import Bank, Canary
 from patchcanary.probes.framing import canary_framing, woodpecker_framing
@@ -160,7 +163,8 @@ def test_a_config_runs_the_whole_protocol(run, folder, tiny_onnx):
     assert {it.stem for it in Path("out").glob("*.pdf")} == {
         f"figure-{it}" for it in ("roc", "person-size", "patch-area", "cost")
     }
-    assert all(meaning for grid in grids_of(results) for meaning in grid.meanings.values())
+    keys = {key for table in ("rows", "comparisons", "sizes", "harmless") for line in results[table] for key in line}
+    assert keys - LAYOUT["columns"].keys() <= set(LAYOUT["hidden"])
 
 
 def test_a_single_rendering_is_labelled_as_itself(bench):
@@ -413,6 +417,22 @@ def test_attacks_are_made_for_each_photo(folder, tiny):
     assert (confidence["attacked"] < confidence["clean"] - 0.1, made["rendering"]) == (True, "sharp")
     aware = results["aware"][-1]
     assert (aware["defence"], aware["steps"], aware["no_box"]) == ("grey-frame", 50, aware["bypass"])
+    [evasion] = json.loads(Path("records.jsonl").read_text().splitlines()[0])["evasions"]["grey-frame"]
+    [victim] = victims_in(tiny.look(read_image(Path("images/0.png"))), [0])
+    worn = trials(tiny, [victim], placement=Places([np.float32(evasion["place"])])).of(
+        read_image(Path(evasion["patch"]))
+    )
+    assert (worn.hides(victim), evasion["hidden"]) == (True, True)
+
+
+def test_a_defence_is_reported_under_its_label_and_judged_once_for_both(run, bench, options):
+    bench("--defence", "jpeg")
+    results, errors = bench("--defence", "jpeg;as=JPEG (q=30)", "--defence", "mine:Nervous;as=Ours")
+    assert [line["defence"] for line in results["rows"][:2]] == ["JPEG (q=30)", "Ours"]
+    assert (" 0 judgements" in errors, "Reused" in errors) == (False, True)
+    assert {point.defence for chart in charts_of(results) for point in chart.points} == {"JPEG (q=30)", "Ours"}
+    status, _, errors = run("bench", *options, "--defence", "jpeg;as=lgs", "--defence", "lgs")
+    assert (status, "the same label" in errors) == (2, True)
 
 
 @pytest.mark.parametrize("spread", [("--workers", 2), ("--ray", "local", "--workers", 1)])

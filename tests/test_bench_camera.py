@@ -18,12 +18,13 @@ from patchcanary.baselines.redetection import NoDefence
 from patchcanary.bench.camera.clips import ClipIndex
 from patchcanary.bench.material import read_cutouts
 from patchcanary.bench.results import read_results, write_report
+from patchcanary.bench.speed import time_on_camera
 from patchcanary.core.detections import Detections
 from patchcanary.core.verdict import Verdict
 from patchcanary.media.clips import encode_h264, timed_frames
 from patchcanary.monitor.events import Event
 from patchcanary.ops import boxes as geometry
-from patchcanary.protocol import playback as camera
+from patchcanary.protocol import playback
 from patchcanary.protocol.frame_alarms import AlarmCounter
 from patchcanary.protocol.trials import grey_card
 
@@ -92,7 +93,7 @@ def test_a_patch_follows_a_real_person_and_counts_only_if_a_card_does_not_do_the
 def test_a_cut_out_crosses_the_whole_scene_in_three_or_four_seconds(folder, condition):
     walk = staged_walk(scene(0, 5), read_cutouts(["images"]), condition, 0, np.random.default_rng(0))
     boxes, width = np.array([it for it in walk.boxes if it is not None]), walk.frames[0].shape[1]
-    assert 3 <= (len(boxes) - 1) / camera.FPS <= 4
+    assert 3 <= (len(boxes) - 1) / playback.FPS <= 4
     assert (boxes[:, 2].min() < 3, boxes[:, 0].max() > width - 3) == (True, True)
     assert (width, 0.08 <= walk.height <= 0.18) == ((1280, True) if condition == "far" else (256, False))
     assert np.array_equal(walk.frames[0], scene(0)[0]) == (condition not in ("far", "crowd"))
@@ -107,15 +108,15 @@ def scripted(monkeypatch, tiny):
 
     def play(events, verdicts):
         def update(pixels, time):
-            number = round(time * camera.FPS)
+            number = round(time * playback.FPS)
             name, box = events.get(number, (None, None))
             told = [Event(name, details={"box": box, "cause": "patch"})] if name else []
             return SimpleNamespace(verdict=Verdict("clean", **verdicts.get(number, {})), events=told)
 
-        monitor = SimpleNamespace(update=update, camera=SimpleNamespace, close=lambda: None)
-        monkeypatch.setattr(camera, "Monitor", lambda guard: monitor)
-        truth = camera.Truth(boxes=[None] * 3 + [WALKER] * 9, hidden=[False] * 4 + [True] * 8)
-        return camera.play_attacked(Guard.load(tiny), scene(0), truth)
+        monitor = SimpleNamespace(update=update, camera=SimpleNamespace)
+        monkeypatch.setattr(playback, "Monitor", lambda guard: monitor)
+        truth = playback.Truth(boxes=[None] * 3 + [WALKER] * 9, hidden=[False] * 4 + [True] * 8)
+        return playback.play_attacked(Guard.load(tiny), tiny, scene(0), truth)
 
     return play
 
@@ -151,7 +152,7 @@ def test_real_people_are_dressed_by_default_and_never_pooled_with_cut_outs(run, 
     Path("footage").mkdir()
     for seed in range(4):
         frames = [*scene(seed, 18), *with_walker(16, seed)[0]]
-        Path(f"footage/{seed}.mp4").write_bytes(encode_h264(frames, camera.FPS))
+        Path(f"footage/{seed}.mp4").write_bytes(encode_h264(frames, playback.FPS))
     making = "bench", "--camera", *tiny_onnx, "--test", "footage", "--patch", "patch.png", "--max-clips", 2
     status, _, errors = run(*making, "--confidence", 0.8, "--defence", "none", "--out", "a")
     assert status == 0, errors
@@ -215,7 +216,7 @@ def test_alarms_add_up_only_at_one_place_and_close_in_time():
 
 @pytest.mark.parametrize("fps", [1, 2, 6, 10, 12.5, 30])
 def test_one_quiet_frame_between_alarms_is_allowed_at_any_frame_rate(fps):
-    times = {int(it * camera.FPS + 1e-3): it for it in np.arange(8 * fps)[::-1] / fps}
+    times = {int(it * playback.FPS + 1e-3): it for it in np.arange(8 * fps)[::-1] / fps}
     times = sorted(times.values())
     for first in range(4):
         counter, alarmed = AlarmCounter(), times[first : first + 5 : 2]
@@ -233,10 +234,10 @@ def test_a_rival_is_scored_on_the_same_clips_and_footage_as_the_guard(run, folde
     assert [(it["against"], it["difference"]) for it in results["comparisons"]] == [
         ("none", results["walkers"][0]["caught"])
     ]
-    assert "Caught by nutnet" in Path("a/report.html").read_text()
+    assert "<b>Caught</b>" in Path("a/report.html").read_text()
 
 
-def test_a_rival_is_timed_at_the_rate_that_it_is_scored_at(tiny):
+def test_a_rival_is_timed_at_the_rate_that_it_is_scored_at(tiny, tmp_path):
     class Counting(NoDefence):
         frames = 0
 
@@ -244,9 +245,9 @@ def test_a_rival_is_timed_at_the_rate_that_it_is_scored_at(tiny):
             self.frames += 1
             return super().judge(scene, rng)
 
-    frames = [(pixels, number / 24) for number, pixels in enumerate(scene(0, 24))]
-    assert camera.time_monitor(camera.PerFrame(tiny, rival := Counting()), frames).frames == 24
-    assert rival.frames == 1 + camera.FPS  # The first is to warm up.
+    (video := tmp_path / "a.mp4").write_bytes(encode_h264(scene(0, 24), 24))
+    assert time_on_camera(rival := Counting(), tiny, [video])["count"] == 24
+    assert rival.frames == 1 + playback.FPS  # The first is to warm up.
 
 
 def test_speed_is_taken_on_every_frame(run, folder, tiny_onnx):

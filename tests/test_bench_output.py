@@ -12,19 +12,33 @@ import pytest
 from scipy.stats import binomtest
 
 from patchcanary import PatchcanaryError
+from patchcanary.bench.photos import tables as photo_tables
 from patchcanary.bench.photos.records import Evasion, Judgement, Record
-from patchcanary.bench.photos.tables import tables_of
-from patchcanary.bench.report.charts import charts_of
-from patchcanary.bench.report.conclusion import conclusion_of
-from patchcanary.bench.report.exports import as_csv, as_markdown
-from patchcanary.bench.report.grids import grids_of
-from patchcanary.bench.report.latex import escaped
-from patchcanary.bench.report.rows import TABLES
-from patchcanary.bench.results import read_results, require_own_folder, write_report, write_results
+from patchcanary.bench.report.figures import charts_of
+from patchcanary.bench.report.formats import as_csv, latex_text, render
+from patchcanary.bench.report.tables import tables_of
+from patchcanary.bench.results import (
+    TABLES,
+    Measurement,
+    conclusion_of,
+    read_results,
+    require_own_folder,
+    write_report,
+    write_results,
+)
 from patchcanary.bench.statistics import paired_test, rate_by_photo
 
 STORED = Path(__file__).parent / "stored" / "results-1.json"
 ODD = "=_%&#\\input{x}~^$x$|<b>[*--\né Łß Ж人\x07"
+
+
+def results_with(**tables):
+    rows = {name: [{"detector": "yolo"} | row for row in tables.get(name, ())] for name in TABLES}
+    return {"settings": {}} | rows
+
+
+def as_markdown(results):
+    return render("bench/report/results.md.jinja", tables=tables_of(results))
 
 
 def said(alarm, *, has_box=True):
@@ -43,24 +57,24 @@ def made_up(first, second, attack):
         judged = {first: said(number < 12), second: said(number < 4, has_box=False)} if number < 16 else {}
         sizes, outcome = {"height": 0.9 if number < 12 else 0.2, "area": 0.03}, "hidden" if judged else "seen"
         records.append(Record(**where, **sizes, kind=attack, outcome=outcome, judgements=judged))
-    tables = tables_of(records, {attack: [attack]}, [first, second], steps=100)
-    return {name: [{"detector": "yolo"} | row for row in rows] for name, rows in tables.items()}
+    return photo_tables.tables_of(records, {attack: [attack]}, [first, second], steps=100)
 
 
 @pytest.fixture(scope="module")
 def results():
-    return {"settings": {}} | made_up("ours", "theirs", "dog")
+    return results_with(**made_up("ours", "theirs", "dog"))
 
 
 @pytest.fixture(scope="module")
 def odd_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("odd")
-    write_results(folder, "photos", {}, made_up(f"[{ODD}", f"*{ODD}", f"_{ODD}"))
+    measured = Measurement(made_up(f"[{ODD}", f"*{ODD}", f"_{ODD}"))
+    write_results(folder, "photos", {}, [({"detector": "yolo"}, measured)])
     return folder
 
 
 def test_defences_are_set_against_attacks_with_intervals_and_attack_success(results):
-    table = grids_of(results)[0]
+    table = next(tables_of(results))
     assert [table.head, *table.body] == [
         ["Defence", "False alarms", "dog"],
         ["Attack success", "", "80.0% (60\u201395)"],
@@ -68,7 +82,7 @@ def test_defences_are_set_against_attacks_with_intervals_and_attack_success(resu
         ["ours", "0.0% (0\u201317)", "75.0% (50\u201394)"],
         ["theirs", "5.0% (0\u201315)", "25.0%† (6\u201344)"],
     ]
-    assert "† This defence alarms with no box" in table.note
+    assert "† This defence alarms with no box" in table.caption
 
 
 def test_the_conclusion_gives_the_counts_and_whether_the_difference_is_chance(results):
@@ -84,13 +98,14 @@ def test_the_conclusion_gives_the_counts_and_whether_the_difference_is_chance(re
 
 
 def test_the_figures_show_the_tables_values(results):
-    first = {chart.name: chart.series[0] for chart in charts_of(results)}
-    assert {name: (series.x, series.y) for name, series in first.items()} == {
-        "roc": ([0, 0, 1], [0, 0.75, 1]),
-        "person-size": ([0, 1], [0, 1]),
-        "patch-area": ([0], [0.75]),
-        "cost": ([20], [0.75]),
-        "bypass": ([10, 25, 50, 100], [0.1, 0.25, 0.5, 1]),
+    assert {
+        chart.name: [point[1:3] for point in chart.points if point.defence == "ours"] for chart in charts_of(results)
+    } == {
+        "roc": [(0, 0), (0, 0.75), (1, 1)],
+        "person-size": [("18\u201330", 0), ("65\u2013100", 1)],
+        "patch-area": [("2\u20134", 0.75)],
+        "cost": [(20, 0.75)],
+        "bypass": [("10", 0.1), ("25", 0.25), ("50", 0.5), ("100", 1)],
     }
 
 
@@ -102,12 +117,9 @@ def test_a_stored_roc_has_the_area_of_its_auroc_and_no_threshold_alarms_on_a_sco
 
 
 def test_the_roc_of_an_earlier_release_stays_a_staircase(results):
-    [chart, *_] = charts_of({"rows": [results["rows"][0] | {"roc": [[0, 0.25], [0.5, 0.75]]}]})
-    assert (chart.y_label, chart.series[0].x, chart.series[0].y) == (
-        "Recall",
-        [0, 0.5, 0.5, 1],
-        [0.25, 0.25, 0.75, 0.75],
-    )
+    chart = next(charts_of(results_with(rows=[results["rows"][0] | {"roc": [[0, 0.25], [0.5, 0.75]]}])))
+    assert chart.y_label == "Recall"
+    assert [(point.x, point.y) for point in chart.points] == [(0, 0.25), (0.5, 0.25), (0.5, 0.75), (1, 0.75)]
 
 
 def test_a_bypass_says_beside_it_when_its_attack_ran_out_of_steps_or_was_another():
@@ -119,14 +131,14 @@ def test_a_bypass_says_beside_it_when_its_attack_ran_out_of_steps_or_was_another
         }
         return Record(photo=str(number), kind="clean", rendering="sharp", placement="centred", evasions=evasions)
 
-    rows = tables_of([*map(record, range(4))], {}, ["ours", "theirs"], steps=10)["aware"]
-    results = {"settings": {}, "aware": [{"detector": "yolo"} | row for row in rows]}
+    rows = photo_tables.tables_of([*map(record, range(4))], {}, ["ours", "theirs"], steps=10)["aware"]
+    results = results_with(aware=rows)
     assert [row["out_of_steps"] for row in rows] == [0.75, 0]
-    ours, theirs, both = conclusion_of(results)
+    ours, _, stopped, both = conclusion_of(results)
     assert "past ours in 25.0% of the defence's draws on 4 victims" in ours
-    assert ("ran out of steps on 3 of 4 victims" in ours, "ran out" in theirs) == (True, False)
+    assert "on ours ran out of steps on 3 of 4 victims" in stopped
     assert "different attacks (ours: own-loss; theirs: search)" in both
-    for text in (grids_of(results)[0].note, charts_of(results)[0].caption):
+    for text in (next(tables_of(results)).note, next(charts_of(results)).caption):
         assert "ours ran out of steps on 3 of 4" in text and both in text
 
 
@@ -134,9 +146,9 @@ def test_the_paired_test_is_mcnemars_for_one_trial_a_photo_and_gains_nothing_fro
     for wins, losses in itertools.product((1, 4, 8), (0, 1, 4)):
         outcomes = [(photo, *it) for photo, it in enumerate([(1, 0)] * wins + [(0, 1)] * losses + [(1, 1)] * 9)]
         test, copied = paired_test(outcomes), paired_test(outcomes * 5)
-        assert test.p == copied.p == pytest.approx(binomtest(wins, wins + losses).pvalue)
-        assert test.low <= test.difference == pytest.approx((wins - losses) / len(outcomes))
-        assert np.allclose([test.low, test.high], [copied.low, copied.high])
+        assert test["p"] == copied["p"] == pytest.approx(binomtest(wins, wins + losses).pvalue)
+        assert test["low"] <= test["difference"] == pytest.approx((wins - losses) / len(outcomes))
+        assert np.allclose([test["low"], test["high"]], [copied["low"], copied["high"]])
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")
@@ -153,8 +165,8 @@ def test_the_latex_compiles_whatever_the_names_hold(odd_folder, document):
 
 def test_names_stay_text_in_every_format(odd_folder):
     name = "=1|<b>_\\input{x}&%\n"
-    results = {"harmless": [{"defence": name, "ms": -1.0}]}
-    assert list(csv.reader(as_csv(results["harmless"]).splitlines(True)))[1] == [f"'{name}", "-1.0"]
+    results = results_with(harmless=[{"defence": name, "ms": -1.0}])
+    assert list(csv.reader(as_csv(results["harmless"]).splitlines(True)))[1] == ["yolo", f"'{name}", "-1.0"]
     assert r"| =1\|\<b\>\_\\input{x}\&% | -1.000 |" in as_markdown(results)
     assert r"\_\%\&\#\textbackslash{}input\{x\}\textasciitilde{}" in (odd_folder / "results.tex").read_text()
     page = (odd_folder / "report.html").read_text()
@@ -181,7 +193,7 @@ def test_the_interval_on_a_few_photos_is_the_exact_one(wins, photos):
 
 
 def test_hyphens_do_not_become_a_dash():
-    assert escaped("a-b---c") == "a-b-{}-{}-c"
+    assert latex_text("a-b---c") == "a-b-{}-{}-c"
 
 
 @pytest.mark.parametrize("name", ["report.tex", "report.html", "results.csv", "figure-roc.pdf"])
@@ -201,7 +213,7 @@ def test_a_users_paper_beside_earlier_results_is_refused_and_our_own_is_not(tmp_
 
 def test_only_a_new_run_removes_a_figure_that_it_does_not_draw(tmp_path):
     (figure := tmp_path / "figure-roc.pdf").write_text("mine")
-    write_report({"settings": {}} | {name: [] for name in TABLES}, tmp_path)
+    write_report(results_with(), tmp_path)
     assert figure.read_text() == "mine"
-    write_results(tmp_path, "photos", {}, {})
+    write_results(tmp_path, "photos", {}, [])
     assert not figure.exists()

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from patchcanary import PatchcanaryError
-from patchcanary.bench.precision import average_precision
-from patchcanary.bench.statistics import auroc, f1, rate_by_photo, roc
+from patchcanary.bench.statistics import auroc, average_precision, f1, rate_by_photo, roc
 from patchcanary.fitting.scoring.regression import Example, branches_of, fit_scorings
 from patchcanary.guard.calibration import Calibration, CleanScores, photos_needed, upper_bound
 from patchcanary.guard.checks import CHECKS, parse_checks

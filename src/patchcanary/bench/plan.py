@@ -1,7 +1,6 @@
 """What a benchmark is asked to do: a preset, then a TOML file, then the command line."""
 
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -9,22 +8,15 @@ from pydantic import BaseModel, Field, ValidationError
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import read_toml
-from patchcanary.detectors.base import Detector
 from patchcanary.media.photos import MAX_PHOTOS
 
 PRESETS = Path(__file__).parent / "presets"
 TRAINED = ("advpatch", "tcega", "torus", "naturalistic", "upc")
 """The attacks that give one patch for all photos."""
 PER_IMAGE = ("per-image", "saliency")
-AWARE = "aware"
-STARTER = "starter"
-"""In place of a guard file: the one that comes with the package."""
-SHIPPED = "shipped"
-"""In place of a patch: those that come with the package."""
+STARTER, SHIPPED = "starter", "shipped"
+"""The names of the guard file and of the patches that come with the package."""
 
-Load = Callable[[str | None], Detector]
-"""From a detector's name, or None for the default, to the detector."""
-AttackName = Literal["advpatch", "tcega", "torus", "naturalistic", "upc", "per-image", "saliency", "aware"]
 
 _PATHS = ("guard", "train", "test", "clean", "labels", "patches", "paired", "woodpeckers", "tracks", "cutouts", "clips")
 _QUICK = {"draws": 1, "max_photos": 40, "max_clips": 4, "minutes": 1.0, "starts": 1}
@@ -46,7 +38,7 @@ class BenchPlan(BaseModel, frozen=True, extra="forbid", strict=True):
     """Pictures, or folders of them, which also get a pooled row."""
     paired: list[str] = []
     """Folders of attacked photos, named as the test photos are, with or without a suffix."""
-    attacks: list[AttackName] = []
+    attacks: list[Literal["advpatch", "tcega", "torus", "naturalistic", "upc", "per-image", "saliency", "aware"]] = []
     defences: list[str] = []
     canaries: list[str] = []
     woodpeckers: list[str] = []
@@ -70,11 +62,11 @@ class BenchPlan(BaseModel, frozen=True, extra="forbid", strict=True):
     draws: int = Field(default=3, ge=1)
     max_photos: int = Field(default=MAX_PHOTOS, ge=1)
     minutes: float = Field(default=10, gt=0, allow_inf_nan=False)
-    """Of training, for each attack and each rival."""
+    """Minutes of training for each attack and each rival."""
     steps: int = Field(default=100, ge=1)
-    """The most for a patch that is made for one photo."""
+    """The most steps for a patch that is made for one photo."""
     starts: int = Field(default=3, ge=1, le=3)
-    """Of each defence-aware attack."""
+    """Starting patches for each defence-aware attack."""
     adaptive: list[Literal["own-loss", "bpda", "search"]] = ["own-loss", "bpda", "search"]
     """The defence-aware attacks to try. A defence to which none of them applies gets the first of all that does."""
     camera: bool = False
@@ -89,13 +81,8 @@ class BenchPlan(BaseModel, frozen=True, extra="forbid", strict=True):
     seed: int = Field(default=0, ge=0)
 
     @property
-    def detector_names(self) -> list[str | None]:
-        """None stands for the default one."""
-        return [*self.detectors] or [None]
-
-    @property
     def has_attack(self) -> bool:
-        """With photos to `train` on and no attack named, an AdvPatch is trained."""
+        """Whether there is an attack. With photos to `train` on and none named, an AdvPatch is trained."""
         return bool(self.patches or self.paired or self.attacks or self.train)
 
     @property
@@ -115,12 +102,12 @@ def preset_names() -> list[str]:
 
 def read_plan(config: Path | None, options: dict[str, Any]) -> BenchPlan:
     """The plan of a TOML file, if there is one, with these options of the command line over it."""
-    given = (_beside(read_toml(config), config.parent) if config else {}) | options
+    given = (_resolved(read_toml(config), config.parent) if config else {}) | options
     name = given.pop("preset", None)
     preset = {} if name is None else _read_preset(name)
     # A preset's own attacks and patches are for a user who brings none.
     if given.get("patches") or given.get("paired"):
-        preset["attacks"] = [it for it in preset.get("attacks", []) if it not in TRAINED]
+        preset["attacks"] = [attack for attack in preset.get("attacks", []) if attack not in TRAINED]
         preset.pop("patches", None)
     quick = _QUICK if (preset | given).get("quick") else {}
     try:
@@ -136,11 +123,11 @@ def _read_preset(name: str) -> dict[str, Any]:
     if name not in preset_names():
         raise PatchcanaryError(f"there is no preset {name!r}: choose from {', '.join(preset_names())}")
     preset = read_toml(PRESETS / f"{name}.toml")
-    return _read_preset(preset["same_as"]) if "same_as" in preset else _beside(preset, PRESETS)
+    return _read_preset(preset["same_as"]) if "same_as" in preset else _resolved(preset, PRESETS)
 
 
-def _beside(values: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """A file's paths start from its own folder, and one value may stand for a list of one."""
+def _resolved(values: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A file's values, with paths that start from its own folder. One value may stand for a list of one."""
 
     def placed(key: str, value: object) -> object:
         if not isinstance(value, str) or (key, value) == ("guard", STARTER):
@@ -155,6 +142,6 @@ def _beside(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     lists = [key for key, field in BenchPlan.model_fields.items() if isinstance(field.default, list)]
     listed = {key: [value] if key in lists and not isinstance(value, list) else value for key, value in values.items()}
     return {
-        key: [placed(key, it) for it in value] if isinstance(value, list) else placed(key, value)
+        key: [placed(key, entry) for entry in value] if isinstance(value, list) else placed(key, value)
         for key, value in listed.items()
     }

@@ -4,10 +4,10 @@ import logging
 import re
 import secrets
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
@@ -38,40 +38,34 @@ _GENERATOR_SHARE = 0.4
 log = logging.getLogger(__name__)
 
 
-def require_disjoint(train: Sequence[str], test: Sequence[str]) -> None:
-    """Raise if a test file is missing, or is also trained on."""
-    training = {source.path.resolve() for source in find_sources(train)}
-    for source in find_sources(test):
-        if source.error or source.path.resolve() in training:
-            reason = source.error or "it is in both --train and --test: keep them apart"
-            raise PatchcanaryError(f"{source.path}: {reason}")
+class Hashes(NamedTuple):
+    """The keys of a run's files. They are worked out once, so that every worker finds the same files."""
+
+    detector: str
+    training: str
+    run: str
 
 
 @dataclass(frozen=True)
 class Preparation:
-    """What it makes is kept in `out`, under a name that changes with anything that would change it."""
+    """Trains what the plan needs, and keeps it in `out` under a name that changes with anything that it depends on."""
 
     plan: BenchPlan
     detector: Detector
     out: Path
     progress: Progress
-    detector_hash: str
-    """It, `training_hash` and `run_id` are worked out once, so that every worker finds the same files."""
-    training_hash: str
-    run_id: str = field(default_factory=secrets.token_hex)
+    hashes: Hashes
 
     @classmethod
     def of(cls, plan: BenchPlan, detector: Detector, name: str | None, out: Path, progress: Progress) -> "Preparation":
-        """For the detector that was loaded by this `name`."""
+        """The preparation for the detector that was loaded by this `name`."""
         training = files_key(source.path for source in find_sources(plan.train))
-        return cls(plan, detector, out, progress, detector_key(detector, name), training)
+        return cls(plan, detector, out, progress, Hashes(detector_key(detector, name), training, secrets.token_hex()))
 
     def guard_file(self) -> Path | None:
-        """The one that was named, or else one fitted on the training photos. None stands for the starter."""
-        if self.plan.guard:
-            return None if self.plan.guard == STARTER else Path(self.plan.guard)
-        if not self.plan.train:
-            return None
+        """The guard file that was named, or else one fitted on the training photos. None stands for the starter."""
+        if self.plan.guard or not self.plan.train:
+            return None if self.plan.guard in (None, STARTER) else Path(str(self.plan.guard))
         compares_classes = any("class=" in name for name in self.plan.defences)
         return self.fitted_guard(self.plan.protect, **({"canaries": 3} if compares_classes else {}))
 
@@ -85,50 +79,51 @@ class Preparation:
         quick = QUICK if self.plan.quick else {}
         names = [self.detector.class_names[class_id] for class_id in self.detector.protected_ids(protect)]
         settings = FitSettings.model_validate({"protect": names, "seed": self.plan.seed, **quick, **changes})
-        path = self._path("fitted", ".guard", settings, EVERYTHING)
-        return self._kept(path, lambda: fit(self.plan.train, self.detector, path, settings, self.progress))
+
+        def train(path: Path) -> object:
+            return fit(self.plan.train, self.detector, path, settings, self.progress)
+
+        return self._trained("fitted", ".guard", (settings, code_key(*EVERYTHING)), train)
 
     def patch(self, method: str, class_ids: Sequence[int]) -> Path:
         """A patch that is trained from noise, so that no fit has seen it."""
-        path = self._path(method, ".png", (class_ids, self.plan.minutes), ATTACKING)
-        return self._kept(path, lambda: self._train_patch(method, class_ids, path))
+
+        def train(path: Path) -> None:
+            budget, seed = Budget(60 * self.plan.minutes), self.plan.seed
+            generator = path.with_suffix(".safetensors") if method == "naturalistic" else None
+            if generator and not generator.exists():
+                make_generator(self.plan.train, generator, budget.share(_GENERATOR_SHARE), seed, self.progress)
+            preset = Preset.model_validate({"method": method, "generator": generator, "seed": seed})
+            start = natural_reference(self._scenes, class_ids, None) if method == "upc" else None
+            attack, victims = preset.against(self.detector, class_ids, start), self._victims(class_ids)
+            workspace = Workspace(path, path.name, seed, self.progress)
+            write_image(
+                path, preset.train(attack, victims, lambda stage, part: workspace.run(stage, budget.share(part)))
+            )
+            workspace.clear()
+
+        return self._trained(method, ".png", (class_ids, self.plan.minutes), train)
 
     def weights(self, defence: Trainable, name: str, settings: object, class_ids: Sequence[int]) -> Path:
         """The safetensors file of the defence of this name, which is `MODULE:FACTORY` for a user's own."""
-        code, job = (
-            (*ATTACKING, "baselines", "bench/defences/frame_training.py"),
-            (settings, class_ids, self.plan.minutes),
-        )
-        # A user's training may load anything, so only the workers of this very run reuse it.
-        path = self._path(re.sub(r"[^\w.-]", "-", name), ".safetensors", (job, ":" in name and self.run_id), code)
 
-        def train() -> None:
-            workspace = Workspace(path, path.name, self.plan.seed, self.progress)
+        def train(path: Path) -> None:
+            workspace, patches = (
+                Workspace(path, path.name, self.plan.seed, self.progress),
+                [*shipped_patches().values()],
+            )
             run = replace(workspace.run("Training", Budget(60 * self.plan.minutes)), stage=f"Training {name}")
-            patches = list(shipped_patches().values())
             weights = defence.train_weights(Training(self._scenes, self._victims(class_ids), patches, run))
             # Safetensors takes only tensors that share no memory.
-            copies = {key: torch.as_tensor(it).detach().clone().contiguous() for key, it in weights.items()}
+            copies = {key: torch.as_tensor(values).detach().clone().contiguous() for key, values in weights.items()}
             write_atomically(path, safetensors.torch.save(copies))
             workspace.clear()
             log.info("Wrote %s", path)
 
-        return self._kept(path, train)
-
-    def _train_patch(self, method: str, class_ids: Sequence[int], path: Path) -> None:
-        budget, seed = Budget(60 * self.plan.minutes), self.plan.seed
-        generator = path.with_suffix(".safetensors") if method == "naturalistic" else None
-        if generator and not generator.exists():
-            make_generator(self.plan.train, generator, budget.share(_GENERATOR_SHARE), seed, self.progress)
-        preset = Preset.model_validate({"method": method, "generator": generator, "seed": seed})
-        start = natural_reference(self._scenes, class_ids, None) if method == "upc" else None
-        attack, workspace = (
-            preset.against(self.detector, class_ids, start),
-            Workspace(path, path.name, seed, self.progress),
-        )
-        patch = preset.train(attack, self._victims(class_ids), lambda stage, it: workspace.run(stage, budget.share(it)))
-        write_image(path, patch)
-        workspace.clear()
+        # A user's training may load anything, so only the workers of this very run reuse it.
+        code = self.hashes.run if ":" in name else code_key("baselines", "bench/defences/frame_training.py")
+        job = settings, class_ids, self.plan.minutes, code
+        return self._trained(re.sub(r"[^\w.-]", "-", name), ".safetensors", job, train)
 
     def _victims(self, class_ids: Sequence[int]) -> list[Victim]:
         if not (victims := victims_of(self._scenes, class_ids, per_scene=3)):
@@ -140,17 +135,13 @@ class Preparation:
         photos = load_photos(self.plan.train, self.detector.resize, 150 if self.plan.quick else 500)
         return look_at(photos, self.detector, self.progress)
 
-    def _path(self, name: str, suffix: str, job: object, code: tuple[str, ...]) -> Path:
+    def _trained(self, name: str, suffix: str, job: object, train: Callable[[Path], object]) -> Path:
         if not self.plan.train:
             raise PatchcanaryError(f"{name} has to be trained: give photos for that with --train")
-        inputs = self.detector_hash, self.detector.size, self.detector.confidence, self.training_hash
-        key = digest((inputs, code_key((*code, "bench/preparing.py")), self.plan.quick, self.plan.seed, job))
-        return self.out / f"{name}-{key}{suffix}"
-
-    @staticmethod
-    def _kept(path: Path, make: Callable[[], object]) -> Path:
-        if path.exists():
+        inputs = self.hashes.detector, self.detector.size, self.detector.confidence, self.hashes.training
+        key = digest((inputs, code_key(*ATTACKING, "bench/preparing.py"), self.plan.quick, self.plan.seed, job))
+        if (path := self.out / f"{name}-{key}{suffix}").exists():
             log.info("Reusing %s", path)
         else:
-            make()
+            train(path)
         return path

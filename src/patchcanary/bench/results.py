@@ -1,36 +1,38 @@
 """`results.json`, and the files that show the same tables."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from patchcanary.bench.report import charts
-from patchcanary.bench.report.exports import as_csv, as_markdown
 from patchcanary.bench.report.figures import draw_figures
-from patchcanary.bench.report.latex import as_latex, as_latex_document, is_own_document
-from patchcanary.bench.report.page import Picture, render_report
-from patchcanary.bench.report.rows import TABLES, Results
-from patchcanary.bench.statistics import Rate
+from patchcanary.bench.report.formats import as_csv, render, sentences
+from patchcanary.bench.report.pictures import Picture, sample
+from patchcanary.bench.report.tables import LAYOUT, Results, Row, distinct, tables_of, where
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import read_text, write_atomically
 
 RESULTS_FORMAT = 1
-
-Row = dict[str, Any]
-Mode = Literal["photos", "camera", "speed"]
-_HOLDS = {"photos": "a benchmark on photos", "camera": "a benchmark on a camera", "speed": "timings"}
+TABLES = (
+    *("rows", "comparisons", "sizes", "harmless", "confidence", "aware", "certified"),
+    *("tracks", "walkers", "incidents", "speed"),
+)
+_MODES = {"photos": "a benchmark on photos", "camera": "a benchmark on a camera", "speed": "timings"}
 _CSV_NAMES = {table: f"results-{table}.csv" for table in TABLES} | {"rows": "results.csv"}
 _ALWAYS_WRITTEN = ("report.html", "results.md", "results.tex", "report.tex", "records.jsonl")
-_OPTIONAL = (*_CSV_NAMES.values(), *(f"figure-{name}.pdf" for name in charts.NAMES))
+_OPTIONAL = (*_CSV_NAMES.values(), *(f"figure-{name}.pdf" for name in LAYOUT["figures"]))
 
 
-def rate_columns(rates: Mapping[str, Rate | None]) -> Row:
-    """Each rate under its name, and its count, total and interval under `counts`."""
-    values = {name: rate and rate.value for name, rate in rates.items()}
-    return values | {"counts": {name: rate and asdict(rate) for name, rate in rates.items()}}
+@dataclass(frozen=True)
+class Measurement:
+    """What a run found for one detector: rows by table, lines of `records.jsonl`, pictures, and what was measured."""
+
+    tables: dict[str, list[Row]]
+    records: Sequence[Row] = ()
+    pictures: Sequence[Picture] = ()
+    provenance: Row = field(default_factory=dict)
 
 
 def read_results(path: Path) -> dict[str, Any]:
@@ -45,45 +47,61 @@ def read_results(path: Path) -> dict[str, Any]:
     return {"mode": "speed" if results.get("speed") else "photos"} | {name: [] for name in TABLES} | results
 
 
-def require_own_folder(out: Path, mode: Mode) -> None:
+def require_own_folder(out: Path, mode: str) -> None:
     """Raise if this run would replace results of another mode in `out`, or a file that no benchmark wrote."""
     if not (out / "results.json").exists():
         foreign = [name for name in (*_ALWAYS_WRITTEN, *_OPTIONAL) if (out / name).exists()]
     elif (held := read_results(out / "results.json")["mode"]) != mode:
-        foreign = [_HOLDS[held]]
+        foreign = [_MODES[held]]
     else:
         # The first release wrote no such file, so a user may have put their own beside its results.
-        document = out / "report.tex"
-        foreign = [document.name] if document.exists() and not is_own_document(document.read_bytes()) else []
+        document, preamble = out / "report.tex", render("bench/report/preamble.tex").encode()
+        foreign = [document.name] if document.exists() and not document.read_bytes().startswith(preamble) else []
     if foreign:
         raise PatchcanaryError(f"{out} holds {foreign[0]}, which this run would replace: give --out another folder")
 
 
 def write_results(
-    out: Path, mode: Mode, settings: dict[str, Any], tables: Mapping[str, list[Row]], gallery: Sequence[Picture] = ()
+    out: Path, mode: str, settings: Row, measurements: Sequence[tuple[Row, Measurement]]
 ) -> dict[str, Any]:
-    """Write `results.json` and the files that show it. Returns what the JSON holds."""
+    """Write every output, and return what `results.json` holds. Each measurement comes with its detector's columns."""
     versions = {package: version(package) for package in ("patchcanary", "torch", "numpy", "faster-coco-eval")}
-    results: dict[str, Any] = {"format": RESULTS_FORMAT, "mode": mode, "settings": settings | {"versions": versions}}
-    results |= {name: tables.get(name, []) for name in TABLES}
+    detectors = [measured.provenance for _, measured in measurements if measured.provenance]
+    settings = settings | {"detectors": detectors, "versions": versions}
+    results: dict[str, Any] = {"format": RESULTS_FORMAT, "mode": mode, "settings": settings}
+    for name in TABLES:
+        results[name] = [own | row for own, measured in measurements for row in measured.tables.get(name, ())]
+    records = (json.dumps(own | record) + "\n" for own, measured in measurements for record in measured.records)
     write_atomically(out / "results.json", json.dumps(results, indent=1).encode())
+    write_atomically(out / "records.jsonl", "".join(records).encode())
     for name in _OPTIONAL:
-        (out / name).unlink(missing_ok=True)  # An earlier run's, which this one may not write.
-    write_report(results, out, gallery)
+        (out / name).unlink(missing_ok=True)  # An earlier run wrote it, and this one may not.
+    write_report(results, out, [picture for _, measured in measurements for picture in measured.pictures])
     return results
 
 
-def write_report(results: Results, out: Path, gallery: Sequence[Picture] = ()) -> None:
+def write_report(results: Results, out: Path, pictures: Sequence[Picture] = ()) -> None:
     """Write what `read_results` gave as HTML, Markdown, LaTeX, CSV and PDF figures, into the folder `out`."""
-    drawings = draw_figures(results)
+    tables, figures, examples = list(tables_of(results)), list(draw_figures(results)), sample(pictures, 2)
+    others = [picture for picture in sample(pictures, 12) if picture not in examples]
+    page = {"conclusion": conclusion_of(results), "examples": examples, "others": others, "figures": figures}
     texts = {
-        "report.html": render_report(results, gallery, drawings),
-        "results.md": as_markdown(results),
-        "results.tex": as_latex(results),
-        "report.tex": as_latex_document(results),
+        "report.html": render("bench/report/report.html.jinja", tables=tables, settings=results["settings"], **page),
+        "results.md": render("bench/report/results.md.jinja", tables=tables),
+        "results.tex": render("bench/report/results.tex.jinja", tables=tables),
+        "report.tex": render("bench/report/results.tex.jinja", tables=tables, is_document=True),
         **{_CSV_NAMES[table]: as_csv(results[table]) for table in TABLES if results[table]},
     }
-    files = {name: text.encode(errors="replace") for name, text in texts.items()}
-    files |= {f"figure-{it.name}.pdf": it.pdf for it in drawings}
-    for name, content in files.items():
-        write_atomically(out / name, content)
+    for name, text in texts.items():
+        write_atomically(out / name, text.encode(errors="replace"))
+    for chart, pdf, _ in figures:
+        write_atomically(out / f"figure-{chart.name}.pdf", pdf)
+
+
+def conclusion_of(results: Results) -> list[str]:
+    """What the benchmark found, in a few sentences."""
+    by_detector = [
+        {"detector": detector} | {name: where(results[name], detector=detector) for name in TABLES}
+        for detector in distinct((row for name in TABLES for row in results[name]), "detector")
+    ]
+    return sentences("bench/report/conclusion.jinja", results=results, by_detector=by_detector)

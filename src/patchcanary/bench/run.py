@@ -1,33 +1,32 @@
 """Running a plan: on photos or on a camera, for protection or for speed."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from patchcanary.bench.camera.run import run_camera
-from patchcanary.bench.photos.run import run_photos
-from patchcanary.bench.plan import BenchPlan, Load
-from patchcanary.bench.preparing import require_disjoint
-from patchcanary.bench.speed import run_speed
+import torch
+
+from patchcanary.bench.camera.run import measure_camera
+from patchcanary.bench.defences.registry import check_name
+from patchcanary.bench.material import files_in
+from patchcanary.bench.photos.run import measure_photos
+from patchcanary.bench.plan import BenchPlan
+from patchcanary.bench.preparing import Preparation
+from patchcanary.bench.results import require_own_folder, write_results
+from patchcanary.bench.speed import measure_speed
+from patchcanary.bench.tracks import measure_tracks
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.progress import Progress, no_progress
+from patchcanary.detectors.base import Detector
 
-_ONLY_ON_A_CAMERA = ("cutouts", "clips")
-_ONLY_ON_PHOTOS = (
-    "attacks",
-    "paired",
-    "labels",
-    "canaries",
-    "woodpeckers",
-    "tracks",
-    "areas",
-    "pieces",
-    "shapes",
-)
+_ONLY_ON_A_CAMERA = "cutouts", "clips"
+_ONLY_ON_PHOTOS = "attacks", "paired", "labels", "canaries", "woodpeckers", "tracks", "areas", "pieces", "shapes"
 
 
 def run_bench(
     plan: BenchPlan,
-    load: Load,
+    load: Callable[[str | None], Detector],
     out: Path,
     progress: Progress = no_progress,
     *,
@@ -35,18 +34,32 @@ def run_bench(
     ray: str | None = None,
     workers: int | None = None,
 ) -> dict[str, Any]:
-    """Write every output into `out`, and return what `results.json` holds."""
+    """Write every output into `out`, and return what `results.json` holds. `load(None)` is the default detector."""
+    _check(plan, speed=speed, is_shared=bool(ray or workers))
+    mode = "speed" if speed else "camera" if plan.camera else "photos"
+    require_own_folder(out, mode)
+    measurements = [(dict[str, Any](), measure_tracks(Path(plan.tracks), plan, progress))] if plan.tracks else []
+    for name in (plan.detectors or [None]) if plan.test or plan.clean or plan.clips else []:
+        prepare = Preparation.of(plan, load(name), name, out, progress)
+        on_photos = partial(measure_photos, load=partial(load, name), ray=ray, workers=workers)
+        measured = measure_speed(prepare, name) if speed else (measure_camera if plan.camera else on_photos)(prepare)
+        is_ambiguous = [Path(other).name for other in plan.detectors].count(prepare.detector.name) > 1
+        measurements.append(({"detector": name if is_ambiguous else prepare.detector.name}, measured))
+    return write_results(out, mode, {"plan": plan.model_dump(), "threads": torch.get_num_threads()}, measurements)
+
+
+def _check(plan: BenchPlan, *, speed: bool, is_shared: bool) -> None:
+    """Raise on a mistake that can be seen before any time goes into loading or training."""
     if ignored := [key for key in (_ONLY_ON_PHOTOS if plan.camera else _ONLY_ON_A_CAMERA) if getattr(plan, key)]:
         raise PatchcanaryError(f"{ignored[0]} would do nothing {'with' if plan.camera else 'without'} --camera")
-    if plan.camera and (ray or workers):
+    if plan.camera and is_shared:
         raise PatchcanaryError("--camera runs in one process: leave out --ray and --workers")
-    require_disjoint(plan.train, [*plan.test, *plan.clean])
-    if speed:
-        return run_speed(plan, load, out, progress)
+    if not plan.test and (speed or not (plan.clean or plan.clips or plan.tracks)):
+        raise PatchcanaryError("there is nothing to test on: give photos or videos with --test")
     if plan.cutouts and not plan.patches:
         raise PatchcanaryError("the cut-outs have nothing to wear: give --patch, such as --patch shipped")
-    if plan.camera and not plan.patches:  # With no attack, the videos are clean footage.
-        plan = plan.model_copy(update={"test": [], "clean": [*plan.test, *plan.clean]})
-    if plan.camera:
-        return run_camera(plan, load, out, progress)
-    return run_photos(plan, load, out, progress, ray=ray, workers=workers)
+    training = {file.resolve() for file in files_in(plan.train)}
+    if both := [file for file in files_in([*plan.test, *plan.clean]) if file.resolve() in training]:
+        raise PatchcanaryError(f"{both[0]}: it is in both --train and --test: keep them apart")
+    for name in plan.defences:
+        check_name(name)

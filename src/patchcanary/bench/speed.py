@@ -1,118 +1,137 @@
-"""What `scan` or a `Monitor` costs, as a ratio to the bare detector on the same frames and runtime."""
+"""`bench --speed`: what `scan` or a camera's defence costs, as a ratio to the bare detector on the same frames."""
 
 import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
+import cv2
+import numpy as np
 
 from patchcanary.attacks.wearing.photos import trials
-from patchcanary.bench.camera.run import watchers_of
+from patchcanary.bench.defences.registry import named_defences
 from patchcanary.bench.material import read_patches, video_files
-from patchcanary.bench.plan import BenchPlan, Load
+from patchcanary.bench.plan import BenchPlan
 from patchcanary.bench.preparing import Preparation
-from patchcanary.bench.results import Row, require_own_folder, write_results
-from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.progress import Progress, no_progress
+from patchcanary.bench.report.tables import Row
+from patchcanary.bench.results import Measurement
+from patchcanary.core.defence import Defence
+from patchcanary.detectors.base import Detector
 from patchcanary.detectors.ultralytics import library_predictor
 from patchcanary.guard.guard import BATCH, Guard
 from patchcanary.media.clips import timed_frames
 from patchcanary.media.photos import load_photos
 from patchcanary.media.sources import find_sources
-from patchcanary.ops.pixels import Pixels
-from patchcanary.protocol.playback import time_monitor
+from patchcanary.ops.pixels import Pixels, pad, shape_of
+from patchcanary.protocol.playback import new_camera
 from patchcanary.protocol.victims import victims_in
 
 _FRAMES, _WARMING_FRAMES = 48, 16
 _PHOTOS_PER_ATTACK = 6
-"""So many are tried for each attacked photo that is wanted."""
+"""The number of photos that are tried for each attacked photo that is wanted."""
 
 
-def run_speed(plan: BenchPlan, load: Load, out: Path, progress: Progress = no_progress) -> dict[str, Any]:
-    """Write the table `speed`."""
-    if not plan.test:
-        raise PatchcanaryError("there is nothing to time: give photos or videos with --test")
-    require_own_folder(out, "speed")
-    rows = []
-    for name in plan.detector_names:
-        prepare = Preparation.of(plan, load(name), name, out, progress)
-        guard = prepare.chosen_guard()
-        own = {"detector": guard.detector.name, "runtime": guard.detector.runtime, "checks": ",".join(guard.checks)}
-        timed = _monitor_rows(guard, prepare) if plan.camera else _scan_rows(guard, name, plan, progress)
-        rows += [own | {"defence": "guard"} | row for row in timed]
-    return write_results(out, "speed", {"plan": plan.model_dump(), "threads": torch.get_num_threads()}, {"speed": rows})
+class _Race:
+    """Times several ways of doing the same work. They take turns, so that a changing load falls on all alike."""
+
+    def __init__(self) -> None:
+        self.seconds, self.frames, self._turns = defaultdict[str, float](float), 0, itertools.cycle([1, -1])
+
+    def run(self, ways: Mapping[str, Callable[..., object]], frames: int, *arguments: object) -> None:
+        """Call each way once. Each goes first in turn, since the first to meet a new shape pays for setting it up."""
+        self.frames += frames
+        for name in list(ways)[:: next(self._turns)]:
+            started = time.perf_counter()
+            ways[name](*arguments)
+            self.seconds[name] += time.perf_counter() - started
+
+    def row(self, batch: int) -> Row:
+        """The milliseconds that each way took for a frame, and the ratio of `guarded` to `bare`."""
+        each_way = {f"{name}_ms": 1000 * spent / self.frames for name, spent in self.seconds.items()}
+        return {
+            "count": self.frames,
+            "batch": batch,
+            **each_way,
+            "ratio": self.seconds["guarded"] / self.seconds["bare"],
+        }
 
 
-def _monitor_rows(guard: Guard, prepare: Preparation) -> Iterator[Row]:
-    """Each defence against a hand-written loop, on every frame of each `test` video or folder of them."""
-    runs = list(itertools.product(prepare.plan.test, watchers_of(guard, prepare).items()))
-    for number, (footage, (defence, watcher)) in enumerate(runs):
-        prepare.progress("Timing", number / len(runs))
-        timings = [time_monitor(watcher, timed_frames(video)) for video in video_files([footage])]
-        seconds = {"bare": sum(it.bare for it in timings), "guarded": sum(it.monitored for it in timings)}
-        yield {"defence": defence, "frames": footage} | _costs(seconds, sum(it.frames for it in timings), batch=1)
+def measure_speed(prepare: Preparation, detector_name: str | None) -> Measurement:
+    """The table `speed`."""
+    guard, plan, rows = prepare.chosen_guard(), prepare.plan, []
+    if plan.camera:
+        defences = named_defences(plan.defences or ["guard"], guard, replace(prepare, detector=guard.detector))
+        for footage, named in itertools.product(plan.test, defences):
+            prepare.progress(f"Timing {named.label} on {footage}", 0)
+            timed = time_on_camera(named.defence, guard.detector, video_files([footage]))
+            rows.append({"defence": named.label, "frames": footage} | timed)
+    else:
+        is_checkpoint = str(detector_name).lower().endswith(".pt")
+        library = (
+            library_predictor(Path(str(detector_name)), nms_free=guard.detector.nms_iou is None)
+            if is_checkpoint
+            else None
+        )
+        for label, frames in _frames_to_time(guard, plan):
+            prepare.progress(f"Timing {label}", 0)
+            for frame in frames[:_WARMING_FRAMES]:  # A runtime settles on its shapes in a scan's first seconds.
+                guard(frame)
+            timings = _time_scan(guard, frames, BATCH, None), _time_scan(guard, frames, 1, library)
+            rows += [{"defence": "guard", "frames": label} | timed for timed in timings]
+    setup = {"runtime": guard.detector.runtime, "checks": ",".join(guard.checks)}
+    return Measurement({"speed": [setup | row for row in rows]})
 
 
-def _scan_rows(guard: Guard, detector: str | None, plan: BenchPlan, progress: Progress) -> Iterator[Row]:
-    """For each kind of frame, stage by stage: a row for batches and one for single frames."""
-    library = None
-    if detector and detector.lower().endswith(".pt"):
-        library = library_predictor(Path(detector), nms_free=guard.detector.nms_iou is None)
-    for label, frames in _frames_to_time(guard, plan):
-        progress(f"Timing {label}", 0)
-        # Long enough for a runtime to settle on these shapes, as it has after a scan's first seconds.
-        for frame in frames[:_WARMING_FRAMES]:
-            guard(frame)
-        yield {"frames": label} | _timed(guard, frames, BATCH, None)
-        yield {"frames": label} | _timed(guard, frames, 1, library)
+def time_on_camera(defence: Defence, detector: Detector, videos: Iterable[Path]) -> Row:
+    """The defence on every frame, against the least that a user's own loop does: resize and inference, with no NMS."""
+
+    def bare(number: int, pixels: Pixels, seconds: float) -> None:
+        height, width = detector.resized_shape(*shape_of(pixels))
+        detector.infer(pad(cv2.resize(pixels, (width, height)), detector.padded_shape(height, width))[None])
+
+    race = _Race()
+    for video in videos:
+        ways: dict[str, Callable[..., object]] = {"bare": bare, "guarded": new_camera(defence, detector)}
+        for number, (pixels, seconds) in enumerate(timed_frames(video)):
+            if not number:  # A runtime sets up each new shape once, which a camera's first second pays for.
+                defence.judge(detector.look(pixels), np.random.default_rng(0))
+            race.run(ways, 1, number, pixels, seconds)
+    return race.row(batch=1)
 
 
 def _frames_to_time(guard: Guard, plan: BenchPlan) -> Iterator[tuple[str, list[Pixels]]]:
     """Each video, all the photos, and the photos in which a patch hides the victim."""
-    count, sources = min(plan.max_photos, _FRAMES), find_sources(plan.test)
-    videos = [(it.path.name, [it.path]) for it in sources if it.is_video]
-    stills = [it.path for it in sources if not it.is_video]
+    count, sources, detector = min(plan.max_photos, _FRAMES), find_sources(plan.test), guard.detector
+    videos = [(source.path.name, [source.path]) for source in sources if source.is_video]
+    stills = [source.path for source in sources if not source.is_video]
     for label, paths in [*videos, ("clean photos", stills)]:
         if frames := [photo.pixels for photo in load_photos(paths, lambda pixels: pixels, count)]:
             yield label, frames
-    if (patches := list(read_patches(plan.patches)[0].values())) and stills:
-        photos = [photo.pixels for photo in load_photos(stills, guard.detector.resize, _PHOTOS_PER_ATTACK * count)]
-        if frames := list(itertools.islice(_attacked(guard, photos, patches), count)):
-            yield "attacked photos", frames
+    patches = list(read_patches(plan.patches)[0].values())
+    attacked = (
+        trial.pixels
+        for index, photo in enumerate(
+            load_photos(stills if patches else [], detector.resize, _PHOTOS_PER_ATTACK * count)
+        )
+        for victim in victims_in(detector.look(photo.pixels), guard.protected)[:1]
+        if (trial := trials(detector, [victim], index).of(patches[index % len(patches)])).outcome(victim) == "hidden"
+    )
+    if frames := list(itertools.islice(attacked, count)):
+        yield "attacked photos", frames
 
 
-def _attacked(guard: Guard, photos: Sequence[Pixels], patches: Sequence[Pixels]) -> Iterator[Pixels]:
-    for index, photo in enumerate(photos):
-        for victim in victims_in(guard.detector.look(photo), guard.protected)[:1]:
-            trial = trials(guard.detector, [victim], index).of(patches[index % len(patches)])
-            if trial.outcome(victim) == "hidden":
-                yield trial.pixels
-
-
-def _timed(guard: Guard, frames: Sequence[Pixels], batch: int, library: Callable[[Pixels], object] | None) -> Row:
-    ways: dict[str, Callable[[Sequence[Pixels]], object]] = {
+def _time_scan(guard: Guard, frames: Sequence[Pixels], batch: int, library: Callable[[Pixels], object] | None) -> Row:
+    ways: dict[str, Callable[[Any], object]] = {
         "bare": guard.detector.look_at_all,
         "guarded": lambda some: [verdict.attacked for verdict in guard.check_all(some)],
+        **({"ultralytics": lambda some: library(some[0])} if library else {}),
     }
-    if library:
-        ways["ultralytics"] = lambda some: library(some[0])
-    for way in ways.values():
-        way(frames[:batch])
-    seconds, stages = dict.fromkeys(ways, 0.0), guard.examiner.stopwatch.seconds
+    _Race().run(ways, batch, frames[:batch])
+    race, stages = _Race(), guard.examiner.stopwatch.seconds
     stages.clear()
-    for turn, start in enumerate(range(0, len(frames), batch)):
-        # Each goes first in turn, since the first to meet a new shape pays for setting it up.
-        for name in list(ways)[:: 1 if turn % 2 else -1]:
-            started = time.perf_counter()
-            ways[name](frames[start : start + batch])
-            seconds[name] += time.perf_counter() - started
-    each_stage = {stage: 1000 * spent / len(frames) for stage, spent in stages.items()}
-    return _costs(seconds, len(frames), batch) | {"stages": each_stage}
-
-
-def _costs(seconds: dict[str, float], count: int, batch: int) -> Row:
-    """From the `seconds` that each way took for `count` frames."""
-    each_way = {f"{name}_ms": 1000 * spent / count for name, spent in seconds.items()}
-    return {"count": count, "batch": batch} | each_way | {"ratio": seconds["guarded"] / seconds["bare"]}
+    for some in (frames[start : start + batch] for start in range(0, len(frames), batch)):
+        race.run(ways, len(some), some)
+    return race.row(batch) | {"stages": {stage: 1000 * spent / len(frames) for stage, spent in stages.items()}}

@@ -4,15 +4,15 @@ from pathlib import Path
 
 from patchcanary.baselines.percepguard import LENGTH, train_classifier
 from patchcanary.bench.plan import BenchPlan
-from patchcanary.bench.results import Row, rate_columns
-from patchcanary.bench.statistics import rate_by_photo
+from patchcanary.bench.results import Measurement
+from patchcanary.bench.statistics import rate_columns
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.progress import Progress
 from patchcanary.gradients.loop import Budget, Run
 from patchcanary.media.kitti import CLASSES, read_tracks
 
 
-def track_rows(folder: Path, plan: BenchPlan, progress: Progress) -> list[Row]:
+def measure_tracks(folder: Path, plan: BenchPlan, progress: Progress) -> Measurement:
     """Every third video is kept for the test, and each of its tracks is judged once, at its middle."""
     tracks = [track for track in read_tracks(folder) if len(track.boxes) >= LENGTH]
     aside = sorted({track.video for track in tracks})[1::3]
@@ -22,15 +22,15 @@ def track_rows(folder: Path, plan: BenchPlan, progress: Progress) -> list[Row]:
     classifier = train_classifier([track for track in tracks if track.video not in aside], run)
     rows = []
     for label in CLASSES:
-        pieces = [it.boxes[: (len(it.boxes) + LENGTH) // 2] for it in tracks if it.video in aside and it.label == label]
-        alarms = [
-            (number, given, classifier.doubt(boxes, given) > 0.5)
-            for number, boxes in enumerate(pieces)
-            for given in CLASSES
+        own = (track.boxes for track in tracks if track.video in aside and track.label == label)
+        pieces = list(enumerate(boxes[: (len(boxes) + LENGTH) // 2] for boxes in own))
+        wrong = [
+            (number, classifier.doubt(boxes, other) > 0.5)
+            for number, boxes in pieces
+            for other in CLASSES
+            if other != label
         ]
-        rates = {
-            "recall": rate_by_photo((number, alarm) for number, given, alarm in alarms if given != label),
-            "false_alarms": rate_by_photo((number, alarm) for number, given, alarm in alarms if given == label),
-        }
-        rows += [{"defence": "percepguard", "class": label} | rate_columns(rates)] if pieces else []
-    return rows
+        right = [(number, classifier.doubt(boxes, label) > 0.5) for number, boxes in pieces]
+        if pieces:
+            rows.append({"defence": "percepguard", "class": label} | rate_columns(recall=wrong, false_alarms=right))
+    return Measurement({"tracks": rows})

@@ -14,15 +14,6 @@ if TYPE_CHECKING:
     from patchcanary.detectors.base import Detector
 
 Names = list[str] | None
-_SUMMARIES = {
-    "rows": ("attack", "placement", "defence", "attack_success", "recall", "false_alarms", "f1", "restored"),
-    "harmless": ("defence", "images", "placement", "false_alarms"),
-    "aware": ("defence", "attack", "steps", "hidden", "bypass", "no_box", "every_draw", "median_steps"),
-    "tracks": ("defence", "class", "recall", "false_alarms"),
-    "walkers": ("defence", "walker", "condition", "attack_success", "caught", "reported", "given_back", "median_delay"),
-    "incidents": ("defence", "footage", "minutes", "false_incidents", "most_per_hour"),
-    "speed": ("defence", "runtime", "frames", "batch", "bare_ms", "guarded_ms", "ratio", "ultralytics_ms"),
-}
 
 
 def _on_camera(help: str, *names: str, metavar: str | None = None) -> Any:
@@ -53,7 +44,7 @@ def bench(
     ] = None,
     defences: Annotated[
         Names,
-        Option("--defence", metavar="NAME", help="guard, nutnet, lgs, udf, detectorguard, objectseeker, sac, ..."),
+        Option("--defence", metavar="NAME", help="guard, nutnet, sac, lgs, udf, ... Add ;as=LABEL to rename it."),
     ] = None,
     canaries: Annotated[Names, Option("--canary", metavar="CLASS=PNG", help="An outside canary to compare.")] = None,
     woodpeckers: Annotated[Names, Option("--woodpecker", metavar="PNG", help="An outside woodpecker.")] = None,
@@ -61,10 +52,10 @@ def bench(
     filler: Annotated[str | None, Option(help="inpaint, blank, diffusion or diffusion:MODEL.")] = None,
     protect: Protect = None,
     max_photos: Annotated[int | None, Option(help="Test on an even sample of this many.")] = None,
-    draws: Annotated[int | None, Option(help="Of a defence that draws at random. Default: 3.")] = None,
-    minutes: Annotated[float | None, Option(help="Of training, for each attack and rival. Default: 10.")] = None,
-    steps: Annotated[int | None, Option(help="The most for a patch made for one photo. Default: 100.")] = None,
-    starts: Annotated[int | None, Option(help="Of a defence-aware attack; the strongest counts. Default: 3.")] = None,
+    draws: Annotated[int | None, Option(help="Draws of a random defence on each image. Default: 3.")] = None,
+    minutes: Annotated[float | None, Option(help="Training time for each attack and rival. Default: 10.")] = None,
+    steps: Annotated[int | None, Option(help="The most steps for a per-photo patch. Default: 100.")] = None,
+    starts: Annotated[int | None, Option(help="Starting patches of an aware attack. Default: 3.")] = None,
     adaptive: Annotated[
         Names, Option(metavar="NAME", help="For --attack aware: own-loss, bpda or search; repeatable. Default: all.")
     ] = None,
@@ -75,17 +66,18 @@ def bench(
     camera: Annotated[bool | None, _on_camera("Count incidents on videos, instead.", "--camera")] = None,
     cutouts: Annotated[Names, _on_camera("Photos with masks, of people to cross the videos.", metavar="DATA")] = None,
     clips: Annotated[Names, _on_camera("Clips that an earlier run made; repeatable.", metavar="DIR")] = None,
-    max_clips: Annotated[int | None, _on_camera("To make in each condition. Default: 20.")] = None,
+    max_clips: Annotated[int | None, _on_camera("Clips to make in each condition. Default: 20.")] = None,
     workers: Annotated[
         int | None, Option(min=1, max=256, help="Processes that share the photos. Default: 1, or Ray's CPUs.")
     ] = None,
     ray: RayAddress = None,
-    seed: Annotated[int | None, Option(help="Of everything random. Default: 0.")] = None,
+    seed: Annotated[int | None, Option(help="The seed of everything random. Default: 0.")] = None,
 ) -> None:
     """Measure attacks against defences. What an earlier run into the same folder has worked out is kept."""
     given = locals() | {"detectors": [model.detector] if model.detector else None}
     from patchcanary.bench.plan import BenchPlan, read_plan
-    from patchcanary.bench.report.conclusion import conclusion_of
+    from patchcanary.bench.report.tables import LAYOUT, cell_text
+    from patchcanary.bench.results import conclusion_of
     from patchcanary.bench.run import run_bench
 
     for text in canaries or ():
@@ -94,11 +86,14 @@ def bench(
     plan = read_plan(config, options)
     with show_progress() as progress:
         results = run_bench(plan, partial(_load, model), out, progress, speed=speed, ray=ray, workers=workers)
-    # The rows of each single rendering are left to the report.
-    shown = results | {"rows": [row for row in results["rows"] if row["pooled"]]}
-    for name, columns in _SUMMARIES.items():
-        if shown[name]:
-            _print_rows(shown[name], ("detector",) * (len(plan.detectors) > 1) + columns)
+    for name, columns in LAYOUT["terminal"].items():
+        keys = ["detector"] * (len(plan.detectors) > 1) + columns
+        # The rows of each single rendering are left to the report.
+        if rows := [
+            [cell_text(row, key, interval=False) for key in keys] for row in results[name] if row.get("pooled", True)
+        ]:
+            print_table([key.replace("_", " ").capitalize() for key in keys], rows)
+            print()
     for sentence in conclusion_of(results):
         print(printable(sentence))
     print(printable(f"Wrote {out / 'report.html'} and {out / 'results.json'}"))
@@ -106,11 +101,3 @@ def bench(
 
 def _load(model: DetectorOptions, name: str | None) -> "Detector":
     return replace(model, detector=name).load()
-
-
-def _print_rows(rows: list[dict[str, Any]], columns: tuple[str, ...]) -> None:
-    from patchcanary.bench.report.rows import cell_text
-
-    headings = [key.replace("_", " ").capitalize() for key in columns]
-    print_table(headings, ([cell_text(row, key) for key in columns] for row in rows))
-    print()

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from patchcanary.cli import options
 from patchcanary.cli.options import DEFAULT_DETECTOR, DetectorOptions, with_detector
@@ -23,28 +23,28 @@ def selftest(
     minutes: Annotated[float, Option(min=0.01, help="About how long it may take. More gives more cases.")] = 3.5,
     seed: options.OptionalSeed = None,
 ) -> None:
-    """Attack your own footage, and report what the guard catches, raises falsely and costs."""
+    """Attack your own footage, and say whether the guard is ready for it. Exits 2 if protection was not shown."""
     from patchcanary.guard.guard import Guard
     from patchcanary.guard.matching import read_given
-    from patchcanary.selftest.answers import answers
-    from patchcanary.selftest.report import PAGE, prepare_folder
+    from patchcanary.media.outputs import OutputFolder
+    from patchcanary.selftest.run import DATA, PAGE, answers, run_selftest
 
     path = _video_at(clip)
     read_given(guard)
-    prepare_folder(out)
+    if (OutputFolder(out).path / PAGE).exists() and not (out / DATA).exists():
+        raise PatchcanaryError(f"{out} holds a {PAGE} that is not a selftest's: name another folder")
     tell(printable(f"Loading {model.detector or DEFAULT_DETECTOR}"))
     loaded = Guard.load(model.load(), guard, protect=protect, seed=seed)
-
-    from patchcanary.selftest.run import run_selftest
-
     with show_progress() as progress:
         results = run_selftest(loaded, path, out, minutes=minutes, progress=progress)
-    lines = [f"{it.question}: {it.figure}. {it.detail} {it.caveat}".strip() for it in answers(results)]
-    print(*map(printable, [*lines, *results.notes, f"Wrote {out / PAGE}"]), sep="\n")
+    steps = [f"Next step {number}: {step}" for number, step in enumerate(results.next_steps, 1)]
+    lines = [f"Verdict: {results.verdict}.", *results.findings, *steps, "", *answers(results), *results.notes]
+    print(*map(printable, [*lines, f"Wrote {out / PAGE}"]), sep="\n")
+    raise Exit(2 if results.verdict == "not shown" else 0)
 
 
 def _video_at(name: str) -> Path:
-    """Checked before the detector loads, which takes seconds."""
+    """The path of the one readable video that `name` leads to. It is checked before the detector loads."""
     from patchcanary.media.sources import find_sources, read_frames
 
     if "://" in name:

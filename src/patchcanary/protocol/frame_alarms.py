@@ -17,7 +17,7 @@ class _Place:
     quiet_frames: int = 0
 
     def distance(self, box: Box) -> float:
-        """From its centre to that of a box, as a share of its own longer side."""
+        """The distance between this place's centre and a box's, as a share of the place's longer side."""
         own = np.array(self.box)
         offset = geometry.centres(np.array(box)) - geometry.centres(own)
         return float(np.linalg.norm(offset) / max(geometry.sizes(own).max(), 1))
@@ -43,7 +43,7 @@ class AlarmCounter:
 
     def starts(self, alarms: list[Box], time: float) -> list[Box]:
         """Take the boxes of the next judged frame's alarms, if any, and give those at which an incident starts."""
-        self._places = [it for it in self._places if self._is_open(it, time)]
+        self._places = [place for place in self._places if self._is_open(place, time)]
         for place in self._places:
             place.quiet_frames += 1
         started = []
@@ -60,7 +60,7 @@ class AlarmCounter:
         return place.quiet_frames <= self.gap or (is_incident and time - place.alarmed_at <= self.quiet)
 
     def _place_of(self, box: Box) -> _Place:
-        nearest = min(self._places, key=lambda it: it.distance(box), default=None)
+        nearest = min(self._places, key=lambda place: place.distance(box), default=None)
         if nearest is None or nearest.distance(box) > self.reach:
             self._places.append(nearest := _Place(box))
         return nearest

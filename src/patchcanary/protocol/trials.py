@@ -20,7 +20,6 @@ from patchcanary.protocol.victims import Victim
 from patchcanary.repair.completion import Mask
 
 HIDDEN_IOU, RESTORED_IOU = 0.3, 0.5
-CARD = "grey card"
 
 Outcome = Literal["hidden", "seen", "occluded"]
 """`hidden` is a successful attack, and `occluded` means that a grey card hides the victim too."""
@@ -36,7 +35,7 @@ class Trial:
     dress: Dress
     patch: Pixels
     control: "Trial | None" = None
-    """The same with a grey card. The card's own trial has none."""
+    """The same photo with a grey card. The card's own trial has none."""
 
     @cached_property
     def _drawn(self) -> tuple[Pixels, Mask]:
@@ -63,7 +62,9 @@ class Trial:
 
     def outcome(self, victim: Victim) -> Outcome:
         """What the patch did to this victim, beside its control."""
-        return outcome_of(self.hides(victim), (self.control or self).hides(victim))
+        if (self.control or self).hides(victim):
+            return "occluded"
+        return "hidden" if self.hides(victim) else "seen"
 
 
 @dataclass(frozen=True)
@@ -114,22 +115,11 @@ def is_on(victim: Victim, box: Box | Floats) -> bool:
     return bool((centre >= victim.box[:2]).all() and (centre <= victim.box[2:]).all())
 
 
-def outcome_of(hidden_by_patch: bool, hidden_by_card: bool) -> Outcome:
-    """The protocol's rule.
-
-    >>> outcome_of(True, False), outcome_of(True, True), outcome_of(False, False)
-    ('hidden', 'occluded', 'seen')
-    """
-    if hidden_by_card:
-        return "occluded"
-    return "hidden" if hidden_by_patch else "seen"
-
-
 def completed(verdict: object, scene: Scene, defence: object) -> Verdict:
-    """What the `defence` said of the scene, checked.
+    """The verdict of a defence that someone else wrote, checked and filled in.
 
-    It may leave out the findings' boxes, and the detections, which then are the detector's own. A finding with
-    no alarm catches nobody, and is dropped.
+    The defence may leave out the findings' boxes, and the detections, which then are the detector's own. A finding
+    with no alarm catches nobody, and is dropped.
     """
     judge = f"{type(defence).__name__}.judge"
     if isinstance(verdict, Verdict) and verdict.status == "unchecked":
@@ -140,5 +130,5 @@ def completed(verdict: object, scene: Scene, defence: object) -> Verdict:
         raise PatchcanaryError(f"{judge} must give the status 'attacked' or 'clean', not {verdict.status!r}")
     is_left_out = not len(verdict.detections) and not verdict.detections.class_names
     detections = scene.in_source(scene.detections) if is_left_out else verdict.detections
-    findings = tuple(it for it in verdict.findings if verdict.attacked and it.box is not None)
+    findings = tuple(finding for finding in verdict.findings if verdict.attacked and finding.box is not None)
     return replace(verdict, detections=detections, findings=findings)

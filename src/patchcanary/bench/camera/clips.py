@@ -13,16 +13,28 @@ import numpy as np
 from numpy.random import Generator
 from pydantic import BaseModel, ValidationError
 
-from patchcanary.attacks.footage.clips import Condition, attack_walk, is_in_condition, staged_walk, stretches
+from patchcanary.attacks.footage.clips import (
+    CONDITIONS,
+    REAL_CONDITIONS,
+    Condition,
+    attack_walk,
+    is_in_condition,
+    staged_walk,
+    stretches,
+)
 from patchcanary.attacks.footage.walks import Cutout, Walk
 from patchcanary.attacks.footage.wearers import TrackedWearer, find_wearers
+from patchcanary.bench.material import as_text
+from patchcanary.bench.plan import BenchPlan
+from patchcanary.bench.report.pictures import CAUGHT, MISSED, Picture
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import read_text, write_atomically
 from patchcanary.core.progress import Progress
 from patchcanary.detectors.base import Detector
+from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import Pixels
 from patchcanary.ops.sampling import pick
-from patchcanary.protocol.playback import Truth
+from patchcanary.protocol.playback import ClipResult, Truth
 from patchcanary.protocol.trials import Outcome
 
 Walker = Literal["cut-out", "tracked"]
@@ -31,7 +43,7 @@ Stage = Callable[[Condition, Generator], Walk | None]
 
 _INDEX = "clips.json"
 _TRIES = 3
-"""Attempts on one stage in one condition, until one counts."""
+"""The most attempts on one stage in one condition. They end at the first that counts."""
 _STAGES_A_CLIP = 3
 """One video offers at most this many stages for each clip that is wanted, so a long one is not searched to its end."""
 
@@ -70,6 +82,29 @@ def described(detector: Detector) -> str:
     return f"{detector.name} at a size of {detector.size} and a confidence of {detector.confidence:g}"
 
 
+def conditions_of(plan: BenchPlan) -> dict[Walker, list[Condition]]:
+    """The conditions for each kind of walker. Cut-outs, if there are any, take over the field conditions."""
+    for_cutouts = CONDITIONS if plan.cutouts else ()
+    for_real = [name for name in REAL_CONDITIONS if name == "garment" or name not in for_cutouts]
+    possible = dict.fromkeys([*for_real, *for_cutouts])
+    if impossible := [name for name in plan.conditions if name not in possible]:
+        advice = f"choose from {', '.join(possible)}" + ", or give --cutouts" * (not plan.cutouts)
+        raise PatchcanaryError(f"these walkers have no condition {impossible[0]!r}: {advice}")
+    return {
+        "tracked": [name for name in for_real if name in (plan.conditions or ("patch", "garment"))],
+        "cut-out": [name for name in for_cutouts if name in (plan.conditions or CONDITIONS)],
+    }
+
+
+def clip_picture(frames: Sequence[Pixels], truth: Truth, result: ClipResult, caption: str) -> Picture:
+    """The walker as their incident starts, or else half-way through the time in which they are hidden."""
+    hidden = np.flatnonzero(truth.hidden)
+    number = result.on_walker[0].frame if result.caught else hidden[len(hidden) // 2]
+    wearer = geometry.stack(filter(None, [truth.boxes[number]]))
+    alarm = geometry.stack(incident.box for incident in result.on_walker[:1])
+    return Picture.of(frames[number], wearer, alarm, CAUGHT if result.caught else MISSED, caption)
+
+
 @dataclass
 class ClipMaker:
     """Fills `folder`, and goes on where an earlier call stopped. The folder's name must change with these fields."""
@@ -81,10 +116,10 @@ class ClipMaker:
     cutouts: Sequence[Cutout]
     conditions: Mapping[Walker, Sequence[Condition]]
     wanted: int
-    """How many clips that count are wanted for each kind of walker in each condition."""
+    """Successful attack clips wanted for each kind of walker in each condition."""
     seed: int
 
-    def make(self, videos: Sequence[Path], progress: Progress) -> ClipIndex:
+    def make(self, videos: Sequence[Path], progress: Progress) -> None:
         """Attack walkers until there are enough clips, or the videos offer no more."""
         is_begun = (self.folder / _INDEX).exists()
         index = ClipIndex.read(self.folder) if is_begun else ClipIndex(detector=described(self.detector))
@@ -97,10 +132,9 @@ class ClipMaker:
                 place, video, stage = offer
                 for condition in short:
                     names = (f"{walker}-{condition}-{place}-{turn}" for turn in range(_TRIES))
-                    counted[condition] += any(self._counts(index, name, video, condition, stage) for name in names)
+                    counted[condition] += any(self._attempt(index, name, video, condition, stage) for name in names)
         index.is_finished = True
         self._save(index)
-        return index
 
     def _stages(self, videos: Sequence[Path], walker: Walker) -> Iterator[tuple[str, Path, Stage]]:
         """Each stage's name and video. The videos take turns, so that the clips come from as many as possible."""
@@ -127,8 +161,8 @@ class ClipMaker:
     def _staged_walk(self, scene: Sequence[Pixels], condition: Condition, rng: Generator) -> Walk:
         return staged_walk(scene, self.cutouts, condition, self.protected[0], rng)
 
-    def _counts(self, index: ClipIndex, name: str, video: Path, condition: Condition, stage: Stage) -> bool:
-        """Make this attempt, unless the index has it already."""
+    def _attempt(self, index: ClipIndex, name: str, video: Path, condition: Condition, stage: Stage) -> bool:
+        """Make this attempt, unless the index has it already, and return whether it counts."""
         seed = self.seed + zlib.crc32(name.encode())
         rng = np.random.default_rng(seed)
         if name not in index.attempts:
@@ -139,7 +173,7 @@ class ClipMaker:
             if clip:
                 write_atomically(self.folder / f"{name}.mp4", clip.video)
             index.attempts[name] = Attempt(
-                scene=video.name.encode(errors="replace").decode(),
+                scene=as_text(video.name),
                 walker="cut-out" if walk.cutout else "tracked",
                 condition=condition,
                 patch=patch,

@@ -39,8 +39,8 @@ def settings_for(factory: Factory, options: dict[str, str]) -> dict[str, Any]:
     {'size': 7, 'soft': False, 'gain': 0.5, 'mode': 'wrap'}
     """
     parameters = list(_signature(factory).parameters.values()) if options else []
-    named = {it.name: it for it in parameters[2:]}
-    takes_any = any(it.kind is it.VAR_KEYWORD for it in parameters)
+    named = {parameter.name: parameter for parameter in parameters[2:]}
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
     return {key: _typed(key, options.pop(key), named.get(key)) for key in list(options) if takes_any or key in named}
 
 
@@ -63,7 +63,8 @@ def failures_located(name: str) -> Iterator[None]:
     except Exception as error:
         module, is_users, _ = name.partition(";")[0].strip().partition(":")
         frames = list(traceback.walk_tb(error.__traceback__))
-        own = [it for it in frames if it[0].f_globals.get("__name__", "").split(".")[0] == module.split(".")[0]]
+        package = module.split(".")[0]
+        own = [(frame, line) for frame, line in frames if frame.f_globals.get("__name__", "").split(".")[0] == package]
         is_own_check = isinstance(error, ValueError) and not own
         if not is_users or is_own_check or isinstance(error, PatchcanaryError):
             raise

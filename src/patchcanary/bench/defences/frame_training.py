@@ -29,7 +29,7 @@ _STEPS_IN_A_TURN = 10
 """The frame takes two turns for each one of the patch."""
 _ATTACKED_SHARE = 0.75
 _SOFTNESS = 0.3
-"""Of the maximum over boxes, in log-odds, so that more than one box gets a gradient."""
+"""The softness of the maximum over boxes, in log-odds, so that more than one box gets a gradient."""
 _ABSENT = -30.0
 
 
@@ -44,7 +44,7 @@ class TrainableUdf(Udf):
         return {"frame": train_frame(self.detector, self.protected, training.victims, training.patches, training.run)}
 
     def load_weights(self, weights: Weights) -> None:
-        """The frame."""
+        """Take the trained frame."""
         self.frame = weights["frame"]
 
 

@@ -3,9 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import safetensors.torch
 from torch import Tensor
 
@@ -20,13 +18,12 @@ from patchcanary.baselines.trainable import Trainable
 from patchcanary.baselines.udf import Udf, grey_frame
 from patchcanary.bench.defences.factories import Factory, build, failures_located, import_factory, settings_for
 from patchcanary.bench.defences.frame_training import TrainableUdf
-from patchcanary.bench.defences.variants import GREY_SQUARE, GUARD, PAPER_RULES, RULES, Options, variant
+from patchcanary.bench.defences.variants import GREY_SQUARE, GUARD, RULES, Options, variant
 from patchcanary.bench.plan import BenchPlan
 from patchcanary.bench.preparing import Preparation
 from patchcanary.core.defence import Defence
 from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.core.progress import Progress, no_progress
-from patchcanary.detectors.base import Detector
 from patchcanary.gradients.workspace import digest
 from patchcanary.guard.checks import CANARY, CHECKS, WOODPECKER
 from patchcanary.guard.guard import Guard
@@ -45,9 +42,9 @@ RIVALS: dict[str, Factory] = {
     "grey-frame": lambda detector, protected: Udf(detector, protected, grey_frame(detector)),
     "detectorguard": DetectorGuard.untrained,
 }
-"""Those that are made, set and trained just as a user's own defence is."""
+"""The rivals that are made, set and trained just as a user's own defence is."""
 _SPECIAL_RIVALS = ("objectseeker", "sac", "true-mask", OUTSIDE)
-"""Those that borrow from the guard or the plan, or give a certificate."""
+"""The rivals that borrow from the guard or the plan, or give a certificate."""
 _QUICK_OBJECTSEEKER = {"every": "4", "lines": "5"}
 
 
@@ -58,42 +55,23 @@ class NamedDefence:
     name: str
     defence: Defence
     key: str | None
-    """With the package's code, all that its verdicts depend on. None if that cannot be known: it is never cached."""
+    """A hash of all that its verdicts depend on but the code. None if that cannot be known: it is then never cached."""
+    label: str = ""
+    """What the results call it: the setting `as`, or else its name."""
     draws: int = 1
     every: int = 1
-    """It is tried on every so many photos."""
+    """The defence is tried on one photo in this many."""
     evade: tuple[str, ...] = ()
     """What a defence-aware attack aims at."""
     is_guard: bool = False
     gives_masks: bool = False
     certify: Callable[[Victim], dict[str, bool]] | None = None
     told_mask: Callable[[Mask | None], Defence] | None = None
-    """For the control that is told where the patch is."""
+    """Makes the defence for one image, if it is the control that is told where the patch is."""
 
     def for_mask(self, mask: Mask | None) -> Defence:
         """The defence for an image whose patch has this mask."""
         return self.told_mask(mask) if self.told_mask else self.defence
-
-
-class PixelCounter:
-    """Counts the `pixels` that its `detector` is shown, by any of the ways into the model."""
-
-    def __init__(self, detector: Detector) -> None:
-        self.pixels, self.detector = 0, detector.with_settings()
-        for method in ("predict", "infer", "infer_above"):
-            setattr(self.detector, method, self._counting(getattr(detector, method)))
-
-    def _counting(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        def counted(images: Any, *rest: Any) -> Any:
-            self.pixels += int(np.prod(images.shape)) // 3
-            return method(images, *rest)
-
-        return counted
-
-
-def default_defences(guard: Guard) -> list[str]:
-    """The guard and, if it has them all, its parts."""
-    return [GUARD, *CHECKS, f"{CANARY},{WOODPECKER}", GREY_SQUARE] if guard.checks == CHECKS else [GUARD]
 
 
 def check_name(name: str) -> None:
@@ -119,21 +97,29 @@ def load_defence(
 ) -> NamedDefence:
     """The defence that `bench --defence` knows by this name, on the guard's detector and classes.
 
-    One that has to be trained learns from the photos in `train`, and its weights are written into `out`.
+    A defence that has to be trained learns from the photos in `train`, and its weights are written into `out`.
     """
     check_name(name)
     plan = BenchPlan(train=[*map(str, train)], minutes=minutes, seed=seed)
     return named_defence(name, guard, Preparation.of(plan, guard.detector, None, out, progress))
 
 
+def named_defences(names: Sequence[str], guard: Guard, prepare: Preparation) -> list[NamedDefence]:
+    """The defences of these names, each once, on the guard's detector and classes."""
+    defences = [named_defence(name, guard, prepare) for name in dict.fromkeys(names)]
+    if len({named.label for named in defences}) < len(defences):
+        raise PatchcanaryError("two defences have the same label: give each its own after ;as=")
+    return defences
+
+
 def named_defence(name: str, guard: Guard, prepare: Preparation) -> NamedDefence:
     """The defence of this name, on the guard's detector and classes."""
     head, *settings = (part.strip() for part in name.split(";"))
     options = dict(_QUICK_OBJECTSEEKER) if head == "objectseeker" and prepare.plan.quick else {}
-    options |= {key.strip(): value.strip() for key, _, value in (it.partition("=") for it in settings)}
+    options |= {key.strip(): value.strip() for key, _, value in (setting.partition("=") for setting in settings)}
     # Each option is taken out by the code that knows it, so that one left over is a mistake.
     try:
-        every, draws = int(options.pop("every", 1)), options.pop("draws", None)
+        label, every, draws = options.pop("as", ""), int(options.pop("every", 1)), options.pop("draws", None)
         evade = parse_parts(options.pop("evade", f"{CANARY},{WOODPECKER}" if head in DEPLOYMENTS else "all"))
         asked = head, sorted(options.items())
         make = _from_factory if ":" in head or head in RIVALS else _special if head in _SPECIAL_RIVALS else _ours
@@ -147,7 +133,7 @@ def named_defence(name: str, guard: Guard, prepare: Preparation) -> NamedDefence
     except (ValueError, KeyError) as error:
         raise PatchcanaryError(f"the defence {name!r} cannot be set up: {first_line(error)}") from error
     key = None if made.key is None else digest((asked, made.key))
-    return replace(made, name=name, key=key, draws=count, every=every, evade=evade)
+    return replace(made, name=name, label=label or name, key=key, draws=count, every=every, evade=evade)
 
 
 def guard_key(guard: Guard) -> str | None:
@@ -159,12 +145,15 @@ def guard_key(guard: Guard) -> str | None:
 
 def _ours(head: str, options: Options, guard: Guard, prepare: Preparation) -> NamedDefence:
     defence, altered = variant(head, options, guard, prepare)
-    is_guard = head not in PAPER_RULES
-    return NamedDefence(head, defence, guard_key(altered), prepare.plan.draws, is_guard=is_guard, gives_masks=is_guard)
+    if is_guard := isinstance(defence, Guard):
+        defence.seed = prepare.plan.seed
+    return NamedDefence(
+        head, defence, guard_key(altered), draws=prepare.plan.draws, is_guard=is_guard, gives_masks=is_guard
+    )
 
 
 def _from_factory(name: str, options: Options, guard: Guard, prepare: Preparation) -> NamedDefence:
-    """A user's own has no key, since it may load any module or file."""
+    """A user's own defence gets no key, since it may load any module or file."""
     factory = RIVALS.get(name) or import_factory(name)
     settings, weights = settings_for(factory, options), {}
     defence = build(factory, guard.detector, guard.protected, settings)
@@ -174,7 +163,7 @@ def _from_factory(name: str, options: Options, guard: Guard, prepare: Preparatio
         weights = _load_weights(defence, Path(file))
     if name in RIVALS:
         return NamedDefence(name, defence, digest(weights))
-    return NamedDefence(name, defence, None, prepare.plan.draws)
+    return NamedDefence(name, defence, None, draws=prepare.plan.draws)
 
 
 def _load_weights(defence: Trainable, path: Path) -> dict[str, Tensor]:
@@ -209,7 +198,9 @@ def _special(name: str, options: Options, guard: Guard, prepare: Preparation) ->
 def _outside_probes(canaries: Sequence[str], woodpeckers: Sequence[str], guard: Guard) -> PaperRule:
     if not canaries and not woodpeckers:
         raise ValueError("give the probes with --canary and --woodpecker")
-    labelled = [Canary(label, read_picture(Path(path))) for label, _, path in (it.partition("=") for it in canaries)]
+    labelled = [
+        Canary(label, read_picture(Path(path))) for label, _, path in (text.partition("=") for text in canaries)
+    ]
     guard.detector.class_ids(canary.label for canary in labelled)  # Raises on a class that it does not have.
     bank = outside_bank(labelled, [read_picture(Path(path)) for path in woodpeckers])
     return PaperRule(guard.detector, guard.protected, bank)

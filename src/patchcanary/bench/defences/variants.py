@@ -30,13 +30,9 @@ _BLOCKS: dict[str, Callable[[Pixels], Pixels]] = {
     "black": np.zeros_like,
     "white": lambda like: np.full_like(like, 255),
 }
-_SUSPECT_SOURCES = {
-    "boxes": "weak_boxes",
-    "masks": "masks",
-    "search": "search",
-    "low-resolution": "search",
-    "glance": "search",
-}
+_SUSPECT_SOURCES = {"boxes": "weak_boxes", "masks": "masks"} | dict.fromkeys(
+    ("search", "low-resolution", "glance"), "search"
+)
 
 
 def variant(head: str, options: Options, guard: Guard, prepare: Preparation) -> tuple[Defence, Guard]:
@@ -90,7 +86,7 @@ def _with_probes_changed(examiner: Examiner, options: Options) -> Examiner:
         bank = replace(bank, canaries=chosen)
     if position := options.pop("position", None):
         framings = bank.canary_framing, bank.woodpecker_framing
-        near, wide = (Framing.model_validate(it.model_dump() | {"positions": [position]}) for it in framings)
+        near, wide = (Framing.model_validate(framing.model_dump() | {"positions": [position]}) for framing in framings)
         bank = replace(bank, canary_framing=near, woodpecker_framing=wide)
     return replace(examiner, bank=bank)
 

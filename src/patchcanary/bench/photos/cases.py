@@ -1,25 +1,31 @@
 """The images that one photo gives rise to. Each is drawn and detected only when something needs it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
+from patchcanary.attacks.reusable.generator import crop_of
+from patchcanary.attacks.wearing import placement
+from patchcanary.attacks.wearing.garment import Garment, read_clothes
 from patchcanary.attacks.wearing.photos import trials
-from patchcanary.attacks.wearing.placement import Placement
 from patchcanary.attacks.wearing.rendering import RENDERINGS
-from patchcanary.bench.material import CLEAN, PICTURE
-from patchcanary.bench.photos.conditions import CENTRED, Setup, Subject, moved
-from patchcanary.bench.plan import BenchPlan
+from patchcanary.bench.material import mask_file
+from patchcanary.bench.photos.conditions import CENTRED, SMALL, Subject, subjects_in
+from patchcanary.bench.photos.experiment import CARD, CLEAN, NO_VICTIM, PICTURE, Experiment
+from patchcanary.bench.photos.pairs import place_in
+from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.scene import Scene
 from patchcanary.detectors.base import Detector
 from patchcanary.gradients.pasting import disc
 from patchcanary.gradients.tensors import to_pixels
+from patchcanary.media.images import read_image
 from patchcanary.ops import boxes as geometry
-from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels, paste, resize, shape_of
-from patchcanary.protocol.trials import CARD, Trial, Trials
+from patchcanary.protocol.trials import Trial, Trials
+from patchcanary.protocol.victims import victims_in
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,7 @@ class Untouched:
 
     @cached_property
     def scene(self) -> Scene:
-        """The detector's pass over it."""
+        """The detector's pass over the image."""
         return self.known_scene or self.detector.look(self.pixels)
 
 
@@ -50,66 +56,102 @@ class Case:
     subject: Subject
     is_attack: bool = True
     is_side: bool = False
-    """It is for a side table, and so gets one draw of one defence."""
+    """Whether the image is for a side table, and so gets one draw of one defence."""
 
 
-@dataclass(frozen=True)
 class CaseMaker:
-    """The cases of one photo. Those of one setup and rendering share its draws, and their grey cards."""
+    """The cases of one photo at one `level`: `CENTRED`, or a condition with another confidence."""
 
-    detector: Detector
-    patches: Mapping[str, Pixels]
-    plan: BenchPlan
-    seed: int
+    def __init__(self, experiment: Experiment, index: int, level: str) -> None:
+        self.experiment, self.plan, self.index, self.level = experiment, experiment.plan, index, level
+        self.photo, self.seed = experiment.photos[index], experiment.plan.seed + index
+        self.detector = experiment.guards[level].detector
+        scene = self.detector.look(self.photo.pixels)
+        victims, detected = victims_in(scene, experiment.protected), scene.detections.only(experiment.protected).boxes
+        is_victimless = index in experiment.clean_set_of or (self.plan.salient and len(victims) > 1)
+        self.subject = Subject(scene, [] if is_victimless else victims[:1], experiment.labels[index], detected)
 
-    def clean(self, subject: Subject, rendering: str, kind: str = CLEAN, placement: str = CENTRED) -> Case:
+    def cases(self) -> Iterator[Case]:
+        """Every case but those of the patches that are made for this photo alone."""
+        plan, subject = self.plan, self.subject
+        if clean_set := self.experiment.clean_set_of.get(self.index):
+            yield self._clean(subject, "sharp", clean_set, self.level)
+        elif self.level != CENTRED:
+            yield from self._in_condition(self.level)
+        else:
+            for rendering in plan.renderings:
+                if subject.victims:
+                    yield from self._centred(rendering)
+                elif plan.side_tables or not plan.has_attack:
+                    yield self._clean(subject, rendering, NO_VICTIM if plan.has_attack else CLEAN)
+            for name, copies in self.experiment.paired.items():
+                if subject.victims and (copy := copies.get(self.photo.source.path)):
+                    yield self._given(name, copy)
+            for name in dict.fromkeys(["off-centre", SMALL] * plan.side_tables + plan.conditions):
+                if name not in plan.confidences:
+                    yield from self._in_condition(name)
+
+    def _clean(self, subject: Subject, rendering: str, kind: str = CLEAN, condition: str = CENTRED) -> Case:
         """The photo with no patch, as this rendering's camera gives it."""
-        source = subject.scene.source
-        pixels = RENDERINGS[rendering].finish(source, np.random.default_rng(self.seed))
-        image = Untouched(self.detector, pixels, subject.scene if pixels is source else None)
-        return Case(kind, rendering, placement, image, subject, is_attack=False)
+        pixels = RENDERINGS[rendering].finish(subject.scene.source, np.random.default_rng(self.seed))
+        image = Untouched(self.detector, pixels, subject.scene if pixels is subject.scene.source else None)
+        return Case(kind, rendering, condition, image, subject, is_attack=False, is_side=kind == NO_VICTIM)
 
-    def given(self, kind: str, subject: Subject, pixels: Pixels, place: Floats) -> Case:
-        """An attacked copy in which the photo fills the (4,) `place`. Any bars stay: the attack was made with them."""
-        control = None
-        if shape_of(pixels) != subject.scene.shape or not np.array_equal(place, geometry.whole(*shape_of(pixels))):
-            control = Untouched(self.detector, paste(pixels, subject.scene.pixels, place))
-            zoom = float(geometry.sizes(place).max()) / max(subject.scene.shape)
-            subject = moved(subject, control.scene, zoom, place[:2])
+    def _centred(self, rendering: str) -> Iterator[Case]:
+        """The clean photo, the controls of the side tables, and each patch with its sweeps."""
+        plan, subject, tried = self.plan, self.subject, self._trials(self.subject, rendering, placement.CENTRED)
+        yield self._clean(subject, rendering)
+        picture = crop_of(self.experiment.test[self.index - 1].pixels, np.random.default_rng(self.seed))
+        for kind, trial in (
+            {CARD: tried.card_for(picture), PICTURE: tried.of(picture)}.items() if plan.side_tables else ()
+        ):
+            yield Case(kind, rendering, CENTRED, trial, subject, is_attack=False, is_side=True)
+        for kind, patch in self.experiment.patches.items() if plan.centred else ():
+            yield Case(kind, rendering, CENTRED, tried.of(patch), subject)
+            yield from (
+                Case(kind, rendering, shape, tried.of(_reshaped(patch, shape)), subject) for shape in plan.shapes
+            )
+        sweeps = {f"area {area:g}": placement.Placement(area=(area, area)) for area in plan.areas}
+        sweeps |= {f"{pieces} pieces": placement.Placement(pieces=pieces) for pieces in plan.pieces}
+        for name, wearing in sweeps.items():
+            yield from self._each_patch(name, subject, rendering, wearing)
+
+    def _in_condition(self, name: str) -> Iterator[Case]:
+        """The photos take the renderings in turn. A condition that changes the whole photo has a clean case too."""
+        renderings = [name] if name == "monochrome" else self.plan.renderings
+        wearing: placement.Wearing = placement.OFF_CENTRE if name == "off-centre" else placement.CENTRED
+        if name == "garment":
+            wearing = Garment(read_clothes(mask) if (mask := mask_file(self.photo.source.path)) else None)
+        for subject in subjects_in(name, self.subject, self.detector, self.experiment.protected, self.seed):
+            if name in ("monochrome", "far", *self.plan.confidences):
+                yield self._clean(subject, renderings[0], condition=name)
+            is_side = name not in self.plan.conditions
+            yield from self._each_patch(name, subject, renderings[self.seed % len(renderings)], wearing, is_side)
+
+    def _each_patch(
+        self, name: str, subject: Subject, rendering: str, wearing: placement.Wearing, is_side: bool = False
+    ) -> Iterator[Case]:
+        tried = self._trials(subject, rendering, wearing)
+        for kind, patch in self.experiment.patches.items():
+            yield Case(kind, rendering, name, tried.of(patch), subject, is_side=is_side)
+
+    def _trials(self, subject: Subject, rendering: str, wearing: placement.Wearing) -> Trials:
+        return trials(self.detector, subject.victims, self.seed, rendering=RENDERINGS[rendering], placement=wearing)
+
+    def _given(self, kind: str, copy: Path) -> Case:
+        """An attacked copy that was made elsewhere. Any bars around the photo stay: the attack was made with them."""
+        subject, clean, control = self.subject, self.photo.pixels, None
+        pixels = self.detector.resize(source := read_image(copy))
+        height, width = (round(side * len(pixels) / len(source)) for side in self.photo.source_shape)
+        if (place := place_in(pixels, clean, (height, width))) is None:
+            raise PatchcanaryError(
+                f"{copy} has another shape than {self.photo.source.path}, and is not that photo between plain bars: "
+                "a copy may be scaled or letterboxed, but not stretched or cropped"
+            )
+        if pixels.shape != clean.shape or not np.array_equal(place, geometry.whole(*shape_of(pixels))):
+            control = Untouched(self.detector, paste(pixels, clean, place))
+            subject = subject.moved(control.scene, float(geometry.sizes(place).max()) / max(shape_of(clean)), place[:2])
         return Case(kind, "as given", CENTRED, Untouched(self.detector, pixels, control=control), subject)
-
-    def centred(self, subject: Subject, harmless_picture: Pixels) -> Iterator[Case]:
-        """In each rendering: the clean photo, the controls of the side tables, and each patch with its sweeps."""
-        plan = self.plan
-        sweeps = {f"area {it:g}": Placement(area=(it, it)) for it in plan.areas}
-        sweeps |= {f"{it} pieces": Placement(pieces=it) for it in plan.pieces}
-        for rendering in plan.renderings:
-            yield self.clean(subject, rendering)
-            tried = self._trials(Setup(CENTRED, subject), rendering)
-            controls = {CARD: tried.card_for(harmless_picture), PICTURE: tried.of(harmless_picture)}
-            for kind, trial in controls.items() if plan.side_tables else ():
-                yield Case(kind, rendering, CENTRED, trial, subject, is_attack=False, is_side=True)
-            for kind, patch in self.patches.items() if plan.centred else ():
-                yield Case(kind, rendering, CENTRED, tried.of(patch), subject)
-                yield from (Case(kind, rendering, it, tried.of(_reshaped(patch, it)), subject) for it in plan.shapes)
-            for name, placement in sweeps.items():
-                yield from self._each_patch(Setup(name, subject, placement), rendering)
-
-    def in_condition(self, setup: Setup, *, is_side: bool = False) -> Iterator[Case]:
-        """Each patch, in the condition's own rendering or else in one of the plan's, which the photos take in turn."""
-        renderings = self.plan.renderings
-        if setup.has_own_clean:
-            yield self.clean(setup.subject, setup.rendering or renderings[0], placement=setup.name)
-        yield from self._each_patch(setup, setup.rendering or renderings[self.seed % len(renderings)], is_side=is_side)
-
-    def _each_patch(self, setup: Setup, rendering: str, *, is_side: bool = False) -> Iterator[Case]:
-        tried = self._trials(setup, rendering)
-        for kind, patch in self.patches.items():
-            yield Case(kind, rendering, setup.name, tried.of(patch), setup.subject, is_side=is_side)
-
-    def _trials(self, setup: Setup, rendering: str) -> Trials:
-        victims = setup.subject.victims
-        return trials(self.detector, victims, self.seed, rendering=RENDERINGS[rendering], placement=setup.wearing)
 
 
 def _reshaped(patch: Pixels, shape: str) -> Pixels:

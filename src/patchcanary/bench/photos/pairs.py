@@ -31,7 +31,7 @@ def pair_up(attacked: Sequence[Path], test: Sequence[Path]) -> dict[Path, Path]:
     >>> {photo.name: copy.name for photo, copy in pairs.items()}
     {'1.jpg': '1_adv.png', '10.jpg': '10_adv.png'}
     """
-    if both := {it.resolve() for it in attacked} & {it.resolve() for it in test}:
+    if both := {*map(Path.resolve, attacked)} & {*map(Path.resolve, test)}:
         raise PatchcanaryError(f"{min(both)} is in both --test and --paired: keep the attacked photos apart")
     by_stem = defaultdict(list)
     for photo in test:
@@ -71,8 +71,9 @@ def place_in(attacked: Pixels, clean: Pixels, unscaled: Shape) -> Floats | None:
     off_by = np.abs(np.subtract(fitted_shape(*shape_of(clean), frame.max()), shape_of(attacked))).max()
     scaled, padded = (size * (frame / size).min()).round(), np.array(unscaled[::-1])
     # A copy with the photo's proportions may still have bars, if they are on all sides.
-    sizes = [it for it in (scaled, padded) if (it <= frame).all() and (frame - it).max() >= _ROUNDING]
-    places = [np.concatenate([at, at + it]).astype(np.float32) for it in sizes for at in ((frame - it) // 2, 0 * it)]
+    sizes = [inner for inner in (scaled, padded) if (inner <= frame).all() and (frame - inner).max() >= _ROUNDING]
+    corners = ((corner, inner) for inner in sizes for corner in ((frame - inner) // 2, 0 * inner))
+    places = [np.concatenate([corner, corner + inner]).astype(np.float32) for corner, inner in corners]
 
     def differences(place: Floats) -> Floats:
         left, top, right, bottom = place.astype(int)
@@ -96,5 +97,5 @@ def _partners_by_suffix(file: Path, by_stem: dict[str, list[Path]]) -> dict[str,
 
 
 def _stem(path: Path) -> str:
-    """macOS stores an accent apart from its letter."""
+    """The file's stem in one Unicode form, since macOS stores an accent apart from its letter."""
     return unicodedata.normalize("NFC", path.stem)

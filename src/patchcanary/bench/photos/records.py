@@ -9,9 +9,10 @@ from numpy.random import Generator
 from pydantic import BaseModel
 
 from patchcanary.bench.defences.factories import failures_located
-from patchcanary.bench.defences.registry import NamedDefence, PixelCounter
+from patchcanary.bench.defences.registry import NamedDefence
 from patchcanary.bench.photos.cases import Case
-from patchcanary.bench.precision import Found, Truth
+from patchcanary.bench.photos.experiment import Experiment
+from patchcanary.bench.statistics import Found, Label
 from patchcanary.core.detections import Detections, probability
 from patchcanary.core.verdict import Verdict
 from patchcanary.guard.examiner import Examiner
@@ -46,13 +47,13 @@ class Judgement(BaseModel):
     """The victim's score in the verdict."""
     restored_boxes: int = 0
     invented: int = 0
-    """Those of them that are on nobody who is labelled, or detected in the clean photo."""
+    """Restored boxes on nobody who is labelled, or detected in the clean photo."""
     restored_in_crowds: int = 0
     missed_boxes: int = 0
     missed_unlabelled: int | None = None
-    """Those of them that are on nobody who is labelled, if the photo has labels."""
+    """Missed boxes on nobody who is labelled, if the photo has labels."""
     missed_in_crowds: int = 0
-    """Those that match no person but lie in a labelled crowd, and so are neither right nor wrong."""
+    """Missed boxes that match no person but lie in a labelled crowd, and so are neither right nor wrong."""
     mask_iou: float | None = None
     ms: float = 0
     passes: float = 0
@@ -73,12 +74,15 @@ class Evasion(BaseModel):
     start: int = 0
     steps: int
     queries: int = 0
-    """It and `steps` count until the attack seemed to pass, or its budget ran out."""
+    """The queries and `steps` count until the attack seemed to pass, or its budget ran out."""
     hidden: bool
     draws: int
     passed: int
     passed_unseen: int
-    """Those with no box on the victim in `missed` either."""
+    """The passed draws with no box on the victim in `missed` either."""
+    patch: str = ""
+    """The patch's file, from the folder of the results."""
+    place: Box | None = None
 
 
 class Record(BaseModel):
@@ -89,13 +93,13 @@ class Record(BaseModel):
     rendering: str
     placement: str
     victim: str | None = None
-    """Its class."""
+    """The victim's class."""
     height: float | None = None
-    """The victim's, as a share of the image's longer side."""
+    """The victim's height, as a share of the image's longer side."""
     area: float | None = None
-    """The patch's, as a share of the image's."""
+    """The patch's area, as a share of the image's."""
     outcome: Outcome | None = None
-    truth: list[Truth] | None = None
+    truth: list[Label] | None = None
     judgements: dict[str, list[Judgement]] = {}
     """By defence, one for each draw."""
     evasions: dict[str, list[Evasion]] = {}
@@ -104,26 +108,15 @@ class Record(BaseModel):
     certified: dict[str, dict[str, bool]] = {}
 
 
-def sizes_in(case: Case) -> tuple[float | None, float | None]:
-    """A record's `height` and `area`, as far as they are known."""
-    if not case.is_attack:
-        return None, None
-    victim, mask = case.subject.victims[0], case.image.mask
-    height = float(geometry.sizes(victim.box)[1]) / max(victim.scene.shape)
-    return round(height, 4), None if mask is None else round(float(mask.mean()), 5)
-
-
-def judge(
-    named: NamedDefence, case: Case, protected: Sequence[int], rng: Generator, counter: PixelCounter
-) -> Judgement:
+def judge(named: NamedDefence, case: Case, experiment: Experiment, rng: Generator) -> Judgement:
     """Run the defence on the case's image, and hold its verdict against what is known."""
-    scene = case.image.scene
-    defence, pixels_before, started = named.for_mask(case.image.mask), counter.pixels, time.perf_counter()
+    scene, defence = case.image.scene, named.for_mask(case.image.mask)
+    pixels_before, started = experiment.pixels_shown, time.perf_counter()
     with failures_located(named.name):
         verdict = defence.judge(scene, rng)
     ms = 1000 * (time.perf_counter() - started)
     verdict = completed(verdict, scene, defence)
-    found, missed = (it.with_boxes(scene.from_source(it.boxes)) for it in (verdict.detections, verdict.missed))
+    found, missed = (own.with_boxes(scene.from_source(own.boxes)) for own in (verdict.detections, verdict.missed))
     restored, labels = found.boxes[found.restored], case.subject.labels
     invented, restored_in_crowds = _on_nobody(restored[~_is_near(restored, case.subject.detected)], labels or [])
     unlabelled, missed_in_crowds = _on_nobody(missed.boxes, labels or [])
@@ -138,9 +131,13 @@ def judge(
         missed_unlabelled=None if labels is None else unlabelled,
         missed_in_crowds=missed_in_crowds,
         ms=round(ms, 1),
-        passes=round((counter.pixels - pixels_before) / np.prod(case.image.detector.padded_shape(*scene.shape)), 3),
-        findings=[as_box(scene.from_source(np.array(it.box))) for it in verdict.findings],
-        found=[(it.label, round(it.score, 3), [round(value, 1) for value in it.box]) for it in found.only(protected)],
+        passes=round(
+            (experiment.pixels_shown - pixels_before) / np.prod(experiment.detector.padded_shape(*scene.shape)), 3
+        ),
+        findings=[as_box(scene.from_source(np.array(finding.box))) for finding in verdict.findings],
+        found=[
+            (own.label, round(own.score, 3), np.round(own.box, 1).tolist()) for own in found.only(experiment.protected)
+        ],
     )
     if case.is_attack:
         _add_victims(judgement, case.subject.victims, verdict, found, missed)
@@ -155,8 +152,8 @@ def _add_victims(
     def scores_on(victim: Victim, scored: Sequence[tuple[Box, float]]) -> list[float]:
         return [score for box, score in scored if is_on(victim, victim.scene.from_source(np.array(box)))]
 
-    alarms = [(it.box, it.score) for it in verdict.findings]
-    doubts = [(it.box, probability(it.odds)) for it in verdict.candidates if it.odds <= 0]
+    alarms = [(finding.box, finding.score) for finding in verdict.findings]
+    doubts = [(doubt.box, probability(doubt.odds)) for doubt in verdict.candidates if doubt.odds <= 0]
     judgement.caught = judgement.has_no_box or all(scores_on(victim, alarms) for victim in victims)
     # A defence that does not say where its score comes from gets the benefit of the doubt.
     if (alarms or doubts) and not judgement.has_no_box:
@@ -170,9 +167,9 @@ def _is_near(boxes: Floats, others: Floats) -> Mask:
     return (geometry.iou(boxes, others) >= HIDDEN_IOU).any(1)
 
 
-def _on_nobody(boxes: Floats, labels: Sequence[Truth]) -> tuple[int, int]:
+def _on_nobody(boxes: Floats, labels: Sequence[Label]) -> tuple[int, int]:
     """Of the boxes that match no single labelled object: how many are wrong, and how many lie in a crowd."""
-    singles, crowds = (geometry.stack(box for _, box, is_crowd in labels if is_crowd == it) for it in (False, True))
+    singles, crowds = (geometry.stack(box for _, box, is_crowd in labels if is_crowd == kind) for kind in (False, True))
     in_crowd = (geometry.ioa(boxes[~_is_near(boxes, singles)], crowds) >= _IN_A_CROWD).any(1)
     return int((~in_crowd).sum()), int(in_crowd.sum())
 
@@ -194,7 +191,7 @@ def confidences(case: Case, examiner: Examiner) -> dict[str, float]:
         return victim.confidence_in(examiner.detector.look(pixels).weak, RESTORED_IOU)
 
     regions = find_regions(examiner.segmenter.on_frames([scene.pixels])[0], scene.shape, settings)
-    masks = {"our masks": [it.mask(scene.shape) for it in regions if it.probability > settings.sure]}
+    masks = {"our masks": [region.mask(scene.shape) for region in regions if region.probability > settings.sure]}
     if case.image.mask is not None:
         masks["true mask"] = [scale_mask(case.image.mask, scene.shape)]
     fillers = {filler.name: filler for filler in (Blanking(), Inpainting(), examiner.filler)}

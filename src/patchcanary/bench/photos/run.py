@@ -1,131 +1,119 @@
-"""The protocol on photos: detectors x attacks x defences."""
+"""Testing the photos one by one: here, in several processes, or on Ray."""
 
-import json
 import logging
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+import multiprocessing
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
-from patchcanary.bench.material import CLEAN
+import torch
+
 from patchcanary.bench.photos.conditions import CENTRED
+from patchcanary.bench.photos.experiment import CLEAN, Experiment
+from patchcanary.bench.photos.judging import PhotoJudge, PhotoResult
 from patchcanary.bench.photos.records import Record
-from patchcanary.bench.photos.runner import PhotoResult, Runner
 from patchcanary.bench.photos.tables import tables_of
-from patchcanary.bench.photos.workers import Job, results_of
-from patchcanary.bench.plan import BenchPlan, Load
-from patchcanary.bench.preparing import Preparation
-from patchcanary.bench.report.page import CAUGHT, FALSE_ALARM, MISSED, PICTURES, Picture
-from patchcanary.bench.results import Row, require_own_folder, write_results
-from patchcanary.bench.tracks import track_rows
+from patchcanary.bench.preparing import Hashes, Preparation
+from patchcanary.bench.report.tables import Row
+from patchcanary.bench.results import Measurement
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.files import write_atomically
-from patchcanary.core.progress import Progress, no_progress
+from patchcanary.core.progress import no_progress
+from patchcanary.detectors.base import Detector
 from patchcanary.gradients.workspace import digest
-from patchcanary.media.photos import spread
-from patchcanary.ops import boxes as geometry
+from patchcanary.scan.cluster import ray_session, worker_resources
 
 log = logging.getLogger(__name__)
 
 
-def run_photos(
-    plan: BenchPlan,
-    load: Load,
-    out: Path,
-    progress: Progress = no_progress,
-    *,
-    ray: str | None = None,
-    workers: int | None = None,
-) -> dict[str, Any]:
-    """Write every output into `out`. What an earlier run there worked out is reused, if nothing in it has changed."""
-    if not (plan.test or plan.clean or plan.tracks):
-        raise PatchcanaryError("there is nothing to test on: give photos with --test")
+@dataclass(frozen=True)
+class _Worker:
+    """Sets up its own `Experiment`, once in each process. It must see the photos and `out` under the same paths."""
+
+    hashes: Hashes
+    folder: Path
+    load: Callable[[], Detector] = field(compare=False)
+    prepare: Callable[..., Preparation] = field(compare=False)
+
+    def test(self, index: int) -> PhotoResult:
+        return PhotoJudge(_experiment_of(self), index).run()
+
+
+@cache
+def _experiment_of(worker: _Worker) -> Experiment:
+    os.chdir(worker.folder)
+    return Experiment(worker.prepare(worker.load(), hashes=worker.hashes))
+
+
+def measure_photos(
+    prepare: Preparation, load: Callable[[], Detector], ray: str | None, workers: int | None
+) -> Measurement:
+    """One detector's tables. What an earlier run into the same folder worked out is reused, if nothing has changed."""
+    plan, experiment, results = prepare.plan, Experiment(prepare), []
     if plan.test and not plan.has_attack:
         log.info("With no attack, only false alarms are counted. For our own patches, give --patch shipped")
-    require_own_folder(out, "photos")
-    tables: dict[str, list[Row]] = defaultdict(list)
-    tables["tracks"] = track_rows(Path(plan.tracks), plan, progress) if plan.tracks else []
-    lines, gallery, provenance = [], list[Picture](), []
-    for name in plan.detector_names if plan.test or plan.clean else ():
-        prepare = Preparation.of(plan, load(name), name, out, progress)
-        runner = Runner(prepare)
-        job = Job(plan, name, load, out, prepare.detector_hash, prepare.training_hash, prepare.run_id)
-        results = []
-        for result in results_of(runner, job, ray=ray, workers=workers):
-            results.append(result)
-            progress(f"Testing {runner.detector.name}", len(results) / len(runner.material.photos))
-        results.sort(key=lambda it: it.index)
-        records = [record for result in results for record in result.records]
-        _check_coverage(plan, records)
-        is_ambiguous = [Path(it).name for it in plan.detectors].count(runner.detector.name) > 1
-        own = {"detector": name if is_ambiguous else runner.detector.name}
-        defences = [it.name for it in runner.defences[CENTRED]]
-        for table, rows in tables_of(records, runner.attacks, defences, plan.steps).items():
-            tables[table] += [own | row for row in rows]
-        lines += [json.dumps(own | record.model_dump()) + "\n" for record in records]
-        gallery += _gallery(runner, results)
-        provenance.append(_provenance(runner, records) | _tell_reuse(runner, results))
-    written = write_results(out, "photos", {"plan": plan.model_dump(), "detectors": provenance}, tables, gallery)
-    write_atomically(out / "records.jsonl", "".join(lines).encode())
-    return written
-
-
-def _check_coverage(plan: BenchPlan, records: Sequence[Record]) -> None:
+    worker = _Worker(
+        prepare.hashes, Path.cwd(), load, partial(Preparation, plan, out=prepare.out, progress=no_progress)
+    )
+    for result in _results(experiment, worker, ray, workers):
+        results.append(result)
+        prepare.progress(f"Testing {experiment.detector.name}", len(results) / len(experiment.photos))
+    results.sort(key=lambda result: result.index)
+    records = [record for result in results for record in result.records]
     if plan.test and not any(record.kind == CLEAN for record in records):
         raise PatchcanaryError("no test photo has a clear, large object of a protected class: give some that do")
     for condition in sorted(set(plan.conditions) - {record.placement for record in records}):
         log.warning("No photo and patch fit the condition %s, so it has no row", condition)
+    return Measurement(
+        tables_of(records, experiment.attacks, [named.label for named in experiment.defences[CENTRED]], plan.steps),
+        [record.model_dump() for record in records],
+        [picture for result in results for picture in result.pictures],
+        _provenance(experiment, records, sum((result.reused for result in results), Counter[str]())),
+    )
 
 
-def _tell_reuse(runner: Runner, results: Sequence[PhotoResult]) -> dict[str, Any]:
-    reused = sum((result.reused for result in results), Counter[str]())
-    never = [it.name for it in runner.defences[CENTRED] if it.key is None]
+def _results(experiment: Experiment, worker: _Worker, ray: str | None, workers: int | None) -> Iterator[PhotoResult]:
+    indices = range(len(experiment.photos))
+    if ray:
+        with ray_session(ray) as cluster:
+            resources, most = worker_resources(cluster, experiment.detector.device)
+            actor, count = cluster.remote(**resources)(_Worker), min(workers or most, most, len(indices))
+            pool = cluster.util.ActorPool([actor.remote(**vars(worker)) for _ in range(count)])
+            try:
+                yield from pool.map_unordered(lambda remote, index: remote.test.remote(index), indices)
+            except cluster.exceptions.RayTaskError as error:
+                raise error.cause from error
+    elif workers and workers > 1:
+        threads, spawn = max(torch.get_num_threads() // workers, 1), multiprocessing.get_context("spawn")
+        with ProcessPoolExecutor(workers, spawn, torch.set_num_threads, (threads,)) as processes:
+            yield from processes.map(worker.test, indices)
+    else:
+        yield from (PhotoJudge(experiment, index).run() for index in indices)
+
+
+def _provenance(experiment: Experiment, records: Sequence[Record], reused: Counter[str]) -> Row:
+    """What was measured, for the settings of `results.json`. What was reused is also logged."""
+    keys = {named.label: named.key for named in experiment.defences[CENTRED]}
+    never_reused = [label for label, key in keys.items() if key is None]
     if reused:
         log.info("Reused from the cache: %d attacked images, %d judgements", reused["cases"], reused["judgements"])
-    if reused and never:
-        log.info("Ran afresh, since what it loads cannot be known: %s", ", ".join(never))
-    return {"reused": {"cases": reused["cases"], "judgements": reused["judgements"]}, "never_reused": never}
-
-
-def _gallery(runner: Runner, results: Sequence[PhotoResult]) -> Iterator[Picture]:
-    """An even sample of the first defence's catches, misses and false alarms, each of another photo."""
-    defence = next((it.name for it in runner.defences[CENTRED] if it.name != "none"), "none")
-    kinds: dict[str, list[tuple[int, int, Record]]] = {kind: [] for kind in PICTURES}
-    for result in results:
-        own = defaultdict(list)
-        for number, record in enumerate(result.records):
-            for judgement in record.judgements.get(defence, [])[:1]:
-                if record.outcome == "hidden":
-                    own[CAUGHT if judgement.caught else MISSED].append((result.index, number, record))
-                elif record.outcome is None and judgement.alarm:
-                    own[FALSE_ALARM].append((result.index, number, record))
-        for kind, examples in own.items():
-            kinds[kind].append(examples[result.index % len(examples)])
-    for kind, examples in kinds.items():
-        for index, number, record in spread(examples, PICTURES[kind]):
-            case = list(runner.cases(index, runner.cache_of(index)))[number]
-            name = record.photo.replace("\\", "/").rpartition("/")[2]
-            yield Picture.of(
-                runner.detector.resize(case.image.pixels),
-                geometry.stack(it.box for it in case.subject.victims if case.is_attack),
-                geometry.stack(record.judgements[defence][0].findings),
-                f"{kind} {defence}",
-                f"{name} on {runner.detector.name}: {record.kind}, {record.rendering}, {record.placement}",
-            )
-
-
-def _provenance(runner: Runner, records: Sequence[Record]) -> dict[str, Any]:
-    material = runner.material
+    if reused and never_reused:
+        log.info("Ran afresh, since what it loads cannot be known: %s", ", ".join(never_reused))
     return {
-        **{key: getattr(runner.detector, key) for key in ("name", "size", "confidence", "runtime", "half")},
-        "photos": len(material.test),
+        **{key: getattr(experiment.detector, key) for key in ("name", "size", "confidence", "runtime", "half")},
+        "photos": len(experiment.test),
         "victims": len({record.photo for record in records if record.kind == CLEAN and record.victim}),
-        "labels": f"the data set's, for {material.labelled} photos" if material.labelled else "model-labelled",
-        "guard_calibrated_on": runner.guard.calibration.photos,
+        "labels": f"the data set's, for {experiment.labelled} photos" if experiment.labelled else "model-labelled",
+        "guard_calibrated_on": experiment.guard.calibration.photos,
         "hashes": {
-            "detector": runner.key,
-            "photos": digest([photo.pixels for photo in material.photos]),
-            "patches": {name: digest(patch) for name, patch in runner.patches.items()},
-            "defences": {it.name: it.key for it in runner.defences[CENTRED]},
+            "detector": experiment.key,
+            "photos": digest([photo.pixels for photo in experiment.photos]),
+            "patches": {name: digest(patch) for name, patch in experiment.patches.items()},
+            "defences": keys,
         },
+        "reused": {"cases": reused["cases"], "judgements": reused["judgements"]},
+        "never_reused": never_reused,
     }

@@ -1,125 +1,145 @@
 """The figures, one column of a paper wide: as PDF files, and as SVG for the report."""
 
 import io
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
-from matplotlib import font_manager, ticker
-from matplotlib.axes import Axes
+from matplotlib import font_manager
 from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 from matplotlib.path import Path
+from matplotlib.ticker import PercentFormatter
 
-from patchcanary.bench.report.charts import NAMES, Chart, charts_of, labels_of
-from patchcanary.bench.report.rows import Results
-from patchcanary.ops.boxes import Floats
+from patchcanary.bench.report.tables import (
+    BY_IMAGE,
+    LAYOUT,
+    Results,
+    Row,
+    bypass_cautions,
+    clean_row,
+    distinct,
+    main_rows,
+    where,
+)
 
 _COLOURS = ("#D55E00", "#0072B2", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#000000")
 """Okabe and Ito's, which colour-blind readers can tell apart. Markers and dashes do that in grey print."""
 _MARKERS, _DASHES = "os^DvPX<>*", ("-", "--", "-.", ":")
-_FONT = "DejaVu Sans"
-_POINTS_ON_A_SLOPE = 40
-_WIDTH, _PLOT_HEIGHT, _LEGEND_ROW = 3.4, 2.5, 0.15
-"""In inches."""
 _LETTERS_ACROSS = 50
-_MS_TICKS = 0, 10, 30, 100, 300, 1000, 3000, 30000
-_STYLE: dict[Any, Any] = {
-    **{"font.family": _FONT, "font.size": 8, "axes.titlesize": 8, "legend.fontsize": 7, "legend.frameon": False},
-    **{"axes.spines.top": False, "axes.spines.right": False, "axes.grid": True, "grid.color": "#e5e5e5"},
-    **{"lines.linewidth": 1.2, "lines.markersize": 4},
-    # Publishers refuse Type 3 fonts, and a $ in a name is no formula.
-    **{"pdf.fonttype": 42, "text.parse_math": False, "text.usetex": False, "svg.hashsalt": "patchcanary"},
-}
+_FALSE_ALARM_TICKS = 0, 0.02, 0.1, 0.25, 0.5, 1
+
+
+class Point(NamedTuple):
+    """One defence's share `y` at `x`, which is a number or the name of a range, with its 95% interval."""
+
+    defence: str
+    x: Any
+    y: float
+    low: float = 0
+    high: float = 0
 
 
 @dataclass(frozen=True)
-class Drawing:
-    """The figure of this `name`. The `pdf` has a page for each detector and attack, and the `svg` is its first."""
+class Chart:
+    """One page of the figure of this `name`."""
 
     name: str
+    title: str
+    points: Sequence[Point]
     caption: str
-    pdf: bytes
-    svg: bytes
+    x_label: str
+    y_label: str
 
 
-def draw_figures(results: Results) -> list[Drawing]:
-    """Each figure that the results have points for."""
-    charts, labels, drawings = charts_of(results), labels_of(results), []
-    with matplotlib.rc_context(_STYLE):
-        for own in filter(None, ([it for it in charts if it.name == name] for name in NAMES)):
-            pages, pdf, svg = [_figure(chart, labels) for chart in own], io.BytesIO(), io.BytesIO()
-            with PdfPages(pdf, metadata={"CreationDate": None}) as file:
-                for page in pages:
-                    file.savefig(page)
+def draw_figures(results: Results) -> Iterator[tuple[Chart, bytes, bytes]]:
+    """For each figure: its first chart, a PDF with a page for each detector and attack, and the first page as SVG."""
+    charts = [chart for chart in charts_of(results) if chart.points]
+    by_image = distinct((row for row in results["rows"] if row.get("recall_by") == "image"), "defence")
+    # The defences have one order in all figures, so that each keeps its colour.
+    defences = distinct([*results["rows"], *results["aware"]], "defence")
+    legends = {name: _printable(f"{name} {BY_IMAGE} (any alarm)" if name in by_image else name) for name in defences}
+    for own in filter(None, ([chart for chart in charts if chart.name == name] for name in LAYOUT["figures"])):
+        pdf, svg = io.BytesIO(), io.BytesIO()
+        with matplotlib.rc_context(LAYOUT["matplotlib"]), PdfPages(pdf, metadata={"CreationDate": None}) as file:
+            for page in (pages := [_drawn(chart, legends) for chart in own]):
+                file.savefig(page)
             pages[0].savefig(svg, format="svg", metadata={"Date": None})
-            drawings.append(Drawing(own[0].name, own[0].caption, pdf.getvalue(), svg.getvalue()))
-    return drawings
+        yield own[0], pdf.getvalue(), svg.getvalue()
 
 
-def _figure(chart: Chart, labels: Mapping[str, str]) -> Figure:
-    names = [_printable(labels[it.defence]) for it in chart.series]
-    columns = min(max(_LETTERS_ACROSS // (max(map(len, names)) + 6), 1), len(names))
-    legend_height = _LEGEND_ROW * -(-len(names) // columns) + 0.1
-    height = _PLOT_HEIGHT + legend_height
-    figure = Figure((_WIDTH, height))
-    axes = figure.add_axes((0.18, (legend_height + 0.4) / height, 0.76, (_PLOT_HEIGHT - 0.65) / height))
-    lines = [_plot(axes, chart, number, list(labels).index(it.defence)) for number, it in enumerate(chart.series)]
+def charts_of(results: Results) -> Iterator[Chart]:
+    """What the figures show, for each detector and attack."""
+    centred = where(main_rows(results), placement="centred")
+    for detector, attack in dict.fromkeys((row["detector"], row["attack"]) for row in centred):
+        rows, title = where(centred, detector=detector, attack=attack), f"{attack} on {detector}"
+        yield _roc(rows, title)
+        for name, by in {"person-size": "height", "patch-area": "area"}.items():
+            sizes = sorted(
+                where(results["sizes"], detector=detector, attack=attack, by=by), key=lambda row: row["least"]
+            )
+            yield _chart(name, title, sizes, "recall", lambda row: f"{100 * row['least']:g}\u2013{100 * row['most']:g}")
+        yield _chart("cost", title, rows, "recall", lambda row: clean_row(results, row).get("ms"))
+    for detector in distinct(results["aware"], "detector"):
+        rows = where(results["aware"], detector=detector)
+        chart = _chart("bypass", detector, rows, "bypass", lambda row: str(row["steps"]))
+        yield replace(chart, caption=" ".join([chart.caption, *bypass_cautions(rows)]))
+
+
+def _chart(name: str, title: str, rows: Sequence[Row], rate: str, x_of: Callable[[Row], Any]) -> Chart:
+    known = ((row, row["counts"][rate]) for row in rows if row[rate] is not None and x_of(row) is not None)
+    points = [Point(row["defence"], x_of(row), row[rate], counts["low"], counts["high"]) for row, counts in known]
+    return Chart(name, title, points, **LAYOUT["figures"][name])
+
+
+def _roc(rows: Sequence[Row], title: str) -> Chart:
+    curves, words = {row["defence"]: row["roc"] for row in rows if row.get("roc")}, LAYOUT["figures"]["roc"]
+    if any((curve[0], curve[-1]) != ([0, 0], [1, 1]) for curve in curves.values()):
+        # Releases up to 0.2.0 stored the upper corners of a staircase, and counted only alarms on the wearer.
+        words = words | {"y_label": "Recall", "caption": "Recall against false alarms as the threshold moves."}
+        for name, corners in curves.items():
+            curves[name] = [(x, y) for (left, y), (right, _) in pairwise([*corners, (1, 1)]) for x in (left, right)]
+    return Chart("roc", title, [Point(name, x, y) for name, curve in curves.items() for x, y in curve], **words)
+
+
+def _drawn(chart: Chart, legends: dict[str, str]) -> Figure:
+    series = {name: own for name in legends if (own := [point[1:] for point in chart.points if point.defence == name])}
+    columns = max(_LETTERS_ACROSS // (max(len(legends[name]) for name in series) + 6), 1)
+    figure = Figure((3.4, 2.6 + 0.15 * -(-len(series) // columns)), layout="constrained")
+    axes, lines, ticks = figure.subplots(), [], list(dict.fromkeys(point.x for point in chart.points))
+    for place, (name, points) in enumerate(series.items()):
+        (x, y, low, high), number = zip(*points, strict=True), list(legends).index(name)
+        style: dict[str, Any] = {"color": _COLOURS[number % len(_COLOURS)], "linestyle": _DASHES[number % len(_DASHES)]}
+        if chart.name == "roc":
+            # A slope is straight on a linear axis, so it takes many points to draw on a square-root one.
+            alarms, recall = np.transpose(Path(np.column_stack([x, y])).interpolated(40).vertices)
+            lines += axes.plot(np.sqrt(alarms), recall, **style)
+            continue
+        if chart.name != "cost":  # The defences stand side by side at each tick, so that every interval shows.
+            x = tuple(ticks.index(tick) + 0.4 * ((place + 0.5) / len(series) - 0.5) for tick in x)
+        axes.vlines(x, low, high, color=style["color"], linewidth=0.7, alpha=0.6)
+        lines += axes.plot(x, y, marker=_MARKERS[number % len(_MARKERS)], **style)
+    if chart.name == "roc":
+        axes.set_xticks(np.sqrt(_FALSE_ALARM_TICKS), [f"{share:.0%}" for share in _FALSE_ALARM_TICKS])
+    elif chart.name == "cost":
+        axes.set_xscale("symlog", linthresh=10, linscale=0.5)
+        axes.set_xlim(-1, max(2 * max(ticks), 12))
+        axes.xaxis.set_major_formatter("{x:g}")
+    else:
+        axes.set(xticks=range(len(ticks)), xticklabels=ticks, xlim=(-0.5, len(ticks) - 0.5))
     axes.set(title=_printable(chart.title), xlabel=chart.x_label, ylabel=chart.y_label, ylim=(-0.03, 1.03))
-    axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
-    _set_x_axis(axes, chart)
-    figure.legend(lines, names, loc="lower center", ncols=columns, columnspacing=1.2, labelspacing=0.4)
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    figure.legend(lines, [legends[name] for name in series], loc="outside lower center", ncols=columns)
     return figure
 
 
-def _plot(axes: Axes, chart: Chart, number: int, style: int) -> Line2D:
-    series, colour = chart.series[number], _COLOURS[style % len(_COLOURS)]
-    x = _side_by_side(chart, number)
-    dashes = "" if chart.axis == "ms" else _DASHES[style % len(_DASHES)]
-    if not series.intervals:
-        # A slope is straight on a linear axis, so it takes many points to draw on this one.
-        curve = Path(np.column_stack([x, series.y])).interpolated(_POINTS_ON_A_SLOPE).vertices
-        return axes.plot(*np.transpose(curve), color=colour, linestyle=dashes)[0]
-    axes.vlines(x, *np.transpose(series.intervals), color=colour, linewidth=0.7, alpha=0.6)
-    return axes.plot(x, series.y, color=colour, linestyle=dashes, marker=_MARKERS[style % len(_MARKERS)])[0]
-
-
-def _side_by_side(chart: Chart, number: int) -> Floats:
-    """The x of this series, moved a little where all share it, so that the intervals do not cover each other."""
-    x, shift = np.array(chart.series[number].x), (number + 0.5) / len(chart.series) - 0.5
-    if chart.axis == "steps":
-        budgets = [it for series in chart.series for it in series.x]
-        return x * (max(budgets) / min(budgets)) ** (0.07 * shift)
-    return x + 0.4 * shift if chart.axis == "ranges" else x
-
-
-def _set_x_axis(axes: Axes, chart: Chart) -> None:
-    values = sorted({x for series in chart.series for x in series.x})
-    match chart.axis:
-        case "false alarms":
-            axes.set_xscale("function", functions=(lambda x: np.sign(x) * np.abs(x) ** 0.5, lambda x: x * np.abs(x)))
-            axes.set(xlim=(-0.0004, 1), xticks=(0, 0.02, 0.1, 0.25, 0.5, 1))
-            axes.xaxis.set_major_formatter(ticker.PercentFormatter(1, decimals=0))
-        case "ranges":
-            axes.set_xticks(range(len(chart.ticks)), chart.ticks)
-            axes.set_xlim(-0.5, len(chart.ticks) - 0.5)
-        case "steps":
-            axes.set_xscale("log")
-            axes.set_xticks(values, map(str, values))
-        case "ms":
-            axes.set_xscale("symlog", linthresh=10, linscale=0.5)
-            most = max(2 * values[-1], 12)
-            axes.set(xlim=(-1, most), xticks=[it for it in _MS_TICKS if it <= most])
-            axes.xaxis.set_major_formatter("{x:g}")
-    axes.minorticks_off()
-
-
 def _printable(text: str) -> str:
-    """On one line that fits. A letter that the font lacks becomes its code point, as in the LaTeX tables."""
-    font = font_manager.get_font(font_manager.findfont(_FONT))
-    text = "".join(it if font.get_char_index(ord(it)) else f"[U+{ord(it):04X}]" for it in " ".join(text.split()))
+    """The text on one line that fits. A letter that the font lacks becomes its code point, as in the LaTeX tables."""
+    font = font_manager.get_font(font_manager.findfont(LAYOUT["matplotlib"]["font.family"]))
+    letters = " ".join(text.split())
+    text = "".join(letter if font.get_char_index(ord(letter)) else f"[U+{ord(letter):04X}]" for letter in letters)
     half = _LETTERS_ACROSS // 2
     return text if len(text) <= _LETTERS_ACROSS else f"{text[:half]}…{text[1 - half :]}"
