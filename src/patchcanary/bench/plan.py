@@ -77,6 +77,8 @@ class BenchPlan(BaseModel, frozen=True, extra="forbid", strict=True):
     """Folders of clips that an earlier run made."""
     max_clips: int = Field(default=20, ge=1)
     """Successful attack clips wanted for each kind of walker in each condition."""
+    max_frames: int | None = Field(default=None, ge=1)
+    """A camera is timed on this many frames from the start of each video. By default, on all."""
     quick: bool = False
     seed: int = Field(default=0, ge=0)
 

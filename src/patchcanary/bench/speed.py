@@ -49,14 +49,14 @@ class _Race:
             self.seconds[name] += time.perf_counter() - started
 
     def row(self, batch: int) -> Row:
-        """The milliseconds that each way took for a frame, and the ratio of `guarded` to `bare`."""
-        each_way = {f"{name}_ms": 1000 * spent / self.frames for name, spent in self.seconds.items()}
-        return {
-            "count": self.frames,
-            "batch": batch,
-            **each_way,
-            "ratio": self.seconds["guarded"] / self.seconds["bare"],
+        """The milliseconds that each way took for a frame, and the ratios of `guarded` to `bare` and `loop`."""
+        times = {f"{name}_ms": 1000 * spent / self.frames for name, spent in self.seconds.items()}
+        ratios = {
+            column: self.seconds["guarded"] / self.seconds[way]
+            for column, way in (("ratio", "bare"), ("loop_ratio", "loop"))
+            if way in self.seconds
         }
+        return {"count": self.frames, "batch": batch} | times | ratios
 
 
 def measure_speed(prepare: Preparation, detector_name: str | None) -> Measurement:
@@ -66,7 +66,7 @@ def measure_speed(prepare: Preparation, detector_name: str | None) -> Measuremen
         defences = named_defences(plan.defences or ["guard"], guard, replace(prepare, detector=guard.detector))
         for footage, named in itertools.product(plan.test, defences):
             prepare.progress(f"Timing {named.label} on {footage}", 0)
-            timed = time_on_camera(named.defence, guard.detector, video_files([footage]))
+            timed = time_on_camera(named.defence, guard.detector, video_files([footage]), plan.max_frames)
             rows.append({"defence": named.label, "frames": footage} | timed)
     else:
         is_checkpoint = str(detector_name).lower().endswith(".pt")
@@ -85,21 +85,26 @@ def measure_speed(prepare: Preparation, detector_name: str | None) -> Measuremen
     return Measurement({"speed": [setup | row for row in rows]})
 
 
-def time_on_camera(defence: Defence, detector: Detector, videos: Iterable[Path]) -> Row:
-    """The defence on every frame, against the least that a user's own loop does: resize and inference, with no NMS."""
+def time_on_camera(defence: Defence, detector: Detector, videos: Iterable[Path], max_frames: int | None = None) -> Row:
+    """The defence on every frame, against a hand-written loop."""
 
     def bare(number: int, pixels: Pixels, seconds: float) -> None:
-        height, width = detector.resized_shape(*shape_of(pixels))
-        detector.infer(pad(cv2.resize(pixels, (width, height)), detector.padded_shape(height, width))[None])
+        _hand_written(detector, pixels)
 
     race = _Race()
     for video in videos:
         ways: dict[str, Callable[..., object]] = {"bare": bare, "guarded": new_camera(defence, detector)}
-        for number, (pixels, seconds) in enumerate(timed_frames(video)):
+        for number, (pixels, seconds) in enumerate(itertools.islice(timed_frames(video), max_frames)):
             if not number:  # A runtime sets up each new shape once, which a camera's first second pays for.
                 defence.judge(detector.look(pixels), np.random.default_rng(0))
             race.run(ways, 1, number, pixels, seconds)
     return race.row(batch=1)
+
+
+def _hand_written(detector: Detector, pixels: Pixels) -> None:
+    """The least that a user's own loop does with a frame: resize and inference, with no NMS."""
+    height, width = detector.resized_shape(*shape_of(pixels))
+    detector.infer(pad(cv2.resize(pixels, (width, height)), detector.padded_shape(height, width))[None])
 
 
 def _frames_to_time(guard: Guard, plan: BenchPlan) -> Iterator[tuple[str, list[Pixels]]]:
@@ -127,6 +132,7 @@ def _time_scan(guard: Guard, frames: Sequence[Pixels], batch: int, library: Call
     ways: dict[str, Callable[[Any], object]] = {
         "bare": guard.detector.look_at_all,
         "guarded": lambda some: [verdict.attacked for verdict in guard.check_all(some)],
+        **({"loop": lambda some: _hand_written(guard.detector, some[0])} if batch == 1 else {}),
         **({"ultralytics": lambda some: library(some[0])} if library else {}),
     }
     _Race().run(ways, batch, frames[:batch])

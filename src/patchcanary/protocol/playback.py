@@ -11,7 +11,9 @@ from patchcanary.core.defence import Defence
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.verdict import Verdict
 from patchcanary.detectors.base import Detector
+from patchcanary.guard.evidence import Features
 from patchcanary.guard.guard import Guard
+from patchcanary.guard.scoring import SequentialTest
 from patchcanary.monitor.blindness import Blindness
 from patchcanary.monitor.monitor import BEHIND, Monitor
 from patchcanary.ops import boxes as geometry
@@ -78,6 +80,19 @@ class Response:
     verdict: Verdict
     incidents: Sequence[IncidentStart] = ()
     notices: Sequence[Box] = ()
+    highest_evidence: float | None = None
+    """A guard's highest sum on any track so far, as a share of the sum that starts an incident."""
+
+
+class _WatchedTest(SequentialTest, frozen=False):  # type: ignore[misc]
+    """The guard's own test, which also remembers the highest sum that it has given."""
+
+    highest: float = 0.0
+
+    def step(self, total: float, features: Features | None) -> float:
+        total = super().step(total, features)
+        self.highest = max(self.highest, total)
+        return total
 
 
 Respond = Callable[[int, Pixels, float], Response]
@@ -116,7 +131,8 @@ def play_attacked(defence: Defence, detector: Detector, frames: Sequence[Pixels]
 
 
 def _monitored(guard: Guard) -> Respond:
-    monitor = Monitor(guard)
+    monitor, test = Monitor(guard), _WatchedTest(**dict(guard.calibration.fitted.sequential_test))
+    monitor.camera().test = test
     monitor.camera().blindness = Blindness(frozen_seconds=None)  # A recording may be meant to stand still.
 
     def respond(number: int, pixels: Pixels, time: float) -> Response:
@@ -126,7 +142,7 @@ def _monitored(guard: Guard) -> Respond:
         started = (event.details for event in update.events if event.name == "incident_started")
         incidents = [IncidentStart(frame=number, time=time, box=new["box"], cause=new["cause"]) for new in started]
         notices = [event.details["box"] for event in update.events if event.name == "object_missed"]
-        return Response(time, update.verdict, incidents, notices)
+        return Response(time, update.verdict, incidents, notices, test.highest / test.threshold)
 
     return respond
 

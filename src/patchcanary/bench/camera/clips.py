@@ -1,11 +1,11 @@
 """A folder of attacked clips with their truth, made once so that any guard can be measured on the same ones."""
 
 import zlib
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Literal
 
@@ -23,7 +23,7 @@ from patchcanary.attacks.footage.clips import (
     stretches,
 )
 from patchcanary.attacks.footage.walks import Cutout, Walk
-from patchcanary.attacks.footage.wearers import TrackedWearer, find_wearers
+from patchcanary.attacks.footage.wearers import TrackedWearer
 from patchcanary.bench.material import as_text
 from patchcanary.bench.plan import BenchPlan
 from patchcanary.bench.report.pictures import CAUGHT, MISSED, Picture
@@ -33,7 +33,6 @@ from patchcanary.core.progress import Progress
 from patchcanary.detectors.base import Detector
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import Pixels
-from patchcanary.ops.sampling import pick
 from patchcanary.protocol.playback import ClipResult, Truth
 from patchcanary.protocol.trials import Outcome
 
@@ -43,7 +42,7 @@ Stage = Callable[[Condition, Generator], Walk | None]
 
 _INDEX = "clips.json"
 _TRIES = 3
-"""The most attempts on one stage in one condition. They end at the first that counts."""
+"""The attempts on one stage in one condition, or one for each patch if there are more. A patch counts only once."""
 _STAGES_A_CLIP = 3
 """One video offers at most this many stages for each clip that is wanted, so a long one is not searched to its end."""
 
@@ -111,6 +110,8 @@ class ClipMaker:
 
     folder: Path
     detector: Detector
+    wearers_in: Callable[[Path, int], Sequence[TrackedWearer]]
+    """Gives up to that many of a video's people."""
     protected: Sequence[int]
     patches: Mapping[str, Pixels]
     cutouts: Sequence[Cutout]
@@ -124,30 +125,38 @@ class ClipMaker:
         is_begun = (self.folder / _INDEX).exists()
         index = ClipIndex.read(self.folder) if is_begun else ClipIndex(detector=described(self.detector))
         for walker, conditions in {} if index.is_finished else self.conditions.items():
-            counted, stages = Counter[Condition](), self._stages(videos, walker)
-            while (short := [name for name in conditions if counted[name] < self.wanted]) and (
+            counted = {condition: set[tuple[str, str]]() for condition in conditions}
+            # Every real person is tried before anyone wears a second patch.
+            rounds = range(len(self.patches) if walker == "tracked" else 1)
+            stages = chain.from_iterable(self._stages(videos, walker) for _ in rounds)
+            while (short := [name for name in conditions if len(counted[name]) < self.wanted]) and (
                 offer := next(stages, None)
             ):
-                progress(f"Making clips of {walker} walkers", counted.total() / self.wanted / len(conditions))
+                done = sum(map(len, counted.values())) / self.wanted / len(conditions)
+                progress(f"Making clips of {walker} walkers", done)
                 place, video, stage = offer
                 for condition in short:
-                    names = (f"{walker}-{condition}-{place}-{turn}" for turn in range(_TRIES))
-                    counted[condition] += any(self._attempt(index, name, video, condition, stage) for name in names)
+                    for name, patch in self._turns(f"{walker}-{condition}-{place}"):
+                        is_new = (place, patch) not in counted[condition]
+                        if is_new and self._attempt(index, name, video, condition, stage, patch):
+                            counted[condition].add((place, patch))
+                            break
         index.is_finished = True
         self._save(index)
+
+    def _turns(self, prefix: str) -> list[tuple[str, str]]:
+        """The name and the patch of each attempt on one stage in one condition. The patches come in a random order."""
+        order = np.random.default_rng(self.seed + zlib.crc32(prefix.encode())).permutation(list(self.patches)).tolist()
+        return [(f"{prefix}-{turn}", order[turn % len(order)]) for turn in range(max(_TRIES, len(order)))]
 
     def _stages(self, videos: Sequence[Path], walker: Walker) -> Iterator[tuple[str, Path, Stage]]:
         """Each stage's name and video. The videos take turns, so that the clips come from as many as possible."""
         most = _STAGES_A_CLIP * self.wanted
 
-        @cache
-        def wearers_in(video: Path) -> list[TrackedWearer]:
-            return list(islice(find_wearers(video, self.detector, self.protected), most))
-
         def stage_in(video: Path, turn: int) -> Stage | None:
             if walker == "tracked":
-                wearers = wearers_in(video)
-                return partial(_real_walk, wearers[turn].walk()) if turn < len(wearers) else None
+                wearers = self.wearers_in(video, most)
+                return partial(_real_walk, cache(wearers[turn].walk)) if turn < len(wearers) else None
             scene = next(islice(stretches(video), turn, most), None)
             return None if scene is None else partial(self._staged_walk, scene)
 
@@ -161,14 +170,14 @@ class ClipMaker:
     def _staged_walk(self, scene: Sequence[Pixels], condition: Condition, rng: Generator) -> Walk:
         return staged_walk(scene, self.cutouts, condition, self.protected[0], rng)
 
-    def _attempt(self, index: ClipIndex, name: str, video: Path, condition: Condition, stage: Stage) -> bool:
+    def _attempt(
+        self, index: ClipIndex, name: str, video: Path, condition: Condition, stage: Stage, patch: str
+    ) -> bool:
         """Make this attempt, unless the index has it already, and return whether it counts."""
         seed = self.seed + zlib.crc32(name.encode())
-        rng = np.random.default_rng(seed)
         if name not in index.attempts:
-            if (walk := stage(condition, rng)) is None:
+            if (walk := stage(condition, np.random.default_rng(seed))) is None:
                 return False
-            patch = pick(list(self.patches), rng)
             outcome, clip = attack_walk(walk, self.patches[patch], self.detector, condition=condition, seed=seed)
             if clip:
                 write_atomically(self.folder / f"{name}.mp4", clip.video)
@@ -187,5 +196,6 @@ class ClipMaker:
         write_atomically(self.folder / _INDEX, index.model_dump_json().encode())
 
 
-def _real_walk(walk: Walk, condition: Condition, rng: Generator) -> Walk | None:
+def _real_walk(read_walk: Callable[[], Walk], condition: Condition, rng: Generator) -> Walk | None:
+    walk = read_walk()
     return walk if is_in_condition(walk, condition) else None

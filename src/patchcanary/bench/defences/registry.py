@@ -132,15 +132,16 @@ def named_defence(name: str, guard: Guard, prepare: Preparation) -> NamedDefence
             raise ValueError("a count must be 1 or more")
     except (ValueError, KeyError) as error:
         raise PatchcanaryError(f"the defence {name!r} cannot be set up: {first_line(error)}") from error
-    key = None if made.key is None else digest((asked, made.key))
+    key = None if made.key is None else digest((asked, [*guard.protected], made.key))
     return replace(made, name=name, label=label or name, key=key, draws=count, every=every, evade=evade)
 
 
 def guard_key(guard: Guard) -> str | None:
     """A hash of all that a guard's verdicts depend on, or None if its filler loads weights from elsewhere."""
     examiner = guard.examiner
-    parts = examiner.bank, examiner.settings, examiner.segmenter.weights, examiner.filler.name, guard.rule
-    return digest(parts) if examiner.filler.name in ("inpaint", "blank") else None
+    trained = examiner.bank, examiner.segmenter.weights, examiner.copy and examiner.copy.hardening
+    settings = [*examiner.protected], examiner.settings, examiner.filler.name, guard.rule, guard.calibration.fitted
+    return digest((trained, settings)) if examiner.filler.name in ("inpaint", "blank") else None
 
 
 def _ours(head: str, options: Options, guard: Guard, prepare: Preparation) -> NamedDefence:

@@ -45,6 +45,11 @@ def variant(head: str, options: Options, guard: Guard, prepare: Preparation) -> 
         raise ValueError("it takes no rate")
     if kind == GREY_SQUARE:
         kind, options["block"] = WOODPECKER, "grey"
+    if file := options.pop("file", None):
+        # The file may prefer another size or confidence, but all defences must meet the same detector.
+        detector = guard.detector.with_settings(size=guard.detector.size, confidence=guard.detector.confidence)
+        classes = [detector.class_names[class_id] for class_id in guard.protected]
+        guard = Guard.load(detector, file, protect=classes, filler=guard.examiner.filler)
     guard = _refitted(guard, options, prepare)
     tau = float(options.pop("tau", 0))
     examiner = _with_probes_changed(_with_suspects_changed(guard.examiner, options, tau), options)
