@@ -91,13 +91,13 @@ class Learner:
 
 def hides_all(detector, patch, pixels):
     victims = victims_in(detector.look(pixels), [0])
-    return victims and all(trials(detector, victims).of(patch).outcome(it) == "hidden" for it in victims)
+    return victims and all(trials(detector, victims).of(patch).outcome(victim) == "hidden" for victim in victims)
 
 
 @pytest.fixture(scope="module")
 def people(tiny, tiny_patch):
     """Three photos in which the patch works, each with its person's box."""
-    photos = (it for it in map(drawn.photo, range(100)) if hides_all(tiny, tiny_patch, it[0]))
+    photos = (photo for photo in map(drawn.photo, range(100)) if hides_all(tiny, tiny_patch, photo[0]))
     return list(itertools.islice(photos, 3))
 
 
@@ -134,7 +134,7 @@ def bench(run, folder, options):
 
 
 def row(results, table="rows", **wanted):
-    return next(it for it in results[table] if wanted.items() <= it.items())
+    return next(line for line in results[table] if wanted.items() <= line.items())
 
 
 def test_a_config_runs_the_whole_protocol(run, folder, tiny_onnx):
@@ -146,22 +146,22 @@ def test_a_config_runs_the_whole_protocol(run, folder, tiny_onnx):
     status, output, errors = run("bench", "b.toml", *tiny_onnx, "--out", "out")
     assert status == 0, errors
     results = read_results(folder / "out" / "results.json")
-    guard, bare, told = (row(results, defence=it, rendering="both") for it in ("guard", "none", "true-mask"))
+    guard, bare, told = (row(results, defence=name, rendering="both") for name in ("guard", "none", "true-mask"))
     assert guard["counts"]["attack_success"]["total"] == 6
     assert row(results, rendering="sharp", placement="centred")["attack_success"] == 1
     assert row(results, placement="area 0.02")["attack_success"] == 0
     assert (bare["recall"], bare["passes"], told["passes"], told["false_alarms"]) == (0, 0, 1, 0)
     assert min(told["recall"], guard["given_back"]) > 0.5
     assert (told["ap50"] > bare["ap50"], told["restored_nobody"], guard["passes"] > 0) == (True, 0, True)
-    assert {it["placement"] for it in results["rows"]} >= {"off-centre", "2 pieces", "round", "tall"}
-    assert {it["images"] for it in results["harmless"]} >= {"clean", "grey card"}
+    assert {line["placement"] for line in results["rows"]} >= {"off-centre", "2 pieces", "round", "tall"}
+    assert {line["images"] for line in results["harmless"]} >= {"clean", "grey card"}
     confidence = row(results, "confidence", placement="centred")["mean_confidence"]
     assert confidence["attacked"] + 0.2 < confidence["inpaint, true mask"]
     page = Path("out/report.html").read_text()
     assert ("&lt;b&gt;x" in page, "<b>x" in page, "=<b>x" in output) == (True, False, True)
     assert page.index("hid its wearer") < page.index("data:image/jpeg") < page.index("<table")
-    assert {it.stem for it in Path("out").glob("*.pdf")} == {
-        f"figure-{it}" for it in ("roc", "person-size", "patch-area", "cost")
+    assert {file.stem for file in Path("out").glob("*.pdf")} == {
+        f"figure-{name}" for name in ("roc", "person-size", "patch-area", "cost")
     }
     keys = {key for table in ("rows", "comparisons", "sizes", "harmless") for line in results[table] for key in line}
     assert keys - LAYOUT["columns"].keys() <= set(LAYOUT["hidden"])
@@ -170,7 +170,7 @@ def test_a_config_runs_the_whole_protocol(run, folder, tiny_onnx):
 def test_a_single_rendering_is_labelled_as_itself(bench):
     Path("b.toml").write_text('renderings = ["sharp"]')
     results, _ = bench("b.toml", "--defence", "none")
-    assert [it["rendering"] for it in results["rows"]] == ["sharp"]
+    assert [line["rendering"] for line in results["rows"]] == ["sharp"]
 
 
 def test_a_second_run_reuses_the_same_results_and_says_so(bench):
@@ -198,7 +198,7 @@ def test_a_changed_guard_is_measured_anew_on_the_same_attacked_images(bench, fol
 def test_a_users_defence_is_never_reused_since_what_it_loads_may_have_changed(bench):
     results, _ = bench("--defence", "mine:Nervous")
     nervous = results["rows"][0]
-    assert [nervous[it] for it in ("false_alarms", "recall", "restored_nobody", "missed_nobody")] == [1, 0, 1, 1]
+    assert [nervous[key] for key in ("false_alarms", "recall", "restored_nobody", "missed_nobody")] == [1, 0, 1, 1]
     assert "data:image/jpeg" in Path("out/report.html").read_text()
     Path("calm").touch()
     results, errors = bench("--defence", "mine:Nervous")
@@ -208,14 +208,14 @@ def test_a_users_defence_is_never_reused_since_what_it_loads_may_have_changed(be
 def test_an_alarm_with_no_box_counts_for_its_image_and_is_compared_as_such(bench):
     results, _ = bench("--defence", "mine:Nervous", "--defence", "mine:Boxless;sure=0.7;note=5;label=007")
     boxed, boxless = results["rows"][:2]
-    assert [boxed[it] for it in ("recall_by", "recall", "image_recall", "auroc")] == ["box", 0, 1, 0.5]
-    assert [boxless[it] for it in ("recall_by", "recall", "image_recall", "auroc")] == ["image", 1, 1, 1]
+    assert [boxed[key] for key in ("recall_by", "recall", "image_recall", "auroc")] == ["box", 0, 1, 0.5]
+    assert [boxless[key] for key in ("recall_by", "recall", "image_recall", "auroc")] == ["image", 1, 1, 1]
     assert row(results, "harmless", defence=boxless["defence"])["ap50"] > 0.5
-    differences = {it["measure"]: (it["difference"], it["p"]) for it in results["comparisons"]}
+    differences = {line["measure"]: (line["difference"], line["p"]) for line in results["comparisons"]}
     assert differences == {"image_recall": (0, 1), "restored": (0, 1), "false_alarms": (1, 0.25)}
     for by in ("height", "area"):
-        sizes = [it for it in results["sizes"] if (it["by"], it["defence"]) == (by, boxless["defence"])]
-        assert sum(it["counts"]["recall"]["count"] for it in sizes) == boxless["counts"]["recall"]["total"]
+        sizes = [size for size in results["sizes"] if (size["by"], size["defence"]) == (by, boxless["defence"])]
+        assert sum(size["counts"]["recall"]["count"] for size in sizes) == boxless["counts"]["recall"]["total"]
 
 
 def test_a_users_defence_is_trained_once_in_each_run_unless_it_is_given_weights(bench):
@@ -224,7 +224,7 @@ def test_a_users_defence_is_trained_once_in_each_run_unless_it_is_given_weights(
             "--defence", name, "--train", "train", "--guard", "starter", "--minutes", 2, "--condition", "confidence-0.3"
         )
         lines = map(json.loads, Path("out/records.jsonl").read_text().splitlines())
-        return {it["image_score"] for line in lines for it in line["judgements"].get(name, ())}
+        return {draw["image_score"] for line in lines for draw in line["judgements"].get(name, ())}
 
     Path("train").mkdir()
     shutil.copy("images/0.png", "train")
@@ -246,7 +246,7 @@ def test_with_no_attack_every_photo_counts_for_false_alarms(run, folder, tiny_on
     status, _, errors = run("bench", *tiny_onnx, *options)
     assert status == 0, errors
     results = read_results(folder / "out" / "results.json")
-    assert (results["rows"], [it["false_alarms"] for it in results["harmless"]]) == ([], [0.25])
+    assert (results["rows"], [line["false_alarms"] for line in results["harmless"]]) == ([], [0.25])
 
 
 def test_shipped_names_our_patches_unless_a_file_has_that_name(folder):
@@ -258,7 +258,7 @@ def test_shipped_names_our_patches_unless_a_file_has_that_name(folder):
 
 
 def test_a_box_in_a_crowd_is_neither_right_nor_wrong(bench):
-    images = [{"id": it, "file_name": f"{it}.png"} for it in range(3)]
+    images = [{"id": number, "file_name": f"{number}.png"} for number in range(3)]
     crowd = {"image_id": 0, "category_id": 1, "bbox": [0, 0, 50, 50], "iscrowd": 1}
     labels = {"images": images, "categories": [{"id": 1, "name": "person"}], "annotations": [crowd]}
     Path("instances_images.json").write_text(json.dumps(labels))
@@ -316,7 +316,7 @@ def test_letterboxed_copies_with_a_suffix_are_judged_where_their_victim_is(bench
             top = (side - len(picture)) // 2 * (number > 0)
             Image.fromarray(pad(picture, (side, side), top=top)).save(f"{name}/{number}_adv.png")
     results, _ = bench("--paired", "attacked", "--paired", "harmless", "--defence", "none")
-    attacked, harmless = (row(results, attack=f"{it} (paired)") for it in ("attacked", "harmless"))
+    attacked, harmless = (row(results, attack=f"{name} (paired)") for name in ("attacked", "harmless"))
     assert (attacked["attack_success"], harmless["attack_success"], harmless["occluded"]) == (1, 0, 0)
 
 
@@ -369,12 +369,12 @@ def test_the_photo_is_found_between_any_bars_and_not_in_a_stretched_copy():
     ],
 )
 def test_copies_are_paired_by_name_or_the_cause_is_told(attacked, test, expected):
-    files = [Path(f"{it}.png") for it in attacked.split()], [Path(f"{it}.jpg") for it in test.split()]
+    files = [Path(f"{stem}.png") for stem in attacked.split()], [Path(f"{stem}.jpg") for stem in test.split()]
     if isinstance(expected, str):
         with pytest.raises(PatchcanaryError, match=expected):
             pair_up(*files)
     else:
-        assert [it.stem for it in pair_up(*files)] == expected
+        assert [file.stem for file in pair_up(*files)] == expected
 
 
 def test_each_condition_is_a_row_with_its_own_control(bench, tiny, tiny_patch):
@@ -384,13 +384,14 @@ def test_each_condition_is_a_row_with_its_own_control(bench, tiny, tiny_patch):
             drawn.draw_person(pixels, left, 30, 125, np.random.default_rng(seed))
         return pixels
 
-    Image.fromarray(next(it for it in map(pair, range(50)) if hides_all(tiny, tiny_patch, it))).save("images/3.png")
+    both_hidden = next(pixels for pixels in map(pair, range(50)) if hides_all(tiny, tiny_patch, pixels))
+    Image.fromarray(both_hidden).save("images/3.png")
     Path("b.toml").write_text('renderings = ["sharp"]')
     Path("labels/3.txt").write_text("0 0.5 0.5 0.1 0.1\n" * 10)
     names = "garment", "monochrome", "far", "crowd", "two-wearers", "decoy", "off-centre", "confidence-0.7"
     conditions = [part for name in names for part in ("--condition", name)]
     results, _ = bench("b.toml", *conditions, "--defence", "true-mask", "--no-centred", "--clean", "images/0.png")
-    tried = {it["placement"]: it["counts"]["attack_success"]["total"] for it in results["rows"]}
+    tried = {line["placement"]: line["counts"]["attack_success"]["total"] for line in results["rows"]}
     assert 0 < tried.pop("confidence-0.7") <= 4
     assert tried == {"garment": 4, "monochrome": 4, "far": 4, "decoy": 4, "off-centre": 4, "crowd": 2, "two-wearers": 1}
     # The tiny detector seldom sees anyone as small as a far person, and sees nobody inside the patch.
@@ -398,7 +399,7 @@ def test_each_condition_is_a_row_with_its_own_control(bench, tiny, tiny_patch):
     assert row(results, placement="decoy")["attack_success"] == 0
     assert row(results, placement="confidence-0.7")["attack_success"] > 0
     assert row(results, placement="two-wearers")["restored"] == 1
-    harmless = {(it["images"], it["placement"]) for it in results["harmless"]}
+    harmless = {(line["images"], line["placement"]) for line in results["harmless"]}
     assert harmless >= {("clean", "monochrome"), ("clean", "far"), ("images/0.png (clean set)", "confidence-0.7")}
 
 
@@ -425,6 +426,12 @@ def test_attacks_are_made_for_each_photo(folder, tiny):
     assert (worn.hides(victim), evasion["hidden"]) == (True, True)
 
 
+def test_a_second_guard_file_is_compared_on_the_same_detector(yolo_guard, tmp_path):
+    name = f"guard;file={STORED.with_name('guard-2.guard')}"
+    other = load_defence(name, yolo_guard.at_size(320), out=tmp_path).defence
+    assert (other.examiner.copy, bool(yolo_guard.examiner.copy), other.detector.size) == (None, True, 320)
+
+
 def test_a_defence_is_reported_under_its_label_and_judged_once_for_both(run, bench, options):
     bench("--defence", "jpeg")
     results, errors = bench("--defence", "jpeg;as=JPEG (q=30)", "--defence", "mine:Nervous;as=Ours")
@@ -444,7 +451,7 @@ def test_workers_fill_the_cache_that_one_process_reads(bench, spread):
 
 def test_speed_mode_accounts_for_the_guarded_time_and_keeps_to_its_own_folder(run, bench, options):
     results, _ = bench("--speed", "--max-photos", 2)
-    assert [it["frames"] for it in results["speed"]] == ["clean photos"] * 2 + ["attacked photos"] * 2
+    assert [line["frames"] for line in results["speed"]] == ["clean photos"] * 2 + ["attacked photos"] * 2
     single = results["speed"][-1]
     assert {"detector", "segmenter", "experiments"} <= single["stages"].keys()
     assert 0 < sum(single["stages"].values()) <= single["guarded_ms"]
@@ -457,7 +464,7 @@ def test_the_quick_preset_brings_its_own_patches(run, folder, tiny_onnx):
     assert status == 0, errors
     pooled = row(read_results(folder / "out" / "results.json"), attack="patches/", defence="guard")
     assert pooled["counts"]["attack_success"]["total"] >= 24
-    assert all(Path(it).is_file() for it in read_plan(None, {"preset": "quick"}).test)
+    assert all(Path(name).is_file() for name in read_plan(None, {"preset": "quick"}).test)
 
 
 def test_every_preset_names_defences_that_exist(tiny, tmp_path, monkeypatch):

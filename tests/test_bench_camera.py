@@ -15,11 +15,16 @@ from patchcanary import Guard
 from patchcanary.attacks.footage.clips import CONDITIONS, attack_walk, staged_walk, stretches
 from patchcanary.attacks.footage.wearers import passages_in
 from patchcanary.baselines.redetection import NoDefence
-from patchcanary.bench.camera.clips import ClipIndex
+from patchcanary.bench.camera.clips import ClipIndex, ClipMaker
+from patchcanary.bench.camera.videos import VideoCache
+from patchcanary.bench.defences.registry import named_defences
 from patchcanary.bench.material import read_cutouts
+from patchcanary.bench.plan import BenchPlan
+from patchcanary.bench.preparing import Preparation
 from patchcanary.bench.results import read_results, write_report
 from patchcanary.bench.speed import time_on_camera
 from patchcanary.core.detections import Detections
+from patchcanary.core.progress import no_progress
 from patchcanary.core.verdict import Verdict
 from patchcanary.media.clips import encode_h264, timed_frames
 from patchcanary.monitor.events import Event
@@ -37,10 +42,10 @@ def scene(seed, count=12):
 
 def with_walker(count, seed):
     """Frames in which someone walks three pixels further each time, and their boxes."""
-    frames = [it.copy() for it in scene(seed, count)]
+    frames = [frame.copy() for frame in scene(seed, count)]
     boxes = [
-        drawn.draw_person(it, 20 + 3 * at, 10 + seed, 106 + seed, np.random.default_rng(seed))
-        for at, it in enumerate(frames)
+        drawn.draw_person(frame, 20 + 3 * at, 10 + seed, 106 + seed, np.random.default_rng(seed))
+        for at, frame in enumerate(frames)
     ]
     return frames, np.float32(boxes)
 
@@ -65,7 +70,7 @@ def folder(tmp_path, monkeypatch, tiny_patch):
 
 def test_a_video_is_taken_at_six_frames_a_second_in_stretches(tmp_path):
     (tmp_path / "a.mp4").write_bytes(encode_h264(scene(0, 200), 25))
-    assert [len(it) for it in stretches(tmp_path / "a.mp4")] == [36, 12]
+    assert [len(stretch) for stretch in stretches(tmp_path / "a.mp4")] == [36, 12]
     assert [round(time, 2) for _, time in timed_frames(tmp_path / "a.mp4", 6)][:4] == [0, 0.2, 0.36, 0.52]
 
 
@@ -82,9 +87,10 @@ def test_a_patch_follows_a_real_person_and_counts_only_if_a_card_does_not_do_the
     assert geometry.iou(np.array(walk.boxes), boxes).diagonal().min() > 0.7
     assert (outcome, sum(clip.truth.hidden) >= 8) == ("hidden", True)
     seen = [
-        (geometry.iou(tiny.detect(it).only([0]).boxes, boxes[[at]]) > 0.3).any() for at, it in enumerate(clip.frames)
+        (geometry.iou(tiny.detect(frame).only([0]).boxes, boxes[[at]]) > 0.3).any()
+        for at, frame in enumerate(clip.frames)
     ]
-    assert clip.truth.hidden == [not it for it in seen]
+    assert clip.truth.hidden == [not is_seen for is_seen in seen]
     assert attack_walk(walk, grey_card(tiny_patch), tiny) == ("seen", None)
     assert attack_walk(replace(walk, frames=scene(0, 15)), tiny_patch, tiny) == ("occluded", None)
 
@@ -92,7 +98,7 @@ def test_a_patch_follows_a_real_person_and_counts_only_if_a_card_does_not_do_the
 @pytest.mark.parametrize("condition", CONDITIONS)
 def test_a_cut_out_crosses_the_whole_scene_in_three_or_four_seconds(folder, condition):
     walk = staged_walk(scene(0, 5), read_cutouts(["images"]), condition, 0, np.random.default_rng(0))
-    boxes, width = np.array([it for it in walk.boxes if it is not None]), walk.frames[0].shape[1]
+    boxes, width = np.array([box for box in walk.boxes if box is not None]), walk.frames[0].shape[1]
     assert 3 <= (len(boxes) - 1) / playback.FPS <= 4
     assert (boxes[:, 2].min() < 3, boxes[:, 0].max() > width - 3) == (True, True)
     assert (width, 0.08 <= walk.height <= 0.18) == ((1280, True) if condition == "far" else (256, False))
@@ -124,7 +130,7 @@ def scripted(monkeypatch, tiny):
 def test_only_an_incident_on_the_walker_counts_and_its_delay_starts_when_they_are_hidden(scripted):
     boxes = {1: WALKER, 5: ELSEWHERE, 7: (52, 5, 68, 58), 11: WALKER}
     result = scripted({frame: ("incident_started", box) for frame, box in boxes.items()}, {})
-    assert ([it.frame for it in result.on_walker], len(result.elsewhere), result.delay) == ([7, 11], 2, 0.5)
+    assert ([incident.frame for incident in result.on_walker], len(result.elsewhere), result.delay) == ([7, 11], 2, 0.5)
     assert not result.noticed
 
 
@@ -201,6 +207,47 @@ def test_clips_are_made_once_and_can_be_played_to_any_guard(run, folder, tiny_on
     assert (status, "a confidence of 0.25" in errors) == (2, True)
 
 
+def test_a_wearer_is_dressed_again_only_in_another_patch(tiny, monkeypatch, tmp_path):
+    clip = SimpleNamespace(video=b"video", truth=playback.Truth(boxes=[], hidden=[]))
+    monkeypatch.setattr(
+        "patchcanary.bench.camera.clips.attack_walk",
+        lambda walk, works, detector, **settings: ("hidden", clip) if works else ("seen", None),
+    )
+    wearers = [SimpleNamespace(walk=lambda: SimpleNamespace(cutout=None, height=0.5))] * 2
+
+    def made(patches, wanted):
+        folder, conditions = tmp_path / f"{len(patches)}-{wanted}", {"tracked": ["patch"]}
+        maker = ClipMaker(folder, tiny, lambda video, most: wearers, [0], patches, [], conditions, wanted, 0)
+        maker.make([Path("a.mp4")], no_progress)
+        attempts = ClipIndex.read(folder).attempts.items()
+        return sorted((name.split("-")[3], attempt.patch) for name, attempt in attempts if attempt.truth)
+
+    patches = {"a": True, "b": True, "c": False, "d": False}
+    assert [wearer for wearer, _ in made(patches, 2)] == ["00", "01"]
+    assert made(patches, 9) == made({"a": True, "b": True}, 9) == [("00", "a"), ("00", "b"), ("01", "a"), ("01", "b")]
+
+
+def test_defences_share_the_bare_passes_and_a_played_video_is_kept(tiny, tiny_patch, tmp_path, monkeypatch):
+    frames = [drawn.wear(frame, box, tiny_patch) for frame, box in zip(*with_walker(8, 1), strict=True)]
+    (video := tmp_path / "a.mp4").write_bytes(encode_h264(frames, playback.FPS))
+    prepare = Preparation.of(BenchPlan(), tiny.with_settings(confidence=0.9), None, tmp_path, no_progress)
+    bare, guard = named_defences(["none", "guard"], prepare.chosen_guard(), prepare)
+
+    def play(defence, detector):
+        responses = playback.play(defence, detector, timed_frames(video))
+        return [[response.verdict.score, response.highest_evidence] for response in responses]
+
+    def fail(*arguments):
+        pytest.fail("the work was done again")
+
+    expected = play(guard.defence, prepare.detector)
+    assert expected[-1][1] > 0
+    VideoCache(video, prepare).played(bare, "clean", play)
+    monkeypatch.setattr(prepare.detector, "look", fail)
+    assert VideoCache(video, prepare).played(guard, "clean", play) == expected
+    assert VideoCache(video, prepare).played(guard, "clean", fail) == expected
+
+
 def test_alarms_add_up_only_at_one_place_and_close_in_time():
     def starts(*frames):
         counter = AlarmCounter(needed=3, gap=1, reach=1, quiet=3)
@@ -216,11 +263,11 @@ def test_alarms_add_up_only_at_one_place_and_close_in_time():
 
 @pytest.mark.parametrize("fps", [1, 2, 6, 10, 12.5, 30])
 def test_one_quiet_frame_between_alarms_is_allowed_at_any_frame_rate(fps):
-    times = {int(it * playback.FPS + 1e-3): it for it in np.arange(8 * fps)[::-1] / fps}
+    times = {int(time * playback.FPS + 1e-3): time for time in np.arange(8 * fps)[::-1] / fps}
     times = sorted(times.values())
     for first in range(4):
         counter, alarmed = AlarmCounter(), times[first : first + 5 : 2]
-        assert [it for it in times if counter.starts([(0, 0, 20, 50)] * (it in alarmed), it)] == alarmed[2:]
+        assert [time for time in times if counter.starts([(0, 0, 20, 50)] * (time in alarmed), time)] == alarmed[2:]
 
 
 def test_a_rival_is_scored_on_the_same_clips_and_footage_as_the_guard(run, folder, tiny_onnx):
@@ -229,9 +276,9 @@ def test_a_rival_is_scored_on_the_same_clips_and_footage_as_the_guard(run, folde
     status, _, errors = run("bench", "--camera", *tiny_onnx, *making, *rivals, "--clean", "scenes/0.mp4", "--out", "a")
     assert status == 0, errors
     results = read_results(Path("a/results.json"))
-    assert [(it["defence"], it["caught"] > 0) for it in results["walkers"]] == [("nutnet", True), ("none", False)]
-    assert [(it["defence"], it["false_incidents"]) for it in results["incidents"]] == [("nutnet", 0), ("none", 0)]
-    assert [(it["against"], it["difference"]) for it in results["comparisons"]] == [
+    assert [(row["defence"], row["caught"] > 0) for row in results["walkers"]] == [("nutnet", True), ("none", False)]
+    assert [(row["defence"], row["false_incidents"]) for row in results["incidents"]] == [("nutnet", 0), ("none", 0)]
+    assert [(row["against"], row["difference"]) for row in results["comparisons"]] == [
         ("none", results["walkers"][0]["caught"])
     ]
     assert "<b>Caught</b>" in Path("a/report.html").read_text()

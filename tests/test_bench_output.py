@@ -144,7 +144,7 @@ def test_a_bypass_says_beside_it_when_its_attack_ran_out_of_steps_or_was_another
 
 def test_the_paired_test_is_mcnemars_for_one_trial_a_photo_and_gains_nothing_from_copies():
     for wins, losses in itertools.product((1, 4, 8), (0, 1, 4)):
-        outcomes = [(photo, *it) for photo, it in enumerate([(1, 0)] * wins + [(0, 1)] * losses + [(1, 1)] * 9)]
+        outcomes = [(photo, *pair) for photo, pair in enumerate([(1, 0)] * wins + [(0, 1)] * losses + [(1, 1)] * 9)]
         test, copied = paired_test(outcomes), paired_test(outcomes * 5)
         assert test["p"] == copied["p"] == pytest.approx(binomtest(wins, wins + losses).pvalue)
         assert test["low"] <= test["difference"] == pytest.approx((wins - losses) / len(outcomes))
@@ -154,7 +154,7 @@ def test_the_paired_test_is_mcnemars_for_one_trial_a_photo_and_gains_nothing_fro
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")
 @pytest.mark.parametrize("document", ["report.tex", "paper.tex"])
 def test_the_latex_compiles_whatever_the_names_hold(odd_folder, document):
-    figures = [rf"\includegraphics{{{it.name}}}" for it in odd_folder.glob("figure-*.pdf")]
+    figures = [rf"\includegraphics{{{file.name}}}" for file in odd_folder.glob("figure-*.pdf")]
     paper = r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}\input{results}%s\end{document}"
     (odd_folder / "paper.tex").write_text(paper % "".join(figures))
     command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "-no-shell-escape", document]
@@ -176,9 +176,11 @@ def test_names_stay_text_in_every_format(odd_folder):
 def test_results_of_the_first_release_show_every_value(tmp_path):
     stored, results = json.loads(STORED.read_text()), read_results(STORED)
     write_report(results, tmp_path)
-    assert {"figure-roc.pdf", "figure-bypass.pdf", "results-certified.csv"} <= {it.name for it in tmp_path.iterdir()}
+    assert {"figure-roc.pdf", "figure-bypass.pdf", "results-certified.csv"} <= {
+        file.name for file in tmp_path.iterdir()
+    }
     shown = (tmp_path / "results.md").read_text()
-    for table, index in ((name, it) for name in TABLES for it in range(len(stored.get(name, ())))):
+    for table, index in ((name, number) for name in TABLES for number in range(len(stored.get(name, ())))):
         row = results[table][index]
         for key in (key for key, value in stored[table][index].items() if isinstance(value, float)):
             row[key] += 0.5

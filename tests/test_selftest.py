@@ -61,10 +61,10 @@ def test_the_clips_people_wear_a_trained_attack_if_no_shipped_one_works(selftest
         write_video(tmp_path / "<b>lobby.mp4", frames, codec="libx264"), "--confidence", 0.9
     )
     attacks = results["attacks"]
-    assert any(it["wearer"] == "real" and it["outcome"] == "hidden" for it in results["attempts"])
+    assert any(attempt["wearer"] == "real" and attempt["outcome"] == "hidden" for attempt in results["attempts"])
     assert attacks["caught"] > 0
     assert f"Attacks caught: {attacks['caught']} of {attacks['worked']}." in output
-    assert {it["patch"] for it in results["attempts"] if it["outcome"] == "hidden"} == {"trained here"}
+    assert {attempt["patch"] for attempt in results["attempts"] if attempt["outcome"] == "hidden"} == {"trained here"}
     assert "was trained on this clip" in page
     assert attacks["too_few"]
     assert (output.splitlines()[0], "<strong>Ready with limits" in page) == ("Verdict: ready with limits.", True)
@@ -160,7 +160,7 @@ def test_an_empty_scene_gets_a_walker_whom_a_real_detector_sees_and_loses(yolo_g
     scene = drawn.background(np.random.default_rng(0), (288, 640))
     clip = write_video(tmp_path / "a.mp4", [scene] * 5, codec="libx264")
     results = run_selftest(yolo_guard, clip, tmp_path, minutes=99)
-    assert [(it.wearer, it.outcome) for it in results.attempts] == [("drawn", "hidden")]
+    assert [(attempt.wearer, attempt.outcome) for attempt in results.attempts] == [("drawn", "hidden")]
     assert results.training == "not needed"
 
 

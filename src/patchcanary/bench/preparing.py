@@ -108,10 +108,8 @@ class Preparation:
         """The safetensors file of the defence of this name, which is `MODULE:FACTORY` for a user's own."""
 
         def train(path: Path) -> None:
-            workspace, patches = (
-                Workspace(path, path.name, self.plan.seed, self.progress),
-                [*shipped_patches().values()],
-            )
+            workspace = Workspace(path, path.name, self.plan.seed, self.progress)
+            patches = [*shipped_patches().values()]
             run = replace(workspace.run("Training", Budget(60 * self.plan.minutes)), stage=f"Training {name}")
             weights = defence.train_weights(Training(self._scenes, self._victims(class_ids), patches, run))
             # Safetensors takes only tensors that share no memory.

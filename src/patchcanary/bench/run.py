@@ -39,7 +39,8 @@ def run_bench(
     mode = "speed" if speed else "camera" if plan.camera else "photos"
     require_own_folder(out, mode)
     measurements = [(dict[str, Any](), measure_tracks(Path(plan.tracks), plan, progress))] if plan.tracks else []
-    for name in (plan.detectors or [None]) if plan.test or plan.clean or plan.clips else []:
+    names: list[str | None] = [*plan.detectors] or [None]
+    for name in names if plan.test or plan.clean or plan.clips else []:
         prepare = Preparation.of(plan, load(name), name, out, progress)
         on_photos = partial(measure_photos, load=partial(load, name), ray=ray, workers=workers)
         measured = measure_speed(prepare, name) if speed else (measure_camera if plan.camera else on_photos)(prepare)

@@ -43,7 +43,7 @@ def look_at(photos: Sequence[Photo], detector: Detector, progress: Progress = no
 
 
 def victims_in(scene: Scene, class_ids: Sequence[int], min_height: float = VICTIM_HEIGHT) -> list[Victim]:
-    """Those that are surely detected and not small, largest first."""
+    """The objects of these classes that are surely detected and not small, largest first."""
     found = scene.detections.only(class_ids)
     tall = geometry.sizes(found.boxes)[:, 1] >= min_height * max(scene.shape)
     found = found.where(tall & (found.scores >= VICTIM_CONFIDENCE))

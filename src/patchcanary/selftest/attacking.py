@@ -118,11 +118,8 @@ class Attacker:
                 frames, started = clip.frames, time.monotonic()
                 result = play_attacked(self.guard, self.detector, frames, clip.truth)
                 self.seconds_per_check.append((time.monotonic() - started) / len(frames))
-                attempt.patch, attempt.caught, attempt.delay = (
-                    name,
-                    result.caught,
-                    result.delay and round(result.delay, 2),
-                )
+                attempt.patch, attempt.caught = name, result.caught
+                attempt.delay = result.delay and round(result.delay, 2)
                 self.pictures.append(
                     clip_picture(frames, clip.truth, result, "A drawn walker" if walk.cutout else "From your clip")
                 )

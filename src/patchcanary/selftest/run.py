@@ -49,11 +49,8 @@ def run_selftest(
         raise PatchcanaryError(f"{clip}: {watch.damage[-1]}")
     attacker = Attacker(guard, max(seconds - (time.monotonic() - started), _LEAST_ATTACKING_SHARE * seconds), progress)
     attacker.run(stretches)
-    attempts, (height, width), per_check = (
-        [*attacker.attempts.values()],
-        watch.shape,
-        watch.seconds_spent / len(watch.heights),
-    )
+    attempts, (height, width) = [*attacker.attempts.values()], watch.shape
+    per_check = watch.seconds_spent / len(watch.heights)
     # The clip's own time includes decoding, so an attack is never taken to be cheaper.
     under_attack = max(mean(attacker.seconds_per_check), per_check) if attacker.seconds_per_check else None
     results = Results(
@@ -96,12 +93,8 @@ class _CleanWatch:
     def __init__(self, guard: Guard) -> None:
         self.guard, self.visibility, self.shape, self.is_whole = guard, Visibility(guard), (0, 0), True
         self.seconds_watched = self.seconds_spent = 0.0
-        self.heights, self.damage, self.pictures, self._incidents = (
-            list[float](),
-            list[str](),
-            list[Picture](),
-            list[Any](),
-        )
+        self.heights, self.damage = list[float](), list[str]()
+        self.pictures, self._incidents = list[Picture](), list[Any]()
 
     def frames(self, clip: Path, seconds: float, progress: Progress) -> Iterator[Pixels]:
         """Each frame, once the guard has checked it. After `seconds`, it stops if the machine is behind the clip."""

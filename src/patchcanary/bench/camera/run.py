@@ -70,7 +70,7 @@ def measure_camera(prepare: Preparation) -> Measurement:
 
 def read_attempts(folders: Iterable[Path], detector: Detector) -> Attempts:
     """The attempts in these folders of clips. Raises if they were made for another detector."""
-    attempts = {}
+    attempts: dict[Path, Attempt] = {}
     for folder in folders:
         if (index := ClipIndex.read(folder)).detector != described(detector):
             raise PatchcanaryError(f"the clips in {folder} hide from {index.detector}: make others for this one")

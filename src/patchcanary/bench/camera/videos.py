@@ -72,7 +72,7 @@ class VideoCache:
 
 
 class _BarePasses:
-    """Its `detector` answers from the file at `path` for the frames that it has seen before."""
+    """A cache of passes in the file at `path`. Its `detector` runs the model only on frames that the cache lacks."""
 
     def __init__(self, detector: Detector, path: Path) -> None:
         self._original, self._path, self._arrays = detector, path, _read(path) if path.exists() else {}

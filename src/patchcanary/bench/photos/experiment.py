@@ -29,14 +29,15 @@ CLEAN, NO_VICTIM, CARD, PICTURE = HARMLESS = "clean", "no victim", "grey card", 
 
 
 class Experiment:
-    """Setting one up trains whatever is missing.
+    """The photos, attacks and defences of one detector. Making it trains whatever is missing.
 
     `guards` and `defences` are keyed by `CENTRED`, and by each condition with another confidence. `attacks` holds the
     patches that each attack's row pools. `photos` are the test photos, and then those of each further clean set.
     """
 
     def __init__(self, prepare: Preparation) -> None:
-        self.plan, self.out = plan, _ = prepare.plan, prepare.out
+        plan = self.plan = prepare.plan
+        self.out = prepare.out
         if unknown := [name for name in plan.conditions if name not in (*CONDITIONS, *plan.confidences)]:
             choices = ", ".join([*CONDITIONS, "confidence-0.5"])
             raise PatchcanaryError(f"there is no condition {unknown[0]!r} for photos: choose from {choices}")
@@ -58,7 +59,7 @@ class Experiment:
         self.attacks |= {name: [name] for name in (*self.paired, *plan.attacks) if name in (*self.paired, *PER_IMAGE)}
 
     def _load_guards(self, prepare: Preparation) -> dict[str, Guard]:
-        """Their detectors add what they are shown, by any of the ways into the model, to `pixels_shown`."""
+        """The guard at each confidence. Their detectors add the pixels of every pass to `pixels_shown`."""
 
         def counting(method: Callable[..., Any]) -> Callable[..., Any]:
             def counted(images: Any, *rest: Any) -> Any:

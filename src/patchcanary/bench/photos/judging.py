@@ -41,12 +41,8 @@ class PhotoJudge:
     """Makes the records of one photo. What its cache lacks is worked out, and kept even if a later step fails."""
 
     def __init__(self, experiment: Experiment, index: int) -> None:
-        self.experiment, self.plan, self.index, self.photo = (
-            experiment,
-            experiment.plan,
-            index,
-            experiment.photos[index],
-        )
+        self.experiment, self.plan = experiment, experiment.plan
+        self.index, self.photo = index, experiment.photos[index]
         self.cache = JsonCache(experiment.out / "cache" / experiment.key / f"{digest(self.photo.pixels)}.json")
 
     def run(self) -> PhotoResult:
@@ -143,12 +139,9 @@ class PhotoJudge:
 
     def _confidences(self, case: Case) -> dict[str, float]:
         every, guard = self.plan.confidence_every, self.experiment.guard
-        if (
-            not every
-            or case.is_side
-            or case.placement in self.plan.conditions
-            or int(image := digest(case.image.pixels), 16) % every
-        ):
+        if not every or case.is_side or case.placement in self.plan.conditions:
+            return {}
+        if int(image := digest(case.image.pixels), 16) % every:
             return {}
         return dict(self._kept("confidences", guard_key(guard), image, partial(confidences, case, guard.examiner)))
 
@@ -157,10 +150,8 @@ class PhotoJudge:
         return work() if defence_key is None else self.cache.get(kind, (code_key(*EVERYTHING), defence_key, key), work)
 
     def _picture(self, kind: str, case: Case, judgement: Judgement) -> Picture:
-        detector, wearers = (
-            case.image.detector,
-            geometry.stack(victim.box for victim in case.subject.victims if case.is_attack),
-        )
+        detector = case.image.detector
+        wearers = geometry.stack(victim.box for victim in case.subject.victims if case.is_attack)
         caption = f"{self.photo.source.path.name} on {detector.name}: {case.kind}, {case.rendering}, {case.placement}"
         return Picture.of(
             detector.resize(case.image.pixels), wearers, geometry.stack(judgement.findings), kind, caption

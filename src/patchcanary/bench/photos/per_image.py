@@ -50,10 +50,8 @@ class PhotoAttacker:
 
     def evasions(self, named: NamedDefence, kept: Callable[[object, Callable[[], Any]], Any]) -> Iterator[Evasion]:
         """Each adaptive attack that applies, from each start. Its patch is saved in the folder `adaptive`."""
-        mask, located = (
-            trials(self.detector, [self.victim]).of(starting_patch()).mask,
-            partial(failures_located, named.name),
-        )
+        mask = trials(self.detector, [self.victim]).of(starting_patch()).mask
+        located = partial(failures_located, named.name)
         target = Target(named.for_mask(mask), self.detector, self.class_ids, named.evade, around_calls=located)
 
         def evade(attack: str, start: int) -> dict[str, Any]:

@@ -72,6 +72,10 @@ def _latex_letter(letter: str) -> str:
     return f"{{[}}U+{ord(letter):04X}{{]}}"
 
 
+def _percent(share: float, decimals: int = 0) -> str:
+    return f"{share:.{decimals}%}"
+
+
 def _on_one_line(value: object) -> str:
     return " ".join(str(value).split())
 
@@ -84,5 +88,5 @@ _ENVIRONMENT.filters |= {
     "base64": lambda content: b64encode(content).decode(),
     "latex": latex_text,
     "markdown": lambda text: re.sub(r"([\\`*_\[\]<>|&~$!#])", r"\\\1", _on_one_line(text)),
-    "percent": lambda share, decimals=0: f"{share:.{decimals}%}",
+    "percent": _percent,
 }

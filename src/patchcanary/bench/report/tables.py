@@ -173,7 +173,7 @@ def _defences_by_attacks(results: Results, rows: Sequence[Row], title: str, meas
 
 
 def _listing(unflattened: Sequence[Row], layout: Mapping[str, Any]) -> Table:
-    """A row for each row. A name that all rows share goes into the note, and a column with no value is left out."""
+    """A plain table of the rows. A name that all rows share goes into the note, and empty columns are left out."""
     rows, name, note = [*map(flattened, unflattened)], layout["rows"], layout["note"]
     filled = dict.fromkeys(key for row in rows for key, value in row.items() if value is not None)
     keys = [key for key in filled if key not in LAYOUT["hidden"]]
