@@ -67,8 +67,8 @@ def test_a_hidden_walker_is_one_incident_that_is_timed_by_the_hiding_and_they_ar
     started, ended = events_of(updates)
     assert (started["event"], started["label"], ended["reason"]) == ("incident_started", "person", "quiet")
     assert started["frame"] - 6 <= 6
-    assert 1 <= started["video_time"] <= 1.5
-    assert 23 / 6 - 0.5 <= ended["video_time"] <= 23 / 6
+    hidden = [6 + step for step, (pixels, _) in enumerate(walk) if not len(guard.detector.detect(pixels).only([0]))]
+    assert (started["video_time"], ended["video_time"]) == (round(hidden[0] / 6, 3), round(hidden[-1] / 6, 3))
     assert geometry.iou(geometry.stack([started["box"]]), walk[started["frame"] - 6][1][None]) > 0.4
     assert json.loads(updates[started["frame"]].events[0].line()) == started
     during = list(zip(updates[6:24], walk, strict=True))[started["frame"] - 6 :]
@@ -208,7 +208,7 @@ def test_a_camera_may_change_its_size_and_its_time_may_run_back(guard, walker):
     assert (len(events_of(first)), events_of(second)) == (1, [])
     [ended] = monitor.close()
     assert geometry.iou(geometry.stack([ended.details["box"]]), 2 * walker(90)[1][None]) > 0.6
-    assert ended.details["seconds"] == pytest.approx(3.8, abs=0.4)
+    assert ended.details["seconds"] == round(11 / 6 + 1 / 25 + 11 / 6, 3)  # A step back counts as one frame.
 
 
 def test_a_covered_camera_is_unchecked_and_its_incident_does_not_end_as_quiet(guard, walker):
