@@ -8,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import av
+import httpx
 import numpy as np
 import pytest
 from PIL import Image
@@ -61,7 +62,7 @@ def test_a_clip_ends_with_when_and_where_in_its_own_time(run, tiny, scenes, tmp_
     assert re.search(r"0:02\.0  \[b\]door  INCIDENT: a person is hidden from the detector, .*\(.*checks", output)
     assert "[b]door: 1 incident. Checked 18 of 18 frames, in 0:08.5 of video.\n" in output
     assert re.search(
-        r"\nFrom +To +Where +What +Incident\n0:02\.0 +0:03\.[05] +[a-z ]*(left|centre|right) +a person", output
+        r"\nFrom +To +Where +What +Incident\n0:02\.0 +0:03\.5 +[a-z ]*(left|centre|right) +a person", output
     )
     assert re.search("\ncut: no incident.* NOT ALL WAS CHECKED: the video cannot be read", output)
 
@@ -145,7 +146,7 @@ def test_frames_that_queue_up_are_late_and_a_drifting_clock_is_not():
 
 @pytest.mark.parametrize(("fps", "told"), [(5, 1), (0.6, 0)])
 def test_a_camera_that_is_checked_far_under_its_budget_is_behind(tiny, monkeypatch, fps, told):
-    camera = Feed(Monitor(Guard.load(tiny)).camera(), SimpleNamespace(error=None), fps)
+    camera = Feed("a", Monitor(Guard.load(tiny)), SimpleNamespace(error=None, finished=False), fps)
     events = []
     for check in range(15):
         monkeypatch.setattr(feed_module, "time", SimpleNamespace(monotonic=lambda at=1.8 * check: at, time=lambda: 0))
@@ -155,7 +156,7 @@ def test_a_camera_that_is_checked_far_under_its_budget_is_behind(tiny, monkeypat
 
 
 def test_a_failed_check_is_told_once_and_is_not_clean(tiny, tmp_path):
-    camera = Feed(Monitor(Guard.load(tiny)).camera("[red]a"), FileReader([tmp_path / "a.mp4"], 6))
+    camera = Feed("[red]a", Monitor(Guard.load(tiny)), FileReader([tmp_path / "a.mp4"], 6))
     frame, failed = FeedFrame(BLACK, 0, 0, 0), Update(Verdict("unchecked", error="no memory"))
     assert [event.name for _ in range(3) for event in camera.take_in(frame, failed)] == ["check_failed"]
     with (console := Console()).capture() as table:
@@ -178,7 +179,7 @@ def test_a_config_sets_up_the_guard_as_scans_options_do(run, tmp_path, monkeypat
     (tmp_path / "c.toml").write_text(text)
     run("watch", tmp_path / "c.toml", "--size", 320, "--protect", "cat")
     assert asked.pop("detector") == DetectorOptions(confidence=0.6, size=320, half=True)
-    assert asked == {"checks": ("repair",), "protect": ["cat"], "false_alarms": 0.05, "seed": None}
+    assert asked == {"checks": ["repair"], "protect": ["cat"], "false_alarms": 0.05, "seed": None}
 
 
 def test_every_detector_option_is_a_key(run, tmp_path):
@@ -236,8 +237,12 @@ def test_a_config_is_read_as_windows_saves_it(tmp_path, monkeypatch):
         ('home_assistant = true\n[cameras.door]\nsource = "0"', "'home_assistant' needs an address under 'mqtt'"),
         ('frigate = "u:hunter2@h"\n[cameras.door]\nsource = "0"', "key 'frigate' must be https://"),
         ('web_host = "http://u:hunter2@h"\n[cameras.door]\nsource = "0"', "key 'web_host' must be only"),
-        ('web_host = "::"\nweb_port = 81\nmetrics_port = 81\n[cameras.a]\nsource = 0', "must be the same"),
+        ("web_port = 81\nmetrics_port = 81\n[cameras.a]\nsource = 0", "must differ from the metrics_port"),
         ("", "key 'cameras'"),
+        ('fps = "6"\n[cameras.a]\nsource = 0', "key 'fps' should be a valid number, written without quotes"),
+        ('[cameras.a]\nsource =\u00a0"rtsp://u:hunter2@h"', "line 2.*no-break space"),
+        ('[cameras.a]\nsource = "C:\\Users\\a.mp4"', "line 2.*'single quotes'"),
+        ('[cameras.a]\nsource = "D:\\nvr\\till.mp4"', "key 'source' holds a control character.*'single quotes'"),
         ('[cameras.door]\nsource = ["rtsp://u:hunter2@h"]', "key 'source' must be text"),
         ('[cameras.door]\nsource = "."', "no images or videos there"),
         pytest.param("".join(f"[cameras.c{n}]\nsource = {n}\n" for n in range(65)), "more than 64 live", id="65"),
@@ -259,7 +264,7 @@ def test_only_a_password_from_the_environment_is_escaped(tmp_path, monkeypatch):
     )
     (tmp_path / "c.toml").write_text(text, encoding="utf-8")
     config = read_config([str(tmp_path / "c.toml")], {})
-    assert config.webhook == "https://h/%C3%A9%20x/a/b"
+    assert httpx.URL(config.webhook) == "https://h/%C3%A9%20x/a/b"
     assert [camera.source for camera in config.cameras.values()] == ["rtsp://u:a%2Fb@h:554/s", "0"]
     with pytest.raises(PatchcanaryError, match=r"nope\.mp4: no such file"):
         read_config([str(tmp_path / "nope.mp4")], {})

@@ -156,7 +156,7 @@ def test_a_file_whose_name_is_not_utf_8_is_reported_as_text(tmp_path):
 
 
 def test_a_notice_is_stored_with_its_picture_and_place_and_is_no_incident(
-    watch_files, scenes, tmp_path, keep, monkeypatch
+    watch_files, run, scenes, tmp_path, keep, monkeypatch
 ):
     update_all = Monitor.update_all
 
@@ -169,9 +169,20 @@ def test_a_notice_is_stored_with_its_picture_and_place_and_is_no_incident(
     monkeypatch.setattr(Monitor, "update_all", with_a_notice)
     status, events = watch_files(video := write_clip(tmp_path / "door.mp4", [scenes[0]] * 4))
     store, notice = keep(IncidentStore(tmp_path / "out")), events[1]
-    assert (status, store.all(), store.notices(Selection(9, None, "door"))) == (0, [], [notice | {"number": 1}])
+    assert (status, store.all(), store.notices(Selection(camera="door"), 9)) == (0, [], [notice | {"number": 1}])
     assert (notice["file"], notice["position"]) == (str(video), 0.2)
     assert list(Image.open(notice["evidence"]).size) == notice["frame_size"]
+    status, output, _ = run("watch", video, "--out", tmp_path / "out")
+    assert "0:00.2  door  notice: the detector misses a person, with no sign of an attack\n" in output
+    assert (status, "door: no incident, 1 notice." in output, "hidden" in output) == (0, True, False)
+
+
+@pytest.mark.parametrize("reason", ["quiet", "camera_blind", "source_ended", "interrupted"])
+def test_an_incident_that_was_made_of_a_notice_never_speaks_of_hiding(reason):
+    for cause, word, other in (("missed", "miss", "hidden"), ("patch", "hidden", "miss")):
+        for name in ("incident_started", "incident_ended"):
+            message = Event(name, "door", {"label": "person", "cause": cause, "reason": reason}).message
+            assert word in message and other not in message
 
 
 def test_many_notices_push_out_no_evidence_of_an_attack(tmp_path, keep):

@@ -58,7 +58,7 @@ def journal_of(folder, sink="webhook"):
     """A started journal, and the events that it gives its one sink."""
     sent = []
     with closing(Journal(folder)) as journal:
-        journal.start({sink: sent.append}, lambda event: None, lambda: None)
+        journal.start({sink: sent.append}, lambda event: None, lambda notes: None)
         yield journal, sent
         journal.flush()
 
@@ -142,6 +142,7 @@ def test_a_log_of_release_0_1_0_is_listed_whole_and_left_as_it_is(listed, run, o
     [incident] = listed()
     expected = {"incident": STORED_ID, "camera": "door", "status": "ended", "reason": "source_ended", "seconds": 0.667}
     assert expected.items() <= incident.items()
+    assert "door    unresolved" in run("incidents", "list", "--out", old_folder)[1]
     assert [path.name for path in old_folder.iterdir()] == ["events.jsonl"]
     assert "silences nothing" in run("incidents", "dismiss", STORED_ID, "--out", old_folder)[1]
     assert [row["status"] for row in listed()] == ["dismissed"]
@@ -156,7 +157,7 @@ def test_an_incident_that_0_1_0_left_open_is_ended_and_no_old_event_is_sent_agai
     with journal_of(old_folder) as (_, sent):
         [ending] = sent
     assert (ending.details["incident"], ending.details["reason"]) == (STORED_ID, "interrupted")
-    assert [row.status for row in keep(IncidentStore(old_folder)).all()] == ["ended"]
+    assert [row.status for row in keep(IncidentStore(old_folder)).all()] == ["unresolved"]
     assert "Skipped 3 lines" in caplog.text
     assert json.loads((old_folder / "events.jsonl").read_text().splitlines()[-1]) == ending.to_dict()
 
@@ -293,7 +294,7 @@ def test_events_outlast_a_stop_and_a_restart_on_a_full_disk_and_leave_no_gap(tmp
     with journal_of(tmp_path) as (_, sent):
         assert [event.id for event in sent] == [ending.id]
     assert logged(tmp_path) == [event.to_dict() for event in (*events, ending)]
-    assert [incident.status for incident in keep(IncidentStore(tmp_path)).all()] == ["ended"]
+    assert [incident.status for incident in keep(IncidentStore(tmp_path)).all()] == ["unresolved"]
 
 
 def test_a_stop_that_can_write_nowhere_promises_nothing_and_prints_the_events(tmp_path, caplog):
@@ -343,9 +344,9 @@ def test_a_lost_database_is_rebuilt_aloud_with_its_dismissals(run, listed, store
     incidents = listed()
     lose(stored_folder / "incidents.db")
     assert "was missing or empty. Incidents read again: 2" in run("incidents", "list", "--out", stored_folder)[2]
-    [after] = keep(IncidentStore(stored_folder)).dismissals()["door"]
+    [after] = keep(IncidentStore(stored_folder)).dismissed()
     assert (listed(), after.look.difference(before.look)) == (incidents, 0)
-    run("incidents", "undo", after.incident, "--out", stored_folder)
+    run("incidents", "undo", after.id, "--out", stored_folder)
     lose(stored_folder / "incidents.db")
     assert [incident["status"] for incident in listed()] == ["ended", "ended"]
 

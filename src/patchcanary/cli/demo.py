@@ -47,7 +47,7 @@ def demo(
     # In a folder of an earlier run, a dismissal would suppress the incident.
     out.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=out))
-    display, incidents = Display(set(), as_json=False), []
+    display, incidents = Display(as_json=False), []
 
     def show(event: "Event") -> None:
         if event.name == "incident_started":

@@ -14,7 +14,7 @@ from patchcanary.core.wording import clip_time
 from patchcanary.watch.wording import local_time, short_path
 
 if TYPE_CHECKING:
-    from patchcanary.watch.store.incidents import IncidentStore
+    from patchcanary.watch.store.incidents import IncidentStore, StoredIncident
 
 Out = Annotated[Path, Option(metavar="DIR", help="The --out folder of `watch`.")]
 IncidentId = Annotated[str, Argument(metavar="INCIDENT", help="An id from `incidents list`.")]
@@ -32,17 +32,17 @@ def list_incidents(
 ) -> None:
     """List the incidents, oldest first."""
     with _open(out, create=False) as store:
-        lines = store.suppressed()[::-1] if suppressed else [incident.to_dict() for incident in store.all()]
+        incidents, alarms = ([], store.suppressed()[::-1]) if suppressed else (store.all(), [])
     if as_json:
-        for line in lines:
+        for line in alarms or [incident.to_dict() for incident in incidents]:
             print(json.dumps(line))
-    elif not lines:
-        tell("Nothing was suppressed." if suppressed else "No incidents.")
-    elif suppressed:
-        rows = [(_when(line), line["camera"], line["dismissal"]) for line in lines]
+    elif alarms:
+        rows = [(_when(alarm), alarm["camera"], alarm["dismissal"]) for alarm in alarms]
         print_table(("When", "Camera", "Dismissed incident"), rows)
+    elif incidents:
+        print_table(("Incident", "Started", "Camera", "Status", "Suppressed", "What"), map(_incident_row, incidents))
     else:
-        print_table(("Incident", "Started", "Camera", "Status", "Suppressed", "What"), map(_incident_row, lines))
+        tell("Nothing was suppressed." if suppressed else "No incidents.")
 
 
 @app.command()
@@ -88,8 +88,9 @@ def _open(out: Path, *, create: bool) -> AbstractContextManager["IncidentStore"]
     return closing(IncidentStore.existing(out, create=create))
 
 
-def _incident_row(line: dict[str, Any]) -> tuple[str, ...]:
-    return line["incident"], _when(line), line["camera"], line["status"], str(line["suppressed"] or ""), line["message"]
+def _incident_row(incident: "StoredIncident") -> tuple[str, ...]:
+    line = incident.to_dict()
+    return incident.id, _when(line), line["camera"], incident.status, str(incident.suppressed or ""), line["message"]
 
 
 def _when(event: dict[str, Any]) -> str:

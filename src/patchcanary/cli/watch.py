@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -77,31 +77,26 @@ def watch(
     """Turn cameras and video into incidents. On files it exits 1 after one, and 2 if any part went unchecked."""
     given = locals() | asdict(model)
     from patchcanary.watch.config import WatchConfig, read_config
+    from patchcanary.watch.sinks.frigate import as_frigate_sees
 
     # An option that was not given must leave the TOML file's key of the same name alone.
     keys = [*WatchConfig.model_fields, *asdict(model)]
     options = {key: given[key] for key in keys if given.get(key) not in (None, []) and given[key] is not False}
     config = read_config(sources, options, DetectorOptions, camera)
-    _run(_load_guard(config, seed), config, context, as_json=as_json)
-
-
-def _load_guard(config: "WatchConfig", seed: int | None) -> "Guard":
-    from patchcanary.watch.sinks.frigate import as_frigate_sees
-
-    model = DetectorOptions(**{field.name: getattr(config, field.name) for field in fields(DetectorOptions)})
-    settings = {"checks": config.checks, "protect": config.protect, "false_alarms": config.false_alarms, "seed": seed}
-    return model.load_guard(config.guard, as_frigate_sees if config.frigate else None, **settings)
+    model = DetectorOptions(**config.model_dump(include=set(asdict(model))))
+    settings = config.model_dump(include={"checks", "protect", "false_alarms"})
+    loaded = model.load_guard(config.guard, as_frigate_sees if config.frigate else None, seed=seed, **settings)
+    _run(loaded, config, context, as_json=as_json)
 
 
 def _run(guard: "Guard", config: "WatchConfig", context: Context, *, as_json: bool) -> None:
     from patchcanary.cli.watch_display import Display, showing_status
     from patchcanary.watch.loop import Watch
 
-    joined = {name for name, camera in config.cameras.items() if not camera.is_live and len(camera.source) > 1}
-    display, status = Display(joined, as_json=as_json), 2
+    display, status = Display(as_json=as_json), 2
     running = Watch(guard, config, display.show)
     # A model's runtime may wait on exit for the threads of a hung check, or crash. Everything is written by then.
-    atexit.register(exit_at_once := lambda: running.is_checking and os._exit(1 if context.obj.attacked else status))
+    atexit.register(lambda: running.is_checking and os._exit(1 if context.obj.attacked else status))
     with _stopped_by_signals(running), _ended_if_frozen(_LONGEST_FREEZE_SECONDS), running:
         with showing_status(running.feeds) as progress:
             running.run(progress)
@@ -111,8 +106,6 @@ def _run(guard: "Guard", config: "WatchConfig", context: Context, *, as_json: bo
         else:
             context.obj.attacked = any(feed.counts["incident_started"] for feed in running.feeds)
             status = 0 if all(feed.was_checked_whole for feed in running.feeds) else 2
-    if not running.is_checking:
-        atexit.unregister(exit_at_once)
     with suppress(OSError):  # A closed pipe must not change the exit status.
         display.sum_up(running.feeds)
     if config.web_port and not running.stopped_at:

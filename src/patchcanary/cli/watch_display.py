@@ -4,6 +4,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console, Group
@@ -25,10 +26,10 @@ _COLOURS = {"clean": "green", "attacked": "bold red"}
 
 
 class Display:
-    """Prints events, and remembers the incidents of recordings for `sum_up`. `joined` cameras have several files."""
+    """Prints events, and remembers the incidents of recordings for `sum_up`."""
 
-    def __init__(self, joined: set[str], *, as_json: bool) -> None:
-        self._joined, self._as_json = joined, as_json
+    def __init__(self, *, as_json: bool) -> None:
+        self._as_json = as_json
         self._rows: defaultdict[str | None, dict[str, list[str]]] = defaultdict(dict)
         """By camera and incident: the cells of a row of the summary."""
 
@@ -37,7 +38,8 @@ class Display:
         details, text, notes = event.details, event.message, []
         time, incident = f"{event.time.astimezone():%H:%M:%S}", details.get("incident") or details.get("dismissal")
         if "position" in details and details.get("reason") != "interrupted":
-            time = self._position(event.camera, details)
+            file = "" if Path(details["file"]).stem == event.camera else f"{short_path(details['file'])} at "
+            time = file + clip_time(details["position"])
         if event.name == "incident_started":
             where = place_in_words(details["box"], details["frame_size"])
             text = f"INCIDENT: {text}, at the {where} of the picture"
@@ -45,6 +47,8 @@ class Display:
             notes += [f"evidence {short_path(details['evidence'])}"] if details["evidence"] else []
             if "position" in details:
                 self._rows[event.camera][details["incident"]] = [time, "", where, event.message, details["incident"]]
+        elif event.name == "object_missed":
+            text = f"notice: {text}"
         elif event.name == "incident_ended" and (row := self._rows[event.camera].get(details["incident"])):
             row[1] = time
         text += f" ({'; '.join([f'incident {incident}', *notes])})" if incident else ""
@@ -59,10 +63,6 @@ class Display:
                 print(f"\n{printable(_summary(feed, feed.recording))}", file=file)
                 if rows := self._rows[feed.name].values():
                     print_table(("From", "To", "Where", "What", "Incident"), rows, file)
-
-    def _position(self, camera: str | None, details: dict[str, Any]) -> str:
-        position = clip_time(details["position"])
-        return f"{short_path(details['file'])} at {position}" if camera in self._joined else position
 
 
 @contextmanager

@@ -26,7 +26,11 @@ def read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
-        raise PatchcanaryError(f"{path} is not valid TOML: {error}") from None
+        # The line itself may hold a password, so the usual causes are named in its place.
+        advice = (
+            "Look there for missing or curly quotes, a no-break space, a code fence, or a \\ outside 'single quotes'"
+        )
+        raise PatchcanaryError(f"{path} is not valid TOML: {error}. {advice}") from None
 
 
 def write_atomically(path: Path, content: bytes, *, private: bool = False) -> None:

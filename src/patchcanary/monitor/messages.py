@@ -23,13 +23,13 @@ _MESSAGES = {
     "watch_stopped": "watching has stopped",
 }
 _ENDINGS = {
-    "quiet": "the {label} is no longer hidden, or has left",
+    "quiet": "the {label} is no longer {hidden}, or has left",
     "dismissed": "the incident was dismissed as a false alarm",
-    "camera_blind": "the {label} may still be hidden, but the camera went blind",
-    "camera_offline": "the {label} may still be hidden, but the camera went offline",
-    "source_ended": "the {label} may still be hidden, but the video ended",
-    "watch_stopped": "the {label} may still be hidden, but watching stopped",
-    "interrupted": "the {label} may still be hidden, but watching was cut off",
+    "camera_blind": "the {label} may still be {hidden}, but the camera went blind",
+    "camera_offline": "the {label} may still be {hidden}, but the camera went offline",
+    "source_ended": "the {label} may still be {hidden}, but the video ended",
+    "watch_stopped": "the {label} may still be {hidden}, but watching stopped",
+    "interrupted": "the {label} may still be {hidden}, but watching was cut off",
 }
 
 
@@ -46,7 +46,8 @@ def message_of(event: str, details: Mapping[str, Any]) -> str:
     """
     label = str(details.get("label") or "object")
     text = _ENDINGS.get(str(details.get("reason"))) if event == "incident_ended" else _MESSAGES.get(event)
-    if event == "incident_started" and details.get("cause") == "missed":
+    hidden = "missed" if details.get("cause") == "missed" else "hidden"
+    if event == "incident_started" and hidden == "missed":
         text = _MESSAGES["object_missed"]
-    words = _Details(details, label=label, object=counted(1, label, article=True))
+    words = _Details(details, label=label, hidden=hidden, object=counted(1, label, article=True))
     return text.format_map(words) if text else event.replace("_", " ")

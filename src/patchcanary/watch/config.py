@@ -2,10 +2,10 @@
 
 import os
 import re
-import string
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import fields
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, get_type_hints
 from urllib.parse import quote, urlsplit
@@ -31,7 +31,6 @@ from patchcanary.monitor.blindness import FROZEN_SECONDS
 from patchcanary.watch.sinks.phones import apprise_service
 
 _MOST_LIVE_CAMERAS = 64
-_LONGEST_LIVE_CHECK, _LONGEST_FILE_CHECK = 10.0, 60.0
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _NEEDED_ADDRESSES = {
     "mqtt_ca_file": ("mqtt", "mqtts://"),
@@ -60,13 +59,6 @@ def _address(text: str, schemes: Sequence[str]) -> str:
         if parts.scheme in schemes and parts.hostname and parts.port != 0 and text.isprintable():
             return text
     raise ValueError(f"must be {schemes[0]}://HOST..., with / ? and # in a password written as %2F %3F and %23")
-
-
-def _web_address(text: str) -> str:
-    parts = urlsplit(_address(_expanded(text), ("https", "http")))
-    # Spaces and accents are escaped, as a browser would.
-    path, query = (quote(part, safe=string.punctuation) for part in (parts.path, parts.query))
-    return parts._replace(path=path, query=query).geturl()
 
 
 def phone_address(text: str) -> str:
@@ -99,6 +91,8 @@ def _local_path(value: object, info: ValidationInfo) -> Path:
     """A path that starts from the TOML file's folder."""
     if not isinstance(value, str | Path) or "://" in str(value):
         raise ValueError("must be a path on this machine, not an address")
+    if re.search(r"[\b\t\n\f\r]", str(value)):  # In double quotes, TOML reads D:\nvr with a line break.
+        raise ValueError("holds a control character: write a path with backslashes in 'single quotes'")
     return Path((info.context or {}).get("folder", ""), Path(value).expanduser())
 
 
@@ -147,18 +141,14 @@ Pin = Annotated[
 Host = Annotated[str, _must_be("only a host's name or IP address, such as 0.0.0.0 or ::", _HOST.fullmatch)]
 Name = Annotated[str, _must_be("a name of 1 to 100 letters", lambda text: 0 < len(text) <= 100 and text.isprintable())]
 Zone = Annotated[list[float], _must_be("[left, top, right, bottom], as shares of the picture from 0 to 1", _is_zone)]
-WebAddress = Annotated[str, AfterValidator(_web_address)]
+WebAddress = Annotated[str, AfterValidator(lambda text: _address(_expanded(text), ("https", "http")))]
 BrokerAddress = Annotated[str, AfterValidator(lambda text: _address(_expanded(text), ("mqtt", "mqtts")))]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Topic = Annotated[str, Field(pattern=r"^[^+#\x00]+$")]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
-class _Table(BaseModel, frozen=True, extra="forbid", strict=True, hide_input_in_errors=True):
-    pass
-
-
-class CameraConfig(_Table, frozen=True):
+class CameraConfig(BaseModel, frozen=True, extra="forbid", strict=True, hide_input_in_errors=True):
     """One `[cameras.NAME]` table."""
 
     source: Annotated[str | list[Path], PlainValidator(_source), Field(repr=False)]
@@ -188,7 +178,7 @@ class CameraConfig(_Table, frozen=True):
         return self
 
 
-class WatchConfig(_Table, frozen=True):
+class WatchConfig(BaseModel, frozen=True, extra="forbid", strict=True, hide_input_in_errors=True):
     """The TOML file, without the detector's keys: `read_config` adds those."""
 
     cameras: dict[Name, CameraConfig] = Field(min_length=1)
@@ -231,16 +221,9 @@ class WatchConfig(_Table, frozen=True):
         for key, (address, start) in _NEEDED_ADDRESSES.items():
             if getattr(self, key) and not (getattr(self, address) or "").lower().startswith(start):
                 raise ValueError(f"key {key!r} needs an address under {address!r} that starts with {start}")
-        # On one port, the metrics would be open wherever the page is.
-        if self.web_port and self.web_port == self.metrics_port and self.web_host != self.metrics_host:
-            raise ValueError("key 'web_port' is also the metrics_port, so web_host and metrics_host must be the same")
+        if self.web_port and self.web_port == self.metrics_port:
+            raise ValueError("key 'web_port' must differ from the metrics_port, which needs no token")
         return self
-
-    @property
-    def longest_check(self) -> float:
-        """Seconds without a verdict after which the detector counts as hung. A file can wait for a slow one."""
-        has_live_camera = any(camera.is_live for camera in self.cameras.values())
-        return self.check_timeout or (_LONGEST_LIVE_CHECK if has_live_camera else _LONGEST_FILE_CHECK)
 
 
 def read_config(
@@ -250,45 +233,37 @@ def read_config(
 
     Each field of the dataclass `detector_options` is a further key. With `camera`, the sources are that one camera.
     """
-    model = _with_keys_of(detector_options) if detector_options else WatchConfig
+    types, extra = (get_type_hints(detector_options), fields(detector_options)) if detector_options else ({}, ())
+    keys: dict[str, Any] = {field.name: (types[field.name], field.default) for field in extra}
+    model = create_model("WatchConfig", __base__=WatchConfig, **keys)
     if not any(source.lower().endswith(".toml") and not is_live(source) for source in sources):
-        cameras = _separate_cameras(sources) if camera is None else {camera: {"source": _joined(sources)}}
-        return _validated(model, {"cameras": cameras, **options}, Path(), "")
+        return _validated(model, {"cameras": _cameras_of(sources, camera), **options}, Path(), "")
     if len(sources) > 1 or camera is not None:
         raise PatchcanaryError("a TOML file names all the cameras: give it alone")
     values = read_toml(path := Path(sources[0]))
-    for key in ("detector", "names"):
+    for key in ("detector", "names"):  # These may also be a hub's name or a list of classes.
         if isinstance(name := values.get(key), str) and os.path.exists(local := path.parent / Path(name).expanduser()):  # noqa: PTH110
             values[key] = str(local)
     absolute = {key: value.absolute() if isinstance(value, Path) else value for key, value in options.items()}
     return _validated(model, values | absolute, path.parent, f"{path}: ")
 
 
-def _with_keys_of(options: type) -> type[WatchConfig]:
-    types = get_type_hints(options)
-    keys: dict[str, Any] = {field.name: (types[field.name], field.default) for field in fields(options)}
-    return create_model("WatchConfig", __base__=WatchConfig, **keys)
-
-
-def _separate_cameras(sources: Sequence[str]) -> dict[str, dict[str, object]]:
+def _cameras_of(sources: Sequence[str], joined_as: str | None) -> dict[str, dict[str, object]]:
     """A file gives its camera its name. An address gets a number, since any part of it may be a secret."""
+    groups = [_videos_in(source) for source in sources]
+    if joined_as is not None:
+        if len(sources) > 1 and not all(groups):
+            raise PatchcanaryError(f"--camera joins only videos, and source {groups.index([]) + 1} holds none")
+        return {joined_as: {"source": sorted(set(chain(*groups)), key=_natural_order) or sources[0]}}
     cameras: dict[str, dict[str, object]] = {}
-    for given in sources:
-        videos: Sequence[Path | None] = _videos_in(given)
-        for video in videos or [None]:
+    for given, videos in zip(sources, groups, strict=True):
+        for video in videos or (None,):
             number = len(cameras) + 1
             name = video.stem[:90] if video and video.stem.isprintable() else f"camera{number}"
             while name in cameras:
                 name += f"-{number}"
             cameras[name] = {"source": [video] if video else given}
     return cameras
-
-
-def _joined(sources: Sequence[str]) -> str | list[Path]:
-    videos = [_videos_in(source) for source in sources]
-    if len(sources) > 1 and not all(videos):
-        raise PatchcanaryError(f"--camera joins only videos, and source {videos.index([]) + 1} holds none")
-    return sorted({video for group in videos for video in group}, key=_natural_order) or sources[0]
 
 
 def _videos_in(source: str) -> list[Path]:
@@ -325,4 +300,6 @@ def _validated(model: type[WatchConfig], values: dict[str, Any], folder: Path, p
         reason = 'must be a table: write [cameras.NAME], and under it source = "..."'
     elif problem["type"] == "missing":
         reason = "is missing"
+    elif problem["type"] in ("float_type", "int_type", "bool_type") and isinstance(problem["input"], str):
+        reason += ", written without quotes"
     raise PatchcanaryError(f"{prefix}{where} {reason}")

@@ -1,21 +1,21 @@
-"""A feed: one source of frames, and whether they arrive and are checked in time."""
+"""A feed: one source of frames, and whether they arrive and are checked in time. What they show is the monitor's."""
 
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from patchcanary.core.verdict import ALARM_COLOUR
-from patchcanary.monitor.camera import Camera
 from patchcanary.monitor.events import Event
 from patchcanary.monitor.incidents import Incident
-from patchcanary.monitor.monitor import BEHIND, Update
+from patchcanary.monitor.monitor import BEHIND, Monitor, Update
 from patchcanary.ops.boxes import as_box
 from patchcanary.ops.drawing import Mark
 from patchcanary.ops.pixels import Pixels
 from patchcanary.watch.readers import FeedFrame, FileReader, LiveReader
+from patchcanary.watch.visibility import Visibility
 
 _BEHIND_AFTER_SECONDS, _CAUGHT_UP_AFTER_SECONDS = 2.0, 5.0
 _SLOW_GAP_SECONDS, _CHECKS_TO_JUDGE_BY = 0.5, 10
@@ -29,17 +29,18 @@ class CheckedPicture(NamedTuple):
 
 
 class Feed:
-    """Turns a reader's state into a status and events. `camera` is the monitor's, which decides on incidents."""
+    """Turns a reader's state into a status and events. It keeps no copy of `camera`, the monitor's state of it."""
 
-    def __init__(self, camera: Camera, reader: FileReader | LiveReader, fps: float | None = None) -> None:
-        self.name, self.camera, self.reader = camera.name, camera, reader
+    def __init__(self, name: str, monitor: Monitor, reader: FileReader | LiveReader, fps: float | None = None) -> None:
+        self.name, self.reader, self._monitor = name, reader, monitor
         self.recording = reader if isinstance(reader, FileReader) else None
         """The reader again, if it reads files. A live camera has None."""
-        self.counts: Counter[str] = Counter()
-        """Frames by status, and events by name."""
+        self.camera, self.visibility = monitor.camera(name), Visibility(monitor.guard, name)
+        self.counts = self.camera.counts
+        """The camera's own counter, to which the feed adds its frames by status and its events by name."""
         self.last_frame_time = 0.0
-        self.is_learning = self.is_being_checked = False
-        """Whether its clean footage is still being read, and whether the monitor's thread is using `camera`."""
+        self.learning: Iterator[float] | None = None
+        """The remaining steps of learning its clean footage. No frame is checked until they are done."""
         self.latest: CheckedPicture | None = None
         """The latest frame that had a picture. Any thread may draw it."""
         self._failure: str | None = None
@@ -47,7 +48,7 @@ class Feed:
         self._longest_gap = _BEHIND_AFTER_SECONDS + 2 * self._target_gap
         self._checks: deque[tuple[float, int]] = deque(maxlen=20)
         """The monotonic time and the frame's index of each recent check."""
-        self._is_offline = self._has_ended = self._has_shown_scene = False
+        self._is_offline = self._has_shown_scene = False
         self._frames_before_outage, self._last_index = 0, -1
         self._video_time: float | None = None
         self._late_at: float | None = None
@@ -57,12 +58,12 @@ class Feed:
         """The status is worked out on demand, so that a hung detector cannot leave a stale "clean" behind."""
         if self.reader.error:
             return "offline"
-        if self._has_ended:
+        if self.reader.finished:
             return "ended"
         if self._failure:
             return "unchecked"
         if not self._checks:
-            return "learning" if self.is_learning else "waiting" if self.recording else "connecting"
+            return "learning" if self.learning else "waiting" if self.recording else "connecting"
         if self.camera.blind:
             return "blind"
         return "attacked" if self.incidents else "behind" if self._is_behind else "clean"
@@ -75,7 +76,7 @@ class Feed:
     @property
     def is_active(self) -> bool:
         """Whether it is a live camera, or a recording that is being read now."""
-        return not (self._has_ended or self.status == "waiting")
+        return not (self.reader.finished or self.status == "waiting")
 
     @property
     def is_healthy(self) -> bool:
@@ -116,6 +117,8 @@ class Feed:
             if self._failure:
                 self._failure = None
                 yield Event("check_recovered", self.name)
+        if verdict.status != "unchecked":
+            self.visibility.add(verdict.detections)
         if verdict.image is not None:
             boxes = (as_box(self.camera.box_of(incident)) for incident in self.incidents)
             marks = (Mark(box, "incident", ALARM_COLOUR) for box in boxes)
@@ -124,27 +127,29 @@ class Feed:
 
     def fail(self, reason: str | None) -> Iterator[Event]:
         """Mark the feed as unchecked until a frame is checked again. Only the first failure yields an event."""
-        if not self._failure and not self._has_ended:
+        if not self._failure and not self.reader.finished:
             self._failure = reason or "the check failed"
             yield Event("check_failed", self.name, {"reason": self._failure})
 
-    def poll(self) -> Iterator[Event]:
+    def poll(self, *, is_being_checked: bool = False) -> Iterator[Event]:
         """Yield the events that no frame brings: an outage, a file's end, or a check that is overdue."""
         if (error := self.reader.error) and not self._is_offline:
             self._is_offline, self._late_at, self._frames_before_outage = True, None, self.reader.received
             yield Event("camera_offline", self.name, {"reason": error})
-        if self._is_offline and self.incidents and not self.is_being_checked:
+        if self._is_offline and self.incidents and not is_being_checked:  # The guard's thread is using `camera`.
             yield from self.camera.end_incidents("camera_offline")
         if self.recording and len(self.recording.files) > 1:
             for file, reason in self.recording.unreadable[self.counts["file_unreadable"] :]:
                 yield Event("file_unreadable", self.name, {"file": file, "reason": reason})
-        if self.reader.finished and not self._has_ended:
+        if self.reader.finished:
             if not self._has_shown_scene:  # A blank recording is blind, however short it is.
                 yield from self.camera.set_blind(self.camera.blindness.blank)
-            self._has_ended, self.latest = True, None
+            self.latest = None
             yield from self.camera.end_incidents("source_ended")
             checked = self.counts["clean"] + self.counts["attacked"]
             yield Event("source_ended", self.name, {"frames": self.reader.received, "checked": checked})
+            self._monitor.forget(self.name)  # The frames that a camera keeps would add up over hundreds of files.
+            self.camera = self._monitor.camera(self.name)
         if not self._is_offline and self._is_overdue(now := time.monotonic()):
             yield from self._fall_behind(now)
 

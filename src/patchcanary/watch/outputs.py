@@ -49,7 +49,8 @@ class Outputs:
             self._video_folder = VideoFolder(config.out / "video", config.video_megabytes, at_once)
             for feed in feeds:
                 stack.callback(self._finish_videos, feed)
-            self._open_servers()
+            if config.web_port or config.metrics_port:
+                self._open_servers()
             self._open_sinks(on_event)
         except OSError as error:
             message = f"cannot write to {config.out} ({error.strerror}): give --out another folder"
@@ -84,18 +85,15 @@ class Outputs:
                 self._videos[feed] = Recording(self._video_folder, feed.name, may_drop=not feed.recording)
             self._videos[feed].add(feed.latest.annotated(), clock)
 
-    def refresh(self) -> None:
-        """Publish the cameras' states, and give them the dismissals that the page or another process has made."""
-        for feed in self._feeds:
-            feed.camera.memory.dismissals = self._journal.dismissals.get(feed.name, [])
+    def refresh(self, *, is_detector_hung: bool = False) -> None:
+        """Publish the run's state, and give the cameras the dismissals that the page or another process has made."""
+        if self._mqtt:
+            self._mqtt.set_available(not is_detector_hung)
         if time.monotonic() >= self._next_refresh:
             self._next_refresh = time.monotonic() + _REFRESH_SECONDS
+            for feed in self._feeds:
+                feed.camera.memory.dismissals = self._journal.dismissals.get(feed.name, [])
             self._show_states()
-
-    def set_available(self, available: bool) -> None:
-        """Say on MQTT whether the detector answers."""
-        if self._mqtt:
-            self._mqtt.set_available(available)
 
     def _save_evidence(self, event: Event, picture: CheckedPicture) -> Look | None:
         """Save an event's pictures, and return what a dismissal would recognise. It runs on the journal's thread."""
@@ -118,10 +116,6 @@ class Outputs:
         problems = self._journal.problem, *(video.problem for video in list(self._videos.values()))
         return next(filter(None, problems), None)
 
-    def _withdraw_removed_cameras(self) -> None:
-        if self._home_assistant:
-            self._home_assistant.withdraw_removed(self._journal.notes)
-
     def _show_states(self) -> None:
         if self._home_assistant:
             for feed in self._feeds:
@@ -129,15 +123,12 @@ class Outputs:
 
     def _open_servers(self) -> None:
         config, stack = self._config, self._stack
-        if not (config.web_port or config.metrics_port):
-            return
         require_web_libraries()
         from patchcanary.watch.web.metrics import Metrics
 
-        is_one_port = config.web_port == config.metrics_port
-        metrics = Metrics(self._feeds, self._deliveries, self._storage_problem, is_public=is_one_port)
-        self.observe_latency = metrics.observe_latency
-        if config.metrics_port and not is_one_port:
+        metrics = Metrics(self._feeds, self._deliveries, self._storage_problem)
+        self.observe_latency = lambda stage, seconds: metrics.latency.labels(stage).observe(seconds)
+        if config.metrics_port:
             stack.enter_context(serve(metrics.app(), config.metrics_host, config.metrics_port, "metrics"))
         if config.web_port:
             clips = self._evidence.unfinished_clips
@@ -152,16 +143,15 @@ class Outputs:
         output = [Delivery("output", on_event)] if on_event else []
         self._deliveries += [stack.enter_context(closing(delivery)) for delivery in (*output, *sinks)]
         show = output[0].add if output else lambda event: None
-        journal.start({delivery.name: delivery.add for delivery in sinks}, show, self._withdraw_removed_cameras)
+        on_notes = self._home_assistant.withdraw_removed if self._home_assistant else lambda notes: None
+        journal.start({delivery.name: delivery.add for delivery in sinks}, show, on_notes)
         # The last events must reach the deliveries before those close.
         stack.callback(journal.flush)
 
     def _connect(self) -> dict[str, Send]:
         """Open the sinks that must get every event, even after a kill."""
         config, names = self._config, list(self._config.cameras)
-        sinks: dict[str, Send] = {}
-        if config.webhook:
-            sinks["webhook"] = partial(post_to_webhook, config.webhook)
+        sinks: dict[str, Send] = {"webhook": partial(post_to_webhook, config.webhook)} if config.webhook else {}
         if config.mqtt:
             mqtt = Mqtt(config.mqtt, config.mqtt_topic, cameras=names, ca_file=config.mqtt_ca_file)
             sinks["mqtt"] = self._mqtt = self._stack.enter_context(closing(mqtt))

@@ -21,7 +21,7 @@ from patchcanary.ops.pixels import Pixels
 
 RECORDING_FPS = 6
 """The frames of a recording that are checked in a second by default. Protection is measured at this rate."""
-_FRAMES_AHEAD = 3
+_FRAMES_AHEAD = 6
 _FIRST_WAIT, _LONGEST_WAIT = 0.5, 10.0
 _CLOCK_DRIFT = 0.005
 """The seconds by which a camera's clock may stray from this machine's in a second."""
@@ -139,7 +139,6 @@ class LiveReader:
         return _converted(frame, self._taken_index, arrived, frame.time)
 
     def close(self) -> None:
-        """Disconnect."""
         self._closed.set()
         self._thread.join(0.5)
 

@@ -6,6 +6,7 @@ import sqlite3
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,24 +17,25 @@ STORE_FORMAT = 1
 
 _SCHEMA = (
     # `started` and `ended` are events as JSON. The `run` columns and `runs.id` belong to format 1, and are unused.
-    """CREATE TABLE incidents (
+    """CREATE TABLE IF NOT EXISTS incidents (
         number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, run TEXT, started TEXT NOT NULL, ended TEXT,
         place TEXT, look BLOB, dismissed TEXT)""",
-    "CREATE INDEX open_incidents ON incidents (run) WHERE ended IS NULL",
-    "CREATE INDEX dismissed_incidents ON incidents (id) WHERE dismissed IS NOT NULL",
-    """CREATE TABLE suppressed (
+    "CREATE INDEX IF NOT EXISTS open_incidents ON incidents (run) WHERE ended IS NULL",
+    "CREATE INDEX IF NOT EXISTS dismissed_incidents ON incidents (id) WHERE dismissed IS NOT NULL",
+    """CREATE TABLE IF NOT EXISTS suppressed (
         number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, incident TEXT NOT NULL, event TEXT NOT NULL)""",
-    "CREATE INDEX suppressed_by ON suppressed (incident)",
+    "CREATE INDEX IF NOT EXISTS suppressed_by ON suppressed (incident)",
     # `runs` holds the sinks of the run that is going on, or that was killed.
-    "CREATE TABLE runs (id TEXT NOT NULL, sink TEXT NOT NULL)",
-    """CREATE TABLE outbox (
+    "CREATE TABLE IF NOT EXISTS runs (id TEXT NOT NULL, sink TEXT NOT NULL)",
+    """CREATE TABLE IF NOT EXISTS outbox (
         number INTEGER PRIMARY KEY AUTOINCREMENT, run TEXT NOT NULL, sink TEXT NOT NULL, id TEXT NOT NULL,
         event TEXT NOT NULL, UNIQUE (sink, id))""",
-    "CREATE TABLE notes (key TEXT PRIMARY KEY, value TEXT NOT NULL)",
+    "CREATE TABLE IF NOT EXISTS notes (key TEXT PRIMARY KEY, value TEXT NOT NULL)",
     f"PRAGMA user_version = {STORE_FORMAT}",
 )
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _REMEDY = "move it away, and it is rebuilt from events.jsonl and dismissals.jsonl"
+_DAMAGED_ROW = f"Skipped the damaged row %s of %s in %s: {_REMEDY}"
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +56,8 @@ class Database:
 
     def __init__(self, folder: Path, *, create: bool, patience: float) -> None:
         self._path, self._lock = folder / DATABASE_NAME, threading.RLock()
-        self._reported: set[tuple[str, object]] = set()
+        self.report_damage = cache(lambda table, row: log.warning(_DAMAGED_ROW, row, table, self._path))
+        """Warns that a table's row is skipped, once for each row."""
         with self._explaining_errors():
             name = self._path.absolute() if create or self._path.exists() else ":memory:"
             self._connection = sqlite3.connect(name, patience, isolation_level=None, check_same_thread=False)
@@ -99,12 +102,6 @@ class Database:
         if not (status and status.st_size and status.st_ino == self._inode):
             raise StoreError(f"{self._path} was removed or emptied: stop `watch`, delete that file, and start again")
 
-    def report_damage(self, table: str, row: object) -> None:
-        """Warn that a damaged row is skipped, once for each row."""
-        if (table, row) not in self._reported:
-            self._reported.add((table, row))
-            log.warning("Skipped the damaged row %s of %s in %s: %s", row, table, self._path, _REMEDY)
-
     def close(self) -> None:
         """Close the file. Later statements raise `StoreError`."""
         with self._lock:
@@ -112,16 +109,13 @@ class Database:
 
     def prepare(self) -> None:
         """Make the tables of a new file, and refuse a file of a later format."""
-        if not self._format():
-            with self.transaction():
-                if not self._format():  # Another process may have come first.
-                    for statement in _SCHEMA:
-                        self.execute(statement)
-        if self._format() > STORE_FORMAT:
+        [[version]] = self.execute("PRAGMA user_version")
+        if version > STORE_FORMAT:
             raise StoreError(f"{self._path} was written by a newer patchcanary: upgrade, or give another --out")
-
-    def _format(self) -> int:
-        return int(self.execute("PRAGMA user_version")[0][0])
+        if not version:
+            with self.transaction():
+                for statement in _SCHEMA:
+                    self.execute(statement)
 
     @contextmanager
     def _explaining_errors(self) -> Iterator[None]:

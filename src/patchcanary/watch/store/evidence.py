@@ -47,9 +47,8 @@ class EvidenceFolder:
     def __init__(self, out: Path, megabytes: float) -> None:
         self._out = out.absolute()
         # A kill leaves behind the draft of a file that was being written.
-        for folder in ("evidence", "notices"):
-            for draft in (self._out / folder).glob(f".{'[0-9a-f]' * 16}.tmp"):
-                draft.unlink()
+        for draft in self._out.glob(f"*/.{'[0-9a-f]' * 16}.tmp"):
+            draft.unlink()
         self._quota = Quota(self._out / "evidence", _NAME, megabytes * 1e6)
         # Notices are common, so they have a quota of their own and cannot push out the evidence of an attack.
         self._notice_quota = Quota(self._out / "notices", _NOTICE_NAME, self._quota.limit / 10)
@@ -71,20 +70,25 @@ class EvidenceFolder:
     def keep_clip(self, incident: str, frames: Sequence[TimedJpeg], *, is_whole: bool = True) -> None:
         """Encode these frames on a thread, in place of any earlier clip of the incident."""
         self.unfinished_clips.add(incident)
-        self._encoder.submit(self._save_clip, incident, tuple(frames))
-        if is_whole:
-            self._encoder.submit(self.unfinished_clips.discard, incident)
+        self._encoder.submit(self._save_clip, incident, tuple(frames), is_whole)
 
     def close(self) -> None:
         """Wait for the clips that are being encoded."""
         self._encoder.shutdown()
 
-    def _save_clip(self, incident: str, frames: Sequence[TimedJpeg]) -> None:
-        files = evidence_files(self._out, incident)
+    def _save_clip(self, incident: str, frames: Sequence[TimedJpeg], is_whole: bool) -> None:
+        files, content = evidence_files(self._out, incident), io.BytesIO()
         try:
-            _save(files["clip"], _as_mp4(frames), self._quota, beside=[files["evidence"], files["raw"]])
+            with av.open(content, "w", "mp4") as file:
+                writer = H264Writer(file)
+                for jpeg, clock in frames:
+                    writer.add(np.asarray(Image.open(io.BytesIO(jpeg))), clock)
+                writer.finish()
+            _save(files["clip"], content.getvalue(), self._quota, beside=[files["evidence"], files["raw"]])
         except Exception as error:
             log.error("Cannot make the clip of incident %s: %s", incident, first_line(error))
+        if is_whole:
+            self.unfinished_clips.discard(incident)
 
 
 class ClipRecorder:
@@ -137,13 +141,3 @@ def _small_jpeg(pixels: Pixels) -> bytes:
     """This runs on most frames, so it scales bilinearly, as detectors do, which is much faster than averaging."""
     height, width = fitted_shape(*shape_of(pixels), min(_SMALL_SIDE, max(shape_of(pixels))))
     return encode_jpeg(cv2.resize(pixels, (width, height)), quality=85)
-
-
-def _as_mp4(frames: Sequence[TimedJpeg]) -> bytes:
-    content = io.BytesIO()
-    with av.open(content, "w", "mp4") as file:
-        writer = H264Writer(file)
-        for jpeg, clock in frames:
-            writer.add(np.asarray(Image.open(io.BytesIO(jpeg))), clock)
-        writer.finish()
-    return content.getvalue()

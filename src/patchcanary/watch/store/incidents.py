@@ -5,16 +5,17 @@ import logging
 import sqlite3
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime, time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import AwareDatetime, BaseModel, Field
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import write_atomically
 from patchcanary.media.images import read_image
-from patchcanary.monitor.dismissals import Dismissal, Look
+from patchcanary.monitor.dismissals import Look
 from patchcanary.monitor.messages import message_of
 from patchcanary.ops import boxes as geometry
 from patchcanary.watch.store.database import DATABASE_NAME, Database, StoreUnavailable
@@ -27,6 +28,8 @@ LOG_POSITION = "log position"
 """The key of the note that says up to which byte the database holds every event of the log."""
 _SELECT = """SELECT number, id, started, ended, dismissed, place, look,
     (SELECT count(*) FROM suppressed WHERE incident = incidents.id) AS silenced FROM incidents"""
+_COPIED = "id, started, ended, place, look, dismissed"
+_OWE_TO_LAST_RUNS_SINKS = "INSERT OR IGNORE INTO outbox (run, sink, id, event) SELECT '', sink, ?, ? FROM runs"
 _SAME_PLACE_IOU = 0.5
 _IS_OPEN = "ended IS NULL AND dismissed IS NULL"
 # A store gets this table with its first notice. Format 1 is unchanged by it, since earlier releases ignore the table.
@@ -39,14 +42,28 @@ class UnknownIncident(PatchcanaryError):
     """The store has no incident with the given id."""
 
 
-class Selection(NamedTuple):
-    """At most `most` rows that are numbered under `before`, of `camera`, from `since` to `until` in ISO 8601."""
+class Selection(BaseModel):
+    """A filter for a list. `before` is a row's number, as a float so that it cannot overflow in SQLite.
 
-    most: int
-    before: float | None
-    camera: str | None
-    since: str | None = None
-    until: str | None = None
+    A browser sends the limits of `day` in its own time zone, as `since` and `until`. Otherwise this machine's is used.
+    """
+
+    camera: str | None = None
+    day: Annotated[date, Field(gt=date(1970, 1, 1), lt=date(3000, 1, 1))] | None = None
+    since: AwareDatetime | None = None
+    until: AwareDatetime | None = None
+    before: float | None = None
+
+    def as_sql(self, column: str, most: int) -> tuple[Any, ...]:
+        """A condition that picks the newest `most` rows by the event in `column`, followed by its values."""
+        since, until = self.since, self.until
+        if self.day and not (since and until):
+            since, until = (datetime.combine(self.day, limit).astimezone() for limit in (time.min, time.max))
+        camera, moment = _json_value(column, "camera"), f"julianday({_json_value(column, 'time')})"
+        condition = f"""(?1 IS NULL OR number < ?1) AND (?2 IS NULL OR {camera} = ?2)
+            AND (?3 IS NULL OR {moment} >= julianday(?3)) AND (?4 IS NULL OR {moment} < julianday(?4))
+            ORDER BY number DESC LIMIT ?5"""
+        return condition, self.before, self.camera, since and since.isoformat(), until and until.isoformat(), most
 
 
 @dataclass(frozen=True)
@@ -68,15 +85,17 @@ class StoredIncident:
 
     @property
     def status(self) -> str:
-        """`open`, `ended` or `dismissed`."""
-        return "dismissed" if self.dismissed else "ended" if self.ended else "open"
+        """`open`, `dismissed`, `ended`, or `unresolved` if it stopped while the object may still have been hidden."""
+        if self.dismissed or not self.ended:
+            return "dismissed" if self.dismissed else "open"
+        return "ended" if self.ended.get("reason") == "quiet" else "unresolved"
 
     def to_dict(self) -> dict[str, Any]:
         """The line that `incidents list --json` prints."""
         started, latest = self.started, self.ended or self.started
         return {
             "incident": self.id,
-            "status": self.status,
+            "status": "ended" if self.status == "unresolved" else self.status,
             "message": message_of("incident_started", started),
             **{key: started.get(key) for key in ("camera", "time", "label", "cause", "frame", "video_time", "box")},
             **{key: started.get(key) for key in ("file", "position")},
@@ -97,7 +116,6 @@ class IncidentStore:
     def __init__(self, folder: Path, *, create: bool = True, patience: float = 2.0) -> None:
         self.folder = folder.absolute()
         self.database = Database(folder, create=create, patience=patience)
-        self._may_create = create
         try:
             self.catch_up()
         except StoreUnavailable as error:
@@ -114,24 +132,20 @@ class IncidentStore:
         return cls(folder, create=create)
 
     def close(self) -> None:
-        """Close the database."""
         self.database.close()
 
-    def all(self) -> list[StoredIncident]:
-        """Every incident, oldest first."""
-        return self._select("TRUE ORDER BY number")
-
-    def unended(self) -> list[StoredIncident]:
-        """The incidents with no `incident_ended` yet, oldest first."""
-        return self._select("ended IS NULL ORDER BY number")
+    def all(self, *, only_unended: bool = False) -> list[StoredIncident]:
+        """Every incident, or those with no `incident_ended` yet, oldest first."""
+        return self._select("(NOT ? OR ended IS NULL) ORDER BY number", only_unended)
 
     def open(self) -> list[StoredIncident]:
         """The incidents that have neither ended nor been dismissed, newest first."""
         return self._select(f"{_IS_OPEN} ORDER BY number DESC")
 
-    def closed(self, selection: Selection) -> list[StoredIncident]:
+    def closed(self, selection: Selection, most: int) -> list[StoredIncident]:
         """The selected incidents that have ended or were dismissed, newest first."""
-        return self._select(f"NOT ({_IS_OPEN}) AND {_selecting('started')}", *selection)
+        condition, *values = selection.as_sql("started", most)
+        return self._select(f"NOT ({_IS_OPEN}) AND {condition}", *values)
 
     def dismissed(self) -> list[StoredIncident]:
         """The dismissals in force, latest first. A dismissed incident with no stored look silences nothing."""
@@ -140,14 +154,6 @@ class IncidentStore:
     def dismissed_ids(self) -> set[str]:
         """The ids of the dismissed incidents. This is cheap enough to call several times a second."""
         return {row["id"] for row in self.database.execute("SELECT id FROM incidents WHERE dismissed IS NOT NULL")}
-
-    def dismissals(self) -> dict[str, list[Dismissal]]:
-        """The dismissals in force, by camera, oldest first."""
-        by_camera: dict[str, list[Dismissal]] = {}
-        for incident in reversed(self.dismissed()):
-            assert incident.look
-            by_camera.setdefault(incident.started["camera"], []).append(Dismissal(incident.id, incident.look))
-        return by_camera
 
     def cameras(self) -> set[str]:
         """The names of the cameras that have an incident, whether or not they are still watched."""
@@ -167,10 +173,7 @@ class IncidentStore:
             # An incident that was read in from the log has no stored look, so that is cut from its picture.
             pixels = read_image(found.files.get("raw", found.files["evidence"]))
             self.keep_look(found.id, Look.of(pixels, np.array(found.started["box"], np.float32)))
-        now = datetime.now(UTC).isoformat(timespec="milliseconds")
-        with self.database.transaction():
-            self.database.execute("UPDATE incidents SET dismissed = coalesce(dismissed, ?) WHERE id = ?", now, found.id)
-            self._copy_dismissals()
+        self._set_dismissed([found.id], found.dismissed or datetime.now(UTC).isoformat(timespec="milliseconds"))
         return self.get(found.id)
 
     def undo_dismissal(self, incident: StoredIncident) -> list[str]:
@@ -188,28 +191,24 @@ class IncidentStore:
 
         lifted = [other.id for other in self.dismissed() if silences(other)]
         if lifted := [incident.id, *lifted] if incident.dismissed else lifted:
-            with self.database.transaction():
-                for lifted_id in lifted:
-                    self.database.execute("UPDATE incidents SET dismissed = NULL WHERE id = ?", lifted_id)
-                self._copy_dismissals()
+            self._set_dismissed(lifted, None)
         return lifted
 
     def suppressed(self, incident_id: str | None = None, most: int = -1) -> list[dict[str, Any]]:
         """The `alarm_suppressed` events of one dismissal or of all, newest first."""
-        statement = "SELECT * FROM suppressed WHERE ?1 IS NULL OR incident = ?1 ORDER BY number DESC LIMIT ?2"
-        rows = self.database.execute(statement, incident_id, most)
-        return [event for _, event in self.events_in("suppressed", rows)]
+        condition = "?1 IS NULL OR incident = ?1 ORDER BY number DESC LIMIT ?2"
+        return [event for _, event in self.events_in("suppressed", condition, incident_id, most)]
 
-    def notices(self, selection: Selection) -> list[dict[str, Any]]:
+    def notices(self, selection: Selection, most: int) -> list[dict[str, Any]]:
         """The selected `object_missed` events, newest first, each with its row's `number`."""
         if not self.database.execute("PRAGMA table_info(notices)"):
             return []
-        rows = self.database.execute(f"SELECT * FROM notices WHERE {_selecting('event')}", *selection)
-        return [event | {"number": row["number"]} for row, event in self.events_in("notices", rows)]
+        rows = self.events_in("notices", *selection.as_sql("event", most))
+        return [event | {"number": row["number"]} for row, event in rows]
 
-    def events_in(self, table: str, rows: list[sqlite3.Row]) -> Iterator[tuple[sqlite3.Row, dict[str, Any]]]:
-        """Each row with the event in its `event` column. A damaged row is skipped with a warning."""
-        for row in rows:
+    def events_in(self, table: str, condition: str, *values: object) -> Iterator[tuple[sqlite3.Row, dict[str, Any]]]:
+        """Each matching row with the event in its `event` column. A damaged row is skipped with a warning."""
+        for row in self.database.execute(f"SELECT * FROM {table} WHERE {condition}", *values):
             if event := parse_event(row["event"]):
                 yield row, event
             else:
@@ -222,19 +221,16 @@ class IncidentStore:
 
     def add(self, event: dict[str, Any]) -> None:
         """Store an event if it is of a kind that is reviewed. Adding it a second time changes nothing."""
-        name, line = event["event"], json.dumps(event)
+        name, line, execute = event["event"], json.dumps(event), self.database.execute
         if name in INCIDENT_EVENTS:
-            statement = "INSERT OR IGNORE INTO incidents (id, started) VALUES (?, ?)"
-            self.database.execute(statement, event["incident"], line)
+            execute("INSERT OR IGNORE INTO incidents (id, started) VALUES (?, ?)", event["incident"], line)
         if name == "incident_ended":
-            statement = "UPDATE incidents SET ended = coalesce(ended, ?) WHERE id = ?"
-            self.database.execute(statement, line, event["incident"])
+            execute("UPDATE incidents SET ended = coalesce(ended, ?) WHERE id = ?", line, event["incident"])
         if name == "alarm_suppressed":
-            statement = "INSERT OR IGNORE INTO suppressed (id, incident, event) VALUES (?, ?, ?)"
-            self.database.execute(statement, event["id"], event["dismissal"], line)
+            execute("INSERT OR IGNORE INTO suppressed VALUES (NULL, ?, ?, ?)", event["id"], event["dismissal"], line)
         if name == "object_missed":
-            self.database.execute(_NOTICES_TABLE)
-            self.database.execute("INSERT OR IGNORE INTO notices (id, event) VALUES (?, ?)", event["id"], line)
+            execute(_NOTICES_TABLE)
+            execute("INSERT OR IGNORE INTO notices (id, event) VALUES (?, ?)", event["id"], line)
 
     def events_only_in_the_log(self) -> list[dict[str, Any]]:
         """The events that a run logged but did not store. A log that has shrunk was rotated, and has none."""
@@ -247,50 +243,47 @@ class IncidentStore:
         if self._log_position() != log_size(self.folder):
             with self.database.transaction():
                 position, size = self._log_position(), log_size(self.folder)
-                for event in self.events_only_in_the_log():
+                is_same_log = 0 <= position <= size
+                for event in read_events(self.folder, position if is_same_log else 0) if size else ():
                     self.add(event)
-                    # The run that logged this still owes it to its sinks.
-                    statement = "INSERT OR IGNORE INTO outbox (run, sink, id, event) SELECT '', sink, ?, ? FROM runs"
-                    self.database.execute(statement, event["id"], json.dumps(event))
-                for event in read_events(self.folder, 0) if size and not 0 <= position <= size else ():
-                    self.add(event)
+                    if is_same_log:  # The run that logged this event was killed, and still owes it to its sinks.
+                        self.database.execute(_OWE_TO_LAST_RUNS_SINKS, event["id"], json.dumps(event))
                 if position < 0:
                     self._restore_dismissals()
                 self.database.change_notes({}, {LOG_POSITION: size})
         # A store of release 0.2.0 has no copy of its dismissals yet.
-        if self._may_create and not (self.folder / DISMISSALS_NAME).exists() and self.dismissed_ids():
-            with self.database.transaction():
-                self._copy_dismissals()
+        if not (self.folder / DISMISSALS_NAME).exists() and self.dismissed_ids():
+            self._set_dismissed([], None)
 
     def _log_position(self) -> int:
         """The byte up to which the log has been read in, or -1 in a database that is new or was emptied."""
         position = self.database.notes().get(LOG_POSITION)
         return position if isinstance(position, int) else -1
 
-    def _copy_dismissals(self) -> None:
-        statement = """SELECT json_object('id', id, 'started', started, 'ended', ended, 'place', place,
-            'look', hex(look), 'dismissed', dismissed) FROM incidents WHERE id = ?"""
-        whole = self._select("dismissed IS NOT NULL ORDER BY number")
-        lines = (f"{self.database.execute(statement, incident.id)[0][0]}\n" for incident in whole)
-        try:
-            write_atomically(self.folder / DISMISSALS_NAME, "".join(lines).encode())
-        except OSError as error:
-            raise StoreUnavailable(f"cannot write {self.folder / DISMISSALS_NAME}: {error.strerror}") from error
+    def _set_dismissed(self, incident_ids: list[str], moment: str | None) -> None:
+        """Set or clear the time of these incidents' dismissal, and write the copy of all dismissals."""
+        path, statement = self.folder / DISMISSALS_NAME, f"SELECT {_COPIED} FROM incidents WHERE id = ?"
+        with self.database.transaction():
+            for incident_id in incident_ids:
+                self.database.execute("UPDATE incidents SET dismissed = ? WHERE id = ?", moment, incident_id)
+            undamaged = self._select("dismissed IS NOT NULL ORDER BY number")
+            rows = (dict(self.database.execute(statement, incident.id)[0]) for incident in undamaged)
+            try:
+                write_atomically(path, "".join(f"{json.dumps(row, default=bytes.hex)}\n" for row in rows).encode())
+            except OSError as error:
+                raise StoreUnavailable(f"cannot write {path}: {error.strerror}") from error
 
     def _restore_dismissals(self) -> None:
         path = self.folder / DISMISSALS_NAME
-        statement = """INSERT INTO incidents (id, started, ended, place, look, dismissed) VALUES (?, ?, ?, ?, ?, ?)
-            ON CONFLICT (id) DO UPDATE
-            SET place = excluded.place, look = excluded.look, dismissed = excluded.dismissed"""
+        statement = f"""INSERT INTO incidents ({_COPIED}) VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id)
+            DO UPDATE SET place = excluded.place, look = excluded.look, dismissed = excluded.dismissed"""
         for line in path.read_bytes().splitlines() if path.exists() else ():
             try:
                 row = json.loads(line)
-                row["look"] = bytes.fromhex(row["look"]) or None
-                values = [row[key] for key in ("id", "started", "ended", "place", "look", "dismissed")]
+                row["look"] = bytes.fromhex(row["look"]) if row["look"] else None
+                self.database.execute(statement, *(row[key] for key in _COPIED.split(", ")))
             except (ValueError, KeyError, TypeError):
                 log.warning("Skipped a damaged dismissal in %s", path)
-            else:
-                self.database.execute(statement, *values)
         if incidents := self.database.execute("SELECT count(*) FROM incidents")[0][0]:
             message = "%s was missing or empty. Incidents read again: %d. Dismissals read from %s: %d"
             log.warning(message, self.folder / DATABASE_NAME, incidents, DISMISSALS_NAME, len(self.dismissed_ids()))
@@ -319,10 +312,3 @@ class IncidentStore:
 def _json_value(column: str, key: str) -> str:
     """SQL for one key of the event in a column. Without `json_valid`, one damaged row would fail the whole query."""
     return f"iif(json_valid({column}), json_extract({column}, '$.{key}'), NULL)"
-
-
-def _selecting(column: str) -> str:
-    """SQL that applies a `Selection`, given as the statement's values, to the event in a column."""
-    camera, day = _json_value(column, "camera"), f"julianday({_json_value(column, 'time')})"
-    return f"""(?2 IS NULL OR number < ?2) AND (?3 IS NULL OR {camera} = ?3)
-        AND (?4 IS NULL OR {day} >= julianday(?4) AND {day} < julianday(?5)) ORDER BY number DESC LIMIT ?1"""

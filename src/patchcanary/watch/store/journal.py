@@ -54,17 +54,14 @@ class Journal:
             self._entries = {entry.event["id"]: entry for entry in self._reserve.read()}
             self._stack = stack.pop_all()
         self._database = self._store.database
-        self._sinks: Mapping[str, Send] = {}
         self._tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._keep_writing, daemon=True)
-        self._early_ids: set[str] = set()
-        """The ids of this run's events that came before it could read what earlier runs left."""
+        self._reserved_ids = set(self._entries)
         self._unsent: list[Event] = []
         self._looks: dict[str, Look | None] = {}
         self._dismissed: set[str] = set()
         self._stored_notes: dict[str, Any] = {}
         self._stored_sinks: list[str] | None = None
-        self._log_position: int | None = None
         self._is_recovered = self._is_closing = self._is_reserved = False
         self._failure, self._logged_failure, self._saved_at = "", "", time.monotonic()
 
@@ -74,13 +71,12 @@ class Journal:
         is_late = time.monotonic() - self._saved_at > _GRACE_SECONDS
         return (self._failure or "the disk does not answer") if is_late else None
 
-    def start(self, sinks: Mapping[str, Send], on_event: Send, on_recovered: Callable[[], None]) -> None:
+    def start(self, sinks: Mapping[str, Send], on_event: Send, on_notes: Callable[[dict[str, Any]], None]) -> None:
         """Give each sink what earlier runs owe it, end the incidents that they left open, and go on to new events.
 
-        `on_event` gets only new events. `on_recovered` is called once the earlier `notes` are read. None of the
-        callbacks may block.
+        `on_event` gets only new events, and `on_notes` gets `notes` once they are read. No callback may block.
         """
-        self._sinks, self._on_event, self._on_recovered = sinks, on_event, on_recovered
+        self._sinks, self._on_event, self._on_notes = sinks, on_event, on_notes
         self._save()
         self._thread.start()
 
@@ -99,7 +95,7 @@ class Journal:
 
     def mark_delivered(self, sink: str, event: Event) -> None:
         """Take an event out of a sink's outbox."""
-        self._tasks.put(partial(self._note_delivery, sink, event.id))
+        self._tasks.put(lambda: self._entries[event.id].mark_delivered(sink))
 
     def flush(self) -> None:
         """Wait, but not for long, until every recorded event has been handed to the sinks."""
@@ -121,45 +117,35 @@ class Journal:
 
     def _keep_writing(self) -> None:
         while not self._is_closing:
+            tasks = []
             with suppress(queue.Empty):
-                task = self._tasks.get(timeout=_RETRY_SECONDS)
-                for step in [task, *(self._tasks.get() for _ in range(self._tasks.qsize()))]:
-                    self._attempt(step)
-            self._attempt(self._save)
-
-    def _attempt(self, step: Callable[[], object]) -> None:
-        try:
-            step()
-        except Exception as error:
-            log.error("Cannot record an event: %s", first_line(error))
+                tasks.append(self._tasks.get(timeout=_RETRY_SECONDS))
+            for task in (*tasks, *(self._tasks.get() for _ in range(self._tasks.qsize())), self._save):
+                try:
+                    task()
+                except Exception as error:
+                    log.error("Cannot record an event: %s", first_line(error))
 
     def _add(self, event: Event, sinks: frozenset[str]) -> None:
         self._entries[event.id] = Entry.model_construct(event=json.loads(event.line()), owed=sinks)
         self._unsent.append(event)
-        if not self._is_recovered:
-            self._early_ids.add(event.id)
         if event.name == "incident_ended":
             self.notes.pop(f"progress {event.details['incident']}", None)
 
-    def _note_delivery(self, sink: str, event: str) -> None:
-        entry = self._entries[event]
-        entry.owed, entry.delivered, entry.is_stored = entry.owed - {sink}, entry.delivered | {sink}, False
-
     def _save(self) -> None:
         """Try each write once. No failure keeps the others from being tried, or the events from the sinks."""
-        failures = []
+        failure = ""
         for step in (self._require_space, self._recover, self._write_log, self._write_database, self._read_dismissals):
             try:
                 step()
             except Exception as error:
-                failures.append(first_line(error))
+                failure = failure or first_line(error)
         self._is_reserved = self._reserve.write(entry for entry in self._entries.values() if not entry.is_saved)
-        unsent, self._unsent = self._unsent, []
-        for event in unsent:
-            self._on_event(event)
+        while self._unsent:
+            self._on_event(event := self._unsent.pop(0))
             self._send(event)
         self._entries = {key: entry for key, entry in self._entries.items() if entry.owed or not entry.is_saved}
-        self._failure = failure = failures[0] if failures else ""
+        self._failure = failure
         if not failure:
             self._saved_at = time.monotonic()
         if failure != self._logged_failure and (self.problem or not failure):
@@ -181,8 +167,10 @@ class Journal:
             return
         with suppress(StoreError):
             self._store.catch_up()
+        # If the database was locked at the start, this run already has events of its own.
+        own_ids = self._entries.keys() - self._reserved_ids
         last_sinks = frozenset(row["sink"] for row in self._database.execute("SELECT sink FROM runs"))
-        notes, entries, unended = self._database.notes(), self._read_outbox(), self._store.unended()
+        notes, entries, unended = self._database.notes(), self._read_outbox(), self._store.all(only_unended=True)
         ended = {row["id"] for row in self._database.execute("SELECT id FROM incidents WHERE ended IS NOT NULL")}
         for event in self._store.events_only_in_the_log():
             entry = self._entries.get(event["id"]) or Entry(event=event, owed=last_sinks)
@@ -190,31 +178,31 @@ class Journal:
         self._entries = entries | self._entries
         self._stored_notes, self._is_recovered = notes, True
         self.notes.update(notes | self.notes)
-        earlier = [entry.event for key, entry in self._entries.items() if key not in self._early_ids]
-        for event in earlier:
-            self._send(Event.from_dict(event))
         pending = [entry.event for entry in self._entries.values()]
+        for event in pending:
+            if event["id"] not in own_ids:
+                self._send(Event.from_dict(event))
         ended |= {event["incident"] for event in pending if event["event"] == "incident_ended"}
-        for event in (*(incident.started for incident in unended), *earlier):
-            is_earlier_start = event["event"] == "incident_started" and event["id"] not in self._early_ids
-            if is_earlier_start and event["incident"] not in ended:
-                ended.add(event["incident"])
+        events = *(incident.started for incident in unended), *pending
+        starts = {event["incident"]: event for event in events if event["event"] == "incident_started"}
+        for incident, started in starts.items():
+            if incident not in ended and started["id"] not in own_ids:
                 # A sink that heard of the start hears of the end, even if this run does not have that sink.
-                self._add(self._interruption(Event.from_dict(event)), last_sinks.union(self._sinks))
-        self._on_recovered()
+                self._add(self._interruption(Event.from_dict(started)), last_sinks.union(self._sinks))
+        self._on_notes(self.notes)
         # With a write-ahead log, a program that reads the database holds up no write. Such a log needs room.
         self._require_space()
         self._set_journal_mode("WAL")
 
     def _read_outbox(self) -> dict[str, Entry]:
         entries: dict[str, Entry] = {}
-        rows = self._database.execute("SELECT number, sink, event FROM outbox ORDER BY number")
-        for row, event in self._store.events_in("outbox", rows):
+        for row, event in self._store.events_in("outbox", "TRUE ORDER BY number"):
             entry = entries.setdefault(event["id"], Entry(event=event, is_logged=True, is_stored=True))
             entry.owed |= {row["sink"]}
         return entries
 
     def _interruption(self, started: Event) -> Event:
+        """The `incident_ended` of an incident that a killed run left open."""
         details = {key: value for key, value in started.details.items() if key not in ("evidence", "frame_size")}
         progress = self.notes.get(f"progress {details['incident']}", {})
         return Event("incident_ended", started.camera, details | progress | {"reason": "interrupted"})
@@ -223,7 +211,7 @@ class Journal:
         for entry in self._entries.values():
             if not entry.is_logged:
                 try:
-                    self._log_position = append_line(self._folder, json.dumps(entry.event))
+                    self.notes[LOG_POSITION] = append_line(self._folder, json.dumps(entry.event))
                 except OSError as error:
                     raise StoreError(f"cannot write {self._folder / LOG_NAME}: {error.strerror}") from error
                 # The entry is stored again with the log's new size, or the next start would send it a second time.
@@ -240,12 +228,9 @@ class Journal:
         with self._database.transaction():
             for entry in entries:
                 self._store_entry(entry)
-            if self._log_position is not None:
-                self._database.change_notes({}, {LOG_POSITION: self._log_position})
             self._database.change_notes(self._stored_notes, notes)
-            if sinks != self._stored_sinks:
-                self._database.execute("DELETE FROM runs")
-                self._database.execute("INSERT INTO runs SELECT '', value FROM json_each(?)", json.dumps(sinks))
+            self._database.execute("DELETE FROM runs")
+            self._database.execute("INSERT INTO runs SELECT '', value FROM json_each(?)", json.dumps(sinks))
         self._stored_notes, self._stored_sinks, self._looks = notes, sinks, {}
         for entry in entries:
             entry.is_stored = True
@@ -264,7 +249,11 @@ class Journal:
     def _read_dismissals(self) -> None:
         """Read the dismissals again if the page or another process has changed them."""
         if (dismissed := self._store.dismissed_ids()) != self._dismissed:
-            self.dismissals, self._dismissed = self._store.dismissals(), dismissed
+            by_camera: dict[str, list[Dismissal]] = {}
+            for incident in reversed(self._store.dismissed()):
+                assert incident.look
+                by_camera.setdefault(incident.started["camera"], []).append(Dismissal(incident.id, incident.look))
+            self.dismissals, self._dismissed = by_camera, dismissed
 
     def _set_journal_mode(self, mode: str) -> None:
         """SQLite refuses the change while another program has the file open. Either mode works, so that is ignored."""

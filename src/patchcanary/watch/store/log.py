@@ -110,6 +110,10 @@ class Entry(BaseModel):
         """Whether both the log and the database have the event."""
         return self.is_logged and self.is_stored
 
+    def mark_delivered(self, sink: str) -> None:
+        """Note that a sink has the event. The database has yet to learn of that."""
+        self.owed, self.delivered, self.is_stored = self.owed - {sink}, self.delivered | {sink}, False
+
 
 class Reserve:
     """A file of fixed size with a line for each entry. It is overwritten in place, which works on a full disk."""

@@ -44,7 +44,7 @@ class Access:
         self._token = read_text(self.token_file).strip()
         if len(self._token) < _SHORTEST_TOKEN:
             raise PatchcanaryError(f"{self.token_file} needs at least {_SHORTEST_TOKEN} characters: delete the file")
-        self._unsaved_sessions: dict[str, float] = {}
+        self._unsaved_sessions: dict[Path, float] = {}
         self._one_time_tokens: dict[str, bool] = {}
 
     def new_one_time_token(self) -> str:
@@ -61,26 +61,19 @@ class Access:
         secret = next(iter(self._session_cookies(request).values()), "")
         return secret and hashlib.sha256(f"form {secret}".encode()).hexdigest()
 
-    def private(self, path: str, view: View) -> Route:
-        """A route that needs the token or a session."""
-
-        def checked(request: Request) -> Response:
-            self._require(request)
-            return view(request)
-
-        return Route(path, checked)
-
-    def action(self, path: str, view: View) -> Route:
-        """A route that changes something, so a browser's request must also come from one of the page's own forms."""
+    def private(self, path: str, view: View, method: str = "GET") -> Route:
+        """A route that needs the token or a session. A browser's POST must also come from one of the page's forms."""
 
         async def checked(request: Request) -> Response:
-            self._require(request)
-            form = await read_form(request)
-            if not self._has_bearer_token(request) and not _same(form.get("key", ""), self.form_key(request)):
-                raise HTTPException(403, "This form is out of date, or came from another site. Go back and reload.")
+            if not await run_in_threadpool(self.is_allowed, request):
+                raise HTTPException(401, headers={"WWW-Authenticate": "Bearer"})
+            if method == "POST":
+                key = (await read_form(request)).get("key", "")
+                if not self._has_bearer_token(request) and not _same(key, self.form_key(request)):
+                    raise HTTPException(403, "This form is out of date, or came from another site. Go back and reload.")
             return await run_in_threadpool(view, request)
 
-        return Route(path, checked, methods=["POST"])
+        return Route(path, checked, methods=[method])
 
     def sign_in(self, request: Request, token: str, response: Response) -> bool:
         """If `token` is right, open a session and put its cookie in `response`."""
@@ -94,48 +87,40 @@ class Access:
         """End the request's sessions. The response removes their cookies."""
         response = RedirectResponse("./", 303)
         for name, secret in self._session_cookies(request).items():
-            if not self._unsaved_sessions.pop(secret, None):
-                self._session_file(secret).unlink(missing_ok=True)
+            if not self._unsaved_sessions.pop(file := self._session_file(secret), None):
+                file.unlink(missing_ok=True)
             _set_cookie(request, response, name, "", 0)
         return response
-
-    def _require(self, request: Request) -> None:
-        if not self.is_allowed(request):
-            raise HTTPException(401, headers={"WWW-Authenticate": "Bearer"})
 
     def _open_session(self) -> str:
         secret = secrets.token_urlsafe(24)
         try:
             self._sessions.mkdir(exist_ok=True, mode=0o700)
-            for path in filter(_has_expired, self._sessions.iterdir()):
+            for path in filter(self._has_expired, self._sessions.iterdir()):
                 path.unlink()
             self._session_file(secret).touch()
         except OSError as error:
             # A full disk must not lock the operator out.
             log.warning("Cannot save a sign-in (%s), so it lasts only until the next start", error.strerror)
-            self._unsaved_sessions[secret] = time.time() + _SESSION_SECONDS
+            self._unsaved_sessions[self._session_file(secret)] = time.time()
         return secret
-
-    def _is_session(self, secret: str) -> bool:
-        return time.time() < self._unsaved_sessions.get(secret, 0) or not _has_expired(self._session_file(secret))
 
     def _session_file(self, secret: str) -> Path:
         return self._sessions / hmac.new(self._token.encode(), secret.encode(), "sha256").hexdigest()
 
     def _session_cookies(self, request: Request) -> dict[str, str]:
         ours = ((name, secret) for name, secret in request.cookies.items() if name.startswith(_COOKIE_PREFIX))
-        return {name: secret for name, secret in ours if self._is_session(secret)}
+        return {name: secret for name, secret in ours if not self._has_expired(self._session_file(secret))}
 
     def _has_bearer_token(self, request: Request) -> bool:
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
         return scheme.lower() == "bearer" and _same(token.strip(), self._token)
 
-
-def _has_expired(session_file: Path) -> bool:
-    try:
-        return time.time() - session_file.stat().st_mtime > _SESSION_SECONDS
-    except OSError:
-        return True
+    def _has_expired(self, session: Path) -> bool:
+        try:
+            return time.time() - (self._unsaved_sessions.get(session) or session.stat().st_mtime) > _SESSION_SECONDS
+        except OSError:
+            return True
 
 
 def _same(given: str, secret: str) -> bool:

@@ -12,10 +12,12 @@ from starlette.routing import Route
 from patchcanary.watch.feed import Feed
 from patchcanary.watch.sinks.delivery import Delivery
 
+Problem = Callable[[], str | None]
+
 _COUNTERS: dict[str, tuple[str, Callable[[Feed], float]]] = {
     "frames_dropped": ("Frames that were not checked", lambda feed: feed.counts["dropped"]),
     "incidents": ("Incidents that started", lambda feed: feed.counts["incident_started"]),
-    "examinations_suppressed": ("Evidence that clean footage explained", lambda feed: feed.camera.counts["suppressed"]),
+    "examinations_suppressed": ("Evidence that clean footage explained", lambda feed: feed.counts["suppressed"]),
     "alarms_suppressed": ("Incidents that a dismissal silenced", lambda feed: feed.counts["alarm_suppressed"]),
     "reconnects": ("Returns after an outage", lambda feed: max(feed.counts["camera_online"] - 1, 0)),
 }
@@ -27,25 +29,14 @@ _GAUGES: dict[str, tuple[str, Callable[[Feed], float]]] = {
 
 
 class Metrics:
-    """The state of a run, read afresh for each request. If it `is_public`, the page's port serves it with no token."""
+    """The state of a run, read afresh for each request. `storage_problem` says why events cannot be written."""
 
-    def __init__(
-        self,
-        feeds: Sequence[Feed],
-        deliveries: Sequence[Delivery],
-        storage_problem: Callable[[], str | None],
-        *,
-        is_public: bool = False,
-    ) -> None:
-        self.feeds, self.storage_problem, self.is_public = feeds, storage_problem, is_public
+    def __init__(self, feeds: Sequence[Feed], deliveries: Sequence[Delivery], storage_problem: Problem) -> None:
+        self.feeds, self.storage_problem = feeds, storage_problem
         self._deliveries, self._registry = deliveries, CollectorRegistry(auto_describe=False)
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
-        self._latency = Histogram("patchcanary_latency_seconds", "Time by stage", ["stage"], registry=self._registry)
-
-    def observe_latency(self, stage: str, seconds: float) -> None:
-        """Add one duration to the latency histogram."""
-        self._latency.labels(stage).observe(seconds)
+        self.latency = Histogram("patchcanary_latency_seconds", "Time by stage", ["stage"], registry=self._registry)
 
     def app(self) -> Starlette:
         """An application with only these two routes, for anyone who can reach its port."""
@@ -56,17 +47,16 @@ class Metrics:
         """A request that is not allowed learns only whether all is healthy, which a container's health check needs."""
 
         def show_metrics(request: Request) -> Response:
-            if self.is_public or is_allowed(request):
+            if is_allowed(request):
                 return Response(generate_latest(self._registry), media_type="text/plain; version=0.0.4")
-            advice = "Send the bearer token, or use metrics_port\n"
-            return PlainTextResponse(advice, 401, {"WWW-Authenticate": "Bearer"})
+            return PlainTextResponse("Send the token, or use metrics_port\n", 401, {"WWW-Authenticate": "Bearer"})
 
         def show_health(request: Request) -> Response:
             running = [feed for feed in self.feeds if feed.status not in ("ended", "waiting")]
             problem = self.storage_problem()
             is_healthy = bool(running) and all(feed.is_healthy for feed in running) and not problem
             body: dict[str, object] = {"healthy": is_healthy}
-            if self.is_public or is_allowed(request):
+            if is_allowed(request):
                 body["cameras"] = {feed.name: feed.status for feed in self.feeds}
                 body |= {"storage": problem} if problem else {}
             return JSONResponse(body, 200 if is_healthy else 503)

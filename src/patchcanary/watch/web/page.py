@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Callable, Container
-from datetime import date, datetime, time, timedelta
 from functools import partial
 from pathlib import Path, PurePath
-from typing import Annotated, Any
+from typing import Any
 
 import jinja2
-from pydantic import AwareDatetime, BaseModel, Field, ValidationError
+from pydantic import ValidationError
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
@@ -33,26 +32,6 @@ _HERE = Path(__file__).parent
 _ROWS_ON_A_PAGE, _SUPPRESSED_SHOWN, _THUMBNAIL_SIDE, _CAMERA_SIDE = 30, 50, 320, 960
 _OWN_ADDRESS = re.compile(r"([\w-]+(/[\w-]+)*)?(\?.*)?")
 """An address below the page's root. It can name no other host, and cannot climb out of a proxy's path."""
-_NOT_KEPT = "This file is no longer kept."
-
-
-class _Filter(BaseModel):
-    """The query of a list's address. `before` is a row's number, as a float so that it cannot overflow in SQLite."""
-
-    camera: str | None = None
-    day: Annotated[date, Field(gt=date(1970, 1, 1), lt=date(3000, 1, 1))] | None = None
-    since: AwareDatetime | None = None
-    until: AwareDatetime | None = None
-    before: float | None = None
-
-    def selection(self) -> Selection:
-        """The day is in the browser's time zone if its script sent `since` and `until`, and else in this machine's."""
-        period: tuple[datetime, ...] = (self.since, self.until) if self.since and self.until else ()
-        if self.day and not period:
-            midnight = datetime.combine(self.day, time())
-            period = midnight.astimezone(), (midnight + timedelta(days=1)).astimezone()
-        # The rows beyond one page show that there are older ones, even if some are damaged.
-        return Selection(2 * _ROWS_ON_A_PAGE, self.before, self.camera, *(moment.isoformat() for moment in period))
 
 
 class Page:
@@ -68,19 +47,19 @@ class Page:
 
     def app(self) -> Starlette:
         """The ASGI application."""
-        private, action = self.access.private, self.access.action
+        private, store = self.access.private, self._store
         routes: list[BaseRoute] = [
-            private("/", lambda request: self._list(request, "overview.html", self._store.closed)),
-            private("/notices", lambda request: self._list(request, "notices.html", self._store.notices)),
+            private("/", lambda request: self._list(request, "overview.html", store.closed)),
+            private("/notices", lambda request: self._list(request, "notices.html", store.notices)),
             private("/notices/{id}.jpg", self._notice_picture),
             private("/cameras/{index:int}.jpg", self._camera_picture),
-            private("/dismissals", self._dismissals),
+            private("/dismissals", lambda request: self._render(request, "dismissals.html", rows=store.dismissed())),
             private("/incidents/{id}", self._incident),
             private("/evidence/{id}/thumbnail", self._thumbnail),
             private("/evidence/{id}/{kind}", self._evidence),
-            action("/incidents/{id}/dismiss", self._dismiss),
-            action("/incidents/{id}/undo", self._undo),
-            action("/sign-out", self.access.sign_out),
+            private("/incidents/{id}/dismiss", self._dismiss, "POST"),
+            private("/incidents/{id}/undo", self._undo, "POST"),
+            private("/sign-out", self.access.sign_out, "POST"),
             Route("/sign-in", self._sign_in, methods=["GET", "POST"]),
             Mount("/static", StaticFiles(directory=_HERE / "static")),
             *(self._metrics.routes(self.access.is_allowed) if self._metrics else ()),
@@ -91,21 +70,20 @@ class Page:
         app.router.redirect_slashes = False
         return app
 
-    def _list(self, request: Request, template: str, select: Callable[[Selection], list[Any]]) -> Response:
-        query = {key: value for key, value in request.query_params.items() if value and key in _Filter.model_fields}
+    def _list(self, request: Request, template: str, select: Callable[[Selection, int], list[Any]]) -> Response:
+        query = {key: value for key, value in request.query_params.items() if value and key in Selection.model_fields}
         try:
-            rows = select(_Filter.model_validate(query).selection())
+            # The rows beyond one page show that there are older ones, even if some are damaged.
+            rows = select(Selection.model_validate(query), 2 * _ROWS_ON_A_PAGE)
         except ValidationError as error:
             problem = error.errors()[0]
             raise HTTPException(400, f"The address has a wrong {problem['loc'][0]!r}. {problem['msg']}.") from None
         names = self._store.cameras() | {feed.name for feed in self._feeds}
         shown, has_older = rows[:_ROWS_ON_A_PAGE], len(rows) > _ROWS_ON_A_PAGE
-        return self._show(request, template, query=query, names=names, rows=shown, has_older=has_older)
+        return self._render(request, template, query=query, names=names, rows=shown, has_older=has_older)
 
     def _notice_picture(self, request: Request) -> Response:
-        if not (path := notice_picture(self._store.folder, request.path_params["id"])):
-            raise HTTPException(404, _NOT_KEPT)
-        return FileResponse(path)
+        return FileResponse(_kept(notice_picture(self._store.folder, request.path_params["id"])))
 
     def _camera_picture(self, request: Request) -> Response:
         index = request.path_params["index"]
@@ -113,27 +91,17 @@ class Page:
             raise HTTPException(404, "This camera has no picture yet.")
         return _jpeg(latest.annotated(), _CAMERA_SIDE)
 
-    def _dismissals(self, request: Request) -> Response:
-        return self._show(request, "dismissals.html", incidents=self._store.dismissed())
-
     def _incident(self, request: Request) -> Response:
         # This is asked before the files are listed, so that a clip which is finished in between is not called lost.
-        is_clip_unfinished = request.path_params["id"] in self._unfinished_clips
+        is_unfinished = request.path_params["id"] in self._unfinished_clips
         incident = self._store.get(request.path_params["id"])
-        return self._show(
-            request,
-            "incident.html",
-            incident=incident,
-            is_clip_unfinished=is_clip_unfinished,
-            undone=re.findall(INCIDENT_ID, request.query_params.get("undone", "")),
-            suppressed=self._store.suppressed(incident.id, _SUPPRESSED_SHOWN),
-        )
+        undone = re.findall(INCIDENT_ID, request.query_params.get("undone", ""))
+        values = {"incident": incident, "suppressed": self._store.suppressed(incident.id, _SUPPRESSED_SHOWN)}
+        return self._render(request, "incident.html", 200, is_clip_unfinished=is_unfinished, undone=undone, **values)
 
     def _evidence(self, request: Request) -> Response:
         incident, kind = self._store.get(request.path_params["id"]), request.path_params["kind"]
-        if not (path := incident.files.get(kind)):
-            raise HTTPException(404, _NOT_KEPT)
-        started, when = incident.started, local_time(incident.started["time"])
+        path, started, when = _kept(incident.files.get(kind)), incident.started, local_time(incident.started["time"])
         if "position" in started:
             when = f"{PurePath(started['file']).stem} at {clip_time(started['position'], 0)}"
         name = re.sub(r"[^\w+]+", "-", f"{started['camera']} {when} {kind}").strip("-") + path.suffix
@@ -142,11 +110,9 @@ class Page:
     def _thumbnail(self, request: Request) -> Response:
         """The annotated frame, made small for a list. A dismissal whose frame is gone shows its stored look."""
         incident = self._store.get(request.path_params["id"])
-        if path := incident.files.get("evidence"):
-            return _jpeg(read_image(path), _THUMBNAIL_SIDE)
-        if not incident.look:
-            raise HTTPException(404, _NOT_KEPT)
-        return _jpeg(incident.look.pixels, _THUMBNAIL_SIDE)
+        if incident.look and "evidence" not in incident.files:
+            return _jpeg(incident.look.pixels, _THUMBNAIL_SIDE)
+        return _jpeg(read_image(_kept(incident.files.get("evidence"))), _THUMBNAIL_SIDE)
 
     def _dismiss(self, request: Request) -> Response:
         return RedirectResponse(f"../{self._store.dismiss(request.path_params['id']).id}", 303)
@@ -178,14 +144,18 @@ class Page:
         response.headers.update(error.headers or {})
         return response
 
-    def _show(self, request: Request, template: str, **values: object) -> Response:
-        """Render a page for someone who is signed in, with the state that every such page shows."""
-        values["storage_problem"] = self._metrics and self._metrics.storage_problem()
-        return self._render(request, template, 200, feeds=self._feeds, open_incidents=self._store.open(), **values)
-
-    def _render(self, request: Request, template: str, status: int, **values: object) -> Response:
+    def _render(self, request: Request, template: str, status: int = 200, **values: object) -> Response:
+        if status == 200:  # An error's page may be shown to someone who is not signed in, so it gets none of the state.
+            values |= {"feeds": self._feeds, "open_incidents": self._store.open()}
+            values["storage_problem"] = self._metrics and self._metrics.storage_problem()
         values |= {"root": _root(request), "key": self.access.form_key(request)}
         return HTMLResponse(self._templates.get_template(template).render(values), status)
+
+
+def _kept(path: Path | None) -> Path:
+    if not path:
+        raise HTTPException(404, "This file is no longer kept.")
+    return path
 
 
 def _jpeg(pixels: Pixels, longest_side: int) -> Response:

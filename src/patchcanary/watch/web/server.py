@@ -60,13 +60,10 @@ def serve(app: Any, host: str, port: int, setting: str) -> Iterator[str]:
     import uvicorn
 
     host = host.strip("[]")
-    origin = f"http://[{host}]" if ":" in host else f"http://{host}"
+    origin, family = (f"http://[{host}]", socket.AF_INET6) if ":" in host else (f"http://{host}", socket.AF_INET)
     try:
-        found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
-        # IPv4 comes first, since `localhost` also gives ::1 on a machine that has no IPv6.
-        family, *_, address = min(found, key=lambda candidate: candidate[0] != socket.AF_INET)
-        listener = socket.create_server(address, family=family, dualstack_ipv6=host == "::")
-    except (OSError, UnicodeError) as error:
+        listener = socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
+    except (OSError, TypeError) as error:
         cause = (getattr(error, "strerror", None) or "not a host name").partition(" (")[0]
         advice = f"check {setting}_host and {setting}_port"
         raise PatchcanaryError(f"cannot serve {origin}:{port}/ ({cause}): {advice}") from error
