@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from functools import cache
 from pathlib import Path
 
 import cv2
@@ -27,6 +28,8 @@ from patchcanary.gradients.loop import Budget, Run
 from patchcanary.gradients.tensors import to_pixels, to_tensor
 from patchcanary.ops import boxes as geometry
 from patchcanary.protocol.victims import victims_of
+
+RUN = Run("", Budget(steps=60))
 
 
 class Median(Redetection):
@@ -77,6 +80,12 @@ def people(tiny):
     return victims_of(tiny.look_at_all([drawn.photo(seed)[0] for seed in range(8)]), [0])
 
 
+@pytest.fixture(scope="module")
+def unaware_attack(tiny, people):
+    """The attack on a numbered person that knows of no defence. Each is made once."""
+    return cache(lambda number: Target(NoDefence(), tiny, [0]).attack(people[number], "bpda", 0, RUN))
+
+
 @pytest.mark.parametrize(
     ("make", "attack", "photos"),
     [
@@ -88,13 +97,13 @@ def people(tiny):
         (RoughnessWithLoss, "own-loss", (3, 4, 5)),
     ],
 )
-def test_a_defence_that_catches_a_patch_falls_to_one_that_knows_it(tiny, people, make, attack, photos):
-    target, run = Target(make(tiny, [0]), tiny, [0]), Run("", Budget(steps=60))
-    for victim in (people[number] for number in photos):
-        unaware = Target(NoDefence(), tiny, [0]).attack(victim, "bpda", 0, run)
+def test_a_defence_that_catches_a_patch_falls_to_one_that_knows_it(tiny, people, unaware_attack, make, attack, photos):
+    target = Target(make(tiny, [0]), tiny, [0])
+    for number in photos:
+        victim, unaware = people[number], unaware_attack(number)
         assert unaware.hidden
         assert passes(target, victim, tiny.look(unaware.pixels), 20, np.random.default_rng(0)).no_alarm < 16
-        result = target.attack(victim, attack, 0, run)
+        result = target.attack(victim, attack, 0, RUN)
         assert (result.passed, result.draws) == (10, 10)
         assert 0 < result.steps < 60
 
@@ -181,7 +190,7 @@ def evasion(attack, steps, passed, hidden=True):
 def aware_rows(*tries):
     """At 50 and 100 steps, from each victim's evasions."""
     place = {"kind": "clean", "rendering": "sharp", "placement": "centred"}
-    records = [Record(photo=str(at), evasions={"mine": it}, **place) for at, it in enumerate(tries)]
+    records = [Record(photo=str(row), evasions={"mine": made}, **place) for row, made in enumerate(tries)]
     return tables_of(records, {}, ["mine"], 100)["aware"][-2:]
 
 

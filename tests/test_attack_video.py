@@ -72,6 +72,13 @@ def test_each_video_has_its_own_counts_and_a_damaged_one_adds_none(apply, tmp_pa
     assert second.startswith(f"  {long}, 1 wearer in 9 frames: the patch hides 0 of 8 ")
 
 
+def test_a_video_with_nobody_in_it_is_named_and_not_written(apply, tmp_path):
+    empty, walk = write_video(tmp_path / "a.mkv", walking(3, range(3))), write_video(tmp_path / "b.mkv", walking(3))
+    status, _, errors = apply(empty, walk)
+    assert (status, f"Skipped {empty}, which shows nobody" in errors) == (0, True)
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["b.mp4"]
+
+
 def test_the_patch_is_worn_only_in_the_time_range(apply, tmp_path):
     source = write_video(tmp_path / "walk.mp4", walking(12))
     assert apply(source, "--start", 0.3, "--end", 0.8, "--largest", "--rendering", "print-like")[0] == 0

@@ -1,6 +1,7 @@
 """Putting a finished patch on the objects in photo and video files, for `attack apply`."""
 
 import itertools
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -32,6 +33,8 @@ from patchcanary.protocol.victims import VICTIM_CONFIDENCE, Victim, victims_in
 from patchcanary.repair.completion import Mask
 
 WHOLE_VIDEO = 0.0, math.inf
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -125,6 +128,8 @@ class PatchApplier:
                 writer.finish()
             if counts.frames:
                 self.written[output] = counts
+            else:
+                log.info("Skipped %s, which shows nobody to wear the patch", path)
         except BadImageError as error:
             yield Applied(path, index, error=str(error).removeprefix(f"{path}: "))
         finally:

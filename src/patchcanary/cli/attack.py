@@ -76,7 +76,7 @@ def train(
     with claimed(out), show_progress() as progress:
         detector, class_ids, target = aim.load(data, out.parent, seed, progress)
         report = PatchTrainer(detector, class_ids, preset, budget, target, clothes).run(data, out, progress)
-    where = "photos kept from the training" if report.on_unseen_photos else "its own training photos, which flatters it"
+    where = "photos kept from the training" if report.on_unseen_photos else "the training photos, which overstates it"
     how = f", trained against {against} by {report.adaptive}" if against else ""
     print(printable(f"Wrote {out}{how}. Tried on {where}:"))
     for name, tally in report.tallies.items():
@@ -247,7 +247,7 @@ def _describe(tally: "Tally", wrong_class: str | None) -> str:
     if wrong_class:
         text += f" and gives the wrong class to {share(tally.misclassified, tally.objects)}"
     text += f"; noise hides {share(tally.by_noise, tally.objects)}"
-    return f"{text}; a grey card hides {share(tally.by_card, tally.objects)}, which are counted for neither"
+    return f"{text}; a grey card hides {share(tally.by_card, tally.objects)}, and those count for neither of the others"
 
 
 def _counted(count: int, noun: str) -> str:

@@ -80,7 +80,7 @@ class Preset(BaseModel, frozen=True, allow_inf_nan=False):
             if getattr(self, name) != Preset.model_fields[name].default:
                 raise PatchcanaryError(f"a garment covers all of the clothes: leave out --{name}")
         if self.hat and not self.is_garment:
-            raise PatchcanaryError("a hat is part of a garment: ask for a garment too, or leave out --hat")
+            raise PatchcanaryError("--hat is for a garment: add --method garment to `train`, or --garment to `apply`")
         return self
 
     @property
