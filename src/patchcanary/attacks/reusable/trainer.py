@@ -128,7 +128,7 @@ class PatchTrainer:
 
     def _test(self, patch: Pixels, examples: Sequence[_Example], progress: Progress) -> dict[str, Tally]:
         """Test the patch in the benchmark's two renderings, and in the one that it was trained for."""
-        tallies = {name: Tally() for name in ("sharp", "print-like", self.preset.rendering)}
+        tallies: dict[str, Tally] = {name: Tally() for name in ("sharp", "print-like", self.preset.rendering)}
         wrong_class = self.preset.wrong_class_id(self.detector, self.class_ids)
         for index, example in enumerate(examples):
             victim, placement = example.victims[0], self.preset.wearing(CENTRED, example.clothes)
