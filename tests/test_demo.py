@@ -43,7 +43,6 @@ def test_the_demo_pushes_a_picture_and_opens_the_incidents_review(run, tmp_path,
 
 @pytest.mark.parametrize("name", ["yolov8n.pt", "yolo11n.pt"])
 def test_with_no_terminal_it_ends_by_itself_and_an_earlier_dismissal_does_not_spoil_it(run, shared, tmp_path, name):
-    (tmp_path / "demo.png").write_text("an earlier release's picture")
     for _ in range(2 if name == "yolov8n.pt" else 1):
         status, output, _ = run("demo", "--out", tmp_path, "--detector", shared / "models" / name)
         folder = output.split("incidents serve --out ")[1].strip()

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from patchcanary.cli.options import DEFAULT_DETECTOR, DetectorOptions, GuardPath, with_detector
-from patchcanary.cli.terminal import printable, show_progress, tell
+from patchcanary.cli.terminal import printable, tell
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import ASSETS
 
@@ -34,7 +34,7 @@ def demo(
     guard: GuardPath = None,
 ) -> None:
     """Watch a short clip in which a patch hides someone, and open the incident's review in a browser."""
-    from patchcanary.cli.watch_display import Display
+    from patchcanary.cli.watch_display import Display, showing_status
     from patchcanary.guard.guard import Guard
     from patchcanary.watch.config import read_config
     from patchcanary.watch.loop import Watch
@@ -55,7 +55,10 @@ def demo(
             display.show(event)
 
     tell("In the clip, someone walks through a room, and after two seconds holds up an adversarial patch.")
-    with Watch(loaded, config.model_copy(update={"out": folder}), show) as watch, show_progress() as progress:
+    with (
+        Watch(loaded, config.model_copy(update={"out": folder}), show) as watch,
+        showing_status(watch.feeds) as progress,
+    ):
         watch.run(progress)
     if not incidents:
         raise PatchcanaryError("there was no incident: the clip's patch is made for DETR, YOLOv8n and YOLO11n")
