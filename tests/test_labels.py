@@ -13,7 +13,9 @@ BOX = "<bndbox><xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax></bnd
 
 def read(folder, source=None):
     labels = LabelReader(source, NAMES).of(folder / "a.jpg", SHAPE)
-    return labels and [(it.name, [round(value, 4) for value in it.box.tolist()], it.is_crowd) for it in labels]
+    return labels and [
+        (label.name, [round(value, 4) for value in label.box.tolist()], label.is_crowd) for label in labels
+    ]
 
 
 def coco(box, **image):

@@ -249,6 +249,9 @@ def test_files_are_known_by_their_content(tmp_path, photo, seen):
     (tmp_path / "weights.pt").write_bytes(np.random.default_rng(0).bytes(50_000))
     os.mkfifo(tmp_path / "pipe")
     verdicts = seen(tmp_path)
-    checked = Counter(Path(it.source).name for it in verdicts if it.status != "unchecked")
+    checked = Counter(Path(verdict.source).name for verdict in verdicts if verdict.status != "unchecked")
     assert checked == {"snapshot": 1, "cam.jpg.1": 1, "photo.mp4": 1, "frames.jpg": 2, "door.bin": 2, "clip.png": 2}
-    assert [Path(it.source).name for it in verdicts if it.status == "unchecked"] == ["old.pcx", "thumbnail.dng"]
+    assert [Path(verdict.source).name for verdict in verdicts if verdict.status == "unchecked"] == [
+        "old.pcx",
+        "thumbnail.dng",
+    ]

@@ -27,10 +27,10 @@ def difference(pixels, photo):
 
 def assert_damage_is_reported(whole, damaged):
     """Each frame is either just as in the whole file, or has an error. The last, after a key frame, is read."""
-    right = {round(it.time, 2): it.pixels for it in frames_of(whole)}
+    right = {round(frame.time, 2): frame.pixels for frame in frames_of(whole)}
     frames = frames_of(damaged)
     assert len(frames) >= len(right) - 1
-    assert all(it.error or np.array_equal(it.pixels, right[round(it.time, 2)]) for it in frames)
+    assert all(frame.error or np.array_equal(frame.pixels, right[round(frame.time, 2)]) for frame in frames)
     assert frames[-1].error is None
 
 
@@ -43,7 +43,7 @@ def zeroed(content):
 @pytest.mark.parametrize("change", [lambda _: None, zeroed], ids=["lost", "zeroed"])
 def test_no_frame_that_builds_on_a_bad_packet_passes_as_whole(tmp_path, photo, codec, change):
     whole = write_video(tmp_path / "whole.mkv", moving(photo, 25), codec=codec)
-    assert [it.error for it in frames_of(whole)] == [None] * 25
+    assert [frame.error for frame in frames_of(whole)] == [None] * 25
     for number in (1, 2, 5, 10, 13):
         assert_damage_is_reported(whole, with_packet_changed(whole, tmp_path / "a.mkv", number, change))
 
@@ -60,14 +60,14 @@ def test_a_transport_stream_that_lost_a_network_packet(tmp_path, photo, codec):
 def test_frames_after_a_lost_packet_are_unchecked_and_not_left_out(tmp_path, photo, seen):
     whole = write_video(tmp_path / "whole.mkv", moving(photo, 12), codec="libx265", options={"bf": "0"})
     verdicts = seen(with_packet_changed(whole, tmp_path / "a.mkv", 5, lambda _: None))
-    assert [it.status == "unchecked" for it in verdicts] == [False] * 5 + [True] * 4 + [False] * 2
+    assert [verdict.status == "unchecked" for verdict in verdicts] == [False] * 5 + [True] * 4 + [False] * 2
 
 
 @pytest.mark.parametrize("codec", ["libx264", "libx265"])
 def test_a_camera_that_skips_frames_before_encoding_is_not_damaged(tmp_path, photo, codec):
     times = [100 * index for index in range(30) if index not in (7, 15, 16)]
     frames = frames_of(write_video(tmp_path / "a.mp4", moving(photo, 27), times, codec=codec))
-    assert [it.error for it in frames] == [None] * 27
+    assert [frame.error for frame in frames] == [None] * 27
 
 
 def test_a_lost_key_frame_is_found_when_the_next_frame_repeats_the_last_number(tmp_path, photo):
@@ -107,7 +107,7 @@ def test_an_end_marker_inside_the_last_frame_is_not_damage(tmp_path, photo):
         return len(unit).to_bytes(4) + unit
 
     whole = write_video(tmp_path / "whole.mp4", moving(photo, 3), codec="libx264")
-    assert [it.error for it in frames_of(with_packet_changed(whole, tmp_path / "a.mp4", 2, with_end_marker))] == [
+    assert [frame.error for frame in frames_of(with_packet_changed(whole, tmp_path / "a.mp4", 2, with_end_marker))] == [
         None
     ] * 3
 
@@ -152,23 +152,28 @@ def test_an_odd_colour_matrix_is_read_or_named(tmp_path, photo, seen, matrix, is
 
     verdicts = seen(write_video(tmp_path / "a.mp4", [photo] * 2, codec="libx264", prepare=prepare))
     assert len(verdicts) == 2
-    assert all(difference(it.image, photo) < 10 if is_read else "colour matrix 14" in it.error for it in verdicts)
+    assert all(
+        difference(verdict.image, photo) < 10 if is_read else "colour matrix 14" in verdict.error
+        for verdict in verdicts
+    )
 
 
 def test_timestamps_that_wrap_are_not_a_truncation(tmp_path, photo, seen):
     times = [round(2**33 / 90) - 700 + 100 * index for index in range(15)]
     path = write_video(tmp_path / "a.ts", moving(photo, 15), times, codec="libx264")
-    assert [it.error for it in seen(path)] == [None] * 15
-    assert [it.index for it in load_photos([path], lambda pixels: pixels)] == [0, 5, 10]
+    assert [verdict.error for verdict in seen(path)] == [None] * 15
+    assert [kept.index for kept in load_photos([path], lambda pixels: pixels)] == [0, 5, 10]
 
 
 def test_recordings_that_were_joined_are_read_whole(tmp_path, photo):
-    halves = [write_video(tmp_path / "a.ts", moving(it, 15), codec="libx264").read_bytes() for it in (photo, ~photo)]
+    halves = [
+        write_video(tmp_path / "a.ts", moving(pixels, 15), codec="libx264").read_bytes() for pixels in (photo, ~photo)
+    ]
     (tmp_path / "a.ts").write_bytes(b"".join(halves))
     frames = frames_of(tmp_path / "a.ts")
     assert [frame.error for frame in frames] == [None] * 30
     assert [frame.position for frame in frames[13:17]] == pytest.approx([1.3, 1.4, 1.44, 1.54])
-    assert [it.index for it in load_photos([tmp_path / "a.ts"], lambda pixels: pixels)] == [0, 5, 10, 16, 21, 26]
+    assert [kept.index for kept in load_photos([tmp_path / "a.ts"], lambda pixels: pixels)] == [0, 5, 10, 16, 21, 26]
 
 
 @pytest.mark.parametrize("suffix", [".mp4", ".mkv"])
@@ -189,9 +194,9 @@ def test_a_truncated_video_gives_its_frames_and_then_an_error(tmp_path, photo, s
 
 def test_video_is_sampled_by_time_and_split_in_stretches(tmp_path, photo):
     photos = load_photos([write_video(tmp_path / "a.mp4", moving(photo, 40))], lambda pixels: pixels)
-    assert [it.index for it in photos] == list(range(0, 40, 5))
+    assert [kept.index for kept in photos] == list(range(0, 40, 5))
     training, aside = split_photos(photos)
-    assert max(it.index for it in aside) < min(it.index for it in training)
+    assert max(kept.index for kept in aside) < min(kept.index for kept in training)
 
 
 def test_a_cut_video_is_an_error_even_if_its_times_start_late(tmp_path, photo):

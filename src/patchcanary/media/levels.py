@@ -33,8 +33,9 @@ def to_eight_bits(values: NDArray[np.number]) -> Pixels:
     levels = np.unique(sample[(sample >= low) & (sample <= high)])
     whites = _WHITES if values.dtype.kind == "f" else _WHITES[1:]
     darkest, brightest = float(values.min()), float(values.max())
-    usual_ranges = [(0, white) for white in whites if darkest >= 0 and brightest <= white][:1]
-    for black, white in (*usual_ranges, np.percentile(sample, [0.1, 99.9], method="nearest")):
+    ranges = [(0.0, float(top)) for top in whites if darkest >= 0 and brightest <= top][:1]
+    ranges.append(tuple(np.percentile(sample, [0.1, 99.9], method="nearest")))
+    for black, white in ranges:
         if white > black and len(np.unique(_scaled(levels, black, white))) >= min(_ENOUGH_LEVELS, 0.75 * len(levels)):
             return _scaled(values, black, white)
     # Histogram equalisation is the last resort: each of the 256 levels gets as many pixels as the next.

@@ -131,7 +131,9 @@ def _decode(container: InputContainer, timeout: float) -> Iterator[VideoFrame | 
             frames = decoder.decode(packet) if packet.stream.index == stream.index else []
             for decoded in (frame.decoded for frame in frames if frame.decoded):
                 check_size(decoded.height, decoded.width)
-            yield from frames or [None]
+            yield from frames
+            if not frames:
+                yield None
 
 
 def _packets(container: InputContainer, timeout: float) -> Iterator[av.Packet]:

@@ -95,6 +95,12 @@ class Download:
         self.name = str(self._response.url)
         """The address after redirects, from which a playlist's relative addresses start."""
 
+    def _start(self, address: str, first_byte: int) -> None:
+        self._response, self._position = self._camera.get(address, first_byte), first_byte
+        self._chunks: Iterator[bytes] = self._response.iter_raw()
+        with _explaining_errors():
+            self._unread = next(self._chunks, b"")
+
     def kind(self) -> str | None:
         """`snapshot`, FFmpeg's name for a format that it cannot tell from the content, or None."""
         content_type = self._response.headers.get("Content-Type", "").lower()
@@ -145,12 +151,6 @@ class Download:
         """End the connection."""
         self._response.close()
         self._chunks, self._unread = iter(()), b""
-
-    def _start(self, address: str, first_byte: int) -> None:
-        self._response, self._position = self._camera.get(address, first_byte), first_byte
-        self._chunks: Iterator[bytes] = self._response.iter_raw()
-        with _explaining_errors():
-            self._unread = next(self._chunks, b"")
 
 
 @contextmanager
