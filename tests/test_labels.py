@@ -49,6 +49,11 @@ def test_yolo_classes_are_the_data_sets_own(tmp_path):
     assert [name for name, _, _ in read(tmp_path / "images" / "val")] == ["person", "no"]
 
 
+def test_a_pasted_no_break_space_makes_no_other_class(tmp_path):
+    [(name, _, _)] = data_set(tmp_path, {"data.yaml": "names: [car, traffic\u00a0light]"})
+    assert name == "traffic light"
+
+
 def test_voc_parts_decimals_and_corners_from_one(tmp_path):
     head = f"<part><name>head</name>{BOX.format(1, 1, 5, 5)}</part>"
     objects = f"<object>{head}<name>person</name>{BOX.format(21.0, 11, 100.5, 100)}</object>"
@@ -129,6 +134,8 @@ def test_a_data_sets_names_are_found_wherever_tools_put_them(tmp_path, files):
         ({"a.yaml": "names: [car, person]", "b.yaml": "names: [person, car]"}, "a.yaml and b.yaml"),
         ({"obj.names": "car\n\nperson"}, "empty line"),
         ({"custom.yaml": "names: obj.names"}, "no list of names"),
+        ({"data.yaml": "names:\n\t0: car"}, "line 2 is not valid YAML"),
+        ({"data.yaml": "names:\n  1: person"}, "each class from 0 on"),
         ({"data.yaml": "names: [car, person]\nkpt_shape: [17, 3]"}, "51 numbers"),
     ],
 )

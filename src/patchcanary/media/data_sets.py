@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from patchcanary.core.errors import PatchcanaryError, first_line
+from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import read_text
 
 _USUAL_YAML = ("data.yaml", "dataset.yaml", "data.yml", "dataset.yml")
@@ -28,8 +28,10 @@ def find_data_set(labels: Path) -> YoloDataSet | None:
     """The description in the nearest YAML file or list of names, in the folder `labels` or the two above it."""
     for folder in (labels.resolve(), *labels.resolve().parents[:2]):
         files = sorted(file for file in folder.glob("*.*") if file.is_file() and not file.name.startswith("."))
+        # Other YAML files are searched and not parsed, so that a broken one about something else does no harm.
+        others = (file for file in files if file.suffix.lower() in (".yaml", ".yml"))
         usual = [file for file in files if file.name.lower() in _USUAL_YAML]
-        yaml_files = usual or [file for file in files if file.suffix.lower() in (".yaml", ".yml") and _has_names(file)]
+        yaml_files = usual or [file for file in others if _NAMES_KEY.search(read_text(file))]
         lists = [file for file in files if any(Path(file.name.lower()).match(pattern) for pattern in _LISTS)]
         found = {_read_yaml(file): file for file in yaml_files} or {_read_list(file): file for file in lists}
         if len(found) > 1:
@@ -40,11 +42,6 @@ def find_data_set(labels: Path) -> YoloDataSet | None:
     return None
 
 
-def _has_names(path: Path) -> bool:
-    """Whether a YAML file has the key `names`. It is not parsed, so that an unrelated broken file does no harm."""
-    return _NAMES_KEY.search(path.read_text(encoding="ascii", errors="ignore").replace("\0", "")) is not None
-
-
 def _read_yaml(path: Path) -> YoloDataSet:
     try:
         # Every value is read as text, or a class called "no" would turn into False.
@@ -52,10 +49,15 @@ def _read_yaml(path: Path) -> YoloDataSet:
         names = content["names"]
         names = names if isinstance(names, list) else [names[str(index)] for index in range(len(names))]
         if not all(isinstance(name, str) and name for name in names):
-            raise ValueError("one is empty or is not text")
+            raise ValueError
         return YoloDataSet(tuple(names), math.prod(map(int, content.get("kpt_shape", ["0"]))))
-    except (yaml.YAMLError, KeyError, TypeError, ValueError) as error:
-        raise PatchcanaryError(f"{path} has no list of names from 0 on ({first_line(error)})") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise PatchcanaryError(f"{path}, line {line} is not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, KeyError, TypeError, ValueError):
+        raise PatchcanaryError(
+            f"{path} has no list of names, or a bad kpt_shape: give `names` a name for each class from 0 on"
+        ) from None
 
 
 def _read_list(path: Path) -> YoloDataSet:

@@ -29,12 +29,12 @@ log = logging.getLogger(__name__)
 
 
 def plain_name(name: str) -> str:
-    """A class name in lower case and in COCO's spelling.
+    """A class name in lower case, with single plain spaces, and in COCO's spelling.
 
     >>> plain_name(" Motorbike")
     'motorcycle'
     """
-    name = name.strip().casefold()
+    name = " ".join(name.casefold().split())
     return _SPELLINGS.get(name, name)
 
 
