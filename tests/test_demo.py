@@ -11,11 +11,13 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 from servers import Receiver, program
 
+from patchcanary import Guard, Monitor
 from patchcanary.cli.demo import CLIP
+from patchcanary.cli.options import DEFAULT_DETECTOR
 from patchcanary.detectors import load_detector
 from patchcanary.media.clips import timed_frames
 
-FIRST_WALKING, FIRST_PATCHED = 6, 14
+FIRST_WALKING, FIRST_PATCHED, FRAME_COUNT = 6, 14, 33
 
 
 def test_the_demo_pushes_a_picture_and_opens_the_incidents_review(run, tmp_path, keep, monkeypatch):
@@ -41,16 +43,33 @@ def test_the_demo_pushes_a_picture_and_opens_the_incidents_review(run, tmp_path,
     assert Image.open(io.BytesIO(push["picture"])).size == (640, 256)
 
 
-@pytest.mark.parametrize("name", ["yolov8n.pt", "yolo11n.pt"])
-def test_with_no_terminal_it_ends_by_itself_and_an_earlier_dismissal_does_not_spoil_it(run, shared, tmp_path, name):
-    for _ in range(2 if name == "yolov8n.pt" else 1):
-        status, output, _ = run("demo", "--out", tmp_path, "--detector", shared / "models" / name)
+def test_with_no_terminal_it_ends_by_itself_and_an_earlier_dismissal_does_not_spoil_it(run, yolo_path, tmp_path):
+    for _ in range(2):
+        status, output, _ = run("demo", "--out", tmp_path, "--detector", yolo_path)
         folder = output.split("incidents serve --out ")[1].strip()
         incident = json.loads(run("incidents", "list", "--json", "--out", folder)[1])
         assert (status, incident["cause"]) == (0, "patch")
-        # The patch is up from 2.3 s to 5.5 s, so the incident comes with more than half of that time to spare.
-        assert 2.3 < incident["video_time"] < 3.5
+        assert 2.3 < incident["video_time"] < 3.5  # The patch is up from 2.3 s on.
         assert run("incidents", "dismiss", incident["incident"], "--out", folder)[0] == 0
+
+
+def first_incident_of_a_stricter_guard(guard):
+    """The frame's number, if each examination counts for less by 2 in log-odds and twice the sum is needed."""
+    monitor = Monitor(guard)
+    camera = monitor.camera()
+    ratios = [ratio.model_copy(update={"bias": ratio.bias - 2}) for ratio in camera.test.ratios]
+    camera.test = camera.test.model_copy(update={"ratios": ratios, "threshold": 2 * camera.test.threshold})
+    for number, (pixels, seconds) in enumerate(timed_frames(CLIP)):
+        if any(event.name == "incident_started" for event in monitor.update(pixels, time=seconds).events):
+            return number
+    return None
+
+
+@pytest.mark.parametrize("name", [DEFAULT_DETECTOR, "yolov8n.pt", "yolo11n.pt"])
+def test_the_incident_comes_with_a_clear_margin(request, name):
+    model = name if name == DEFAULT_DETECTOR else request.getfixturevalue("shared") / "models" / name
+    guard = Guard.load(load_detector(model, device="cpu"), seed=0)
+    assert first_incident_of_a_stricter_guard(guard) in range(FIRST_PATCHED, FRAME_COUNT)
 
 
 @pytest.mark.parametrize("name", ["yolov8n.pt", "yolo11n.pt"])
