@@ -1,6 +1,6 @@
 # The slim package, for `watch` beside the cameras. See docs/deployment.md.
 FROM python:3.11-slim AS build
-# Or "watch,openvino".
+# The other extras are zmq, tflite and openvino, as in "watch,openvino".
 ARG EXTRAS=watch
 WORKDIR /source
 COPY LICENSE ./
