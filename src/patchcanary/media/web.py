@@ -39,6 +39,7 @@ class WebCamera:
         """The unread response, from `first_byte` on. Raises `BadImageError` with the cause."""
         with _explaining_errors():
             previous, url = self._login, httpx.URL(address)
+            # Left to follow redirects, httpx would read each one's body without limit, and log in only at the first.
             for _ in range(_MOST_REDIRECTS):
                 # A redirect or a playlist must not lead to a file of this machine, nor from TLS to no TLS.
                 if url.scheme not in ("https", previous.scheme):
