@@ -5,7 +5,6 @@ settings on to the segments of a playlist.
 """
 
 import hashlib
-import http.client
 import selectors
 import socket
 import ssl
@@ -68,7 +67,7 @@ def explain_connection_error(error: BaseException, advice: str = "give it a ca_f
         return "no answer came in time"
     if isinstance(error, ssl.SSLError):
         return f"TLS failed ({error.reason or 'the connection closed'})"
-    if isinstance(error, http.client.HTTPException) or type(error).__name__.endswith("ProtocolError"):
+    if type(error).__name__.endswith("ProtocolError"):  # httpx, httpcore and h11 each have classes of this name.
         return "its answer is cut short or is not HTTP"
     return getattr(error, "strerror", None) or type(error).__name__
 
