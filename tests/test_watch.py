@@ -64,6 +64,7 @@ def test_a_clip_ends_with_when_and_where_in_its_own_time(run, tiny, scenes, tmp_
     assert re.search(
         r"\nFrom +To +Where +What +Incident\n0:02\.0 +0:03\.5 +[a-z ]*(left|centre|right) +a person", output
     )
+    assert output.index("\ncut: ") < output.index("\n[b]door: ")
     assert re.search("\ncut: no incident.* NOT ALL WAS CHECKED: the video cannot be read", output)
 
 

@@ -36,7 +36,7 @@ def scenes(tiny, tiny_patch):
         clean, box = drawn.photo(seed)
         attacked = drawn.wear(clean, box, tiny_patch)
         verdicts = guard([noisy(attacked, 2, draw) for draw in range(4)])
-        if all(verdict.attacked and max(each.odds for each in verdict.candidates) > 2 for verdict in verdicts):
+        if all(verdict.attacked and max(found.odds for found in verdict.candidates) > 2 for verdict in verdicts):
             return clean, attacked
     raise AssertionError("the guard catches no attack")
 

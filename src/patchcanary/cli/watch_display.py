@@ -56,9 +56,9 @@ class Display:
         print(event.line() if self._as_json else printable(line), flush=True)
 
     def sum_up(self, feeds: Sequence[Feed]) -> None:
-        """Print for each recording when and where something was hidden, and what went unchecked."""
+        """Print for each recording its incidents and what went unchecked. The quiet recordings come first."""
         file = sys.stderr if self._as_json else sys.stdout
-        for feed in feeds:
+        for feed in sorted(feeds, key=lambda feed: (bool(self._rows[feed.name]), not feed.was_checked_whole)):
             if feed.recording:
                 print(f"\n{printable(_summary(feed, feed.recording))}", file=file)
                 if rows := self._rows[feed.name].values():
