@@ -57,7 +57,7 @@ def test_covering_the_lens_ends_an_incident_as_blind(watch_files, scenes, tmp_pa
     cover = [noisy(blank(kind, clean.shape[:2]), 3, seed) for seed in range(12)]
     status, events = watch_files(write_clip(tmp_path / "door.mp4", [attacked] * 5 + cover + [clean] * 5, rate=3))
     assert status == 1
-    assert [(it["event"], it.get("reason")) for it in events if it["camera"]] == [
+    assert [(event["event"], event.get("reason")) for event in events if event["camera"]] == [
         ("incident_started", None),
         ("camera_blind", reason),
         ("incident_ended", "camera_blind"),
@@ -75,7 +75,7 @@ def test_a_black_file_does_not_exit_as_clean(watch_files, tmp_path, frames):
 def test_a_still_picture_in_a_file_and_a_moment_of_darkness_are_not_blind(watch_files, scenes, tmp_path):
     pictures = [scenes[0]] * 20 + [0 * scenes[0]] + [scenes[0]] * 2
     status, events = watch_files(write_clip(tmp_path / "door.mp4", pictures, rate=1))
-    assert (status, [it["event"] for it in events if it["camera"]]) == (0, ["source_ended"])
+    assert (status, [event["event"] for event in events if event["camera"]]) == (0, ["source_ended"])
 
 
 @pytest.mark.parametrize("kind", ["black", "white", "hand", "cloth"])

@@ -53,7 +53,7 @@ def pages(tmp_path_factory, scenes):
 
 
 def pictures(source, count=8, **trust):
-    frames = (it for it in read_stream(source, 20, tls=tls_context(**trust), snapshots_a_second=100) if it)
+    frames = (frame for frame in read_stream(source, 20, tls=tls_context(**trust), snapshots_a_second=100) if frame)
     return [frame.pixels() for frame in itertools.islice(frames, count)]
 
 
@@ -82,8 +82,8 @@ def published(server, scenes, folder, keep):
 def test_each_kind_of_web_source_gives_fresh_pictures(pages, certificates, scenes, keep, path, login):
     server = keep(WebServer(pages, certificates.signed, login))
     found = pictures(server.address(path).replace("https", "HTTPS"), ca_file=certificates.authority.path)
-    assert len({it.tobytes() for it in found}) == 8
-    assert all(np.abs(it.astype(int) - scenes[0]).mean() < 10 for it in found)
+    assert len({picture.tobytes() for picture in found}) == 8
+    assert all(np.abs(picture.astype(int) - scenes[0]).mean() < 10 for picture in found)
 
 
 @pytest.mark.parametrize("path", ["/snapshot", "/mjpeg"])
