@@ -2,7 +2,8 @@
 
 Home Assistant needs a newer Python than patchcanary does, so give it an environment of its own:
 
-    python3.14 -m venv ha && ha/bin/pip install homeassistant paho-mqtt
+    python3.14 -m venv ha && ha/bin/pip install homeassistant==2026.12.4 \\
+        paho-mqtt==2.1.0 aiohasupervisor==0.11.0 PyTurboJPEG==1.8.3 av==19.0.2 numpy==2.3.2
     ha/bin/python scripts/check_home_assistant.py CLEAN.png ATTACKED.png --detector yolov8n.onnx
 
 A mock camera shows the first picture, and then the second, in which a patch hides a person. Further options go to
@@ -21,6 +22,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest import mock
 
 import yaml
 from aiohttp import web
@@ -33,7 +35,7 @@ from PIL import Image, ImageChops
 DOCS = Path(__file__).parents[1] / "docs" / "integrations.md"
 ATTACK, PROBLEM = "binary_sensor.lobby_attack", "binary_sensor.lobby_problem"
 EVIDENCE, NOT_RUNNING = "image.lobby_evidence", "binary_sensor.patchcanary_not_running"
-PATIENCE_SECONDS = 180
+PATIENCE_SECONDS = 90
 
 
 def free_port() -> int:
@@ -71,6 +73,7 @@ class Camera:
 @asynccontextmanager
 async def home_assistant(folder: str, broker_port: int, alerts: list[str]) -> AsyncIterator[core.HomeAssistant]:
     """Home Assistant with only MQTT and automations, so that it contacts nothing else. `alerts` gets notifications."""
+    Path(folder, "configuration.yaml").touch()
     hass = core.HomeAssistant(folder)
     hass.config.skip_pip = True
     loader.async_setup(hass)
@@ -79,14 +82,18 @@ async def home_assistant(folder: str, broker_port: int, alerts: list[str]) -> As
     hass.config_entries = config_entries.ConfigEntries(hass, config)
     await bootstrap.async_load_base_functionality(hass)
     hass.auth = await auth.auth_manager_from_config(hass, [], [])
-    for component in ("homeassistant", "http", "automation", "mqtt"):
-        assert await async_setup_component(hass, component, config), component
+    # Home Assistant would prefer stored HTTP settings to ours, and would ask the system for a route to the internet.
+    Path(folder, ".storage", "http").unlink(missing_ok=True)
+    with mock.patch("homeassistant.components.http.async_get_source_ip", return_value="127.0.0.1"):
+        for component in ("homeassistant", "http", "automation", "mqtt"):
+            assert await async_setup_component(hass, component, config), component
     hass.services.async_register("notify", "notify", lambda call: alerts.append(call.data["message"]))
     await hass.async_start()
     try:
         if not hass.config_entries.async_entries("mqtt"):
             form = await hass.config_entries.flow.async_init("mqtt", context={"source": "user"})
             answers = {"broker": "127.0.0.1", "port": broker_port}
+            answers |= {"other_settings": {"set_client_cert": False, "set_ca_cert": "off"}}
             await hass.config_entries.flow.async_configure(form["flow_id"], answers)
         yield hass
     finally:
@@ -141,6 +148,7 @@ async def check(folder: str, clean: str, attacked: str, *options: str) -> None:
             with watch("Entrée/#1"):
                 await expect("a name with odd letters", states(hass, "binary_sensor.entree_1_attack"), ["off"])
                 await expect("a removed camera", states(hass, ATTACK, PROBLEM, EVIDENCE), [None, None, None])
+        logging.disable()  # A stopped Home Assistant stays connected, and would report the broker's end.
     print(f"Home Assistant {__version__} passed.")
 
 
