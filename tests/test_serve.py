@@ -14,6 +14,7 @@ import pytest
 import tiny as drawn
 import zmq
 from servers import free_port, wait_for
+from test_slim import LEFT_OUT
 
 from patchcanary import Guard, PatchcanaryError, Verdict
 from patchcanary.attacks.wearing.photos import wear
@@ -82,9 +83,10 @@ def serving(tiny):
         yield start
 
 
-def test_the_command_restores_a_hidden_person_at_the_size_of_the_crops(tiny, tiny_onnx, scenes, connect, tmp_path):
+def test_the_slim_command_restores_a_hidden_person_at_the_crops_size(tiny, tiny_onnx, scenes, connect, tmp_path):
     endpoint, options = f"ipc://{tmp_path}/s", [word for word in tiny_onnx if word not in ("--size", str(tiny.size))]
-    command = [sys.executable, "-m", "patchcanary", "serve", endpoint, *options, "--deadline", "60", "--seed", "0"]
+    slim = f"import sys; sys.modules.update(dict.fromkeys({LEFT_OUT})); from patchcanary.cli import main; main()"
+    command = [sys.executable, "-c", slim, "serve", endpoint, *options, "--deadline", "60", "--seed", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             client = connect(endpoint)
@@ -112,7 +114,7 @@ def test_each_of_frigates_layouts_and_types_gives_the_same_crop(axes, dtype, lar
 
 
 def test_bad_requests_are_refused_in_one_line_of_log_and_the_server_goes_on(tiny, serving, connect, scenes, caplog):
-    server, endpoint = serving(Guard.load(tiny), 60)
+    server, endpoint = serving(Guard.load(tiny, seed=0), 60)
     client, good = connect(endpoint), request(scenes[0][None])
     shapes = (2, 64, 64, 3), (1, 64, 64, 4), (1, 64, 64), (1, 8, 8, 3), (1, 64, 2000, 3), (64, 3, 64), (0,), ()
     bad = [
@@ -128,9 +130,9 @@ def test_bad_requests_are_refused_in_one_line_of_log_and_the_server_goes_on(tiny
     with oversized.get_monitor_socket(zmq.EVENT_DISCONNECTED) as disconnections:
         oversized.send_multipart([good[0], bytes(protocol.LARGEST_MESSAGE_BYTES + 1)])
         assert disconnections.poll(60_000)
-    assert len(rows_in(ask(client, good))) == 1
-    assert server.counts == {"refused": len(bad), "clean": 1}
-    assert caplog.text.count("refused:") == 1
+    assert [len(rows_in(ask(client, good))), ALARM in rows_in(ask(client, request(scenes[1])))[:, 0]] == [1, True]
+    assert server.counts == {"refused": len(bad), "clean": 1, "attacked": 1}
+    assert [caplog.text.count(f"A crop was {outcome}:") for outcome in ("refused", "attacked")] == [1, 1]
 
 
 def test_a_stuck_examination_delays_no_answer_and_late_work_is_dropped(tiny, serving, connect, scenes, caplog):
@@ -155,6 +157,16 @@ def test_a_stuck_examination_delays_no_answer_and_late_work_is_dropped(tiny, ser
     assert scores == [pytest.approx(tiny.with_settings(confidence=0.4).detect(pixels).scores) for pixels in scenes]
     assert (len(started), server.counts.keys()) == (1, {"unchecked"})
     assert caplog.text.count("unchecked: no verdict within 0.15 s") == 1
+
+
+def test_a_client_that_times_out_reconnects_as_frigate_does_and_gets_no_stale_answer(tiny, serving, connect, scenes):
+    server, endpoint = serving(Guard.load(tiny, seed=0), 60)
+    ask(impatient := connect(endpoint), HANDSHAKE)
+    impatient.send_multipart(request(scenes[1][None]))
+    impatient.close(linger=60_000)
+    wait_for(server.counts.total)
+    assert json.loads(ask(client := connect(endpoint), HANDSHAKE))["model_loaded"]
+    assert rows_in(ask(client, request(scenes[0][None])))[:, 0].tolist() == [0]
 
 
 def test_crops_that_frigate_has_given_up_on_do_not_pile_up_behind_a_slow_detector(tiny, scenes, monkeypatch):
@@ -197,7 +209,7 @@ def test_screening_restores_wearers_and_examines_few_ordinary_people(yolo, share
     assert all(verdict.detections.restored.any() for verdict in screened(hidden))
     assert not any(verdict.attacked for verdict in screened(clean))
     crowds = [photo.pixels for photo in load_photos([shared / "data/cctv/dev"], guard.detector.resize, 6)]
-    suspects = [sum(len(verdict.candidates) for verdict in each(crowds)) for each in (screened, guard)]
+    suspects = [sum(len(verdict.candidates) for verdict in check(crowds)) for check in (screened, guard)]
     assert suspects[0] < suspects[1] / 2
     assert [guard.at_size(size).calibrated for size in (640, 416)] == [True, False]
 

@@ -22,6 +22,7 @@ from patchcanary.ops.pixels import Pixels
 from patchcanary.serve.protocol import LOWEST_SCORE, SIZE, THRESHOLD, TIMEOUT_SECONDS
 
 _SCREEN_SIDE, _LEAST_DRESSED_ODDS = 192, 1.0
+"""The side of the hardened copy's input, and the log-odds of an attack above which an object is examined."""
 
 
 def with_frigates_defaults(detector: Detector) -> Detector:
@@ -32,6 +33,8 @@ def with_frigates_defaults(detector: Detector) -> Detector:
 
 
 class _Screener(Examiner):
+    """An examiner whose search keeps only the objects that seem to wear an attack."""
+
     def searched(self, frames: Sequence[Frame], checks: Collection[str]) -> list[Frame]:
         screened = []
         # With no checks named, the segmenter skips the whole frame. It still judges a crop of each suspect.

@@ -6,6 +6,7 @@ import logging
 import re
 import signal
 import socket
+import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +19,7 @@ from patchcanary.serve.protocol import LARGEST_MESSAGE_BYTES, MODEL_READY, encod
 
 _MOST_REQUESTS_AT_ONCE, _MOST_QUEUED_FOR_A_CLIENT = 16, 2
 _SECONDS_BETWEEN_LINES = 60
+"""The least time between two log lines about the same outcome."""
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +48,8 @@ class Server:
 
     def __init__(self, checker: CropChecker) -> None:
         self.counts: Counter[str] = Counter()
-        self._checker, self._has_news, self._news = checker, asyncio.Event(), ""
+        self._checker = checker
+        self._quiet_until: dict[str, float] = {}
 
     def totals(self) -> str:
         """The counts so far, in words."""
@@ -72,7 +75,7 @@ class Server:
                 raise PatchcanaryError(f"cannot listen on {endpoint}: {zmq.strerror(error.errno)}") from None
             alarm_class = len(self._checker.guard.detector.class_names)
             log.info("Serving on %s. An alarm is class %d: add that to Frigate's labelmap.", endpoint, alarm_class)
-            await asyncio.gather(self._keep_logging(), *(self._serve(router) for _ in range(_MOST_REQUESTS_AT_ONCE)))
+            await asyncio.gather(*(self._serve(router) for _ in range(_MOST_REQUESTS_AT_ONCE)))
 
     async def _serve(self, router: Any) -> None:
         while True:
@@ -92,13 +95,7 @@ class Server:
         except PatchcanaryError as error:
             outcome, cause, answer = "refused", str(error), json.dumps({"error": str(error)}).encode()
         self.counts[outcome] += 1
-        if outcome != "clean":
-            self._news = f"A crop was {outcome}: {cause}"
-            self._has_news.set()
+        if outcome != "clean" and time.monotonic() >= self._quiet_until.get(outcome, 0):
+            self._quiet_until[outcome] = time.monotonic() + _SECONDS_BETWEEN_LINES
+            log.warning("A crop was %s: %s. So far: %s", outcome, cause, self.totals())
         return answer
-
-    async def _keep_logging(self) -> None:
-        while await self._has_news.wait():
-            self._has_news.clear()
-            log.warning("%s. So far: %s", self._news, self.totals())
-            await asyncio.sleep(_SECONDS_BETWEEN_LINES)
