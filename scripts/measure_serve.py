@@ -4,6 +4,7 @@
 
 Tune on `dev`, whose patches are the shipped ones. Run `test`, whose patches are other authors', only to report.
 Options that this script does not know, such as --deadline or --guard, go to `serve`.
+With --sink, it instead counts the alarms on the whole frames, which is what `watch` sees beside Frigate.
 Other scripts import `frigate_crops`, whose clean `dev` crops are for calibration.
 """
 
@@ -25,7 +26,7 @@ import numpy as np
 import zmq
 from numpy.random import Generator
 
-from patchcanary import Detector, load_detector
+from patchcanary import Detector, Guard, load_detector
 from patchcanary.attacks.patch_files import shipped_patches
 from patchcanary.attacks.wearing.garment import Garment
 from patchcanary.attacks.wearing.photos import wear
@@ -39,6 +40,7 @@ from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels, pad, shape_of
 from patchcanary.protocol.trials import HIDDEN_IOU, RESTORED_IOU, grey_card
 from patchcanary.serve.protocol import ROWS, SIZE, THRESHOLD, TIMEOUT_SECONDS
+from patchcanary.watch.sinks.frigate import as_frigate_sees
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
 DEV_PATCHES = (
@@ -62,12 +64,13 @@ PEOPLE_IN_A_FRAME, PATCHES_TRIED, CROPS_A_SECOND = 2, 3, 20
 
 @dataclass(frozen=True)
 class Crop:
-    """A (size, size, 3) RGB crop. An attacked crop has the (4,) box of its hidden `wearer`, and the patch's name."""
+    """A (size, size, 3) RGB crop. If attacked, it has its hidden `wearer`'s (4,) box, its patch's name and frame."""
 
     pixels: Pixels
     source: str
     wearer: Floats | None = None
     patch: str | None = None
+    frame: Pixels | None = None
 
 
 def cut_region(frame: Pixels, box: Floats, size: int = SIZE) -> tuple[Pixels, Floats]:
@@ -106,7 +109,7 @@ def frigate_crops(
             if attacked and counts(on_crops, clean, box):
                 tried = [next(patches) for _ in range(PATCHES_TRIED)]
                 for name, frame in hiding_frames(on_crops, photo.pixels, person, tried, rng):
-                    crops.append(Crop(cut_region(frame, person, size)[0], photo.name, box, name))
+                    crops.append(Crop(cut_region(frame, person, size)[0], photo.name, box, name, frame))
     return crops
 
 
@@ -203,17 +206,29 @@ def report_answers(client: zmq.Socket, detector: Detector, crops: Sequence[Crop]
     print(f"Answers in time (target 99%): {share(tally['in time'], len(crops))}, at {pace:.1f} crops a second")
 
 
+def report_whole_frames(detector: Detector, crops: Sequence[Crop]) -> None:
+    """Judge the frames in which a person is hidden from Frigate, one by one, with and without its settings."""
+    frames = [crop.frame for crop in crops if crop.frame is not None]
+    for name, guarded in (("as Frigate sees", as_frigate_sees(detector)), ("at the guard's own settings", detector)):
+        alarms = sum(verdict.attacked for verdict in Guard.load(guarded, seed=0)(frames))
+        print(f"Frames with an alarm, {name}: {share(alarms, len(frames))}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("detector")
     parser.add_argument("--split", choices=("dev", "test"), default="dev")
     parser.add_argument("--frames", type=int, default=120)
     parser.add_argument("--size", type=int, help="the side of a crop; default: 320, or the model's fixed size")
+    parser.add_argument("--sink", action="store_true")
     parser.add_argument("--data", type=Path, default=DATA)
     options, for_serve = parser.parse_known_args()
     detector = load_detector(options.detector)
     detector = detector.with_settings(size=options.size or (None if detector.fixed_shape else SIZE))
     crops = frigate_crops(detector, options.split, options.frames, size=detector.size, data=options.data)
+    if options.sink:
+        report_whole_frames(load_detector(options.detector), crops)
+        return
     with serving(["--detector", options.detector, *for_serve]) as client:
         for crop in crops[:5]:  # The first passes of a runtime are slow.
             detector.detect(crop.pixels)

@@ -32,13 +32,15 @@ class HomeAssistant:
         client.disconnect()
         self.retained = dict(messages)
         configs = {topic: text for topic, text in messages if topic.startswith("homeassistant/") and text}
-        assert all(re.fullmatch(r"homeassistant/\w+/[\w-]+/[\w-]+/config", it, re.ASCII) for it in configs)
-        self.entities = {(it["device"]["name"], it["name"]): it for it in map(json.loads, configs.values())}
-        assert len({it["unique_id"] for it in self.entities.values()}) == len(configs)
+        assert all(re.fullmatch(r"homeassistant/\w+/[\w-]+/[\w-]+/config", topic, re.ASCII) for topic in configs)
+        self.entities = {
+            (entity["device"]["name"], entity["name"]): entity for entity in map(json.loads, configs.values())
+        }
+        assert len({entity["unique_id"] for entity in self.entities.values()}) == len(configs)
 
     def state(self, device, name):
         entity = self.entities[device, name]
-        if any(self.retained.get(it["topic"]) != "online" for it in entity.get("availability", [])):
+        if any(self.retained.get(source["topic"]) != "online" for source in entity.get("availability", [])):
             return "unavailable"
         states = {entity.get("payload_on", "ON"): "on", entity.get("payload_off", "OFF"): "off"}
         return states.get(self.retained.get(entity["state_topic"]), "unknown")
@@ -51,8 +53,11 @@ def test_home_assistant_gets_retained_sensors_and_evidence_for_each_camera(tiny,
 
     def states():
         home = HomeAssistant(broker)
-        wanted = [("patchcanary", "Not running"), *((name, it) for name in names for it in ("Attack", "Problem"))]
-        return [home.state(*it) for it in wanted if it in home.entities]
+        wanted = [
+            ("patchcanary", "Not running"),
+            *((name, sensor) for name in names for sensor in ("Attack", "Problem")),
+        ]
+        return [home.state(*key) for key in wanted if key in home.entities]
 
     with watching(tiny, tmp_path, cameras=cameras, **settings):
         wait_for(lambda: states() == ["off", "on", "off", "unavailable", "on"])
@@ -110,6 +115,16 @@ def test_with_frigate_watch_judges_at_its_threshold_and_scale_unless_told(
     assert detector.resized_shape(2000, 4000)[1] == (1280 if side == 1000 else 640)
 
 
+def test_a_fixed_input_keeps_frigates_scale_for_its_examinations(tiny, scenes):
+    fixed = tiny.with_settings()
+    fixed.fixed_shape, fixed.defaults = (tiny.size, tiny.size), {"size": tiny.size}
+    frame = scenes[0].repeat(2, axis=0).repeat(2, axis=1)
+    scene = sink.as_frigate_sees(fixed).look(frame)
+    assert scene.shape == frame.shape[:2]
+    [person] = scene.detections.only([0])
+    assert person.box == pytest.approx(2 * tiny.detect(scenes[0]).boxes[0], abs=8)
+
+
 @pytest.fixture
 def started():
     return Event("incident_started", "door", {"incident": "a", "score": 0.9}, datetime(2020, 1, 2, tzinfo=UTC))
@@ -119,7 +134,7 @@ def test_an_event_that_comes_late_to_frigate_says_when_and_is_created_once(keep,
     frigate, notes = keep(Frigate(["door"])), {}
     for _ in range(2):
         sink.Frigate(frigate.address, {}, notes)(started)
-    assert [it["sub_label"] for it in frigate.events.values()] == ["hidden object at 2020-01-02 00:00:00 UTC"]
+    assert [event["sub_label"] for event in frigate.events.values()] == ["hidden object at 2020-01-02 00:00:00 UTC"]
 
 
 @pytest.mark.parametrize(

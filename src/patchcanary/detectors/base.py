@@ -19,7 +19,7 @@ from patchcanary.detectors.runtimes import TORCH
 from patchcanary.detectors.weight_change import WeightChange
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.packing import in_batches, pack
-from patchcanary.ops.pixels import GREY, Pixels, Shape, pad, resize, shape_of
+from patchcanary.ops.pixels import GREY, Pixels, Shape, fitted_shape, pad, resize, shape_of
 
 if TYPE_CHECKING:
     from torch import Tensor, device
@@ -141,10 +141,14 @@ class Detector(ABC):
 
     def resized_shape(self, height: int, width: int) -> Shape:
         """The shape that a frame is scaled to: its longer side becomes `size`, or less to fit a fixed shape."""
+        if self.unscaled_up_to:
+            return fitted_shape(height, width, min(max(height, width), self.unscaled_up_to))
+        return self._shape_for_input(height, width)
+
+    def _shape_for_input(self, height: int, width: int) -> Shape:
         if self.stretches:
             return self.padded_shape(self.size, self.size)
-        side = min(max(height, width), self.unscaled_up_to) if self.unscaled_up_to else self.size
-        tallest, widest = self.fixed_shape or (side, side)
+        tallest, widest = self.fixed_shape or (self.size, self.size)
         gain = min(tallest / height, widest / width)
         return max(round(height * gain), 1), max(round(width * gain), 1)
 
@@ -228,7 +232,7 @@ class Detector(ABC):
         full = self.padded_shape(height, width)
         if height > full[0] or width > full[1]:
             # A model that stretches frames must not enlarge the side that fits.
-            shape = tuple(map(min, self.resized_shape(height, width), (height, width)))
+            shape = tuple(map(min, self._shape_for_input(height, width), (height, width)))
             small = self._infer_padded(np.stack([resize(image, *shape) for image in images]))
             gains = np.array([width / shape[1], height / shape[0]] * 2, np.float32)
             return Predictions(np.asarray(small.boxes) * gains, np.asarray(small.scores))

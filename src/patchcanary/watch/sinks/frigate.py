@@ -34,11 +34,12 @@ log = logging.getLogger(__name__)
 def as_frigate_sees(detector: Detector) -> Detector:
     """The detector at Frigate's threshold and scale, except where the user chose a confidence or a size."""
     detector = detector.with_settings(confidence=THRESHOLD if "confidence" in detector.defaults else None)
-    if detector.fixed_shape:
-        log.warning("%s has a fixed input, so far people look smaller here than in Frigate's crops", detector.name)
-    elif "size" in detector.defaults:
+    if "size" in detector.defaults:
         # Frigate cuts its crops from the stream unscaled, unless the object is too large for one.
         detector.unscaled_up_to = LARGEST_SIDE
+        log.info("Judging as Frigate does: at the stream's own scale, and a confidence of %g", detector.confidence)
+        if detector.fixed_shape:
+            log.warning("%s has a fixed input, so it catches fewer attacks than a dynamic export", detector.name)
     return detector
 
 
