@@ -46,7 +46,7 @@ def pair(tiny, tiny_patch):
     """A clean picture, and the same under an attack that the guard is sure of."""
     guard = Guard.load(tiny, seed=0)
     pairs = [(pixels, drawn.wear(pixels, box, tiny_patch)) for pixels, box in map(drawn.photo, range(12))]
-    return max(pairs, key=lambda it: guard(it[1]).score - guard(it[0]).score)
+    return max(pairs, key=lambda pair: guard(pair[1]).score - guard(pair[0]).score)
 
 
 @pytest.fixture
@@ -69,7 +69,7 @@ def test_json_lines_and_exit_statuses(scanning, folder):
     assert (status, errors.splitlines()[-1]) == (1, "1 clean, 1 attacked, 1 unchecked")
     assert (bad["status"], bad["score"], bool(bad["error"])) == ("unchecked", None, True)
     assert clean["score"] < 0.5 < attacked["score"]
-    assert [it["label"] for it in attacked["detections"] if it["restored"]] == ["person"]
+    assert [found["label"] for found in attacked["detections"] if found["restored"]] == ["person"]
     assert scanning(folder / "clean")[0] == 0
     assert scanning(folder / "clean", folder / "absent")[0] == 2
 
@@ -85,13 +85,13 @@ def test_a_videos_lines_give_the_time_and_say_what_happened(scanning, pair, tmp_
     assert attacked.startswith(f"ATTACKED   {video} at 1:01.70, frame 1: a person is hidden from the detector (")
     assert f"patchcanary watch '{video}'" in errors
     assert "Not calibrated" in errors
-    assert [it["time"] for it in lines(scanning(video, "--json")[1])] == [5, 66.7]
+    assert [line["time"] for line in lines(scanning(video, "--json")[1])] == [5, 66.7]
 
 
 def test_the_users_confidence_and_size_are_the_ones_guarded(scanning, folder):
     def people(*arguments):
         [line] = lines(scanning(folder / "clean", "--json", *arguments)[1])
-        return [it for it in line["detections"] if not it["restored"] and it["label"] == "person"]
+        return [found for found in line["detections"] if not found["restored"] and found["label"] == "person"]
 
     [usual] = people()
     assert people("--size", 224) not in ([usual], [])
@@ -115,7 +115,7 @@ def test_scans_at_the_same_time_do_not_overwrite_each_other(tiny, folder, tmp_pa
     guards = [Guard.load(tiny, seed=0) for _ in range(2)]
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda guard: list(scan(guard, folder / "clean", save=tmp_path / "out")), guards))
-    assert sorted(it.name for it in (tmp_path / "out").iterdir()) == ["é 1-2.clean.jpg", "é 1.clean.jpg"]
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["é 1-2.clean.jpg", "é 1.clean.jpg"]
 
 
 @pytest.mark.parametrize(
@@ -131,11 +131,11 @@ def test_a_failure_to_save_costs_no_verdict_and_fails(scanning, folder, tmp_path
 
     monkeypatch.setattr(target, fail)
     status, output, errors = scanning(folder / "clean", "--save", tmp_path / "out", "--json")
-    assert (status, [it["status"] for it in lines(output)]) == (2, ["clean"])
+    assert (status, [line["status"] for line in lines(output)]) == (2, ["clean"])
     assert f"were not saved: {cause}" in errors
     assert not list((tmp_path / "out").iterdir())
     status, output, _ = scanning(folder, "--save", tmp_path / "out", "--json")
-    assert (status, [it["status"] for it in lines(output)]) == (1, ["attacked", "clean"])
+    assert (status, [line["status"] for line in lines(output)]) == (1, ["attacked", "clean"])
 
 
 def test_a_name_that_the_console_cannot_encode_does_not_end_the_scan(tiny_onnx, folder):
@@ -209,8 +209,8 @@ def test_ray_gives_the_same_lines_and_outlives_a_deadly_file(tiny_folder, tiny_o
     write_video(folder / "a.mp4", [np.zeros((64, 64, 3), np.uint8)] * 6)
     monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 1}')  # Ray counts it, and nothing runs on it.
     there = list(scan_on_ray(load_fragile, find_sources([folder]), device="cuda"))
-    here = [it.to_dict() for it in scan(load(), folder)]
+    here = [verdict.to_dict() for verdict in scan(load(), folder)]
     killer = there.pop(4)
     assert (killer["status"], killer["frame"], Path(killer["source"]).name) == ("unchecked", 4, "a.mp4")
     assert "the worker died" in killer["error"]
-    assert [it | {"ms": 0} for it in there] == [it | {"ms": 0} for it in here[:4] + here[6:]]
+    assert [line | {"ms": 0} for line in there] == [line | {"ms": 0} for line in here[:4] + here[6:]]
