@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Context, Exit, Option
 
@@ -45,7 +45,8 @@ def scan(
         raise PatchcanaryError("--save is not available with --ray: scan the attacked files again to save them")
     found = find_sources(sources)
     saver = PictureSaver(save) if save else None
-    settings = {"checks": checks, "protect": protect, "filler": filler, "false_alarms": false_alarms, "seed": seed}
+    settings: dict[str, Any] = {"checks": checks, "protect": protect, "filler": filler}
+    settings |= {"false_alarms": false_alarms, "seed": seed}
     lines: Iterable[Line]
     if all(source.error for source in found):
         lines = (unchecked(source, source.error).to_dict() for source in found)

@@ -53,7 +53,7 @@ def screening(guard: Guard) -> Guard:
     if guard.examiner.copy and guard.examiner.copy.hardening.dressed_class is not None:
         settings = guard.settings.changed(suspects={"search": True, "search_side": _SCREEN_SIDE, "weak_boxes": False})
         guard = copy.copy(guard)
-        guard.examiner = _Screener(**vars(guard.examiner) | {"settings": settings})
+        guard.examiner = _Screener(**vars(replace(guard.examiner, settings=settings)))
     return guard
 
 
