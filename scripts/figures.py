@@ -59,7 +59,7 @@ LEAN = {"side_tables": False, "confidence_every": 0, "draws": 1}
 PHOTOS, CLIPS, FRAMES_OF_A_CLIP = 289, 40, 4
 """The full size: all the test photos, and the successful attack clips of each row."""
 CONFIDENCES = ["confidence-0.5", "confidence-0.7"]
-OTHER_CLASSES = ["car", "bus", "truck", "dog", "cat", "horse", "sheep", "cow"]
+OTHER_CLASSES = ["car", "bus", "truck", "train", "dog", "cat", "horse", "sheep", "cow", "elephant", "bear", "giraffe"]
 FAMILIES = {
     "advpatch": ("advpatch", "tsea", "crossarch"),
     "texture": ("tcega", "rca"),
@@ -241,7 +241,11 @@ def false_alarms(figures: Figures) -> None:
 def clips(figures: Figures) -> None:
     """Only make the clips of real people, which the next four sections share."""
     for name, keys in figures.attacks():
-        figures.bench(f"clips-{name}", defences=["none"], **keys)
+        for row in figures.bench(f"clips-{name}", defences=["none"], **keys)["walkers"]:
+            made = row["counts"]["attack_success"]
+            is_short = made["count"] < keys["max_clips"]
+            advice = ": too few, since each wearer counts once for each texture. Give more textures" * is_short
+            print(f"{name}, {row['condition']}: {made['count']:.0f} clips from {made['total']} attempts{advice}")
 
 
 @section

@@ -175,8 +175,8 @@ def _defences_by_attacks(results: Results, rows: Sequence[Row], title: str, meas
 def _listing(unflattened: Sequence[Row], layout: Mapping[str, Any]) -> Table:
     """A plain table of the rows. A name that all rows share goes into the note, and empty columns are left out."""
     rows, name, note = [*map(flattened, unflattened)], layout["rows"], layout["note"]
-    filled = dict.fromkeys(key for row in rows for key, value in row.items() if value is not None)
-    keys = [key for key in filled if key not in LAYOUT["hidden"]]
+    every_key = dict.fromkeys(key for row in rows for key in row)
+    keys = [key for key in every_key if key not in LAYOUT["hidden"] and any(row.get(key) is not None for row in rows)]
     shared = [key for key in keys if key in LAYOUT["shared"] and len(distinct(rows, key)) == 1]
     labels = [key for key in keys if key in LAYOUT["labels"] and key not in shared]
     values = [key for key in keys if key not in LAYOUT["labels"]]
