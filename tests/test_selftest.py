@@ -136,6 +136,7 @@ GOOD = [(9, "real", 0.6, "caught"), (1, "real", 0.6, "hidden")]
         ),
         ([*GOOD, (10, "real", 0.3, "occluded")], {}, "ready with limits", ["hide 10 of the 20", "250 to 350 pixels"]),
         ([*GOOD, (1, "real", 0.6, "hidden")], {}, "ready with limits", ["missed 2 of the 11"]),
+        ([(10, "drawn", 0.6, "caught"), (1, "real", 0.6, "hidden")], {}, "ready with limits", ["caught 0 of 1"]),
         ([(10, "drawn", 0.6, "caught")], {}, "ready with limits", ["only on drawn walkers"]),
         ([(9, "real", 0.6, "caught")], {}, "ready with limits", ["Only 9 attacks"]),
         (

@@ -33,7 +33,7 @@ def _limits(results: Results, visibility_warnings: Sequence[str]) -> Iterator[tu
     see_better = "Move the camera closer or lower, or try a larger --size or a stronger detector."
     fit = "Fit a guard on footage of this camera with `patchcanary fit`, and test again with --guard."
     if not real:
-        yield from ((warning, f"If so: {see_better[0].lower()}{see_better[1:]}") for warning in visibility_warnings)
+        yield from ((warning, f"If {wearer} was in view: {see_better.lower()}") for warning in visibility_warnings)
     if not tried:
         yield f"The detector never followed {wearer} for 2.5 seconds, so there was nothing to attack.", new_clip
     elif not worked:
@@ -41,6 +41,12 @@ def _limits(results: Results, visibility_warnings: Sequence[str]) -> Iterator[tu
         yield finding, "Test again with more --minutes, which train a stronger attack."
     elif caught < _READY_SHARE * worked:
         yield f"The guard missed {worked - caught} of the {counted(worked, 'attack')} that worked.", fit
+    on_real = [
+        attempt.caught for attempt in results.attempts if attempt.wearer == "real" and attempt.outcome == "hidden"
+    ]
+    # Drawn walkers are easier to catch, and must not outweigh misses on the clip's own wearers.
+    if len(on_real) < worked and (real_caught := on_real.count(True)) < _READY_SHARE * len(on_real):
+        yield f"On wearers from your clip, it caught {real_caught} of {len(on_real)}. The others were drawn.", fit
     if real and 2 * (occluded := real.count("occluded")) >= len(real):
         yield f"A plain grey card was enough to hide {occluded} of the {len(real)} wearers from your clip.", see_better
     if incidents := len(results.clean["false_incidents"]):
