@@ -127,7 +127,8 @@ class Figures:
         """Do the work in the folder of this name, unless it was done with these inputs. It returns its tables."""
         folder, files = self.out / name, list[Path]()
         described = json.dumps(inputs, default=lambda path: files.append(path) or str(path))
-        state = f"{code_key(*EVERYTHING)} {files_key([*files, *self.options.guard])} {described}"
+        files += [file for file in self.options.guard if json.dumps(f"file={file};")[1:-1] in described]
+        state = f"{code_key(*EVERYTHING)} {files_key(files)} {described}"
         # Another copy may be at the same run, for a section of its own. This one waits, and then keeps it.
         with FileLock(self.out / "locks" / name):
             if not (folder / "done").exists() or (folder / "done").read_text() != state:
