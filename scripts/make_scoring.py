@@ -95,7 +95,13 @@ def examples_of(examiner: Examiner, cases: Iterable[Case], name: str) -> Iterato
         ]
         for evidence in sized.examine([frame], [suspects], sized.available, is_worth_recording)[0]:
             is_attack = case.victim is not None
-            yield Example(f"{case.kind}/{name}/{number}", is_attack, evidence.history, is_real(evidence, case))
+            yield Example(
+                f"{case.kind}/{name}/{number}",
+                is_attack,
+                evidence.history,
+                is_real(evidence, case),
+                "aware" in case.kind,
+            )
 
 
 def is_worth_recording(evidence: Evidence) -> bool:
@@ -125,7 +131,7 @@ def fit_frames(data: Path, models: Path, work: Path) -> None:
             plain = partial(examples_of, replace(examiner, copy=None), cases[::WITHOUT_COPY], f"{name}-plain")
             without_copy += cached(work / f"{name}.plain", plain)
     # Without a copy nothing stops an informed attack, and to fit on one would only cost the others their recall.
-    uninformed = [example for example in with_copy + without_copy if "aware" not in example.frame]
+    uninformed = [example for example in with_copy + without_copy if not example.is_informed]
     scorings = fit_scorings(with_copy, has_copy=True), fit_scorings(uninformed, has_copy=False)
     update_shipped(*({"scorings": scoring} for scoring in scorings))
 

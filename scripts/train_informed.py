@@ -39,7 +39,7 @@ def victims_of(wearer: TrackedWearer, guard: Guard, *, hooded: bool) -> Iterator
 
 
 def train(guard: Guard, wearers: list[TrackedWearer], preset: Preset, minutes: float, evade: str, out: Path) -> None:
-    worn = [each for wearer in wearers for each in victims_of(wearer, guard, hooded=preset.hat)]
+    worn = [victim for wearer in wearers for victim in victims_of(wearer, guard, hooded=preset.hat)]
     attack = preset.against(guard.detector, guard.protected)
     attack = replace(attack, objective=evading(guard, parse_parts(evade)), full_scale_from=0)
     victims, clothes = zip(*worn, strict=True)
@@ -58,7 +58,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--out", type=Path, required=True)
     given = parser.parse_args()
-    guard, videos = Guard.load(given.detector), sorted(given.data.glob("footage/dev/*.mp4"))
+    guard, videos = Guard.load(given.detector, half=True), sorted(given.data.glob("footage/dev/*.mp4"))
     wearers = [wearer for video in videos for wearer in islice(find_wearers(video, guard.detector, guard.protected), 4)]
     preset = Preset(method=given.method, picture=given.start, hat=given.hat, heights=(70, 300))
     train(guard, wearers, preset, given.minutes, given.evade, given.out)

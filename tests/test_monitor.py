@@ -109,10 +109,18 @@ def test_a_still_room_costs_a_pass_about_every_two_seconds(guard, passes):
     assert 4 <= len(passes) <= 7
 
 
-def test_someone_who_creeps_in_and_stands_is_caught_and_kept(guard, walker):
+def _creeping(arrived):
+    return [np.hstack([arrived[:, :edge], ROOM[:, edge:]]) for edge in range(85, 145)]
+
+
+def _fading_in(arrived):
+    return [cv2.addWeighted(arrived, share, ROOM, 1 - share, 0) for share in np.linspace(0, 1, 60)]
+
+
+@pytest.mark.parametrize("entrance", [_creeping, _fading_in])
+def test_someone_who_appears_too_slowly_to_be_motion_is_caught_and_kept(guard, walker, entrance):
     arrived = walker(90)[0]
-    creeping = [np.hstack([arrived[:, :edge], ROOM[:, edge:]]) for edge in range(85, 145)]
-    updates = play(Monitor(guard), creeping + [arrived] * 180)
+    updates = play(Monitor(guard), entrance(arrived) + [arrived] * 180)
     assert [it["event"] for it in events_of(updates)] == ["incident_started"]
     assert all(it.verdict.attacked for it in updates[-150:])
 

@@ -45,7 +45,7 @@ def test_the_woodpecker_alone_catches_a_print(yolo, victims):
     tried = ((victim, trials(yolo, [victim]).of(shipped_patches()["yolov8n-print"])) for victim in victims[:20])
     hidden = [(victim, it) for victim, it in tried if it.hides(victim)]
     assert len(hidden) >= 5
-    assert recall(Guard.load(yolo, checks="woodpecker", false_alarms=0.05), hidden) >= 0.3
+    assert recall(Guard.load(yolo, checks="woodpecker"), hidden) >= 0.3
 
 
 def test_at_a_high_confidence_a_weakened_victim_alarms_and_clean_photos_do_not(yolo, victims, patch):
@@ -110,12 +110,13 @@ def test_a_grey_card_is_no_attack(yolo, yolo_guard, victims, patch):
     assert sum(judged(yolo_guard, scene).attacked for scene in scenes) <= 1
 
 
-def test_a_mask_alone_raises_no_alarm(yolo, patch):
-    guard = Guard.load(yolo, checks="repair", seed=0)
+@pytest.mark.parametrize("checks", [None, "repair"])
+def test_a_patch_on_a_wall_hides_nobody_and_raises_no_alarm(yolo, patch, checks):
+    guard = Guard.load(yolo, checks=checks, seed=0)
     wall = paste(np.full((480, 640, 3), 150, np.uint8), patch, np.float32([200, 150, 330, 280]))
-    assert guard.examiner.searched(guard.examiner.frames([yolo.look(wall)], [np.random.default_rng(0)]), guard.checks)[
-        0
-    ].masks
+    frames = guard.examiner.frames([yolo.look(wall)], [np.random.default_rng(0)])
+    [frame] = guard.examiner.searched(frames, guard.checks)
+    assert frame.masks
     assert not guard(wall).attacked
 
 

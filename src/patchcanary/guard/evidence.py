@@ -8,7 +8,7 @@ import numpy as np
 
 from patchcanary.core.detections import Detections
 from patchcanary.guard.checks import CANARY, CHECKS, REPAIR, WOODPECKER
-from patchcanary.guard.experiments import CONTROL, COPY, FILL, LOOK, REPAINT, SEARCH, Outcome
+from patchcanary.guard.experiments import CONTROL, COPY, COVER, FILL, LOOK, REPAINT, SEARCH, Outcome
 from patchcanary.guard.suspects import Frame, Suspect
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
@@ -22,7 +22,7 @@ _LEAST_SCORE, _GREATEST_SCORE = 0.02, 0.92
 _SIGHTED = 0.25
 """From this score on, an object counts as found. What is measured on a fainter one counts in proportion."""
 _DRESSED_RANGE = 5
-_VOTES = {SEARCH: 3, COPY: 3, LOOK: 1, FILL: 1, CONTROL: 1, WOODPECKER: 0.3}
+_VOTES = {SEARCH: 3, COPY: 3, COVER: 2, LOOK: 1, FILL: 1, CONTROL: 1, WOODPECKER: 0.3}
 """The weight of each kind of sighting in the outline. A woodpecker pulls the box to itself, and paint draws its own."""
 
 
@@ -82,7 +82,7 @@ class Evidence:
         saw = {
             CANARY: self.canary_loss() > settings.canary_lost,
             WOODPECKER: any(value > clear for value in self.values(WOODPECKER)),
-            REPAIR: any(value > clear for value in self.values(SEARCH, COPY, LOOK, FILL)),
+            REPAIR: any(value > clear for value in self.values(SEARCH, COPY, COVER, LOOK, FILL)),
         }
         return tuple(check for check in CHECKS if saw[check])
 
@@ -96,21 +96,24 @@ class Evidence:
     def _of_detectors(self) -> Features:
         """How surely the object is seen in each way, and what each way gains over the detector's own view."""
         own, copy, look = level(self.own_score()), self._mean_level(SEARCH, COPY), self._mean_level(LOOK)
-        control = self._mean_level(CONTROL)
+        control, cover = self._mean_level(CONTROL), self._mean_level(COVER)
         # Paint can invent a person, so its gain counts only as far as the object was found without it.
-        found = min(max(self.values(SEARCH, COPY, LOOK, CONTROL), default=0) / _SIGHTED, 1)
+        found = min(max(self.values(SEARCH, COPY, COVER, LOOK, CONTROL), default=0) / _SIGHTED, 1)
         return {
             "own": own,
             "control": control if self.values(CONTROL) else own,
             "found": found,
             "copy": copy,
+            "cover": cover,
             "look": look,
             "best_look": level(max(self.values(LOOK, FILL), default=0)),
             "copy_gain": max(copy - own, 0),
+            "cover_gain": max(cover - own, 0),
             "look_gain": max(look - own, 0),
             "own_scale_gain": max(self._mean_level(COPY) - control, 0) if self.values(CONTROL) else 0,
             "repaint_gain": found * max(self._mean_level(REPAINT) - control, 0),
             "silhouette_gain": max(self._mean_level(REPAINT) - control, 0) * bool(self.suspect.silhouette),
+            "paint": self._mean_level(REPAINT),
             "fill_gain": found * max(self._mean_level(FILL) - control, 0),
             "woodpecker": max(self._mean_level(WOODPECKER) - own, 0),
         }

@@ -12,7 +12,7 @@ from patchcanary.detectors.base import Detector
 from patchcanary.guard import experiments, windows
 from patchcanary.guard.checks import CANARY, CHECKS, REPAIR, WOODPECKER
 from patchcanary.guard.evidence import Evidence
-from patchcanary.guard.experiments import CONTROL, COPY, FILL, LOOK, REPAINT, SEARCH, Experiment
+from patchcanary.guard.experiments import CONTROL, COPY, COVER, FILL, LOOK, REPAINT, SEARCH, Experiment
 from patchcanary.guard.hardened import HardenedCopy
 from patchcanary.guard.outlines import recentred, with_patch_from_crop
 from patchcanary.guard.repainting import FILTERS, PAINTS
@@ -100,8 +100,9 @@ class Examiner:
         window = self._look_window(evidence, 0)
         planned = [experiments.filled(LOOK, frame, suspect, window, Inpainting()), *self._canary(evidence, checks)]
         if not self.copy:
-            planned.append(experiments.repainted(LOOK, frame, suspect, window, pick(FILTERS, frame.rng)))
-        elif frame.searched:
+            return [*planned, experiments.repainted(LOOK, frame, suspect, window, pick(FILTERS, frame.rng))]
+        planned.append(experiments.ask_copy(COVER, frame, suspect, self._look_window(evidence, 1), self.copy))
+        if frame.searched:
             evidence.add([experiments.sighted(SEARCH, frame, suspect, frame.searched)])
         else:
             planned.append(experiments.ask_copy(SEARCH, frame, suspect, window, self.copy))
@@ -114,6 +115,7 @@ class Examiner:
         planned = self._canary(evidence, checks)
         if self.copy:
             planned.append(experiments.ask_copy(COPY, frame, suspect, window, self.copy))
+            planned.append(experiments.ask_copy(COVER, frame, suspect, self._look_window(evidence, 1), self.copy))
         if REPAIR in checks:
             planned.append(experiments.control(frame, suspect, window))
             planned.append(experiments.repainted(REPAINT, frame, suspect, window, pick(PAINTS, frame.rng)))
@@ -169,7 +171,7 @@ class Examiner:
         kept = []
         for of_frame in by_frame:
             active = [evidence for evidence in of_frame if evidence in examined]
-            strengths = [sum(evidence.values(SEARCH, COPY, LOOK)) for evidence in active]
+            strengths = [sum(evidence.values(SEARCH, COPY, COVER, LOOK)) for evidence in active]
             boxes = geometry.stack(evidence.box for evidence in active)
             for best, *others in geometry.cluster(boxes, strengths, overlap=self.settings.overlaps.voters):
                 kept.append(active[best])

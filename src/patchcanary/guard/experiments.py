@@ -9,7 +9,7 @@ from patchcanary.core.detections import Detections, Predictions
 from patchcanary.detectors.base import Detector
 from patchcanary.guard.checks import CANARY, WOODPECKER
 from patchcanary.guard.hardened import HardenedCopy
-from patchcanary.guard.repainting import Repainting, Way
+from patchcanary.guard.repainting import Repainting, Way, covered
 from patchcanary.guard.suspects import Frame, Sightings, Suspect
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
@@ -20,8 +20,8 @@ from patchcanary.probes.framing import Framing
 from patchcanary.probes.presence import presence
 from patchcanary.repair.fillers import Filler
 
-SEARCH, LOOK = "search", "look"
-"""The kinds of experiment at another scale than the detector's: the hardened copy's, and a second look."""
+SEARCH, COVER, LOOK = "search", "cover", "look"
+"""The kinds of experiment at another scale than the detector's: the hardened copy's two, and a second look."""
 COPY, CONTROL, REPAINT, FILL = "copy", "control", "repaint", "fill"
 """The kinds that share one window at the detector's own scale."""
 
@@ -70,14 +70,17 @@ def run(detector: Detector, experiments: Sequence[Experiment]) -> list[Outcome]:
 
 
 def ask_copy(kind: str, frame: Frame, suspect: Suspect, window: Window, copy: HardenedCopy) -> Experiment:
-    """Does the hardened copy see a protected object, and does it take that one to be dressed in an attack?"""
+    """Does the hardened copy see a protected object, and does it take that one to be dressed in an attack?
+
+    For the kind `COVER`, the body is covered first, so the copy must go by what no garment hides.
+    """
 
     def read(answer: Predictions) -> Outcome:
-        return sighted(
-            kind, frame, suspect, Sightings.read(frame, window, answer, copy.hardening.dressed_class), window
-        )
+        sightings = Sightings.read(frame, window, answer, copy.hardening.dressed_class)
+        return sighted(kind, frame, suspect, sightings, window)
 
-    return Experiment(frame.scene.cut(window), read, copy.detector)
+    view = frame.scene.cut(window)
+    return Experiment(covered(view, window.from_frame(suspect.box)) if kind == COVER else view, read, copy.detector)
 
 
 def control(frame: Frame, suspect: Suspect, window: Window) -> Experiment:

@@ -70,10 +70,14 @@ class Repainting:
                 return np.full_like(pixels, self.tone)
 
 
+def cover_of(box: Floats) -> Region:
+    """The rectangle that hides any garment on the object in a (4,) box."""
+    return Region.filling(box + _COVER * np.tile(geometry.sizes(box), 2))
+
+
 def covered(view: Pixels, box: Floats) -> Pixels:
-    """A copy of a window with a grey rectangle over the body in the (4,) box, so that no garment on it has a say."""
-    cover = Region.filling(box + _COVER * np.tile(geometry.sizes(box), 2))
-    return np.where(cover.mask(shape_of(view))[..., None], np.uint8(GREY), view)
+    """A copy of a window in which the cover of the object in the (4,) box is grey."""
+    return np.where(cover_of(box).mask(shape_of(view))[..., None], np.uint8(GREY), view)
 
 
 def _area(way: Way, suspect: Suspect, window: Window, view: Pixels, settings: LookSettings) -> Mask:

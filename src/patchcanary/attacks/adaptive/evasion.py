@@ -20,11 +20,11 @@ from patchcanary.guard import windows
 from patchcanary.guard.checks import CANARY, REPAIR, WOODPECKER
 from patchcanary.guard.guard import Guard
 from patchcanary.guard.hardened import HardenedCopy, dressed_odds
-from patchcanary.guard.repainting import FILTERS, PAINTS, Repainting, Way
+from patchcanary.guard.repainting import FILTERS, PAINTS, Repainting, Way, cover_of
 from patchcanary.guard.suspects import Suspect
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
-from patchcanary.ops.pixels import Pixels
+from patchcanary.ops.pixels import GREY, Pixels
 from patchcanary.ops.sampling import pick
 from patchcanary.ops.windows import Window
 from patchcanary.probes.framing import Framing
@@ -39,6 +39,7 @@ MARGIN = 0.4
 """An attack pushes a score down to this share of the threshold that the score must stay under."""
 
 _WEIGHTS = {COPY: 1.0, "dressed": 0.4, CANDIDATES: 0.2, SEGMENTER: 0.4, CANARY: 0.15, WOODPECKER: 0.1, LOOKS: 0.2}
+_WEIGHTS |= {"cover": 0.5}
 _INPAINTING_REACH = 6.0  # The backward pass treats inpainting as a blur with this sigma in pixels.
 _BOX_ERROR = 0.06  # A suspect's box misses the victim's by up to this share of its size.
 _FAINT_SIGHTING = 0.1
@@ -185,6 +186,8 @@ class GuardEvasion:
             crop = windows.crop_window(suspect.patch.box, worn.shape, self.settings, rng)
             mask = cut(crop, worn.masks[index][None], beyond=0)
             loss = _WEIGHTS[SEGMENTER] * segmenter_loss(self.segmenter, cut(crop, image)[None], mask)
+        if self.copy and COPY in self.parts:
+            loss = loss + self._cover(self.copy, image, suspect, rng)
         planned = self._probes(image, suspect, rng)
         if LOOKS in self.parts:
             planned += self._repaintings(image, suspect, rng)
@@ -193,6 +196,14 @@ class GuardEvasion:
             term = functional.softplus(1 - odds) if part == CANARY else excess(odds, _FAINT_SIGHTING)
             loss = loss + _WEIGHTS[part] * term
         return loss
+
+    def _cover(self, copy: HardenedCopy, image: Tensor, suspect: Suspect, rng: Generator) -> Tensor:
+        """The loss from the copy's look at the covered body. Only what the cover leaves free has a gradient."""
+        looks = self.settings.looks
+        window = windows.look_window(suspect.box, (image.shape[1], image.shape[2]), looks.windows[1], looks, rng)
+        is_covered = torch.from_numpy(cover_of(suspect.box).seen_in(window))
+        view = View(cut(window, image).masked_fill(is_covered, GREY / 255), window.from_frame(suspect.box))
+        return _WEIGHTS["cover"] * excess(odds_in(copy.detector, [view], self.guard.protected)[0], _FAINT_SIGHTING)
 
     def _repaintings(self, image: Tensor, suspect: Suspect, rng: Generator) -> list[tuple[str, View]]:
         """Views of a second look and of a repainting at the detector's own scale, each done in a random way."""

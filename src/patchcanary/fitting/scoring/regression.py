@@ -18,10 +18,10 @@ Bounds = dict[str, tuple[float | None, float | None]]
 _FOR, _AGAINST = (0, None), (None, 0)
 _PLACE: Bounds = {"size": _FOR, "tallness": _FOR, "uncovered": _FOR, "crowded": _AGAINST, "at_border": _AGAINST}
 _PLACE |= {"own": _AGAINST}
-_SIGHTINGS: Bounds = dict.fromkeys(("found", "copy", "look", "best_look"), _FOR)
-_GAINS: Bounds = dict.fromkeys(("copy_gain", "look_gain", "own_scale_gain", "repaint_gain", "fill_gain"), _FOR)
+_SIGHTINGS: Bounds = dict.fromkeys(("found", "copy", "cover", "look", "best_look"), _FOR)
+_GAINS: Bounds = {f"{name}_gain": _FOR for name in ("copy", "cover", "look", "own_scale", "repaint", "fill")}
 _RECOGNISERS: Bounds = dict.fromkeys(("dressed", "patch_probability", "crop_probability"), _FOR)
-_OF_THE_COPY = ("copy", "copy_gain", "own_scale_gain", "dressed")
+_OF_THE_COPY = ("copy", "copy_gain", "cover", "cover_gain", "own_scale_gain", "dressed")
 _PROBES = {CANARY: {"canary_loss": _FOR}, WOODPECKER: {"woodpecker": _FOR}}
 """Each weight's sign is fixed, so that no attacker gains by making a check see more."""
 
@@ -45,6 +45,8 @@ class Example:
     history: Sequence[Features]
     is_real: bool | None = None
     """Whether its sighting is of a real object, where that is known."""
+    is_informed: bool = False
+    """Whether its attack was trained against the guard."""
 
     @property
     def features(self) -> Features:
@@ -76,10 +78,12 @@ def _fit_scoring(examples: Sequence[Example], checks: Sequence[str], has_copy: b
     screens: list[dict[str, Linear]] = [{} for _ in _SCREEN_PASSES]
     for name, bounds in branches_of(checks).items():
         chosen = _one_for_each_attack(examples, usable(bounds))
-        if name == "gains":  # It is there for the attacks that the branch before it is unsure of.
+        if name == "gains":  # This branch is there for the attacks that the one before it is unsure of.
             chosen = [
                 example for example in chosen if not example.is_attack or branches["all"](example.features) < _SURE
             ]
+        else:  # An informed attack silences the probes and the recognisers, and would texample that they mean little.
+            chosen = [example for example in chosen if not example.is_informed]
         branch = _regression(
             [example.features for example in chosen], [example.is_attack for example in chosen], usable(bounds)
         )
