@@ -17,7 +17,9 @@ from patchcanary.ops import boxes as geometry
 from patchcanary.protocol.playback import GIVEN_BACK_IOU, TimedFrames, Truth
 
 _EAGER = SequentialTest(
-    ratios=[Linear(weights={"odds": 1, "silhouette_gain": 1.5}, bias=3)], limits=(-3, 1), threshold=1e6
+    ratios=[Linear(weights={"odds": 1}, bias=3), Linear(weights={"cover": 1, "silhouette_gain": 1}, bias=-2)],
+    limits=(-3, 1),
+    threshold=1e6,
 )
 """While recording, whatever any fitted test might follow up is followed up, and no incident cuts that short."""
 _CLEAN_PEAK = 0.6
