@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from measure_serve import frigate_crops
 from scoring_cases import ON_PHOTOS, Attacks, Case, Cases, shipped_attacks
 from train_informed import train
 
@@ -49,7 +50,7 @@ WITHOUT_COPY = 3
 """One case in this many is examined with no copy too."""
 CAMERAS = (("yolov8n", 640, 0.25), ("yolo11n", 320, 0.25))
 CLEAN_SECONDS, INFORMED_MINUTES = 15, 12
-CALIBRATION_FRAMES, DETR_PHOTOS = 200, 80
+CALIBRATION_FRAMES, CROPPED_FRAMES, DETR_PHOTOS = 160, 20, 80
 
 
 def cached(path: Path, make: Callable[[], Iterable[Any]]) -> list[Any]:
@@ -146,14 +147,16 @@ def update_shipped(with_copy: dict[str, object], without_copy: dict[str, object]
 
 
 def set_thresholds(data: Path, models: Path, work: Path, starter: str) -> None:
-    """On the photos that `fit` keeps aside and on footage. Street fashion never alarms, and would dilute the rate."""
+    """Calibrate on photos kept aside, footage and Frigate's crops. Street fashion would only dilute the rate."""
     path, is_yolo = STARTERS / f"{starter}.guard", starter in SHARES
     detector = load_detector(models / f"{starter}.pt", runtime="onnxruntime") if is_yolo else load_detector()
     examiner = replace(GuardFile.read(path).examiner_for(detector), settings=GuardSettings())
     cases = Cases(data, examiner.detector)
     photos = [photo.pixels for photo in cases.photos if "fashion" not in photo.source.path.parts]
     photos += spread(list(cases.footage()), CALIBRATION_FRAMES)
-    wide = {"false_alarms": 0.01, "sizes": [320], "confidences": [0.5, 0.7]}
+    if is_yolo:
+        photos += [crop.pixels for crop in frigate_crops(detector, "dev", CROPPED_FRAMES, attacked=False, data=data)]
+    wide = {"false_alarms": 0.02, "sizes": [320], "confidences": [0.5, 0.7]}
     photos, settings = (photos, wide) if is_yolo else (spread(photos, DETR_PHOTOS), {"false_alarms": 0.03})
     write_starter(
         path, GuardFile.of(examiner, calibrate(examiner, photos, seed=0, progress=no_progress, **settings), {})

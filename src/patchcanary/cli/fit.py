@@ -95,7 +95,7 @@ def _print_report(report: "FitReport") -> None:
     print(f"  own attack    hid {share(report.hidden, report.attacks)} victims")
     print(f"  caught        {share(report.caught, report.hidden)}")
     print(f"  restored      {share(report.restored, report.hidden)}")
-    print("That attack resembles those that the guard trained on. Measure other patches with `patchcanary bench`.")
+    print("That is one attack, of a kind that guards train on. Measure other patches with `patchcanary bench`.")
     for note in report.notes:
         print(printable(note))
 

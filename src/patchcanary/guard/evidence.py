@@ -113,7 +113,6 @@ class Evidence:
             "own_scale_gain": max(self._mean_level(COPY) - control, 0) if self.values(CONTROL) else 0,
             "repaint_gain": found * max(self._mean_level(REPAINT) - control, 0),
             "silhouette_gain": max(self._mean_level(REPAINT) - control, 0) * bool(self.suspect.silhouette),
-            "paint": self._mean_level(REPAINT),
             "fill_gain": found * max(self._mean_level(FILL) - control, 0),
             "woodpecker": max(self._mean_level(WOODPECKER) - own, 0),
         }
@@ -147,7 +146,7 @@ class Evidence:
         in_patch = geometry.ioa(frame.seen, self.suspect.patch.box[None])[:, 0] >= frame.settings.overlaps.part
         return {
             "size": math.log(min(max(width, height), 320) / 100),
-            "tallness": math.log(min(height / width, 3)),
+            "tallness": math.log(min(max(height / width, 1), 3)),
             "uncovered": 1 - frame.covered(self.suspect.patch.box),
             "crowded": min(float(geometry.ioa(box[None], frame.seen[~in_patch]).sum()), 1.0),
             "at_border": float(borders.mean()),

@@ -34,8 +34,8 @@ class Identities:
             rows = np.flatnonzero(found.class_ids == class_id)
             for row, track in zip(rows, self._follow(class_id, found.where(rows), shape, clock), strict=True):
                 if ids[row] == NO_TRACK:
-                    known = self._ids.get(track)
-                    is_free = known is not None and known not in ids
+                    known = self._ids.get(track, NO_TRACK)
+                    is_free = known not in ids
                     ids[row] = known if is_free else next(self._numbers) + FIRST_ID_BESIDE_CALLERS * is_callers
                 self._ids[track] = int(ids[row])
         detected_ids, missed_ids = np.split(ids, [len(verdict.detections)])

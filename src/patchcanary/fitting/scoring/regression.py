@@ -25,14 +25,14 @@ _OF_THE_COPY = ("copy", "copy_gain", "cover", "cover_gain", "own_scale_gain", "d
 _PROBES = {CANARY: {"canary_loss": _FOR}, WOODPECKER: {"woodpecker": _FOR}}
 """Each weight's sign is fixed, so that no attacker gains by making a check see more."""
 
-_PENALTY = 1.0
-"""On the squared weights of standardised features. It spreads the weight over features that agree."""
+_PENALTY = 4.0
+"""The penalty on the squared weights of standardised features. It spreads the weight over features that agree."""
 _TAIL = 0.01
 """Each branch is shifted so that this share of the clean frames, its worst, scores 0 on average."""
-_HANDICAP = {"probes": 1.5, "gains": 0.5}
-"""In log-odds. The branch that reads everything catches most for each false alarm, so it gets most of them."""
+_HANDICAP = {"probes": 2.5, "gains": 1.0}
+"""Log-odds that are taken off a branch. The one that reads everything catches most for each false alarm."""
 _SURE = 2.0
-_SCREEN_PASSES = 0.09, 0.03
+_SCREEN_PASSES = 0.05, 0.02
 """The share of clean suspects that each branch's screen passes, after the first round and after the second."""
 
 
