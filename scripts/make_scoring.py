@@ -31,6 +31,7 @@ from patchcanary.core.progress import no_progress
 from patchcanary.fitting.scoring.calibrating import calibrate
 from patchcanary.fitting.scoring.regression import Example, fit_scorings
 from patchcanary.fitting.scoring.replay import Recording, fit_sequential_test, record
+from patchcanary.guard.calibration import Calibration
 from patchcanary.guard.evidence import Evidence
 from patchcanary.guard.examiner import Examiner
 from patchcanary.guard.file import GuardFile
@@ -48,8 +49,9 @@ SHARES = {"yolov8n": 1.0, "yolo11n": 0.2}
 """Of the cases, for each detector."""
 WITHOUT_COPY = 3
 """One case in this many is examined with no copy too."""
-CAMERAS = (("yolov8n", 640, 0.25), ("yolo11n", 320, 0.25))
-CLEAN_SECONDS, INFORMED_MINUTES = 15, 12
+CAMERAS = {("yolov8n", 640, 0.25): 30, ("yolov8n", 640, 0.5): 15, ("yolo11n", 320, 0.25): 15}
+"""The seconds of each clean video that are recorded, for a detector, its size and its confidence."""
+INFORMED_MINUTES = 6
 CALIBRATION_FRAMES, CROPPED_FRAMES, DETR_PHOTOS = 160, 20, 80
 
 
@@ -81,7 +83,7 @@ def informed(wearers: list[TrackedWearer], detector: Detector, work: Path) -> At
     """A garment that is trained on the footage against the first starter. It is stronger than the one that ships."""
     if not (path := work / "informed.png").exists():
         preset = Preset(method="garment", picture=ASSETS / "patches" / "yolov8n-aware-garment.png", heights=(70, 300))
-        train(Guard.load(detector), wearers, preset, INFORMED_MINUTES, "all", path)
+        train(Guard.load(detector.name, half=True), wearers, preset, INFORMED_MINUTES, "all", path)
     return {"real aware on footage": ("garment", [read_picture(path)])}
 
 
@@ -144,6 +146,7 @@ def update_shipped(with_copy: dict[str, object], without_copy: dict[str, object]
         without_copy=shipped_scoring(has_copy=False).model_copy(update=without_copy),
     )
     SHIPPED_SCORING.write_text(shipped.model_dump_json(indent=1) + "\n")
+    shipped_scoring.cache_clear()
 
 
 def set_thresholds(data: Path, models: Path, work: Path, starter: str) -> None:
@@ -178,29 +181,40 @@ def attacked_recordings(guard: Guard, wearers: list[TrackedWearer], attacks: Att
             yield record(guard, frames, f"{kind}/{wearer.video.stem}", clip.truth)
 
 
-def clean_recordings(guard: Guard, videos: list[Path]) -> Iterator[Recording]:
+def clean_recordings(guard: Guard, videos: list[Path], seconds: int) -> Iterator[Recording]:
     for video in videos:
-        yield record(guard, islice(timed_frames(video, FPS), CLEAN_SECONDS * FPS), video.stem)
+        yield record(guard, islice(timed_frames(video, FPS), seconds * FPS), video.stem)
 
 
-def fit_tracks(data: Path, models: Path, work: Path) -> None:
-    recordings: list[Recording] = []
+def recordings_of(data: Path, models: Path, work: Path, *, has_copy: bool) -> Iterator[Recording]:
     videos = sorted(data.glob("footage/dev/*.mp4"))
     # A third of the lab's many clips is enough for one room.
     videos = [video for number, video in enumerate(videos) if "lab_shop" not in video.stem or number % 3 == 0]
-    for number, (model, size, confidence) in enumerate(CAMERAS):
+    for number, ((model, size, confidence), seconds) in enumerate(CAMERAS.items()):
         detector = load_detector(models / f"{model}.pt", runtime="onnxruntime", size=size, confidence=confidence)
-        guard, name = Guard.load(detector, seed=0), f"{model}-{size}-{confidence}"
-        recordings += cached(work / f"{name}.clean", partial(clean_recordings, guard, videos))
+        guard, name = Guard.load(detector, seed=0), f"{model}-{size}-{confidence}-{has_copy}"
+        if not has_copy:
+            plain = Calibration(fitted=shipped_scoring(has_copy=False))
+            guard = Guard(replace(guard.examiner, copy=None), plain, seed=0)
+        yield from cached(work / f"{name}.clean", partial(clean_recordings, guard, videos, seconds))
         if number == 0:
             wearers = wearers_in(data, detector, work)
-            for part, attacks in enumerate((informed(wearers, detector, work), shipped_attacks())):
-                recorded = partial(attacked_recordings, guard, wearers[part::4], attacks)
-                recordings += cached(work / f"{name}.attacked-{part}", recorded)
-    test = {"sequential_test": fit_sequential_test(recordings)}
-    update_shipped(test, test)
+            parts = (wearers, informed(wearers, detector, work)), (wearers[::2], shipped_attacks())
+            for part, worn in enumerate(parts):
+                yield from cached(work / f"{name}.attacked-{part}", partial(attacked_recordings, guard, *worn))
+
+
+def fit_tracks(data: Path, models: Path, work: Path) -> None:
+    recordings = (list(recordings_of(data, models, work, has_copy=has_copy)) for has_copy in (True, False))
+    update_shipped(*({"sequential_test": fit_sequential_test(recorded)} for recorded in recordings))
+    store_sequential_tests()
+
+
+def store_sequential_tests() -> None:
+    """Put the shipped sequential test in each starter."""
     for path in STARTERS.glob("*.guard"):
         starter = GuardFile.read(path)
+        test = {"sequential_test": shipped_scoring(has_copy=bool(starter.hardening)).sequential_test}
         calibration = starter.header.calibration
         calibration = calibration.model_copy(update={"fitted": calibration.fitted.model_copy(update=test)})
         write_starter(path, replace(starter, header=starter.header.model_copy(update={"calibration": calibration})))

@@ -22,7 +22,8 @@ from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import paste
 
 NAMES, SETTINGS, TEST = ("person",), GuardSettings(), shipped_scoring(has_copy=True).sequential_test
-OPEN_PLACE = {"size": 0.5, "copy": 0.0, "silhouette_gain": 0.0, "crowded": 0.0, "at_border": 0.0}
+OPEN_PLACE = dict.fromkeys(("own", "control", "cover", "repaint_gain", "silhouette_gain", "crowded", "at_border"), 0.0)
+OPEN_PLACE |= {"size": 0.5, "uncovered": 1.0}
 ATTACK, HONEST = 6.0, -6.0
 
 
@@ -42,6 +43,8 @@ class Actor:
     look: int = 1
     top: float = 100
     presence: float = 0.99
+    cover: float = 0.0
+    """The hardened copy's level for it with its body covered."""
 
     @property
     def box(self):
@@ -89,10 +92,11 @@ class Stage:
             if track.suspect:
                 there = [actor for actor in hidden if geometry.iou(actor.box[None], track.suspect.box[None]) > 0.4]
                 judgement = Judgement(track.suspect.box, people([]), 0.0, -10.0, (), track.suspect.patch)
+                features = OPEN_PLACE | {"cover": there[0].cover if there else 0.0}
                 for actor in there[:1]:
                     answers = {"presence": actor.presence, "odds": actor.odds, "signs": ("repair",)}
                     judgement = replace(judgement, box=actor.box, sighting=people([actor.box]), **answers)
-                camera.observe(track, judgement, OPEN_PLACE, frame, 40_000)
+                camera.observe(track, judgement, features, frame, 40_000)
         self.events += camera.review(seconds)
 
 
@@ -110,6 +114,11 @@ def test_an_attack_is_one_incident_that_begins_and_ends_with_the_hiding():
     assert started["frame"] <= 6 + 3
     assert (ended["reason"], ended["incident"]) == ("quiet", started["incident"])
     assert ended["video_time"] == pytest.approx(23 / 6, abs=1e-3)
+
+
+def test_a_walker_who_fools_the_guard_but_is_plain_to_see_when_covered_is_an_incident_and_a_still_likeness_is_not():
+    assert names(Stage().play([[]] * 6 + walk(20, 560, odds=HONEST, cover=6.0))) == ["incident_started"]
+    assert not Stage().play([[Actor(200, odds=HONEST, cover=6.0)]] * 120)
 
 
 def test_one_examination_is_never_enough():
@@ -275,7 +284,7 @@ def test_a_test_that_is_fitted_on_a_replay_catches_its_attacks_and_keeps_clean_t
     rng = np.random.default_rng(0)
 
     def recording(mean_odds, is_attack):
-        context = OPEN_PLACE | {"presence": 1.0, "moving": 1.0, "has_moved": 1.0, "smallness": 0.0}
+        context = OPEN_PLACE | {"moving": 1.0, "novelty": 1.0, "smallness": 0.0, "discount": 0.0}
         track = [Observation(step / 6, context | {"odds": rng.normal(mean_odds)}, is_attack) for step in range(20)]
         return Recording("clip", [track], 0.0 if is_attack else None)
 

@@ -178,7 +178,7 @@ def test_no_frame_is_clean_once_a_detected_person_has_put_a_patch_on(guard, walk
     assert [update.verdict.status for update in updates] == ["clean"] * 50 + ["attacked"] * 25
 
 
-def test_a_harmless_thing_is_learned_by_its_look_and_another_at_its_place_is_not_forgiven(guard, walker, tiny_patch):
+def test_a_harmless_thing_is_learned_by_its_look_and_another_wearer_at_its_place_is_caught(guard, walker, tiny_patch):
     poster = walker(90)[0]
     monitor = Monitor(guard, MonitorSettings(most_discount=30))
     for draw in range(6):
@@ -188,6 +188,7 @@ def test_a_harmless_thing_is_learned_by_its_look_and_another_at_its_place_is_not
     stranger, box = walker(90, tiny_patch[:, ::-1], 255 - ROOM)
     assert monitor.camera().memory.discount(poster, box) > 0
     assert monitor.camera().memory.discount(stranger, box) == 0
+    assert events_of(play(monitor, [walker(84, room=255 - ROOM)[0]] * 24, start=4), "incident_started")
 
 
 def test_an_ignore_zone_takes_what_is_centred_in_it(guard, walker):

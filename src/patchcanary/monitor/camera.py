@@ -30,7 +30,8 @@ from patchcanary.ops.boxes import Floats
 
 _FOUND = 0.5
 """From this presence on, an examination's outline replaces the track's own."""
-_MOTION_ODDS = 2.2
+_MOTION_ODDS = 1.2
+"""Motion adds up to these log-odds to a suspect's presence, and twice as much once its track has travelled."""
 _NO_SIGN = -10.0
 """The log-odds of an examination in which no check saw anything."""
 _MISSES_FORGIVEN = 2
@@ -119,26 +120,25 @@ class Camera:
         scene, evidence = frame.scene, self._evidence[track]
         discount = self.memory.discount(scene.source, scene.to_source(judgement.box))
         self.counts.update(examined=1, suppressed=int(discount > 0))
-        judgement = replace(judgement, odds=judgement.odds - discount)
+        moving = self.motion.share_moving(judgement.patch.box, scene.shape)
+        # Few things but a real object move as a whole, so that makes up for a faint sighting.
+        odds_of_presence = log_odds(np.float64(judgement.presence)) + _MOTION_ODDS * moving * (1 + track.has_moved)
+        judgement = replace(judgement, odds=judgement.odds - discount, presence=probability(odds_of_presence))
         if judgement.presence >= _FOUND:
             self._confirm(track, judgement, scene)
         elif not (evidence.total or self._incident_of(track)):
             self.tracker.release(track)
         features = place | {
             "odds": judgement.odds if judgement.signs else _NO_SIGN,
-            "presence": judgement.presence,
+            "discount": discount,
             "smallness": max(-place["size"], 0.0),
             "has_moved": float(track.has_moved),
             # The place that someone has left is a silhouette too, but one that stays where it is.
             "silhouette_gain": place["silhouette_gain"] * track.has_moved,
-            "moving": min(2 * self.motion.share_moving(judgement.patch.box, scene.shape), 1.0),
+            "moving": moving,
+            "novelty": self.motion.novelty(judgement.patch.box, scene.shape),
         }
         self.recorder(track, features)
-        # Few things but a real object move as a whole, so that makes up for a faint sighting.
-        odds_of_presence = (
-            log_odds(np.float64(judgement.presence)) + _MOTION_ODDS * features["moving"] * track.has_moved
-        )
-        judgement = replace(judgement, presence=probability(odds_of_presence))
         is_present = judgement.presence > frame.settings.looks.missed_presence
         evidence.add(judgement, features, self.test, is_present=is_present)
         gap = self.settings.search_gap[0] if evidence.total else None
@@ -229,7 +229,8 @@ class Camera:
             evidence.missed_seconds >= self.settings.missed_seconds and evidence.sightings >= 2 and track.has_moved
         )
         is_attack = evidence.total >= self.test.threshold
-        if not (is_attack or (is_missed and not evidence.is_noticed)):
+        # A notice says that there is no sign of an attack, so it waits while the sum is well on its way.
+        if not (is_attack or (is_missed and not evidence.is_noticed and evidence.total < self.test.threshold / 2)):
             return []
         assert self.scene is not None
         now = self.pacing.now

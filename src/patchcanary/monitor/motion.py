@@ -17,6 +17,8 @@ _GAP = np.ones((7, 3), np.uint8)
 _MOST_MOTION = 0.5
 """When more of the picture than this moves, the camera or the light did, and the background starts afresh."""
 _UNKNOWN_SHARE = 0.5
+_COARSE_CELLS, _NOVEL_LEVELS = 3, 50
+"""Novelty compares this many cells each way, and is full at this mean difference, out of 255."""
 _LEAST_FILL = 0.25
 """The least share of its box that a blob covers. Rain and shaking edges cover less."""
 UPRIGHT_STRENGTH, _OTHER_STRENGTH, _EXPLAINED_STRENGTH = 0.5, 0.2, 0.05
@@ -37,12 +39,13 @@ class Motion:
         self._subtractor = cv2.createBackgroundSubtractorMOG2(varThreshold=25, detectShadows=False)
         self._subtractor.setNMixtures(3)
         self._foreground = np.zeros((1, 1), np.uint8)
+        self._thumbnail: Pixels = np.zeros((1, 1, 3), np.uint8)
         self._has_background = False
         self._clock = 0.0
 
     def update(self, thumbnail: Pixels, clock: float) -> None:
         """Take in the thumbnail of this time, in seconds."""
-        seconds, self._clock = clock - self._clock, clock
+        seconds, self._clock, self._thumbnail = clock - self._clock, clock, thumbnail
         # A colour enters the background once it has a tenth of the weight, which takes a tenth of this time.
         foreground = self._subtractor.apply(thumbnail, learningRate=min(seconds / self._background_seconds, 0.05))
         is_steady = cv2.countNonZero(foreground) <= _MOST_MOTION * foreground.size
@@ -79,9 +82,24 @@ class Motion:
         """The share of a (4,) box in a frame of `shape` that is foreground. During a pan, it is taken to be half."""
         if not self._has_background:
             return _UNKNOWN_SHARE
-        x1, y1, x2, y2 = geometry.clip(box / self._scale(shape), *shape_of(self._foreground)).round().astype(int)
-        part = self._foreground[y1:y2, x1:x2]
+        part = self._foreground[self._cells(box, shape)]
         return int(np.count_nonzero(part)) / max(part.size, 1)
+
+    def novelty(self, box: Floats, shape: Shape) -> float:
+        """How far the blurred colours in a (4,) box are from the background's, in 0..1. What only sways has little."""
+        cells = self._cells(box, shape)
+        if not (self._has_background and self._thumbnail[cells].size):
+            return 0.0
+        now, usual = (
+            cv2.resize(picture[cells], (_COARSE_CELLS,) * 2, interpolation=cv2.INTER_AREA)
+            for picture in (self._thumbnail, self._subtractor.getBackgroundImage())
+        )
+        return min(float(cv2.absdiff(now, usual).max(2).mean()) / _NOVEL_LEVELS, 1.0)
+
+    def _cells(self, box: Floats, shape: Shape) -> tuple[slice, slice]:
+        """The rows and columns of the thumbnail that a box in a frame of `shape` covers."""
+        x1, y1, x2, y2 = geometry.clip(box / self._scale(shape), *shape_of(self._foreground)).round().astype(int)
+        return np.s_[y1:y2, x1:x2]
 
     def _blobs(self, frame: Frame) -> list[Region]:
         scale, remaining = self._scale(frame.scene.shape), self._foreground.copy()

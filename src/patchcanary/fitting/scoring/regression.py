@@ -15,14 +15,15 @@ from patchcanary.guard.scoring import Linear, Scoring
 
 Bounds = dict[str, tuple[float | None, float | None]]
 
-_FOR, _AGAINST = (0, None), (None, 0)
-_PLACE: Bounds = {"size": _FOR, "tallness": _FOR, "uncovered": _FOR, "crowded": _AGAINST, "at_border": _AGAINST}
-_PLACE |= {"own": _AGAINST}
-_SIGHTINGS: Bounds = dict.fromkeys(("found", "copy", "cover", "look", "best_look"), _FOR)
-_GAINS: Bounds = {f"{name}_gain": _FOR for name in ("copy", "cover", "look", "own_scale", "repaint", "fill")}
-_RECOGNISERS: Bounds = dict.fromkeys(("dressed", "patch_probability", "crop_probability"), _FOR)
+FOR, AGAINST = (0, None), (None, 0)
+"""The bounds of a weight that may only raise the odds of an attack, and of one that may only lower them."""
+_PLACE: Bounds = {"size": FOR, "tallness": FOR, "uncovered": FOR, "crowded": AGAINST, "at_border": AGAINST}
+_PLACE |= {"own": AGAINST}
+_SIGHTINGS: Bounds = dict.fromkeys(("found", "copy", "cover", "look", "best_look"), FOR)
+_GAINS: Bounds = {f"{name}_gain": FOR for name in ("copy", "cover", "look", "own_scale", "repaint", "fill")}
+_RECOGNISERS: Bounds = dict.fromkeys(("dressed", "patch_probability", "crop_probability"), FOR)
 _OF_THE_COPY = ("copy", "copy_gain", "cover", "cover_gain", "own_scale_gain", "dressed")
-_PROBES = {CANARY: {"canary_loss": _FOR}, WOODPECKER: {"woodpecker": _FOR}}
+_PROBES = {CANARY: {"canary_loss": FOR}, WOODPECKER: {"woodpecker": FOR}}
 """Each weight's sign is fixed, so that no attacker gains by making a check see more."""
 
 _PENALTY = 4.0
@@ -84,7 +85,7 @@ def _fit_scoring(examples: Sequence[Example], checks: Sequence[str], has_copy: b
             ]
         else:  # An informed attack silences the probes and the recognisers, and would texample that they mean little.
             chosen = [example for example in chosen if not example.is_informed]
-        branch = _regression(
+        branch = logistic_regression(
             [example.features for example in chosen], [example.is_attack for example in chosen], usable(bounds)
         )
         branches[name] = _shifted(branch, _clean_tail(branch, chosen) + _HANDICAP.get(name, 0))
@@ -98,7 +99,7 @@ def _fit_scoring(examples: Sequence[Example], checks: Sequence[str], has_copy: b
 def _screen(examples: Sequence[Example], number: int, bounds: Bounds) -> Linear:
     """After the round of this number. Real attacks give less evidence than those at hand, so cost sets its limit."""
     rows = [example.history[min(number, len(example.history) - 1)] for example in examples]
-    screen = _regression(rows, [example.is_attack for example in examples], bounds)
+    screen = logistic_regression(rows, [example.is_attack for example in examples], bounds)
     clean = [screen(row) for row, example in zip(rows, examples, strict=True) if not example.is_attack]
     return _shifted(screen, float(np.quantile(clean, 1 - _SCREEN_PASSES[number])))
 
@@ -111,7 +112,7 @@ def _presence(examples: Sequence[Example], bounds: Bounds) -> Linear:
         if example.is_real is not None
         for features in example.history
     ]
-    return _regression([features for features, _ in rows], [is_real for _, is_real in rows], bounds)
+    return logistic_regression([features for features, _ in rows], [is_real for _, is_real in rows], bounds)
 
 
 def _clean_tail(branch: Linear, examples: Sequence[Example]) -> float:
@@ -127,7 +128,9 @@ def _shifted(linear: Linear, zero: float) -> Linear:
 
 def _one_for_each_attack(examples: Sequence[Example], bounds: Bounds) -> list[Example]:
     """All the clean examples, and the strongest on each victim: one alarm on them is enough."""
-    first = _regression([example.features for example in examples], [example.is_attack for example in examples], bounds)
+    first = logistic_regression(
+        [example.features for example in examples], [example.is_attack for example in examples], bounds
+    )
     attacks = sorted(
         (example for example in examples if example.is_attack), key=lambda example: first(example.features)
     )
@@ -136,7 +139,7 @@ def _one_for_each_attack(examples: Sequence[Example], bounds: Bounds) -> list[Ex
     )
 
 
-def _regression(rows: Sequence[Features], labels: Sequence[bool], bounds: Bounds) -> Linear:
+def logistic_regression(rows: Sequence[Features], labels: Sequence[bool], bounds: Bounds) -> Linear:
     """Logistic regression with bounded weights, which scikit-learn's does not offer."""
     values, is_true = np.array([[row[name] for name in bounds] for row in rows]), np.array(labels)
     mean, spread = values.mean(0), values.std(0) + 1e-6

@@ -1,12 +1,14 @@
 """Recording what a monitor observes along each track, so that a sequential test can be fitted and tried in seconds."""
 
 import itertools
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from patchcanary.fitting.scoring.regression import AGAINST, FOR, Bounds, logistic_regression
 from patchcanary.guard.evidence import Features
 from patchcanary.guard.guard import Guard
 from patchcanary.guard.scoring import Linear, SequentialTest
@@ -17,23 +19,26 @@ from patchcanary.ops import boxes as geometry
 from patchcanary.protocol.playback import GIVEN_BACK_IOU, TimedFrames, Truth
 
 _EAGER = SequentialTest(
-    ratios=[Linear(weights={"odds": 1}, bias=3), Linear(weights={"cover": 1, "silhouette_gain": 1}, bias=-2)],
+    ratios=[
+        Linear(weights={"odds": 1}, bias=2.5),
+        Linear(weights={"cover": 1, "silhouette_gain": 2, "moving": 2}, bias=-5),
+    ],
     limits=(-3, 1),
     threshold=1e6,
 )
 """While recording, whatever any fitted test might follow up is followed up, and no incident cuts that short."""
-_CLEAN_PEAK = 0.6
+_CLEAN_PEAK = 0.5
 """The highest sum that a clean track may reach, as a share of the threshold."""
 _THRESHOLD, _LIMITS = 6.0, (-3.0, 4.0)
 """Two strong examinations make an incident. The fit scales the ratio to suit these."""
-_RATIOS: tuple[dict[str, tuple[float, ...]], ...] = (
-    {"odds": (1, 1.5), "moving": (0, 1, 2), "has_moved": (0, 0.75), "smallness": (0, -2, -4), "at_border": (0, -2)},
-    {"silhouette_gain": (0.75, 1, 1.5), "copy": (0, 0.3), "has_moved": (0, 1), "smallness": (0, -2)},
-)
-"""The weights to try for each ratio: one from the guard's odds, and one from the paint on a moving silhouette. Those
-of the circumstances are small, so that none of them is a veto."""
-_BIASES = np.arange(0, -9, -0.25).tolist()
-"""From the boldest. None is over 0, so a still thing that the guard passes never adds up to an incident."""
+_ODDS_WEIGHTS = {"odds": (1, 1.5), "moving": (0, 1, 2), "smallness": (0, -2, -4), "at_border": (0, -2)}
+"""The weights to try for the ratio that reads the guard's odds. The others are small, so that none is a veto."""
+_MOVER: Bounds = dict.fromkeys(("cover", "repaint_gain", "silhouette_gain", "moving", "novelty", "uncovered"), FOR)
+_MOVER |= dict.fromkeys(("own", "control", "smallness", "crowded", "at_border"), AGAINST)
+"""The features of the second ratio. No garment has a say in those that count for an attack."""
+_SCALES = (1, 1.5, 2)
+_BIASES = np.arange(0, -40, -0.25).tolist()
+"""The biases to try, from the boldest. None is over 0, so a still thing that the guard passes is never an incident."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +102,7 @@ def peak(test: SequentialTest, recording: Recording) -> float:
 def fit_sequential_test(recordings: Sequence[Recording]) -> SequentialTest:
     """Of the tests that keep every clean track well under the threshold, the one that catches most clips soonest."""
     attacked = [recording for recording in recordings if recording.hidden_from is not None]
-    clean = [_only_notable(recording) for recording in recordings if recording.hidden_from is None]
+    clean = [recording for recording in recordings if recording.hidden_from is None]
 
     def merit(test: SequentialTest) -> float:
         delays = (delay(test, recording) for recording in attacked)
@@ -105,30 +110,29 @@ def fit_sequential_test(recordings: Sequence[Recording]) -> SequentialTest:
 
     def boldest(earlier: list[Linear], weights: dict[str, float]) -> SequentialTest:
         """The test with one more ratio, of these weights and the highest bias that the clean tracks allow."""
-        for bias in _BIASES:
-            test = SequentialTest(
-                ratios=[*earlier, Linear(weights=weights, bias=bias)], limits=_LIMITS, threshold=_THRESHOLD
-            )
-            if all(peak(test, recording) <= _CLEAN_PEAK for recording in clean):
-                break
-        return test
 
-    ratios: list[Linear] = []
-    for choices in _RATIOS:
-        grid = (dict(zip(choices, weights, strict=True)) for weights in itertools.product(*choices.values()))
-        test = max(
-            (boldest(ratios, {name: weight for name, weight in weights.items() if weight}) for weights in grid),
-            key=merit,
-        )
-        ratios = test.ratios
-    return test
+        def with_bias(bias: float) -> SequentialTest:
+            ratio = Linear(weights={name: weight for name, weight in weights.items() if weight}, bias=bias)
+            return SequentialTest(ratios=[*earlier, ratio], limits=_LIMITS, threshold=_THRESHOLD)
+
+        def is_quiet(bias: float) -> bool:
+            return all(peak(with_bias(bias), recording) <= _CLEAN_PEAK for recording in clean)
+
+        return with_bias(_BIASES[bisect_left(_BIASES, True, hi=len(_BIASES) - 1, key=is_quiet)])
+
+    grid = (dict(zip(_ODDS_WEIGHTS, weights, strict=True)) for weights in itertools.product(*_ODDS_WEIGHTS.values()))
+    first = max((boldest([], weights) for weights in grid), key=merit)
+    fitted = _mover_weights(recordings) | {"discount": -1}
+    scaled = ({name: round(scale * weight, 3) for name, weight in fitted.items()} for scale in _SCALES)
+    return max((boldest(first.ratios, weights) for weights in scaled), key=merit)
 
 
-def _only_notable(recording: Recording) -> Recording:
-    """The recording without the tracks whose sum no test would raise, which are nearly all."""
-
-    def is_notable(features: Features | None) -> bool:
-        return features is not None and (features["odds"] > -3 or features["silhouette_gain"] > 0)
-
-    tracks = [track for track in recording.tracks if any(is_notable(observation.features) for observation in track)]
-    return Recording(recording.name, tracks, None)
+def _mover_weights(recordings: Sequence[Recording]) -> dict[str, float]:
+    """The weights of a regression that tells the wearers' examinations from those of clean footage."""
+    examples = [
+        (observation.features, observation.is_on_wearer)
+        for recording in recordings
+        for observation in itertools.chain(*recording.tracks)
+        if observation.features and (observation.is_on_wearer or recording.hidden_from is None)
+    ]
+    return logistic_regression([row for row, _ in examples], [label for _, label in examples], _MOVER).weights
