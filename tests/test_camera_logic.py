@@ -13,7 +13,7 @@ from patchcanary.guard.scoring import shipped_scoring
 from patchcanary.guard.settings import GuardSettings
 from patchcanary.guard.suspects import Frame, Suspect
 from patchcanary.monitor.camera import Camera
-from patchcanary.monitor.dismissals import Dismissal, Look
+from patchcanary.monitor.dismissals import Dismissal, Appearance
 from patchcanary.monitor.motion import Motion
 from patchcanary.monitor.scheduler import Scheduler
 from patchcanary.monitor.settings import MonitorSettings
@@ -180,7 +180,7 @@ def test_frames_that_could_not_be_checked_do_not_end_an_incident():
 
 
 def dismiss(stage, incident, actor):
-    stage.camera.memory.dismissals = [Dismissal(incident, Look.of(frame_with([actor]).scene.source, actor.box))]
+    stage.camera.memory.dismissals = [Dismissal(incident, Appearance.of(frame_with([actor]).scene.source, actor.box))]
 
 
 def test_a_dismissal_ends_its_own_incident_and_silences_the_same_thing_until_it_is_undone():

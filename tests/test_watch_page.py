@@ -22,7 +22,7 @@ from servers import PASSWORD, Certificate, WebServer, free_port, program, wait_f
 from watching import watching, write_clip
 
 from patchcanary import PatchcanaryError
-from patchcanary.monitor.dismissals import Look
+from patchcanary.monitor.dismissals import Appearance
 from patchcanary.monitor.events import Event
 from patchcanary.watch.feed import CheckedPicture
 from patchcanary.watch.store.evidence import ClipRecorder, EvidenceFolder
@@ -98,7 +98,7 @@ class Site:
         if has_files:
             self.evidence.keep_frames(incident, pixels, pixels)
         self.store.add(Event("incident_started", camera, details, time).to_dict())
-        self.store.keep_look(incident, Look.of(pixels, box))
+        self.store.keep_look(incident, Appearance.of(pixels, box))
         if reason:
             self.store.add(Event("incident_ended", camera, details | {"reason": reason}, time).to_dict())
         return incident

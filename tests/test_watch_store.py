@@ -16,7 +16,7 @@ from PIL import Image
 from servers import Broker, Frigate, Receiver, free_port, wait_for
 from watching import noisy, watch_process, watching, write_clip
 
-from patchcanary.monitor.dismissals import Look
+from patchcanary.monitor.dismissals import Appearance
 from patchcanary.monitor.events import Event
 from patchcanary.watch.sinks import recording
 from patchcanary.watch.store import journal as journal_module
@@ -453,7 +453,7 @@ def test_a_dismissal_lasts_is_counted_and_holds_for_its_camera_and_place_only(
 
 def test_a_look_survives_light_and_size_but_not_a_small_patch(portrait):
     box = np.array([150.0, 50, 350, 550])
-    look, patched = Look.of(portrait, box), portrait.copy()
+    look, patched = Appearance.of(portrait, box), portrait.copy()
     patched[350:430, 210:290] = np.random.default_rng(0).integers(256, size=(4, 4, 3)).repeat(20, 0).repeat(20, 1)
     assert look.is_at(noisy(portrait // 2, 3, 0), box + 10)
     assert look.is_at(portrait[::2, ::2], box / 2)

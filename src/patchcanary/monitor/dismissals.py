@@ -24,11 +24,11 @@ _MOST_DIFFERENCE = 0.6
 
 
 @dataclass(frozen=True, eq=False)
-class Look:
+class Appearance:
     """A (4,) `place` in shares of the picture, and (32, 32, 3) RGB `pixels` of what was there.
 
     >>> picture = np.random.default_rng(0).integers(200, size=(90, 120, 3), dtype=np.uint8)
-    >>> look = Look.of(picture, box := np.array([10.0, 10, 40, 70]))
+    >>> look = Appearance.of(picture, box := np.array([10.0, 10, 40, 70]))
     >>> look.is_at(picture + 30, box), look.is_at(picture[::-1], box)
     (True, False)
     """
@@ -37,13 +37,13 @@ class Look:
     pixels: Pixels
 
     @classmethod
-    def of(cls, picture: Pixels, box: Floats) -> "Look":
+    def of(cls, picture: Pixels, box: Floats) -> "Appearance":
         """What a (4,) box of an (H, W, 3) RGB picture holds."""
         box = geometry.clip(box, *shape_of(picture))
         return cls(box / _extent(picture), Window(box, _SIDE, _SIDE).cut(picture))
 
     @classmethod
-    def from_bytes(cls, place: Sequence[float], pixels: bytes) -> "Look":
+    def from_bytes(cls, place: Sequence[float], pixels: bytes) -> "Appearance":
         """The look that was stored as `place.tolist()` and `pixels.tobytes()`."""
         return cls(np.array(place, np.float32), np.frombuffer(pixels, np.uint8).reshape(_SIDE, _SIDE, 3))
 
@@ -55,9 +55,9 @@ class Look:
         # The picture is cut at the stored place, since the box of one object moves a little from look to look.
         step = max(_SHAKE * max(shape_of(picture)), 1)
         shifted = (geometry.moved(place, step * right, step * down) for right, down in product((0, -1, 1), repeat=2))
-        return any(self.difference(Look.of(picture, moved)) <= _MOST_DIFFERENCE for moved in shifted)
+        return any(self.difference(Appearance.of(picture, moved)) <= _MOST_DIFFERENCE for moved in shifted)
 
-    def difference(self, other: "Look") -> float:
+    def difference(self, other: "Appearance") -> float:
         """The RMS difference in the part that differs most, so that a small patch is not averaged away."""
         squares = np.square(_normalised(self.pixels) - _normalised(other.pixels)).mean(2)
         return float(np.sqrt(cv2.blur(squares, (_PART_SIDE, _PART_SIDE)).max()))
@@ -68,7 +68,7 @@ class Dismissal:
     """The id of a dismissed `incident`, and its look when it started."""
 
     incident: str
-    look: Look
+    look: Appearance
 
 
 def _extent(picture: Pixels) -> Floats:

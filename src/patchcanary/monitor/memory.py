@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from patchcanary.monitor.dismissals import Dismissal, Look
+from patchcanary.monitor.dismissals import Dismissal, Appearance
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels, Shape
@@ -19,7 +19,7 @@ _MARGIN = 4.0
 class Learned:
     """A thing in clean footage, and the log-odds to forgive it."""
 
-    look: Look
+    look: Appearance
     discount: float
 
 
@@ -48,7 +48,7 @@ class Memory:
     def learn(self, pixels: Pixels, box: Floats, odds: float) -> None:
         """Remember that what is in this box of the picture is harmless, though it gave these log-odds."""
         if (discount := min(odds + _MARGIN, self._most_discount)) > self.discount(pixels, box):
-            self.learned.append(Learned(Look.of(pixels, box), discount))
+            self.learned.append(Learned(Appearance.of(pixels, box), discount))
 
     def discount(self, pixels: Pixels, box: Floats) -> float:
         """The log-odds to forgive what is in this box: 0 unless it has the place and the look of a learned thing."""

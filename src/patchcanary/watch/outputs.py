@@ -10,7 +10,7 @@ import numpy as np
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.guard.guard import BATCH
-from patchcanary.monitor.dismissals import Look
+from patchcanary.monitor.dismissals import Appearance
 from patchcanary.monitor.events import Event
 from patchcanary.watch.config import WatchConfig
 from patchcanary.watch.feed import CheckedPicture, Feed
@@ -95,7 +95,7 @@ class Outputs:
                 feed.camera.memory.dismissals = self._journal.dismissals.get(feed.name, [])
             self._show_states()
 
-    def _save_evidence(self, event: Event, picture: CheckedPicture) -> Look | None:
+    def _save_evidence(self, event: Event, picture: CheckedPicture) -> Appearance | None:
         """Save an event's pictures, and return what a dismissal would recognise. It runs on the journal's thread."""
         details, annotated = event.details, picture.annotated()
         if event.name == "object_missed":
@@ -104,7 +104,7 @@ class Outputs:
         details["evidence"] = self._evidence.keep_frames(details["incident"], annotated, picture.raw)
         if self._home_assistant and event.camera:
             self._home_assistant.show_evidence(event.camera, annotated)
-        return Look.of(picture.raw, np.array(details["box"], np.float32))
+        return Appearance.of(picture.raw, np.array(details["box"], np.float32))
 
     def _finish_videos(self, feed: Feed) -> None:
         if clips := self._clips.pop(feed, None):

@@ -15,7 +15,7 @@ from pydantic import AwareDatetime, BaseModel, Field
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import write_atomically
 from patchcanary.media.images import read_image
-from patchcanary.monitor.dismissals import Look
+from patchcanary.monitor.dismissals import Appearance
 from patchcanary.monitor.messages import message_of
 from patchcanary.ops import boxes as geometry
 from patchcanary.watch.store.database import DATABASE_NAME, Database, StoreUnavailable
@@ -76,7 +76,7 @@ class StoredIncident:
     ended: dict[str, Any] | None
     dismissed: str | None
     """The time of its dismissal, in ISO 8601."""
-    look: Look | None = field(repr=False, compare=False)
+    look: Appearance | None = field(repr=False, compare=False)
     """The place and the pixels by which a dismissal recognises the same thing again."""
     suppressed: int
     """How many later incidents its dismissal has silenced."""
@@ -172,7 +172,7 @@ class IncidentStore:
         if not found.look and "evidence" in found.files:
             # An incident that was read in from the log has no stored look, so that is cut from its picture.
             pixels = read_image(found.files.get("raw", found.files["evidence"]))
-            self.keep_look(found.id, Look.of(pixels, np.array(found.started["box"], np.float32)))
+            self.keep_look(found.id, Appearance.of(pixels, np.array(found.started["box"], np.float32)))
         self._set_dismissed([found.id], found.dismissed or datetime.now(UTC).isoformat(timespec="milliseconds"))
         return self.get(found.id)
 
@@ -214,7 +214,7 @@ class IncidentStore:
             else:
                 self.database.report_damage(table, row["number"])
 
-    def keep_look(self, incident_id: str, look: Look) -> None:
+    def keep_look(self, incident_id: str, look: Appearance) -> None:
         """Store what a dismissal needs, which must outlast the evidence pictures."""
         place, pixels = json.dumps(look.place.tolist()), look.pixels.tobytes()
         self.database.execute("UPDATE incidents SET place = ?, look = ? WHERE id = ?", place, pixels, incident_id)
@@ -300,7 +300,7 @@ class IncidentStore:
     def _incident(self, row: sqlite3.Row) -> StoredIncident:
         started = checked_event(json.loads(row["started"]))
         ended = None if row["ended"] is None else checked_event(json.loads(row["ended"]))
-        look = None if row["look"] is None else Look.from_bytes(json.loads(row["place"]), row["look"])
+        look = None if row["look"] is None else Appearance.from_bytes(json.loads(row["place"]), row["look"])
         if started["incident"] != row["id"] or (look and look.place.shape != (4,)):
             raise ValueError("the row's columns disagree")
         if row["dismissed"] is not None:

@@ -15,7 +15,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from patchcanary.core.errors import PatchcanaryError, first_line
-from patchcanary.monitor.dismissals import Dismissal, Look
+from patchcanary.monitor.dismissals import Dismissal, Appearance
 from patchcanary.monitor.events import Event
 from patchcanary.watch.store.database import StoreError
 from patchcanary.watch.store.incidents import LOG_POSITION, IncidentStore
@@ -58,7 +58,7 @@ class Journal:
         self._thread = threading.Thread(target=self._keep_writing, daemon=True)
         self._reserved_ids = set(self._entries)
         self._unsent: list[Event] = []
-        self._looks: dict[str, Look | None] = {}
+        self._looks: dict[str, Appearance | None] = {}
         self._dismissed: set[str] = set()
         self._stored_notes: dict[str, Any] = {}
         self._stored_sinks: list[str] | None = None
@@ -80,7 +80,7 @@ class Journal:
         self._save()
         self._thread.start()
 
-    def record(self, event: Event, save_evidence: Callable[[], Look | None] | None = None) -> None:
+    def record(self, event: Event, save_evidence: Callable[[], Appearance | None] | None = None) -> None:
         """Save an event's evidence, write the event down, and send it. `save_evidence` returns an incident's look."""
         if save_evidence:
             self._tasks.put(lambda: self._looks.setdefault(event.id, save_evidence()))
