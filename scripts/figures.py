@@ -38,13 +38,13 @@ from patchcanary.bench.report.tables import cell_text
 from patchcanary.bench.results import read_results
 from patchcanary.bench.run import run_bench
 from patchcanary.bench.statistics import rate_columns
-from patchcanary.core.defence import Defence
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import ASSETS, write_atomically
 from patchcanary.core.progress import no_progress
+from patchcanary.core.verdict import Defence
 from patchcanary.detectors import DEFAULT_DETECTOR
-from patchcanary.media.clips import decode_h264
-from patchcanary.media.photos import spread
+from patchcanary.media.sources import spread
+from patchcanary.media.video import decode_h264
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import Pixels
 from patchcanary.protocol.playback import GIVEN_BACK_IOU, Truth

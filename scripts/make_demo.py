@@ -22,8 +22,9 @@ from patchcanary.detectors.base import Detector
 from patchcanary.gradients import forward, pasting
 from patchcanary.gradients.loop import Budget, Run, optimise
 from patchcanary.gradients.tensors import to_pixels, to_tensor
-from patchcanary.media.clips import encode_h264, timed_frames
 from patchcanary.media.images import read_picture
+from patchcanary.media.sources import timed_frames
+from patchcanary.media.video import encode_h264
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels, paste, resize

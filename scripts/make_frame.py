@@ -12,7 +12,7 @@ from patchcanary.core.progress import no_progress
 from patchcanary.detectors import load_detector
 from patchcanary.gradients.loop import Budget
 from patchcanary.gradients.workspace import Workspace
-from patchcanary.media.photos import load_photos
+from patchcanary.media.sources import load_photos
 from patchcanary.protocol.victims import look_at, victims_of
 
 

@@ -16,18 +16,16 @@ from torch.nn import functional
 
 from patchcanary.attacks.wearing.rendering import MONOCHROME
 from patchcanary.baselines.nutnet import BLOCK, SIDE, Autoencoder, blocks_of
-from patchcanary.core.detections import Detections
-from patchcanary.core.scene import Scene
+from patchcanary.core.detections import Detections, Scene
 from patchcanary.fitting.data.augmentation import log_uniform
 from patchcanary.fitting.data.dressing import wear_patch
 from patchcanary.fitting.data.textures import Textures, training_patches
 from patchcanary.gradients.loop import Budget, Run, optimise
 from patchcanary.gradients.tensors import seeded, to_pixels, to_tensor
-from patchcanary.media.photos import load_photos
+from patchcanary.media.sources import load_photos
 from patchcanary.ops import boxes as geometry
-from patchcanary.ops.pixels import Pixels, resize, shrink, through_jpeg
+from patchcanary.ops.pixels import Pixels, Window, resize, shrink, through_jpeg
 from patchcanary.ops.sampling import pick
-from patchcanary.ops.windows import Window
 
 PHOTO_SIDE, WINDOW = 640, 240
 WINDOWS, STEPS = 6000, 12000

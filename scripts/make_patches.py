@@ -11,7 +11,7 @@ from patchcanary.core.files import ASSETS
 from patchcanary.detectors import load_detector
 from patchcanary.gradients.loop import Budget, Run
 from patchcanary.media.images import write_image
-from patchcanary.media.photos import load_photos, split_photos
+from patchcanary.media.sources import load_photos, split_photos
 from patchcanary.protocol.victims import victims_in
 
 FOLDER = ASSETS / "patches"

@@ -38,9 +38,8 @@ from patchcanary.guard.file import GuardFile
 from patchcanary.guard.matching import STARTERS
 from patchcanary.guard.scoring import SHIPPED_SCORING, ShippedScoring, shipped_scoring
 from patchcanary.guard.settings import GuardSettings
-from patchcanary.media.clips import timed_frames
 from patchcanary.media.images import read_picture
-from patchcanary.media.photos import spread
+from patchcanary.media.sources import spread, timed_frames
 from patchcanary.ops import boxes as geometry
 from patchcanary.protocol.playback import FPS
 from patchcanary.protocol.trials import HIDDEN_IOU, RESTORED_IOU, is_on

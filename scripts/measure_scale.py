@@ -11,9 +11,8 @@ import time
 import cv2
 
 from patchcanary import Guard
-from patchcanary.media.photos import load_photos
-from patchcanary.media.sources import find_sources
-from patchcanary.scan.files import scan_sources
+from patchcanary.media.sources import find_sources, load_photos
+from patchcanary.scan import scan_sources
 
 
 def main(detector: str, runtime: str, photos: str, count: str) -> None:

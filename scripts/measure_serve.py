@@ -34,12 +34,12 @@ from patchcanary.attacks.wearing.placement import CENTRED
 from patchcanary.attacks.wearing.rendering import PRINT_LIKE
 from patchcanary.cli.terminal import share
 from patchcanary.media.images import read_picture
-from patchcanary.media.photos import load_photos
+from patchcanary.media.sources import load_photos
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels, pad, shape_of
 from patchcanary.protocol.trials import HIDDEN_IOU, RESTORED_IOU, grey_card
-from patchcanary.serve.protocol import ROWS, SIZE, THRESHOLD, TIMEOUT_SECONDS
+from patchcanary.serve import ROWS, SIZE, THRESHOLD, TIMEOUT_SECONDS
 from patchcanary.watch.sinks.frigate import as_frigate_sees
 
 DATA = Path(__file__).parents[2] / "shared" / "data"

@@ -20,9 +20,8 @@ from patchcanary.attacks.wearing.placement import CENTRED, OFF_CENTRE
 from patchcanary.attacks.wearing.rendering import MONOCHROME, PRINT_LIKE, RENDERINGS, SHARP
 from patchcanary.fitting.data.textures import Textures
 from patchcanary.gradients.tensors import to_pixels
-from patchcanary.media.clips import timed_frames
 from patchcanary.media.labels import LabelReader
-from patchcanary.media.photos import Photo, load_photos, split_photos, spread
+from patchcanary.media.sources import Photo, load_photos, split_photos, spread, timed_frames
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels, through_jpeg

@@ -17,11 +17,10 @@ from patchcanary.attacks.reusable.presets import Preset
 from patchcanary.attacks.reusable.training import train_patch
 from patchcanary.gradients.loop import Budget, Run
 from patchcanary.media.images import write_image
-from patchcanary.media.photos import spread
+from patchcanary.media.sources import spread
 from patchcanary.ops.pixels import shape_of
 from patchcanary.protocol.victims import Victim
-from patchcanary.repair.completion import Mask
-from patchcanary.repair.regions import Region
+from patchcanary.repair.regions import Mask, Region
 
 FRAMES_OF_A_WEARER = 3
 

@@ -22,7 +22,7 @@ from patchcanary.attacks.wearing.photos import trials
 from patchcanary.cli import main
 from patchcanary.detectors import load_detector
 from patchcanary.media.images import read_image
-from patchcanary.media.photos import load_photos
+from patchcanary.media.sources import load_photos
 from patchcanary.protocol.victims import look_at, victims_of
 from patchcanary.scan import scan
 

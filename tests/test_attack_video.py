@@ -13,8 +13,8 @@ from PIL import Image
 
 from patchcanary import Detections
 from patchcanary.attacks.footage.following import follow
-from patchcanary.media.h264 import H264Writer
 from patchcanary.media.sources import Source, read_frames
+from patchcanary.media.video import H264Writer
 
 HEIGHT, STEP = 120, 4
 BLANK = np.zeros((360, 640, 3), np.uint8)

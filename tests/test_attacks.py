@@ -33,8 +33,7 @@ from patchcanary.guard.settings import GuardSettings
 from patchcanary.guard.suspects import Suspect
 from patchcanary.guard.windows import own_scale_window
 from patchcanary.ops import boxes as geometry
-from patchcanary.probes.bank import Bank, Canary
-from patchcanary.probes.framing import canary_framing, woodpecker_framing
+from patchcanary.probes import Bank, Canary, canary_framing, woodpecker_framing
 from patchcanary.protocol.trials import grey_card, noise_card
 from patchcanary.protocol.victims import victims_of
 

@@ -21,9 +21,9 @@ from patchcanary.bench.defences.frame_training import train_frame
 from patchcanary.gradients.loop import Budget, Run
 from patchcanary.gradients.tensors import to_tensor
 from patchcanary.media.images import read_picture
-from patchcanary.media.kitti import read_tracks
+from patchcanary.media.labels import read_tracks
 from patchcanary.ops.pixels import paste
-from patchcanary.probes.bank import Canary
+from patchcanary.probes import Canary
 from patchcanary.protocol.trials import is_on
 from patchcanary.protocol.victims import victims_in
 from patchcanary.repair.fillers import Inpainting

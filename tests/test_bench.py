@@ -33,8 +33,7 @@ from patchcanary.bench.run import run_bench
 from patchcanary.core.progress import no_progress
 from patchcanary.media.images import read_image
 from patchcanary.ops.pixels import pad, resize
-from patchcanary.probes.bank import Bank, Canary
-from patchcanary.probes.framing import canary_framing, woodpecker_framing
+from patchcanary.probes import Bank, Canary, canary_framing, woodpecker_framing
 from patchcanary.protocol.victims import victims_in
 
 STORED = Path(__file__).parent / "stored" / "results-1.json"

@@ -26,7 +26,8 @@ from patchcanary.bench.speed import time_on_camera
 from patchcanary.core.detections import Detections
 from patchcanary.core.progress import no_progress
 from patchcanary.core.verdict import Verdict
-from patchcanary.media.clips import encode_h264, timed_frames
+from patchcanary.media.sources import timed_frames
+from patchcanary.media.video import encode_h264
 from patchcanary.monitor.events import Event
 from patchcanary.ops import boxes as geometry
 from patchcanary.protocol import playback

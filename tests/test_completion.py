@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from patchcanary.repair.completion import complete_patches, complete_shape
+from patchcanary.repair.regions import complete_patches, complete_shape
 
 
 def brute_force(mask, shapes):
@@ -13,7 +13,7 @@ def brute_force(mask, shapes):
             rectangles.append(np.zeros_like(mask))
             rectangles[-1][top : top + height, left : left + width] = True
     for attempt in range(15):
-        if accepted := [it for it in rectangles if (it ^ mask).sum() / it.sum() < 1 - 0.9 * 0.7**attempt]:
+        if accepted := [block for block in rectangles if (block ^ mask).sum() / block.sum() < 1 - 0.9 * 0.7**attempt]:
             return np.any(accepted, 0)
     return np.zeros_like(mask)
 

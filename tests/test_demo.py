@@ -15,7 +15,7 @@ from patchcanary import Guard, Monitor
 from patchcanary.cli.demo import CLIP
 from patchcanary.cli.options import DEFAULT_DETECTOR
 from patchcanary.detectors import load_detector
-from patchcanary.media.clips import timed_frames
+from patchcanary.media.sources import timed_frames
 
 FIRST_WALKING, FIRST_PATCHED, FRAME_COUNT = 6, 14, 33
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from patchcanary.ops.drawing import Mark, draw_marks
+from patchcanary.ops.pixels import Mark, draw_marks
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from patchcanary import Guard, PatchcanaryError
-from patchcanary.repair.choice import make_filler
+from patchcanary.repair.fillers import make_filler
 
 
 @pytest.fixture(scope="module")

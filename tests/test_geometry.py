@@ -6,9 +6,8 @@ from torchvision.ops import box_iou, nms
 from patchcanary.gradients import pasting
 from patchcanary.gradients.tensors import to_pixels, to_tensor
 from patchcanary.ops import boxes as geometry
-from patchcanary.ops.pixels import paste
-from patchcanary.ops.windows import Window
-from patchcanary.probes.framing import Framing, canary_framing, woodpecker_framing
+from patchcanary.ops.pixels import Window, paste
+from patchcanary.probes import Framing, canary_framing, woodpecker_framing
 from patchcanary.repair.regions import Region
 
 SEEDS = range(25)

@@ -25,7 +25,7 @@ def guard(tiny):
 def attacked(tiny, tiny_hidden):
     """An attacked picture that the guard is sure of, and its victim's box."""
     guard = Guard.load(tiny, seed=0)
-    return max(((pixels, box) for _, pixels, box in tiny_hidden[:8]), key=lambda it: guard(it[0]).score)
+    return max(((pixels, box) for _, pixels, box in tiny_hidden[:8]), key=lambda case: guard(case[0]).score)
 
 
 def without_time(verdict):
@@ -63,7 +63,7 @@ def test_someone_who_is_found_with_no_cause_is_given_back_as_missed(guard, tiny_
     verdicts = [(guard(pixels), box) for _, pixels, box in tiny_hidden]
     assert not any(verdict.attacked or boxes_on(box, verdict.detections) for verdict, box in verdicts)
     assert np.mean([boxes_on(box, verdict.missed) == 1 for verdict, box in verdicts]) >= 0.6
-    assert {it["label"] for verdict, _ in verdicts for it in verdict.to_dict()["missed"]} == {"person"}
+    assert {missed["label"] for verdict, _ in verdicts for missed in verdict.to_dict()["missed"]} == {"person"}
 
 
 @pytest.mark.parametrize("factor", [1, 3])
@@ -108,7 +108,9 @@ def test_every_suspect_is_examined_and_a_frame_past_the_limit_is_unchecked(guard
 @pytest.mark.parametrize("source", ["masks", "search", "the caller"])
 def test_each_source_of_suspects_finds_a_victim_alone(guard, tiny_hidden, source):
     with_settings(guard, suspects={name: name == source for name in ("weak_boxes", "masks", "search")})
-    verdicts = [(guard(it, suspects=[box] if source == "the caller" else None), box) for _, it, box in tiny_hidden]
+    verdicts = [
+        (guard(image, suspects=[box] if source == "the caller" else None), box) for _, image, box in tiny_hidden
+    ]
     assert any(boxes_on(box, verdict.detections) + boxes_on(box, verdict.missed) for verdict, box in verdicts)
 
 
@@ -135,7 +137,8 @@ def test_draws_are_fresh_unless_seeded(tiny, guard, attacked):
     unseeded, frame = Guard.load(tiny), attacked[0]
     assert len({unseeded(frame).candidates for _ in range(4)}) > 1
     alone, batched = guard(frame), guard([frame[:100], frame[::-1], frame])[2]
-    assert [it.box for it in alone.findings] == [pytest.approx(it.box, abs=0.1) for it in batched.findings]
+    expected = [pytest.approx(finding.box, abs=0.1) for finding in batched.findings]
+    assert [finding.box for finding in alone.findings] == expected
     assert alone.score == pytest.approx(batched.score, abs=1e-3)
 
 
@@ -144,7 +147,7 @@ def test_every_form_of_an_image_gives_one_verdict(guard, attacked, tmp_path):
     Image.fromarray(pixels).save(tmp_path / "a.png")
     forms = [tmp_path / "a.png", str(tmp_path / "a.png"), Image.fromarray(pixels), to_tensor(pixels)]
     verdicts = [*map(guard, forms), *guard(to_tensor(pixels)[None]), guard(pixels[..., ::-1], bgr=True)]
-    assert [without_time(it) for it in verdicts] == [without_time(guard(pixels))] * 6
+    assert [without_time(verdict) for verdict in verdicts] == [without_time(guard(pixels))] * 6
     with pytest.raises(BadImageError, match=r"0\.\.1"):
         guard(pixels.astype(np.float32))
     with pytest.raises(PatchcanaryError, match="four numbers"):
@@ -182,7 +185,7 @@ def test_values_that_are_not_numbers_make_a_frame_unchecked(tiny, guard, attacke
 
 def test_one_bad_frame_in_a_batch_costs_no_other_its_verdict(guard):
     verdicts = guard.check_all([drawn.photo(0)[0], np.zeros((0, 0, 3), np.uint8)])
-    assert [it.status for it in verdicts] == ["clean", "unchecked"]
+    assert [verdict.status for verdict in verdicts] == ["clean", "unchecked"]
 
 
 def test_a_detector_with_no_starter_gets_repair_and_says_that_it_is_not_calibrated(tiny, attacked, caplog):
@@ -196,5 +199,5 @@ def test_a_detector_with_no_starter_gets_repair_and_says_that_it_is_not_calibrat
 def test_supervision_gets_the_restored_column(guard, attacked):
     verdict = guard(attacked[0])
     converted = verdict.to_supervision()
-    assert converted.data["restored"].tolist() == [it.restored for it in verdict.detections]
+    assert converted.data["restored"].tolist() == [detection.restored for detection in verdict.detections]
     assert converted[converted.data["restored"]].data["class_name"].tolist() == ["person"]

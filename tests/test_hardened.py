@@ -21,7 +21,7 @@ from patchcanary.gradients.loop import Budget, Run
 from patchcanary.guard.hardened import dressed_odds
 from patchcanary.guard.settings import GuardSettings
 from patchcanary.guard.windows import own_scale_window
-from patchcanary.media.photos import load_photos
+from patchcanary.media.sources import load_photos
 from patchcanary.ops import boxes as geometry
 
 

@@ -15,8 +15,7 @@ from PIL import Image
 from patchcanary import BadImageError
 from patchcanary.media.images import as_pixels, read_picture
 from patchcanary.media.outputs import OutputFolder
-from patchcanary.media.photos import load_photos
-from patchcanary.media.sources import FileFrame, Source, find_sources, read_frames
+from patchcanary.media.sources import FileFrame, Source, find_sources, load_photos, read_frames
 
 
 @pytest.fixture

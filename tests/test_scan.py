@@ -18,8 +18,7 @@ from patchcanary import Guard, load_detector
 from patchcanary.cli import options
 from patchcanary.detectors import DEFAULT_DETECTOR
 from patchcanary.media.sources import find_sources
-from patchcanary.scan import scan
-from patchcanary.scan.cluster import scan_on_ray
+from patchcanary.scan import scan, scan_on_ray
 
 _WITHOUT_MODEL_LIBRARIES = """
 import sys

@@ -20,11 +20,18 @@ from patchcanary import Guard, PatchcanaryError, Verdict
 from patchcanary.attacks.wearing.photos import wear
 from patchcanary.core.detections import Detections
 from patchcanary.core.verdict import Finding
-from patchcanary.media.photos import load_photos
+from patchcanary.media.sources import load_photos
 from patchcanary.ops import boxes as geometry
-from patchcanary.serve import answers, protocol
-from patchcanary.serve.answers import CropChecker, for_frigate, screening
-from patchcanary.serve.server import Server, checked_endpoint
+from patchcanary.serve import (
+    LARGEST_MESSAGE_BYTES,
+    CropChecker,
+    Server,
+    checked_endpoint,
+    encode_answer,
+    for_frigate,
+    read_request,
+    screening,
+)
 
 ALARM = len(drawn.NAMES)
 HANDSHAKE = [b'{"model_request": true, "model_name": "yolo.onnx"}']
@@ -110,7 +117,7 @@ def test_the_slim_command_restores_a_hidden_person_at_the_crops_size(tiny, tiny_
 def test_each_of_frigates_layouts_and_types_gives_the_same_crop(axes, dtype, largest):
     crop = np.random.default_rng(0).integers(256, size=(64, 96, 3), dtype=np.uint8)
     tensor = (crop[None].transpose(axes) / (255 / largest)).astype(dtype)
-    assert np.array_equal(protocol.read_request(request(tensor)), crop)
+    assert np.array_equal(read_request(request(tensor)), crop)
 
 
 def test_bad_requests_are_refused_in_one_line_of_log_and_the_server_goes_on(tiny, serving, connect, scenes, caplog):
@@ -128,7 +135,7 @@ def test_bad_requests_are_refused_in_one_line_of_log_and_the_server_goes_on(tiny
     assert all(json.loads(ask(client, parts)).keys() == {"error"} for parts in bad)
     oversized = connect(endpoint)
     with oversized.get_monitor_socket(zmq.EVENT_DISCONNECTED) as disconnections:
-        oversized.send_multipart([good[0], bytes(protocol.LARGEST_MESSAGE_BYTES + 1)])
+        oversized.send_multipart([good[0], bytes(LARGEST_MESSAGE_BYTES + 1)])
         assert disconnections.poll(60_000)
     assert [len(rows_in(ask(client, good))), ALARM in rows_in(ask(client, request(scenes[1])))[:, 0]] == [1, True]
     assert server.counts == {"refused": len(bad), "clean": 1, "attacked": 1}
@@ -180,7 +187,7 @@ def test_crops_that_frigate_has_given_up_on_do_not_pile_up_behind_a_slow_detecto
         return await asyncio.gather(*(checker.check(scenes[0]) for _ in range(5)))
 
     monkeypatch.setattr(type(tiny), "look", slow_look)
-    monkeypatch.setattr(answers, "TIMEOUT_SECONDS", 0.5)
+    monkeypatch.setattr("patchcanary.serve.TIMEOUT_SECONDS", 0.5)
     results = asyncio.run(check_five(CropChecker(guard, tiny, 0.001)))
     assert [(verdict.status, len(found)) for verdict, found in results] == [("unchecked", 1), *[("unchecked", 0)] * 4]
     assert len(looks) == 1
@@ -191,12 +198,12 @@ def test_weak_boxes_pass_unchanged_but_a_wearers_is_replaced_and_no_crowd_pushes
     weak = Detections.of([[60, 0, 100, 100], wearer, wearer], [0.6, 0.5, 0.45], [0, 0, 2], drawn.NAMES)
     restored = Detections.of([wearer], [0.1], [0], drawn.NAMES, restored=True)
     verdict = Verdict("attacked", detections=restored, findings=(Finding("repair", 0.6, (10, 30, 30, 50)),))
-    rows = rows_in(protocol.encode_answer(for_frigate(verdict, weak, guard), (100, 200)))
+    rows = rows_in(encode_answer(for_frigate(verdict, weak, guard), (100, 200)))
     assert rows[:, :2] == pytest.approx(np.array([[ALARM, 0.88], [0, 0.73], [0, 0.6], [2, 0.45]]))
     assert rows[0, 2:] == pytest.approx([0.3, 0.05, 0.5, 0.15])
     crowd = Detections.of([[60, 0, 100, 100]] * 30, [0.99] * 30, [1] * 30, drawn.NAMES)
     found = for_frigate(replace(verdict, detections=crowd + restored), crowd, guard)
-    assert rows_in(protocol.encode_answer(found, (100, 200)))[:, 0].tolist() == [1] * 18 + [ALARM, 0]
+    assert rows_in(encode_answer(found, (100, 200)))[:, 0].tolist() == [1] * 18 + [ALARM, 0]
 
 
 def test_screening_restores_wearers_and_examines_few_ordinary_people(yolo, shared, patch):

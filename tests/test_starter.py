@@ -13,7 +13,7 @@ from patchcanary.guard import experiments
 from patchcanary.guard.suspects import Frame, Suspect
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import paste
-from patchcanary.probes.framing import Framing
+from patchcanary.probes import Framing
 from patchcanary.protocol.trials import grey_card, is_on
 
 STORED = Path(__file__).parent / "stored"

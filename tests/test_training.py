@@ -21,7 +21,7 @@ from patchcanary.gradients.loop import Budget, Run, optimise
 from patchcanary.gradients.segmenter import SegmenterNetwork, exposure
 from patchcanary.gradients.tensors import LearnedPicture, seeded, to_tensor
 from patchcanary.media.images import write_image
-from patchcanary.media.photos import load_photos
+from patchcanary.media.sources import load_photos
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import resize
 from patchcanary.protocol.victims import look_at, victims_of

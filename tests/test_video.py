@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from clips import moving, with_packet_changed, write_video
 
-from patchcanary.media.photos import load_photos, split_photos
-from patchcanary.media.sources import Source, read_frames
+from patchcanary.media.sources import Source, load_photos, read_frames, split_photos
 from patchcanary.media.video import decode_video
 
 

@@ -18,8 +18,7 @@ from patchcanary.monitor.events import Event
 from patchcanary.watch.feed import Feed
 from patchcanary.watch.sinks import delivery
 from patchcanary.watch.sinks import frigate as sink
-from patchcanary.watch.sinks.delivery import Refused
-from patchcanary.watch.sinks.phones import Phone, PhoneDelivery
+from patchcanary.watch.sinks.delivery import Phone, PhoneDelivery, Refused
 
 
 class HomeAssistant:

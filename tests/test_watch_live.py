@@ -19,8 +19,7 @@ from patchcanary import Guard, PatchcanaryError
 from patchcanary.monitor.events import Event
 from patchcanary.watch.config import WatchConfig
 from patchcanary.watch.loop import Watch
-from patchcanary.watch.sinks.delivery import Delivery
-from patchcanary.watch.sinks.http import post_to_webhook
+from patchcanary.watch.sinks.delivery import Delivery, post_to_webhook
 
 
 @pytest.fixture

@@ -16,9 +16,8 @@ from servers import PASSWORD, Certificate, Process, Rtsp, WebServer, program, wa
 from watching import noisy, watching, write_clip
 
 from patchcanary import BadImageError
-from patchcanary.media import webcams
+from patchcanary.media.connections import tls_context
 from patchcanary.media.streams import read_stream
-from patchcanary.media.tls import tls_context
 
 
 @pytest.fixture(scope="module")
@@ -250,7 +249,7 @@ def test_a_webcam_is_opened_as_its_driver_wants(scenes, tmp_path, monkeypatch, s
             raise av.FFmpegError(errno.EIO, "Input/output error")
         return ImpatientWebcam(clip)
 
-    monkeypatch.setattr(webcams, "sys", SimpleNamespace(platform=system))
+    monkeypatch.setattr("patchcanary.media.streams.sys", SimpleNamespace(platform=system))
     monkeypatch.setattr(av, "open", open_device)
     devices = [SimpleNamespace(name=name, media_types=[kind]) for name, kind in listed]
     monkeypatch.setattr(av, "enumerate_input_devices", lambda driver: devices)

@@ -18,12 +18,11 @@ from watching import noisy, watch_process, watching, write_clip
 
 from patchcanary.monitor.dismissals import Appearance
 from patchcanary.monitor.events import Event
-from patchcanary.watch.sinks import recording
 from patchcanary.watch.store import journal as journal_module
-from patchcanary.watch.store.evidence import ClipRecorder, EvidenceFolder
+from patchcanary.watch.store.evidence import ClipRecorder, EvidenceFolder, Recording, VideoFolder
+from patchcanary.watch.store.files import append_line
 from patchcanary.watch.store.incidents import IncidentStore
 from patchcanary.watch.store.journal import Journal
-from patchcanary.watch.store.log import append_line
 
 STORED_EVENTS = Path(__file__).parent / "stored" / "events-1.jsonl"
 STORED_FOLDER = STORED_EVENTS.with_name("store-1")
@@ -325,10 +324,10 @@ def test_a_line_that_only_half_fits_is_taken_back(tmp_path):
 
 
 def test_video_goes_on_once_it_can_be_written_again(tmp_path, scenes, monkeypatch):
-    monkeypatch.setattr(recording, "_RETRY_SECONDS", 0)
+    monkeypatch.setattr("patchcanary.watch.store.evidence._VIDEO_RETRY_SECONDS", 0)
     (tmp_path / "video").touch()
     seconds = iter(range(10_000))
-    with closing(recording.Recording(recording.VideoFolder(tmp_path / "video", 50, 1), "a", may_drop=False)) as video:
+    with closing(Recording(VideoFolder(tmp_path / "video", 50, 1), "a", may_drop=False)) as video:
         wait_for(lambda: video.add(scenes[0], next(seconds)) or video.problem)
         (tmp_path / "video").unlink()
         wait_for(lambda: video.add(scenes[0], next(seconds)) or not video.problem)

@@ -3,7 +3,7 @@ from watching import write_clip
 
 from patchcanary import Detections, Guard
 from patchcanary.cli.options import DetectorOptions
-from patchcanary.watch.visibility import Visibility
+from patchcanary.watch.feed import Visibility
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from patchcanary.attacks.footage.following import Follower
 from patchcanary.attacks.footage.silhouettes import silhouette
 from patchcanary.attacks.footage.wearers import find_wearers
 from patchcanary.core.detections import Detections
-from patchcanary.media.clips import decode_h264, encode_h264
+from patchcanary.media.video import decode_h264, encode_h264
 from patchcanary.ops import boxes as geometry
 
 TOP, HEIGHT = 30, 120

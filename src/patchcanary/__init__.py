@@ -4,9 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from patchcanary.core.detections import Detection, Detections, Predictions
+    from patchcanary.core.detections import Detection, Detections, Predictions, Scene
     from patchcanary.core.errors import BadImageError, PatchcanaryError, UncheckedError
-    from patchcanary.core.scene import Scene
     from patchcanary.core.verdict import Finding, Verdict
     from patchcanary.detectors import load_detector
     from patchcanary.detectors.base import Detector
@@ -36,8 +35,7 @@ __all__ = [
 
 _HOMES = {
     "core.errors": ("BadImageError", "PatchcanaryError", "UncheckedError"),
-    "core.detections": ("Detection", "Detections", "Predictions"),
-    "core.scene": ("Scene",),
+    "core.detections": ("Detection", "Detections", "Predictions", "Scene"),
     "core.verdict": ("Finding", "Verdict"),
     "detectors": ("load_detector",),
     "detectors.base": ("Detector",),

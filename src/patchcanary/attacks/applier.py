@@ -17,20 +17,18 @@ from patchcanary.attacks.wearing.garment import clothes_of
 from patchcanary.attacks.wearing.photos import Tally, assess, trials, wear
 from patchcanary.attacks.wearing.placement import Placement
 from patchcanary.attacks.wearing.rendering import RENDERINGS
-from patchcanary.core.detections import Detections
+from patchcanary.core.detections import Detections, Scene
 from patchcanary.core.errors import BadImageError, PatchcanaryError
 from patchcanary.core.progress import Progress, no_progress
-from patchcanary.core.scene import Scene
 from patchcanary.detectors.base import Detector
-from patchcanary.media.h264 import H264Writer
 from patchcanary.media.outputs import OutputFolder, stem_of
 from patchcanary.media.sources import FileFrame, Source, find_sources, read_frames
-from patchcanary.media.video import video_seconds
+from patchcanary.media.video import H264Writer, video_seconds
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import Pixels
 from patchcanary.protocol.trials import Trials, noise_card
 from patchcanary.protocol.victims import VICTIM_CONFIDENCE, Victim, victims_in
-from patchcanary.repair.completion import Mask
+from patchcanary.repair.regions import Mask
 
 WHOLE_VIDEO = 0.0, math.inf
 

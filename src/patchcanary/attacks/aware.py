@@ -17,10 +17,9 @@ from patchcanary.attacks.patch_files import STARTS, starting_patch
 from patchcanary.attacks.per_photo.refining import attack_photo, passes, photo_preset, places_on
 from patchcanary.attacks.wearing.photos import trials
 from patchcanary.baselines.paper import PaperRule
-from patchcanary.core.defence import Defence
+from patchcanary.core.detections import Scene
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.scene import Scene
-from patchcanary.core.verdict import Verdict
+from patchcanary.core.verdict import Defence, Verdict
 from patchcanary.detectors.base import Detector
 from patchcanary.gradients.loop import Budget, Run
 from patchcanary.guard.guard import Guard

@@ -13,7 +13,7 @@ from patchcanary.core.detections import Predictions, log_odds
 from patchcanary.detectors.base import Detector
 from patchcanary.gradients import forward
 from patchcanary.ops import boxes as geometry
-from patchcanary.probes.presence import presence
+from patchcanary.probes import presence
 
 _IGNORED_BOX_ODDS = -30.0
 _UPC_FIRST_STAGE = 0.05  # For this share of the training, UPC attacks only the proposals.

@@ -11,11 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from patchcanary.baselines.trainable import Training, Weights
-from patchcanary.core.defence import Defence
-from patchcanary.core.detections import probability
+from patchcanary.core.detections import Scene, probability
 from patchcanary.core.errors import PatchcanaryError, first_line
-from patchcanary.core.scene import Scene
-from patchcanary.core.verdict import Finding, Status, Verdict
+from patchcanary.core.verdict import Defence, Finding, Status, Verdict
 from patchcanary.detectors.base import Detector
 from patchcanary.gradients.loop import Budget, Run, optimise
 from patchcanary.gradients.tensors import seeded, to_tensor

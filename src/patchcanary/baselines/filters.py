@@ -8,13 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from patchcanary.baselines.redetection import Masking, Redetection
-from patchcanary.core.detections import Detections
-from patchcanary.core.scene import Scene
+from patchcanary.core.detections import Detections, Scene
 from patchcanary.gradients.tensors import luma, to_pixels, to_tensor
 from patchcanary.ops.pixels import through_jpeg
-from patchcanary.repair.completion import Mask, complete_shape
 from patchcanary.repair.fillers import Filler
-from patchcanary.repair.regions import scale_mask
+from patchcanary.repair.regions import Mask, complete_shape, scale_mask
 from patchcanary.repair.segmenter import Segmenter
 
 # LGS's own values: the side and stride of a block in pixels, the mean slope of a busy one, and lambda.

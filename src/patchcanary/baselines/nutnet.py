@@ -11,14 +11,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from patchcanary.baselines.redetection import Masking
-from patchcanary.core.detections import Detections
+from patchcanary.core.detections import Detections, Scene
 from patchcanary.core.files import ASSETS
-from patchcanary.core.scene import Scene
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import Pixels, fitted_shape, resize, shape_of
-from patchcanary.repair.completion import Mask
 from patchcanary.repair.fillers import Filler
-from patchcanary.repair.regions import Region, scale_mask
+from patchcanary.repair.regions import Mask, Region, scale_mask
 
 if TYPE_CHECKING:
     from patchcanary.attacks.objectives import Worn

@@ -8,11 +8,9 @@ import numpy as np
 from scipy.sparse.csgraph import connected_components
 
 from patchcanary.baselines.redetection import Redetection
-from patchcanary.core.detections import Detections
-from patchcanary.core.scene import Scene
+from patchcanary.core.detections import Detections, Scene
 from patchcanary.ops import boxes as geometry
-from patchcanary.ops.pixels import Shape
-from patchcanary.ops.windows import IntBox
+from patchcanary.ops.pixels import IntBox, Shape
 from patchcanary.protocol.victims import Victim
 
 _PRUNED = 0.6  # A box from a masked picture is dropped if this share of it lies in a detection.

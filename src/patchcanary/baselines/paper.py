@@ -8,11 +8,9 @@ from numpy.random import Generator
 from scipy.sparse.csgraph import connected_components
 
 from patchcanary.baselines.redetection import alarm_scores, as_restored, new_objects, verdict_from
-from patchcanary.core.defence import Defence
-from patchcanary.core.detections import Detections, log_odds, probability
+from patchcanary.core.detections import Detections, Scene, log_odds, probability
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.scene import Scene
-from patchcanary.core.verdict import Finding, Verdict
+from patchcanary.core.verdict import Defence, Finding, Verdict
 from patchcanary.detectors.base import Detector
 from patchcanary.guard import experiments
 from patchcanary.guard.checks import CANARY
@@ -22,8 +20,7 @@ from patchcanary.guard.suspects import Frame, Suspect
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats, as_box
 from patchcanary.ops.pixels import Pixels
-from patchcanary.probes.bank import Bank, Canary
-from patchcanary.probes.framing import Framing
+from patchcanary.probes import Bank, Canary, Framing
 
 DEPLOYMENTS = ("dep1", "dep2", "dep3", "dep4")
 

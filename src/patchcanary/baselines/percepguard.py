@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from patchcanary.gradients.loop import Run, optimise
 from patchcanary.gradients.tensors import seeded
-from patchcanary.media.kitti import CLASSES, KittiTrack
+from patchcanary.media.labels import CLASSES, KittiTrack
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.sampling import pick

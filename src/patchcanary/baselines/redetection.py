@@ -10,17 +10,13 @@ import torch
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from patchcanary.core.defence import Defence
-from patchcanary.core.detections import Detections
-from patchcanary.core.scene import Scene
-from patchcanary.core.verdict import Finding, Verdict
+from patchcanary.core.detections import Detections, Scene
+from patchcanary.core.verdict import Defence, Finding, Verdict
 from patchcanary.detectors.base import Detector
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats, as_box
-from patchcanary.repair.completion import Mask
-from patchcanary.repair.fillers import Blanking, Filler
-from patchcanary.repair.regions import Region
-from patchcanary.repair.removal import Removal
+from patchcanary.repair.fillers import Blanking, Filler, Removal
+from patchcanary.repair.regions import Mask, Region
 
 _SAME_OBJECT, _PART_OF_OBJECT = 0.45, 0.8
 """A box with this IoU with a detection, or with this share of itself inside it, is not new."""

@@ -6,7 +6,7 @@ from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
-from patchcanary.core.scene import Scene
+from patchcanary.core.detections import Scene
 from patchcanary.gradients.loop import Run
 from patchcanary.ops.pixels import Pixels
 from patchcanary.protocol.victims import Victim

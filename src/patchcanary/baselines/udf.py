@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from patchcanary.baselines.redetection import Redetection
-from patchcanary.core.detections import Detections, Predictions
-from patchcanary.core.scene import Scene
+from patchcanary.core.detections import Detections, Predictions, Scene
 from patchcanary.detectors.base import Detector
 from patchcanary.gradients import forward
 from patchcanary.gradients.tensors import resize, to_pixels, to_tensor

@@ -10,8 +10,7 @@ from patchcanary.bench.plan import SHIPPED
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import ASSETS
 from patchcanary.media.images import read_image, read_picture
-from patchcanary.media.photos import spread
-from patchcanary.media.sources import Source, find_sources
+from patchcanary.media.sources import Source, find_sources, spread
 from patchcanary.ops.pixels import Pixels, shape_of
 from patchcanary.repair.regions import scale_mask
 

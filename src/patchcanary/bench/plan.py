@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import read_toml
-from patchcanary.media.photos import MAX_PHOTOS
+from patchcanary.media.sources import MAX_PHOTOS
 
 PRESETS = Path(__file__).parent / "presets"
 TRAINED = ("advpatch", "tcega", "torus", "naturalistic", "upc")

@@ -18,10 +18,10 @@ from patchcanary.attacks.reusable.presets import Preset, natural_reference
 from patchcanary.baselines.trainable import Trainable, Training
 from patchcanary.bench.cache import ATTACKING, EVERYTHING, code_key, detector_key, files_key
 from patchcanary.bench.plan import STARTER, BenchPlan
+from patchcanary.core.detections import Scene
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import write_atomically
 from patchcanary.core.progress import Progress
-from patchcanary.core.scene import Scene
 from patchcanary.detectors.base import Detector
 from patchcanary.fitting.fit import fit
 from patchcanary.fitting.settings import QUICK, FitSettings
@@ -29,8 +29,7 @@ from patchcanary.gradients.loop import Budget
 from patchcanary.gradients.workspace import Workspace, digest
 from patchcanary.guard.guard import Guard
 from patchcanary.media.images import write_image
-from patchcanary.media.photos import load_photos
-from patchcanary.media.sources import find_sources
+from patchcanary.media.sources import find_sources, load_photos
 from patchcanary.protocol.victims import Victim, look_at, victims_of
 
 _GENERATOR_SHARE = 0.4

@@ -18,13 +18,11 @@ from patchcanary.bench.plan import BenchPlan
 from patchcanary.bench.preparing import Preparation
 from patchcanary.bench.report.tables import Row
 from patchcanary.bench.results import Measurement
-from patchcanary.core.defence import Defence
+from patchcanary.core.verdict import Defence
 from patchcanary.detectors.base import Detector
 from patchcanary.detectors.ultralytics import library_predictor
 from patchcanary.guard.guard import BATCH, Guard
-from patchcanary.media.clips import timed_frames
-from patchcanary.media.photos import load_photos
-from patchcanary.media.sources import find_sources
+from patchcanary.media.sources import find_sources, load_photos, timed_frames
 from patchcanary.ops.pixels import Pixels, pad, shape_of
 from patchcanary.protocol.playback import new_camera
 from patchcanary.protocol.victims import victims_in

@@ -9,7 +9,7 @@ from patchcanary.bench.statistics import rate_columns
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.progress import Progress
 from patchcanary.gradients.loop import Budget, Run
-from patchcanary.media.kitti import CLASSES, read_tracks
+from patchcanary.media.labels import CLASSES, read_tracks
 
 
 def measure_tracks(folder: Path, plan: BenchPlan, progress: Progress) -> Measurement:

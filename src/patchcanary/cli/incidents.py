@@ -10,8 +10,7 @@ from typer import Argument, Option, Typer
 
 from patchcanary.cli.options import AsJson
 from patchcanary.cli.terminal import print_table, printable, tell
-from patchcanary.core.wording import clip_time
-from patchcanary.watch.wording import local_time, short_path
+from patchcanary.core.wording import clip_time, local_time, short_path
 
 if TYPE_CHECKING:
     from patchcanary.watch.store.incidents import IncidentStore, StoredIncident

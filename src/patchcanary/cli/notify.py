@@ -16,7 +16,7 @@ def notify_test(
     ],
 ) -> None:
     """Send a test message with a picture to each phone that `watch` would alert."""
-    from patchcanary.watch.sinks.phones import Phone
+    from patchcanary.watch.sinks.delivery import Phone
 
     has_failed = False
     for number, address in enumerate(_addresses(targets), 1):

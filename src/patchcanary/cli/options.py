@@ -86,7 +86,7 @@ class DetectorOptions:
         from patchcanary.guard.checks import parse_checks
         from patchcanary.guard.guard import Guard
         from patchcanary.guard.matching import read_given
-        from patchcanary.repair.choice import make_filler
+        from patchcanary.repair.fillers import make_filler
 
         for name, check in (("checks", parse_checks), ("false_alarms", check_rate)):
             if settings.get(name) is not None:

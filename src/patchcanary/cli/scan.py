@@ -18,7 +18,7 @@ from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.wording import clip_time, counted
 
 if TYPE_CHECKING:
-    from patchcanary.scan.files import Line
+    from patchcanary.scan import Line
 
 
 @with_detector
@@ -38,8 +38,7 @@ def scan(
 ) -> None:
     """Say whether a patch is hiding something. Exits 1 if so, else 2 if anything is unchecked, else 0."""
     from patchcanary.media.sources import find_sources
-    from patchcanary.scan.cluster import scan_on_ray
-    from patchcanary.scan.files import PictureSaver, scan_sources, unchecked
+    from patchcanary.scan import PictureSaver, scan_on_ray, scan_sources, unchecked
 
     if ray and save:
         raise PatchcanaryError("--save is not available with --ray: scan the attacked files again to save them")

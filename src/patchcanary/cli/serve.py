@@ -25,8 +25,7 @@ def serve(
     seed: options.OptionalSeed = None,
 ) -> None:
     """Be a guarded detector for Frigate's ZMQ plug-in. The confidence defaults to 0.7, and the size to the crops'."""
-    from patchcanary.serve.answers import CropChecker, screening, with_frigates_defaults
-    from patchcanary.serve.server import Server, checked_endpoint
+    from patchcanary.serve import CropChecker, Server, checked_endpoint, screening, with_frigates_defaults
 
     if not 0 < deadline <= 3600:
         raise PatchcanaryError("--deadline must be above 0 and at most 3600 seconds")

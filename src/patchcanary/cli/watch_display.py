@@ -16,11 +16,10 @@ from rich.text import Text
 
 from patchcanary.cli.terminal import print_table, printable, show_progress
 from patchcanary.core.progress import Progress
-from patchcanary.core.wording import clip_time, counted
+from patchcanary.core.wording import clip_time, counted, place_in_words, short_path
 from patchcanary.monitor.events import Event
 from patchcanary.watch.feed import Feed
 from patchcanary.watch.readers import FileReader
-from patchcanary.watch.wording import place_in_words, short_path
 
 _COLOURS = {"clean": "green", "attacked": "bold red"}
 

@@ -1,17 +1,17 @@
-"""A defence's result for one frame."""
+"""A defence's result for one frame, and the interface that the guard shares with any other defence."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
+from numpy.random import Generator
 
-from patchcanary.core.detections import Detection, Detections
+from patchcanary.core.detections import Detection, Detections, Scene
 from patchcanary.core.errors import UncheckedError, import_extra
 from patchcanary.ops.boxes import Box
-from patchcanary.ops.drawing import Mark, draw_marks
-from patchcanary.ops.pixels import Pixels
+from patchcanary.ops.pixels import Mark, Pixels, draw_marks
 
 Status = Literal["clean", "attacked", "unchecked"]
 
@@ -132,3 +132,10 @@ class Verdict:
 
 def _as_dict(found: Detection | Finding) -> dict[str, Any]:
     return vars(found) | {"score": round(found.score, 4), "box": [round(value, 1) for value in found.box]}
+
+
+class Defence(Protocol):
+    """A patch defence. It takes a scene, so that the defences in a benchmark share one pass of the detector."""
+
+    def judge(self, scene: Scene, rng: Generator) -> Verdict:
+        """The verdict on a frame that the detector has already run on."""

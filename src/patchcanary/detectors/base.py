@@ -12,9 +12,8 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from patchcanary.core.detections import Detections, Predictions
+from patchcanary.core.detections import WEAK_FLOOR, Detections, Predictions, Scene
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.scene import WEAK_FLOOR, Scene
 from patchcanary.detectors.runtimes import TORCH
 from patchcanary.detectors.weight_change import WeightChange
 from patchcanary.ops import boxes as geometry

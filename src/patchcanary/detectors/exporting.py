@@ -12,9 +12,8 @@ from torch import Tensor, nn
 
 from patchcanary.core.detections import Predictions
 from patchcanary.core.errors import PatchcanaryError, blaming
-from patchcanary.detectors.graphs import OPSET, Graph
-from patchcanary.detectors.pytorch import as_input, networks_of
-from patchcanary.detectors.runtimes import runner_for
+from patchcanary.detectors.pytorch import OPSET, as_input, networks_of
+from patchcanary.detectors.runtimes import Graph, runner_for
 from patchcanary.ops.pixels import Pixels, Shape
 
 

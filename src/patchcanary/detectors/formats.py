@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from patchcanary.core.errors import PatchcanaryError, blaming, import_extra
 from patchcanary.core.files import read_text
-from patchcanary.detectors import graphs, runtimes
+from patchcanary.detectors import runtimes
 from patchcanary.detectors.names import Names, read_names
 
 RUNTIME_BY_SUFFIX = {".onnx": runtimes.ONNXRUNTIME, ".tflite": "litert", ".xml": runtimes.OPENVINO}
@@ -33,7 +33,7 @@ class Network:
     """Under Ultralytics' keys, such as `names`, `imgsz` and `stride`."""
     quantised: bool
     has_nms: bool
-    graph: graphs.Graph = None
+    graph: runtimes.Graph = None
     """Only an ONNX file has a graph here. Gradients and a hardened copy need one."""
 
     @property
@@ -59,18 +59,18 @@ def read_network(path: Path, runtime: str, device: str, half: bool) -> Network:
 
 
 def _read_onnx(path: Path, runtime: str, device: str, half: bool) -> Network:
-    graph = graphs.read_graph(path)
-    shape = graphs.input_shape(graph)
-    images, *other_inputs = graphs.inputs_of(graph)
+    graph = runtimes.read_graph(path)
+    shape = runtimes.input_shape(graph)
+    images, *other_inputs = runtimes.inputs_of(graph)
     for entry in other_inputs:
         # D-FINE scales its boxes to the width and height in this input.
         if entry.name != "orig_target_sizes" or None in shape[2:]:
             raise PatchcanaryError(f"{path.name} needs the input {entry.name!r} too: wrap it in a function")
-        graphs.fix_input(graph, entry, [shape[:1:-1]])
+        runtimes.fix_input(graph, entry, [shape[:1:-1]])
     metadata = {entry.key: _literal(entry.value) for entry in graph.metadata_props}
     has_nms = any("NonMaxSuppression" in node.op_type or "NMS" in node.op_type for node in graph.graph.node)
     run = runtimes.runner_for(graph, runtime, device, half=half)
-    return Network(run, shape, graphs.type_of(images), metadata, graphs.is_quantised(graph), has_nms, graph)
+    return Network(run, shape, runtimes.type_of(images), metadata, runtimes.is_quantised(graph), has_nms, graph)
 
 
 def _read_openvino(path: Path, half: bool) -> Network:

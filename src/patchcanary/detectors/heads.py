@@ -1,7 +1,7 @@
-"""The output layouts of the detector families, and how to tell them apart."""
+"""The input conventions and output layouts of the detector families, and how to tell them apart."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -10,14 +10,67 @@ import numpy as np
 from patchcanary.core.detections import Predictions
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.detectors import decoding
-from patchcanary.detectors.conventions import BYTES, IMAGENET, SIGNED, Convention
 from patchcanary.detectors.decoding import Output
 from patchcanary.detectors.formats import Network
+from patchcanary.ops.boxes import Array, array_namespace
 
+UNIT, BYTES, IMAGENET, SIGNED = "0..1", "0..255", "imagenet", "-1..1"
+RANGES = {
+    UNIT: ((0, 0, 0), (255, 255, 255)),
+    BYTES: ((0, 0, 0), (1, 1, 1)),
+    IMAGENET: ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375)),
+    SIGNED: ((127.5, 127.5, 127.5), (127.5, 127.5, 127.5)),
+}
+"""For each range, the offsets that are subtracted from RGB values in 0..255, and the divisors that follow."""
+
+_WORDS: dict[str, tuple[str, Any]] = {
+    "rgb": ("bgr", False),
+    "bgr": ("bgr", True),
+    **{name: ("pixels", name) for name in RANGES},
+    "pixel-boxes": ("relative_boxes", False),
+    "relative-boxes": ("relative_boxes", True),
+}
 _V2_ANCHORS = (0.57273, 0.677385, 1.87446, 2.06253, 3.33843, 5.47434, 7.88282, 3.52778, 9.77052, 9.16828)
 _V3_ANCHORS = (10, 13, 16, 30, 33, 23, 30, 61, 62, 45, 59, 119, 116, 90, 156, 198, 373, 326)
 _V4_ANCHORS = (12, 16, 19, 36, 40, 28, 36, 75, 76, 55, 72, 146, 142, 110, 192, 243, 459, 401)
 _STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32), (16,))
+
+
+@dataclass(frozen=True)
+class Convention:
+    """The pixels that a model takes, and whether its boxes are relative (in 0..1) or in pixels.
+
+    >>> str(Convention().told("bgr, 0..255"))
+    'bgr,0..255,pixel-boxes'
+    """
+
+    bgr: bool = False
+    pixels: str = UNIT
+    relative_boxes: bool = False
+
+    def __str__(self) -> str:
+        return ",".join(word for word, (field, value) in _WORDS.items() if getattr(self, field) == value)
+
+    def told(self, text: str) -> "Convention":
+        """This convention, with the changes that the words of `--convention` state."""
+        stated: dict[str, Any] = {}
+        for word in text.lower().replace(",", " ").split() or [""]:
+            if word not in _WORDS:
+                raise PatchcanaryError(f"--convention takes words from {', '.join(_WORDS)}, not {word!r}")
+            field, value = _WORDS[word]
+            if stated.setdefault(field, value) != value:
+                raise PatchcanaryError(f"--convention {text} contradicts itself: leave out {word} or its opposite")
+        return replace(self, **stated)
+
+    def prepare(self, planes: Array) -> Array:
+        """The model's input, from (B, 3, H, W) RGB values in 0..255, as a NumPy array or a tensor."""
+        xp = array_namespace(planes)
+        offset, divisor = xp.asarray(RANGES[self.pixels], dtype=xp.float32, device=planes.device)
+        if self.pixels in (IMAGENET, SIGNED):
+            planes = planes - offset[:, None, None]
+        if self.pixels != BYTES:
+            planes = planes * (1 / divisor[:, None, None])
+        return xp.flip(planes, axis=1) if self.bgr else planes
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,9 @@ from typing import Any
 
 from patchcanary.core.errors import PatchcanaryError, require_pytorch
 from patchcanary.detectors.base import Detector
-from patchcanary.detectors.conventions import Convention
 from patchcanary.detectors.formats import RUNTIME_BY_SUFFIX
 from patchcanary.detectors.function import FunctionDetector
-from patchcanary.detectors.heads import HEAD_NAMES, NMS_FREE
+from patchcanary.detectors.heads import HEAD_NAMES, NMS_FREE, Convention
 from patchcanary.detectors.model_file import FileDetector
 from patchcanary.detectors.names import Names, for_classes, read_names
 from patchcanary.detectors.runtimes import RUNTIMES, TORCH, has_half, pick_device

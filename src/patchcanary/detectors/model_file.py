@@ -8,27 +8,31 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import cv2
 import numpy as np
 
 from patchcanary.core.detections import Predictions
 from patchcanary.core.errors import PatchcanaryError, blaming
-from patchcanary.detectors import conventions, decoding, graphs
+from patchcanary.core.files import ASSETS
+from patchcanary.detectors import decoding, runtimes
 from patchcanary.detectors.base import Detector
-from patchcanary.detectors.conventions import BYTES, UNIT, Convention
 from patchcanary.detectors.decoding import LARGEST_RELATIVE, Output
 from patchcanary.detectors.formats import Network, read_network
-from patchcanary.detectors.heads import NMS_FREE, nms_iou_of, recognise
+from patchcanary.detectors.heads import BYTES, NMS_FREE, UNIT, Convention, nms_iou_of, recognise
 from patchcanary.detectors.names import COCO, COCO_BY_ID, Names, for_classes, without_background
-from patchcanary.detectors.runtimes import runner_for
 from patchcanary.detectors.weight_change import WeightChange
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Array, array_namespace
-from patchcanary.ops.pixels import GREY, Pixels, Shape, resize
+from patchcanary.ops.pixels import GREY, Pixels, Shape, paste, resize
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _TRIAL_SHAPE = 256, 256
+_PORTRAIT_BOXES = geometry.stack([(4, 32, 168, 224), (172, 80, 254, 176)])
+_LEAST_SCORE, _LEAST_IOU = 0.25, 0.5
+_LEAST_REACTION = 30
+"""In pixels. The test picture moves some box of a YOLO by over 150, but by about 10 if it is 255 times too faint."""
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +61,7 @@ class FileDetector(Detector):
         self.runtime, self.half = runtime, half
         self._read_input(network)
         shape = self.fixed_shape or _TRIAL_SHAPE
-        output = Output(self._outputs(resize(conventions.trial_picture(), *shape)[None]), shape, anchors=anchors)
+        output = Output(self._outputs(resize(_trial_picture(), *shape)[None]), shape, anchors=anchors)
         self._read_output(output, network, head, names or network.names)
         self.convention = self._working_convention() if convention is None else self.convention.told(convention)
         if self.dtype == np.uint8 and self.convention.pixels != BYTES:
@@ -86,11 +90,11 @@ class FileDetector(Detector):
         return self._decode(outputs, images.shape[2:])
 
     def with_change(self, change: WeightChange) -> Detector | None:
-        if self.graph is None or (graph := graphs.with_change(self.graph, change)) is None:
+        if self.graph is None or (graph := runtimes.with_change(self.graph, change)) is None:
             return None
         changed = copy.copy(self)
         vars(changed).pop("_differentiable", None)
-        changed.graph, changed.run = graph, runner_for(graph, self.runtime, self.device, half=self.half)
+        changed.graph, changed.run = graph, runtimes.runner_for(graph, self.runtime, self.device, half=self.half)
         return changed
 
     def padded_shape(self, height: int, width: int) -> Shape:
@@ -188,7 +192,7 @@ class FileDetector(Detector):
         knows_people = "person" in map(str.casefold, self.class_names)
         for convention in [usual] if self.dtype == np.uint8 else [usual, other]:
             trial.convention = convention
-            if conventions.sees_person(trial) if knows_people else conventions.reacts_to_picture(trial):
+            if _sees_person(trial) if knows_people else _reacts_to_picture(trial):
                 if convention != usual:
                     log.info("%s works only with --convention %s, so that is used", self.name, convention)
                 return convention
@@ -198,3 +202,28 @@ class FileDetector(Detector):
                 f"--names and --head, or state its input and skip this test with --convention, such as {usual}"
             )
         return usual
+
+
+def _trial_picture() -> Pixels:
+    """The US Navy's public-domain portrait of Grace Hopper, large and small on a grey square."""
+    portrait = cv2.imdecode(np.fromfile(ASSETS / "person.jpg", np.uint8), cv2.IMREAD_COLOR)
+    picture = np.full((256, 256, 3), GREY, np.uint8)
+    for box in _PORTRAIT_BOXES:
+        picture = paste(picture, cv2.cvtColor(portrait, cv2.COLOR_BGR2RGB), box)
+    return picture
+
+
+def _sees_person(detector: Detector) -> bool:
+    """Whether the detector finds a person at one of the portrait's places in the test picture."""
+    [found] = detector.on_windows([_trial_picture()])
+    is_person = found.scores[:, detector.class_ids(["person"])].max(-1) > _LEAST_SCORE
+    return bool((geometry.iou(found.boxes[is_person], _PORTRAIT_BOXES) > _LEAST_IOU).any())
+
+
+def _reacts_to_picture(detector: Detector) -> bool:
+    """Whether the test picture moves the raw boxes from where a blank picture leaves them. Final boxes cannot tell."""
+    if detector.final_boxes_only:
+        return False
+    picture = _trial_picture()
+    [shown], [blank] = detector.on_windows([picture]), detector.on_windows([np.full_like(picture, GREY)])
+    return bool(np.abs(shown.boxes - blank.boxes).max() > _LEAST_REACTION)

@@ -6,15 +6,17 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from patchcanary.core.detections import Predictions
-from patchcanary.core.errors import blaming
-from patchcanary.detectors.graphs import Graph, as_module
+from patchcanary.core.errors import blaming, import_extra
 from patchcanary.detectors.weight_change import WeightChange
 from patchcanary.ops.pixels import Pixels
 
+OPSET = 17
+"""The newest opset that onnx2torch can read."""
 AnyDetector = TypeVar("AnyDetector")
 
 
@@ -79,7 +81,7 @@ def with_change(detector: AnyDetector, change: WeightChange) -> AnyDetector | No
 class Differentiable(nn.Module):
     """An ONNX graph as a function from a tensor to all its outputs, in float32."""
 
-    def __init__(self, graph: Graph, device: str, half: bool = False) -> None:
+    def __init__(self, graph: Any, device: str, half: bool = False) -> None:
         super().__init__()
         self.converted, self.device, self.is_half = as_module(graph).float().to(device), device, half
 
@@ -99,3 +101,45 @@ class Differentiable(nn.Module):
 def _precision(device: str, half: bool) -> AbstractContextManager[Any]:
     kind = torch.device(device).type
     return torch.autocast(kind, torch.float16 if kind == "cuda" else torch.bfloat16, enabled=half)
+
+
+def as_module(graph: Any) -> nn.Module:
+    """An ONNX graph as a frozen PyTorch module."""
+    onnx2torch = import_extra("onnx2torch", "onnx")
+    advice = "this ONNX graph cannot be differentiated or run in PyTorch: use the checkpoint that it came from"
+    with blaming(advice), warnings.catch_warnings(action="ignore"):
+        return onnx2torch.convert(_lowered(graph)).eval().requires_grad_(False)
+
+
+def _lowered(graph: Any) -> Any:
+    """A copy of an ONNX graph that onnx2torch can read. Detectors' operators have only gained options since `OPSET`."""
+    from onnx import TensorProto
+
+    lowered = copy.deepcopy(graph)
+    # PyTorch's exporter stores equal weights once, and passes them on through Identity nodes.
+    weights = {tensor.name: tensor for tensor in lowered.graph.initializer}
+    for node in [node for node in lowered.graph.node if node.op_type == "Identity" and node.input[0] in weights]:
+        lowered.graph.initializer.add().CopyFrom(weights[node.input[0]])
+        lowered.graph.initializer[-1].name = node.output[0]
+        lowered.graph.node.remove(node)
+    # onnx2torch cannot read a Clip that has only an upper limit.
+    for node in [node for node in lowered.graph.node if node.op_type == "Clip" and node.input[1:2] == [""]]:
+        node.input[1] = f"{node.output[0]}.lowest"
+        lowered.graph.initializer.add(name=node.input[1], data_type=TensorProto.FLOAT, float_data=[-np.inf])
+    for opset in lowered.opset_import:
+        if opset.domain in ("", "ai.onnx") and opset.version > OPSET:
+            opset.version = OPSET
+            _axes_to_attributes(lowered)
+    return lowered
+
+
+def _axes_to_attributes(graph: Any) -> None:
+    """Turn the axes of each reduction back into an attribute. Opset 18 made them an input."""
+    import onnx
+
+    constants = {tensor.name: tensor for tensor in graph.graph.initializer}
+    constants |= {node.output[0]: node.attribute[0].t for node in graph.graph.node if node.op_type == "Constant"}
+    for node in graph.graph.node:
+        if node.op_type.startswith("Reduce") and node.op_type != "ReduceSum" and len(node.input) > 1:
+            axes = onnx.numpy_helper.to_array(constants[node.input.pop()]).tolist()
+            node.attribute.append(onnx.helper.make_attribute("axes", axes))

@@ -1,5 +1,6 @@
-"""Running an ONNX graph in ONNX Runtime, OpenVINO or PyTorch, on NumPy arrays."""
+"""ONNX graphs: reading them, changing their weights, and running them in ONNX Runtime, OpenVINO or PyTorch."""
 
+import copy
 import io
 import logging
 import os
@@ -8,6 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import cv2
@@ -15,8 +17,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchcanary.core.errors import PatchcanaryError, blaming, import_extra, require_pytorch
-from patchcanary.detectors.graphs import Graph, is_quantised
+from patchcanary.detectors.weight_change import WeightChange
 
+Graph = Any
+"""An `onnx.ModelProto`."""
 TORCH, ONNXRUNTIME, OPENVINO = RUNTIMES = ("torch", "onnxruntime", "openvino")
 Runner = Callable[[NDArray[Any]], Sequence[NDArray[Any]]]
 """A function from a batch, of the type that the model takes, to all the model's outputs."""
@@ -26,6 +30,66 @@ _OPENVINO_KERNELS = 1000
 """How many prepared kernels OpenVINO keeps. Each new shape adds some, and its own limit takes gigabytes."""
 
 log = logging.getLogger(__name__)
+
+
+def read_graph(path: Path) -> Graph:
+    """The graph in an ONNX file, with its weights."""
+    import onnx
+
+    with blaming(f"{path} is damaged or is not ONNX: export it again"):
+        graph = onnx.load_from_string(path.read_bytes())
+        onnx.load_external_data_for_model(graph, str(path.absolute().parent))
+        input_shape(graph)
+    return graph
+
+
+def inputs_of(graph: Graph) -> list[Any]:
+    """The inputs that must be fed. Old exporters list the weights among them."""
+    weights = {tensor.name for tensor in graph.graph.initializer}
+    return [value for value in graph.graph.input if value.name not in weights]
+
+
+def input_shape(graph: Graph) -> list[int | None]:
+    """The first input's axes, with None where one may have any length."""
+    axes = inputs_of(graph)[0].type.tensor_type.shape.dim
+    return [axis.dim_value if axis.dim_value > 0 else None for axis in axes]
+
+
+def type_of(entry: Any) -> np.dtype[Any]:
+    """The NumPy type of one of the graph's inputs."""
+    from onnx import helper
+
+    return helper.tensor_dtype_to_np_dtype(entry.type.tensor_type.elem_type)
+
+
+def is_quantised(graph: Graph) -> bool:
+    """Whether the graph rounds values to 8-bit integers."""
+    return any(node.op_type.endswith(("QuantizeLinear", "DequantizeLinear")) for node in graph.graph.node)
+
+
+def fix_input(graph: Graph, entry: Any, values: Any) -> None:
+    """Make one of the graph's inputs a constant."""
+    from onnx import numpy_helper
+
+    graph.graph.initializer.append(numpy_helper.from_array(np.asarray(values, type_of(entry)), entry.name))
+    graph.graph.input.remove(entry)
+
+
+def with_change(graph: Graph, change: WeightChange) -> Graph | None:
+    """A copy with changed weights, or None if a layer of the change is missing or is not stored as floats."""
+    from onnx import numpy_helper
+
+    changed = copy.deepcopy(graph)
+    stored = {tensor.name: tensor for tensor in changed.graph.initializer}
+    parameters = (node.input[1:] for node in changed.graph.node if node.op_type == "Conv")
+    layers = [[stored[name] for name in names] for names in parameters if set(names) <= stored.keys()]
+    if (matched := change.matched([numpy_helper.to_array(layer[0]) for layer in layers])) is None:
+        return None
+    for index, added in matched:
+        for tensor, values in zip(layers[index], (added.weight, added.bias), strict=False):
+            original = numpy_helper.to_array(tensor)
+            tensor.CopyFrom(numpy_helper.from_array((original + values).astype(original.dtype), tensor.name))
+    return changed
 
 
 def runner_for(graph: Graph, runtime: str, device: str, *, half: bool = False) -> Runner:

@@ -20,9 +20,8 @@ from patchcanary.guard.guard import Guard
 from patchcanary.guard.hardened import Hardening
 from patchcanary.guard.matching import open_for, starter_for
 from patchcanary.guard.settings import GuardSettings
-from patchcanary.media.photos import Photo, digest_of, load_photos, split_photos, spread
-from patchcanary.probes.bank import Bank
-from patchcanary.probes.framing import canary_framing, woodpecker_framing
+from patchcanary.media.sources import Photo, digest_of, load_photos, split_photos, spread
+from patchcanary.probes import Bank, canary_framing, woodpecker_framing
 from patchcanary.protocol.victims import VICTIM_CONFIDENCE, VICTIM_HEIGHT, look_at, victims_of
 from patchcanary.repair.segmenter import SHIPPED_SEGMENTER, Segmenter, SegmenterWeights
 

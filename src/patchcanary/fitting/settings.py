@@ -5,11 +5,11 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field
 
+from patchcanary.core.detections import WEAK_FLOOR
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.scene import WEAK_FLOOR
 from patchcanary.guard.calibration import check_rate
 from patchcanary.guard.file import Header
-from patchcanary.media.photos import MAX_PHOTOS
+from patchcanary.media.sources import MAX_PHOTOS
 
 
 class FitSettings(BaseModel, frozen=True):

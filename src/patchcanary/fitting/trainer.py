@@ -11,8 +11,8 @@ from patchcanary.attacks.adaptive.losses import evading
 from patchcanary.attacks.patch_files import shipped_patches
 from patchcanary.attacks.reusable.presets import Preset
 from patchcanary.attacks.reusable.training import train_patch
+from patchcanary.core.detections import Scene
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.scene import Scene
 from patchcanary.detectors.base import Detector
 from patchcanary.fitting.data.cutouts import Cutout
 from patchcanary.fitting.data.dressing import Clothed
@@ -35,7 +35,7 @@ from patchcanary.guard.hardened import Hardening
 from patchcanary.guard.matching import choose_guard
 from patchcanary.media.images import read_picture
 from patchcanary.ops.pixels import Pixels
-from patchcanary.probes.bank import Bank, Canary, spare_classes
+from patchcanary.probes import Bank, Canary, spare_classes
 from patchcanary.protocol.victims import Victim
 from patchcanary.repair.segmenter import SegmenterWeights
 

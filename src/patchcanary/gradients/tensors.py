@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from patchcanary.detectors.pytorch import cpu_has_half
-from patchcanary.ops.pixels import GREY, Pixels
-from patchcanary.ops.windows import Window
+from patchcanary.ops.pixels import GREY, Pixels, Window
 
 _LUMA = torch.tensor([0.299, 0.587, 0.114])[:, None, None]
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, FiniteFloat
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.detectors.base import Detector
 from patchcanary.guard.scoring import Fitted, Rule
-from patchcanary.media.photos import ASIDE_SHARE, MAX_PHOTOS
+from patchcanary.media.sources import ASIDE_SHARE, MAX_PHOTOS
 
 CONFIDENCE = 0.9
 MAX_RATE = 0.25

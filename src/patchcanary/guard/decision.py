@@ -15,9 +15,8 @@ from patchcanary.guard.scoring import Rule
 from patchcanary.guard.suspects import Frame
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats, as_box
-from patchcanary.repair.fillers import Filler
+from patchcanary.repair.fillers import Filler, Removal
 from patchcanary.repair.regions import Region
-from patchcanary.repair.removal import Removal
 
 
 @dataclass(frozen=True)

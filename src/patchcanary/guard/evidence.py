@@ -12,7 +12,7 @@ from patchcanary.guard.experiments import CONTROL, COPY, COVER, FILL, LOOK, REPA
 from patchcanary.guard.suspects import Frame, Suspect
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
-from patchcanary.ops.windows import Window
+from patchcanary.ops.pixels import Window
 from patchcanary.repair.regions import mean_probability
 
 Features = dict[str, float]

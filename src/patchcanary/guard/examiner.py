@@ -6,8 +6,8 @@ from itertools import chain
 
 from numpy.random import Generator
 
+from patchcanary.core.detections import Scene
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.scene import Scene
 from patchcanary.detectors.base import Detector
 from patchcanary.guard import experiments, windows
 from patchcanary.guard.checks import CANARY, CHECKS, REPAIR, WOODPECKER
@@ -20,9 +20,9 @@ from patchcanary.guard.settings import GuardSettings
 from patchcanary.guard.stopwatch import Stopwatch
 from patchcanary.guard.suspects import Frame, Sightings, Suspect, find_suspects
 from patchcanary.ops import boxes as geometry
+from patchcanary.ops.pixels import Window
 from patchcanary.ops.sampling import pick
-from patchcanary.ops.windows import Window
-from patchcanary.probes.bank import Bank
+from patchcanary.probes import Bank
 from patchcanary.repair.fillers import Filler, Inpainting
 from patchcanary.repair.segmenter import Segmenter
 

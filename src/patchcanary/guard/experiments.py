@@ -13,11 +13,8 @@ from patchcanary.guard.repainting import Repainting, Way, covered
 from patchcanary.guard.suspects import Frame, Sightings, Suspect
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
-from patchcanary.ops.pixels import Pixels, paste
-from patchcanary.ops.windows import Window
-from patchcanary.probes.bank import Canary
-from patchcanary.probes.framing import Framing
-from patchcanary.probes.presence import presence
+from patchcanary.ops.pixels import Pixels, Window, paste
+from patchcanary.probes import Canary, Framing, presence
 from patchcanary.repair.fillers import Filler
 
 SEARCH, COVER, LOOK = "search", "cover", "look"

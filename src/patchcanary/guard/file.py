@@ -23,8 +23,7 @@ from patchcanary.guard.hardened import Hardening
 from patchcanary.guard.migration import migrated
 from patchcanary.guard.scoring import shipped_scoring
 from patchcanary.guard.settings import GuardSettings
-from patchcanary.probes.bank import Bank, Canary
-from patchcanary.probes.framing import Framing
+from patchcanary.probes import Bank, Canary, Framing
 from patchcanary.repair.segmenter import Segmenter, SegmenterWeights
 
 FORMAT = 3

@@ -10,8 +10,7 @@ from patchcanary.detectors.base import Detector
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import GREY, Pixels, paste
-from patchcanary.probes.bank import Bank
-from patchcanary.probes.presence import presence
+from patchcanary.probes import Bank, presence
 
 _MOST_SHIFT = 1.4
 """How far all answers may move together, in log-odds. Rounding the weights moves them by up to half of this."""

@@ -12,10 +12,9 @@ from typing import Any, overload
 import numpy as np
 from numpy.random import Generator
 
-from patchcanary.core.defence import Defence
+from patchcanary.core.detections import Scene
 from patchcanary.core.errors import PatchcanaryError, first_line
-from patchcanary.core.scene import Scene
-from patchcanary.core.verdict import Verdict
+from patchcanary.core.verdict import Defence, Verdict
 from patchcanary.detectors import DEFAULT_DETECTOR, load_detector
 from patchcanary.detectors.base import Detector
 from patchcanary.guard.calibration import Calibration, check_rate
@@ -31,8 +30,7 @@ from patchcanary.media.images import ImageLike
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels
-from patchcanary.repair.choice import make_filler
-from patchcanary.repair.fillers import Filler, Inpainting
+from patchcanary.repair.fillers import Filler, Inpainting, make_filler
 from patchcanary.repair.segmenter import Segmenter, SegmenterWeights
 
 BATCH = 4

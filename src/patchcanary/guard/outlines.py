@@ -9,7 +9,7 @@ from patchcanary.guard.evidence import Evidence
 from patchcanary.guard.suspects import Frame, Suspect
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
-from patchcanary.ops.windows import Window
+from patchcanary.ops.pixels import Window
 from patchcanary.repair.regions import Region, find_regions, mean_probability
 
 _SAME_OUTLINE, _SURE_OUTLINE = 0.6, 0.5

@@ -11,11 +11,8 @@ from patchcanary.guard.settings import LookSettings
 from patchcanary.guard.suspects import Suspect
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
-from patchcanary.ops.pixels import GREY, Pixels, shape_of
-from patchcanary.ops.windows import Window
-from patchcanary.repair.completion import Mask
-from patchcanary.repair.regions import Region
-from patchcanary.repair.silhouette import silhouette_in
+from patchcanary.ops.pixels import GREY, Pixels, Window, shape_of
+from patchcanary.repair.regions import Mask, Region, silhouette_in
 
 Way = Literal["median", "erosion", "two tones", "dark"]
 FILTERS: tuple[Way, ...] = ("median", "erosion")

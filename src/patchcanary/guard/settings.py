@@ -5,7 +5,7 @@ Lengths are in pixels at the detector's input size, and scores are the detector'
 
 from pydantic import BaseModel, Field
 
-from patchcanary.core.scene import WEAK_FLOOR
+from patchcanary.core.detections import WEAK_FLOOR
 from patchcanary.repair.regions import MaskSettings
 
 

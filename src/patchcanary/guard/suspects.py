@@ -8,14 +8,12 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from patchcanary.core.detections import Detections, Predictions
-from patchcanary.core.scene import Scene
+from patchcanary.core.detections import Detections, Predictions, Scene
 from patchcanary.guard.hardened import dressed_odds
 from patchcanary.guard.settings import GuardSettings, SuspectSettings
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
-from patchcanary.ops.pixels import Shape
-from patchcanary.ops.windows import Window
+from patchcanary.ops.pixels import Shape, Window
 from patchcanary.repair.regions import Region, find_regions
 
 

@@ -7,8 +7,7 @@ from patchcanary.detectors.base import Detector
 from patchcanary.guard.settings import GuardSettings, LookSettings, SuspectSettings
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
-from patchcanary.ops.pixels import Shape, fitted_shape
-from patchcanary.ops.windows import Window
+from patchcanary.ops.pixels import Shape, Window, fitted_shape
 
 _GRID = 32
 _USUAL_SIZE = 640

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -11,12 +12,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import cv2
 import numpy as np
+import simplejpeg
+from numpy.typing import NDArray
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from patchcanary.core.errors import BadImageError, first_line
 from patchcanary.core.files import write_atomically
-from patchcanary.media.jpeg import check_jpeg, is_motion_jpeg
-from patchcanary.media.levels import to_eight_bits
 from patchcanary.ops.pixels import Pixels
 
 if TYPE_CHECKING:
@@ -29,6 +30,20 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM", "JPEG200
 _TIFF_BITS_PER_SAMPLE = 258
 
 ImageLike: TypeAlias = "str | os.PathLike[str] | Image.Image | np.ndarray | Tensor"
+_WHITES = (1, 2**8 - 1, 2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1)
+_ENOUGH_LEVELS = 48
+_SAMPLES = 100_000
+JPEG_START = b"\xff\xd8\xff"
+_JPEG_END = b"\xff\xd9"
+_JPEG_SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)
+_START_OF_SCAN, _FIRST_METADATA = 0xDA, 0xE0
+_FRAME_HEADERS = (0xC0, 0xC1, 0xC2)
+# libjpeg-turbo gives these warnings for whole pictures: many cameras add padding, or write a loose header.
+_HARMLESS = re.compile(
+    r"data: (\d|1[0-6]) extraneous bytes|Invalid SOS parameters|subsampling|color conversion"
+)
+_MOST_BYTES_BETWEEN_FRAMES = 512
+_MOST_BYTES_IN_TWO_FRAMES = 32_000_000
 
 
 def read_image(file: Path | bytes) -> Pixels:
@@ -217,3 +232,90 @@ def _decoding() -> Iterator[None]:
         raise BadImageError(getattr(error, "strerror", None) or first_line(error)) from error
     finally:
         ImageFile.LOAD_TRUNCATED_IMAGES = was_lenient
+
+
+def to_eight_bits(values: NDArray[np.number]) -> Pixels:
+    """Integers or floats of any shape and range, as uint8 of the same shape.
+
+    White is the top of the smallest usual range that holds the values: 0..1 for floats, or 8, 10, 12, 14 or 16 bits.
+    If that would flatten the picture, as it does a thermal camera's, its own range is stretched instead.
+
+    >>> to_eight_bits(np.array([0, 2048, 4095], np.uint16)).tolist()
+    [0, 128, 255]
+    >>> to_eight_bits(np.array([7400, 7402, 7410], np.uint16)).tolist()
+    [0, 51, 255]
+    """
+    if values.dtype == np.uint8:
+        return values.view(np.uint8)
+    if not np.isfinite(values).all():
+        raise BadImageError("some of its values are not numbers: fill them in")
+    sample = np.random.default_rng(0).choice(values.ravel(), _SAMPLES) if values.size > _SAMPLES else values.ravel()
+    sample = sample.astype(np.float64)
+    # The brightest and darkest tenths are left out, so that a fire or a dead pixel cannot pass for contrast.
+    low, high = np.percentile(sample, 10, method="lower"), np.percentile(sample, 90, method="higher")
+    levels = np.unique(sample[(sample >= low) & (sample <= high)])
+    whites = _WHITES if values.dtype.kind == "f" else _WHITES[1:]
+    darkest, brightest = float(values.min()), float(values.max())
+    ranges = [(0.0, float(top)) for top in whites if darkest >= 0 and brightest <= top][:1]
+    ranges.append(tuple(np.percentile(sample, [0.1, 99.9], method="nearest")))
+    for black, white in ranges:
+        if white > black and len(np.unique(_scaled(levels, black, white))) >= min(_ENOUGH_LEVELS, 0.75 * len(levels)):
+            return _scaled(values, black, white)
+    # Histogram equalisation is the last resort: each of the 256 levels gets as many pixels as the next.
+    return np.searchsorted(np.quantile(sample, np.arange(1, 256) / 256), values).astype(np.uint8)
+
+
+def _scaled(values: NDArray[np.number], black: float, white: float) -> Pixels:
+    shares = (values.astype(np.float32) - np.float32(black)) / np.float32(white - black)
+    return np.rint(shares.clip(0, 1) * 255).astype(np.uint8)
+
+
+def check_jpeg(content: bytes) -> None:
+    """Raise `BadImageError` unless the compressed data describes the whole picture, and ends where it does.
+
+    Pillow and OpenCV would decode zeros or garbage as if they were the picture.
+    """
+    segments, scan_start = _read_jpeg_header(content)
+    if content.find(_JPEG_END, scan_start) < 0:
+        raise BadImageError("the file is truncated or damaged: its picture has no end")
+    # Only the first complaint is reported, so the metadata is left out, and with it any complaint about that.
+    tables = b"".join(segment for segment in segments if segment[1] < _FIRST_METADATA)
+    try:
+        # The smallest scale is the quickest, and still reads all the data.
+        simplejpeg.decode_jpeg(JPEG_START[:2] + tables + content[scan_start:], min_height=1, min_width=1, strict=True)
+    except ValueError as error:
+        if not _HARMLESS.search(str(error)):
+            raise BadImageError(f"the file is damaged ({error})") from error
+
+
+def is_motion_jpeg(content: bytes) -> bool:
+    """Whether a second picture of the same size follows the first, other than a photo's depth or gain map."""
+    segments, scan_start = _read_jpeg_header(content)
+    end = content.find(_JPEG_END, scan_start)
+    second = content.find(JPEG_START, end, end + _MOST_BYTES_BETWEEN_FRAMES)
+    if end < 0 or second < 0 or any(segment[4:8] == b"MPF\0" for segment in segments):
+        return False
+    return _frame_headers(segments) == _frame_headers(_read_jpeg_header(content[second:])[0])
+
+
+def holds_motion_jpeg(path: Path) -> bool:
+    """`is_motion_jpeg` for a file of any length and format."""
+    with path.open("rb") as file:
+        start = file.read(len(JPEG_START))
+        return start == JPEG_START and is_motion_jpeg(start + file.read(_MOST_BYTES_IN_TWO_FRAMES))
+
+
+def _read_jpeg_header(content: bytes) -> tuple[list[bytes], int]:
+    """The segments before the compressed data, and where that starts."""
+    segments: list[bytes] = []
+    position = 2
+    while match := _JPEG_SEGMENT.search(content, position):
+        if match[1][0] == _START_OF_SCAN:
+            return segments, match.start()
+        position = match.start() + 2 + int.from_bytes(match[2])
+        segments.append(content[match.start() : position])
+    return segments, len(content)
+
+
+def _frame_headers(segments: list[bytes]) -> list[bytes]:
+    return [segment for segment in segments if segment[1:2] and segment[1] in _FRAME_HEADERS]

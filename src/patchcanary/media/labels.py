@@ -1,8 +1,9 @@
-"""Labelled boxes in COCO JSON, YOLO text and VOC XML. Classes go by name, since the formats number them differently."""
+"""Labelled boxes in COCO JSON, YOLO text, VOC XML and KITTI tracks. Classes go by name, since their numbers differ."""
 
 import json
 import logging
 import math
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,20 +13,81 @@ from pathlib import Path, PureWindowsPath
 from xml.etree import ElementTree
 
 import numpy as np
+import yaml
 
 from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.core.files import read_text
-from patchcanary.media.data_sets import YoloDataSet, find_data_set
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 
+_USUAL_YAML = ("data.yaml", "dataset.yaml", "data.yml", "dataset.yml")
+# LabelImg, Label Studio, Darknet, CVAT and Roboflow export the class names in these files.
+_LISTS = ("classes.txt", "labels.txt", "names.txt", "*.names", "*.labels")
+_NAMES_KEY = re.compile(r"""(^|[{,]\s*)["']?names["']?\s*:""", re.MULTILINE)
 _SPELLINGS = {
     **{"aeroplane": "airplane", "motorbike": "motorcycle", "sofa": "couch", "tvmonitor": "tv"},
     **{"diningtable": "dining table", "pottedplant": "potted plant"},
 }
 _VOC_CORNERS = "xmin", "ymin", "xmax", "ymax"
+_KITTI_TO_COCO = {"Car": "car", "Van": "car", "Truck": "truck", "Pedestrian": "person", "Cyclist": "bicycle"}
+CLASSES = tuple(dict.fromkeys(_KITTI_TO_COCO.values()))
+_KITTI_FRAME = np.array([1242, 375] * 2, np.float32)
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class YoloDataSet:
+    """`keypoint_values` is the count of numbers after each box in a pose data set, and otherwise 0."""
+
+    names: tuple[str, ...]
+    keypoint_values: int = 0
+
+
+def find_data_set(labels: Path) -> YoloDataSet | None:
+    """The description in the nearest YAML file or list of names, in the folder `labels` or the two above it."""
+    for folder in (labels.resolve(), *labels.resolve().parents[:2]):
+        files = sorted(file for file in folder.glob("*.*") if file.is_file() and not file.name.startswith("."))
+        # Other YAML files are searched and not parsed, so that a broken one about something else does no harm.
+        others = (file for file in files if file.suffix.lower() in (".yaml", ".yml"))
+        usual = [file for file in files if file.name.lower() in _USUAL_YAML]
+        yaml_files = usual or [file for file in others if _NAMES_KEY.search(read_text(file))]
+        lists = [file for file in files if any(Path(file.name.lower()).match(pattern) for pattern in _LISTS)]
+        found = {_read_yaml(file): file for file in yaml_files} or {_read_list(file): file for file in lists}
+        if len(found) > 1:
+            first, second, *_ = found.values()
+            raise PatchcanaryError(f"{first} and {second.name} name other classes: keep the one that the labels follow")
+        if found:
+            return next(iter(found))
+    return None
+
+
+def _read_yaml(path: Path) -> YoloDataSet:
+    try:
+        # Every value is read as text, or a class called "no" would turn into False.
+        content = yaml.load(read_text(path), yaml.BaseLoader)
+        names = content["names"]
+        names = names if isinstance(names, list) else [names[str(index)] for index in range(len(names))]
+        if not all(isinstance(name, str) and name for name in names):
+            raise ValueError
+        return YoloDataSet(tuple(names), math.prod(map(int, content.get("kpt_shape", ["0"]))))
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise PatchcanaryError(f"{path}, line {line} is not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, KeyError, TypeError, ValueError):
+        raise PatchcanaryError(
+            f"{path} has no list of names, or a bad kpt_shape: give `names` a name for each class from 0 on"
+        ) from None
+
+
+def _read_list(path: Path) -> YoloDataSet:
+    """A file with one class name on each line, which may follow the class's number."""
+    lines = [line.strip() for line in read_text(path).strip().splitlines()]
+    numbered = [re.fullmatch(rf"{index}[\s:]+(.+)", line) for index, line in enumerate(lines)]
+    names = [match[1] for match in numbered if match] if all(numbered) else lines
+    if not names or not all(names):
+        raise PatchcanaryError(f"{path} is empty or has an empty line: give one class name on each line")
+    return YoloDataSet(tuple(names))
 
 
 def plain_name(name: str) -> str:
@@ -210,3 +272,33 @@ def _yolo_box(values: Floats, keypoint_values: int) -> Floats:
         points = values.reshape(-1, 2)
         return np.concatenate([points.min(0), points.max(0)])
     return geometry.around(values[:2], values[2:4])
+
+
+@dataclass(frozen=True)
+class KittiTrack:
+    """One object through one video. `boxes` is (T, 4) x1, y1, x2, y2, in shares of the frame."""
+
+    video: str
+    label: str
+    boxes: Floats
+
+
+def read_tracks(folder: Path) -> list[KittiTrack]:
+    """KITTI's tracks in a folder of NNNN.txt files, with their classes named as in COCO."""
+    found: dict[tuple[str, int, str], dict[int, list[float]]] = defaultdict(dict)
+    for path in sorted(folder.glob("*.[tT][xX][tT]")):
+        for number, line in enumerate(read_text(path).splitlines(), 1):
+            if not (fields := line.split()):
+                continue
+            try:
+                frame, track, (x1, y1, x2, y2) = int(fields[0]), int(fields[1]), map(float, fields[6:10])
+            except (ValueError, IndexError):
+                raise PatchcanaryError(f"{path}, line {number} is not a KITTI tracking label") from None
+            if label := _KITTI_TO_COCO.get(fields[2].capitalize()):
+                found[path.stem, track, label][frame] = [x1, y1, x2, y2]
+    if not found:
+        raise PatchcanaryError(f"{folder} has no KITTI tracking labels: give a folder of NNNN.txt files")
+    return [
+        KittiTrack(video, label, np.array([boxes[frame] for frame in sorted(boxes)], np.float32) / _KITTI_FRAME)
+        for (video, _, label), boxes in found.items()
+    ]

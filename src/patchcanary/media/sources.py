@@ -1,16 +1,19 @@
-"""Finds the images and videos that a user names, by path, folder or glob, and reads their frames."""
+"""Finds the images and videos that a user names, and reads all their frames, or a sample of photos to work on."""
 
 import glob
+import hashlib
+import logging
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
+from typing import TypeVar
 
-from patchcanary.core.errors import BadImageError
-from patchcanary.media.images import RAW_SUFFIXES, is_image, read_pages
-from patchcanary.media.jpeg import holds_motion_jpeg
-from patchcanary.ops.pixels import Pixels
+from patchcanary.core.errors import BadImageError, PatchcanaryError
+from patchcanary.media.images import RAW_SUFFIXES, holds_motion_jpeg, is_image, read_pages
+from patchcanary.ops.pixels import Pixels, shape_of
 
 # A file's content says what it is. These suffixes only make sure that one which cannot be read is reported.
 IMAGE_SUFFIXES = {
@@ -23,6 +26,15 @@ VIDEO_SUFFIXES = {
     *(".flv", ".3gp", ".ogv", ".mjpeg", ".mjpg", ".dav", ".mxf", ".vob", ".3g2", ".f4v", ".m2v", ".qt"),
     *(".h264", ".264", ".h265", ".265", ".hevc", ".y4m", ".avc"),
 }
+MAX_PHOTOS = 1000
+ASIDE_SHARE = 0.46
+_PHOTOS_A_SECOND = 2
+_FRAMES_IN_A_STRETCH = 250
+
+
+Item = TypeVar("Item")
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -145,3 +157,93 @@ def _media(paths: Iterable[Path]) -> Iterator[Source]:
             yield source
         elif path.is_file() and not os.access(path, os.R_OK):
             yield Source(path, "the file cannot be opened: check its permissions")
+
+
+@dataclass(frozen=True)
+class Photo:
+    """A photo or a video's frame. `pixels` may be scaled; `source_shape` is the height and width before that."""
+
+    source: Source
+    index: int
+    pixels: Pixels
+    source_shape: tuple[int, int]
+
+    @property
+    def name(self) -> str:
+        """The file's path, and the frame's number if it is a video."""
+        return f"{self.source.path}#{self.index}" if self.source.is_video else str(self.source.path)
+
+
+def load_photos(
+    names: Iterable[str | Path], resize: Callable[[Pixels], Pixels], limit: int = MAX_PHOTOS
+) -> list[Photo]:
+    """Up to `limit` distinct frames, evenly spread over the sources. Damaged files are skipped with a warning."""
+    sources = find_sources(names)
+    for source in sources:
+        if source.error:
+            raise PatchcanaryError(f"{source.path}: {source.error}")
+    kept: list[Photo] = []
+    seen: set[bytes] = set()
+    stride = 1
+    for photo in chain.from_iterable(map(_photos, spread(sources, limit))):
+        digest = hashlib.sha256(photo.pixels.tobytes()).digest()
+        if digest not in seen and len(seen) % stride == 0:
+            kept.append(replace(photo, pixels=resize(photo.pixels)))
+        seen.add(digest)
+        if len(kept) > 1.25 * limit:
+            kept, stride = kept[::2], 2 * stride
+    return spread(kept, limit)
+
+
+def split_photos(photos: Sequence[Photo]) -> tuple[list[Photo], list[Photo]]:
+    """Photos to train on and photos to keep aside, split by file name. Neighbouring frames stay together."""
+
+    def shuffle_key(photo: Photo) -> tuple[bytes, int]:
+        stretch = f"{photo.source.path.name}#{photo.index // _FRAMES_IN_A_STRETCH}"
+        return hashlib.sha256(stretch.encode(errors="replace")).digest(), photo.index
+
+    shuffled = sorted(photos, key=shuffle_key)
+    aside = round(ASIDE_SHARE * len(photos))
+    return shuffled[aside:], shuffled[:aside]
+
+
+def digest_of(photos: Sequence[Photo]) -> str:
+    """A SHA-256 of the pixels, which tells whether two runs had the same photos."""
+    digest = hashlib.sha256()
+    for photo in photos:
+        digest.update(photo.pixels.tobytes())
+    return digest.hexdigest()
+
+
+def spread(items: Sequence[Item], limit: int) -> list[Item]:
+    """At most `limit` items, evenly spaced."""
+    return list(items) if len(items) <= limit else [items[index * len(items) // limit] for index in range(limit)]
+
+
+def _photos(source: Source) -> Iterator[Photo]:
+    """A photo, or about two frames of each second of a video."""
+    errors = []
+    for frame in read_frames(source, _PHOTOS_A_SECOND):
+        if frame.pixels is None:
+            errors.append(frame.error)
+        else:
+            yield Photo(source, frame.index, frame.pixels, shape_of(frame.pixels))
+    if errors:
+        log.warning("Skipping %s%s: %s", "parts of " if source.is_video else "", source.path, errors[0])
+
+
+def timed_frames(
+    path: Path, fps: float | None = None, *, on_damage: Callable[[str], None] | None = None
+) -> Iterator[tuple[Pixels, float]]:
+    """A video's frames, each with its seconds since the first: all of them, or about `fps` a second.
+
+    A damaged frame raises, since a measurement on the rest would be of another video, unless `on_damage` takes its
+    error.
+    """
+    for frame in read_frames(Source(path), fps):
+        if frame.pixels is not None:
+            yield frame.pixels, frame.position
+        elif on_damage:
+            on_damage(str(frame.error))
+        else:
+            raise BadImageError(f"{path}: {frame.error}")

@@ -1,9 +1,11 @@
 """Live pictures from streams, snapshot addresses and webcams. No message repeats an address or its password."""
 
+import re
 import ssl
+import sys
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
@@ -13,11 +15,9 @@ import av
 from av.container import InputContainer
 
 from patchcanary.core.errors import BadImageError
+from patchcanary.media.connections import Download, Tunnel, WebCamera, explain_connection_error, tls_context
 from patchcanary.media.decoding import Decoder, VideoFrame
 from patchcanary.media.images import check_size, read_image
-from patchcanary.media.tls import Tunnel, explain_connection_error, tls_context
-from patchcanary.media.web import Download, WebCamera
-from patchcanary.media.webcams import WEBCAM, open_webcam
 from patchcanary.ops.pixels import Pixels
 
 SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "http", "https", "srt", "udp", "tcp")
@@ -29,6 +29,10 @@ _OPTIONS = {"protocol_whitelist": "rtsp,rtmp,rtp,srt,udp,tcp", "analyzeduration"
 # A playlist's reader can reuse only FFmpeg's own connections.
 _WEB_OPTIONS = {**_OPTIONS, "http_persistent": "0", "http_multiple": "0"}
 _WEBCAM_POLL_SECONDS = 0.005
+WEBCAM = re.compile(r"\d{1,2}|/dev/(video\d+|v4l/.+)|video=.+")
+"""A webcam's number, its device on Linux, or video=NAME on macOS and Windows."""
+# AVFoundation refuses any rate that the camera does not list, and few list its default of 29.97.
+_MACOS_FRAME_RATES = (30, 25, 15, 60)
 
 
 @dataclass(frozen=True)
@@ -148,3 +152,33 @@ def _packets(container: InputContainer, timeout: float) -> Iterator[av.Packet]:
         except BlockingIOError:
             time.sleep(_WEBCAM_POLL_SECONDS)
     raise BadImageError(f"nothing came for {timeout:g} s")
+
+
+def open_webcam(source: str, timeout: float) -> InputContainer:
+    """Open a `source` that matches `WEBCAM`. Raises FFmpeg's error if the device cannot be opened."""
+    if sys.platform == "darwin":
+        return _open_on_macos(source.removeprefix("video="), timeout)
+    if sys.platform == "win32":
+        name = _name_on_windows(int(source)) if source.isdigit() else source
+        return av.open(name, format="dshow", timeout=timeout)
+    if source.startswith("video="):
+        raise BadImageError("video=NAME is for macOS and Windows: give the webcam's number or its /dev/video path")
+    return av.open(f"/dev/video{source}" if source.isdigit() else source, format="v4l2", timeout=timeout)
+
+
+def _open_on_macos(device: str, timeout: float) -> InputContainer:
+    def at_rate(rate: int) -> InputContainer:
+        return av.open(f"{device}:none", format="avfoundation", options={"framerate": str(rate)}, timeout=timeout)
+
+    for rate in _MACOS_FRAME_RATES[:-1]:
+        with suppress(av.FFmpegError):
+            return at_rate(rate)
+    return at_rate(_MACOS_FRAME_RATES[-1])
+
+
+def _name_on_windows(number: int) -> str:
+    """The name of the webcam with this number, since DirectShow takes no numbers."""
+    webcams = [device for device in av.enumerate_input_devices("dshow") if "video" in device.media_types]
+    if number >= len(webcams):
+        raise BadImageError(f"there is no webcam {number}: {len(webcams)} found, counted from 0, or give video=NAME")
+    return f"video={webcams[number].name}"

@@ -1,20 +1,23 @@
-"""Frames of a video file, with their real times."""
+"""Video files: reading their frames with their real times, and writing H.264."""
 
+import io
 import statistics
 from collections import deque
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from itertools import islice, pairwise
 from pathlib import Path
+from typing import Literal
 
 import av
-from av.container import InputContainer
+from av.container import InputContainer, OutputContainer
 from av.format import Flags
 from av.stream import Disposition
 
 from patchcanary.core.errors import BadImageError, first_line
 from patchcanary.media.decoding import Decoder, VideoFrame
-from patchcanary.media.images import check_size
-from patchcanary.media.jpeg import JPEG_START
+from patchcanary.media.images import JPEG_START, check_size
+from patchcanary.ops.pixels import Pixels
 
 _SLACK_SECONDS = 0.5
 _LONGEST_FRAME_SECONDS = 2
@@ -23,6 +26,16 @@ _PACKETS_READ_AHEAD = 30
 _TEXT_ART = {"tty", "bin", "adf", "idf", "xbin"}
 # Photos in the container of MP4, whose tiles and thumbnails FFmpeg shows as tracks.
 _STILLS = {"heic", "heix", "mif1", "avif", "crx "}
+Quality = Literal["quick", "faithful", "camera"]
+_OPTIONS = {
+    "quick": {"preset": "ultrafast", "tune": "zerolatency"},
+    "faithful": {"preset": "veryfast", "tune": "zerolatency", "crf": "14"},
+    "camera": {"preset": "veryfast", "threads": "1"},
+}
+_MILLISECOND, _FINE_TICK = Fraction(1, 1000), Fraction(1, 360_000)
+"""The fine tick divides a millisecond, and a frame at every usual rate."""
+_SMPTE_170M = 6
+"""The number, in ITU-T H.273, of the colour matrix that FFmpeg converts RGB with."""
 
 
 def decode_video(path: Path, fps: float | None = None) -> Iterator[VideoFrame]:
@@ -160,3 +173,71 @@ def _promised_end(stream: av.VideoStream) -> float:
     is_mp4 = "mp4" in stream.container.format.name
     length = stream.duration * stream.time_base if is_mp4 and stream.duration else stream.frames / stream.average_rate
     return float((stream.start_time or 0) * stream.time_base + length)
+
+
+class H264Writer:
+    """Adds a video stream to `file`. The stream has the size of the first picture, and others are scaled to that.
+
+    `quick` takes little time, and grows an odd side by a pixel so that any player can show it. `faithful` keeps the
+    exact size and times, and loses little detail. `camera` compresses as a camera at a steady `fps` would, and gives
+    the same bytes for the same pictures.
+    """
+
+    def __init__(self, file: OutputContainer, quality: Quality = "quick", fps: int | None = None) -> None:
+        self._file, self._quality = file, quality
+        self._stream = file.add_stream("libx264", fps, options=_OPTIONS[quality])
+        self._tick = Fraction(1, fps) if fps else _MILLISECOND if quality == "quick" else _FINE_TICK
+        self._stream.codec_context.time_base = self._tick
+        self._stream.codec_context.colorspace = _SMPTE_170M
+        self._started: float | None = None
+        self._timestamp = -1
+
+    def add(self, picture: Pixels, clock: float) -> int:
+        """Write an (H, W, 3) RGB picture at a time in seconds. Returns the number of bytes written."""
+        if self._started is None:
+            self._started = clock
+            self._set_size(*picture.shape[:2])
+        frame, previous = av.VideoFrame.from_ndarray(picture, format="rgb24"), self._timestamp
+        frame.pts = self._timestamp = max(round((clock - self._started) / self._tick), previous + 1)
+        frame.time_base = self._tick
+        packets = self._stream.encode(frame)
+        for packet in packets if previous >= 0 else ():
+            # Only the last frame's duration matters. That frame is shown for as long as the one before it.
+            packet.duration = self._timestamp - previous
+        size = sum(packet.size for packet in packets)
+        self._file.mux(packets)
+        return size
+
+    def finish(self) -> None:
+        """Write the frames that the encoder still holds."""
+        self._file.mux(self._stream.encode())
+
+    def _set_size(self, height: int, width: int) -> None:
+        if self._quality == "quick":
+            height, width = height + height % 2, width + width % 2
+        self._stream.height, self._stream.width = height, width
+        # Colour at half the resolution needs even sides.
+        self._stream.pix_fmt = "yuv444p" if height % 2 or width % 2 else "yuv420p"
+
+
+def encode_h264(frames: Sequence[Pixels], fps: int) -> bytes:
+    """The content of an MP4 file, compressed as a camera would. An odd last row or column is dropped."""
+    height, width = (side // 2 * 2 for side in frames[0].shape[:2])
+    content = io.BytesIO()
+    with av.open(content, "w", "mp4") as file:
+        writer = H264Writer(file, "camera", fps)
+        for number, pixels in enumerate(frames):
+            writer.add(pixels[:height, :width].copy(), number / fps)
+        writer.finish()
+    return content.getvalue()
+
+
+def decode_h264(video: bytes) -> list[Pixels]:
+    """The frames of a file that `encode_h264` made.
+
+    >>> import numpy as np
+    >>> [frame.shape for frame in decode_h264(encode_h264([np.zeros((33, 48, 3), np.uint8)] * 2, fps=6))]
+    [(32, 48, 3), (32, 48, 3)]
+    """
+    with av.open(io.BytesIO(video), "r") as container:
+        return [frame.to_ndarray(format="rgb24").astype("uint8") for frame in container.decode(video=0)]

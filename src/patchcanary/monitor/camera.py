@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from patchcanary.core.detections import log_odds, probability
-from patchcanary.core.scene import Scene
+from patchcanary.core.detections import Scene, log_odds, probability
 from patchcanary.guard.decision import Judgement
 from patchcanary.guard.evidence import Features
 from patchcanary.guard.scoring import SequentialTest

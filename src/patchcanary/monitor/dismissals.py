@@ -9,8 +9,7 @@ import numpy as np
 
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
-from patchcanary.ops.pixels import Pixels, shape_of
-from patchcanary.ops.windows import Window
+from patchcanary.ops.pixels import Pixels, Window, shape_of
 
 _SIDE, _PART_SIDE = 32, 6
 _SAME_PLACE, _INSIDE = 0.5, 0.9

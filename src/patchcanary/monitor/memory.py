@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from patchcanary.monitor.dismissals import Dismissal, Appearance
+from patchcanary.monitor.dismissals import Appearance, Dismissal
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels, Shape

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from patchcanary.core.detections import Detections
+from patchcanary.core.detections import Detections, Scene
 from patchcanary.core.errors import PatchcanaryError, first_line
-from patchcanary.core.scene import Scene
 from patchcanary.core.verdict import Verdict
 from patchcanary.guard.decision import Judgement
 from patchcanary.guard.evidence import Evidence

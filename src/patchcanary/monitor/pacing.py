@@ -8,7 +8,7 @@ from numbers import Real
 from numpy.random import Generator
 
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.media.clock import Clock
+from patchcanary.media.decoding import Clock
 from patchcanary.monitor.motion import has_changed
 from patchcanary.monitor.sequential import Moment
 from patchcanary.monitor.settings import MonitorSettings

@@ -7,8 +7,7 @@ import numpy as np
 
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
-from patchcanary.ops.pixels import Pixels, shape_of
-from patchcanary.ops.windows import Window
+from patchcanary.ops.pixels import Pixels, Window, shape_of
 
 _CORE = np.array([0.2, 0.1, -0.2, -0.3], np.float32)
 """Moves the edges of a box in to the trunk, by these shares of its size. The rest is background and swinging legs."""

@@ -1,13 +1,18 @@
-"""Images as `Pixels`: (H, W, 3) RGB arrays of uint8."""
+"""Images as `Pixels`, which are (H, W, 3) RGB arrays of uint8: scaling, cutting windows, and drawing boxes."""
 
-from typing import TypeAlias
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFont
 
 from patchcanary.ops import boxes as geometry
-from patchcanary.ops.boxes import Floats
+from patchcanary.ops.boxes import Box, Floats
 
 Pixels: TypeAlias = NDArray[np.uint8]
 Shape: TypeAlias = tuple[int, int]
@@ -15,6 +20,7 @@ Shape: TypeAlias = tuple[int, int]
 
 GREY = 114
 """The value that YOLO pads its input with."""
+IntBox = tuple[int, int, int, int]
 
 
 def shape_of(pixels: NDArray[np.generic]) -> Shape:
@@ -78,3 +84,114 @@ def through_jpeg(pixels: Pixels, quality: int) -> Pixels:
     """The image after saving it as a JPEG of this quality, from 1 to 100."""
     encoded = np.frombuffer(encode_jpeg(pixels, quality), np.uint8)
     return cv2.cvtColor(cv2.imdecode(encoded, cv2.IMREAD_COLOR), cv2.COLOR_BGR2RGB)
+
+
+@dataclass(frozen=True)
+class Window:
+    """The region `box` of a frame, seen at `height` x `width`. It may reach beyond the frame.
+
+    Running the detector on a window costs far less than on the whole frame.
+
+    >>> window = Window(np.array([100.0, 0, 300, 200]), 100, 100)
+    >>> window.from_frame(np.array([200.0, 100, 300, 200])).tolist()
+    [50.0, 50.0, 100.0, 100.0]
+    """
+
+    box: Floats
+    height: int
+    width: int
+    mirrored: bool = False
+
+    @classmethod
+    def around(
+        cls, centre: Floats, zoom: float | Floats, shape: Shape, frame: Shape, *, mirrored: bool = False
+    ) -> "Window":
+        """A window of `shape`, as near to `centre` as the frame allows. `zoom` is one factor, or x's and y's."""
+        size = (np.array([shape[1], shape[0]]) / zoom).round().clip(min=1)
+        corner = (centre - size / 2).round()
+        box = np.concatenate([corner, corner + size], dtype=np.float32)
+        return cls(geometry.shift_inside(box, *frame), *shape, mirrored)
+
+    @property
+    def shape(self) -> Shape:
+        """The window's height and width in its own pixels."""
+        return self.height, self.width
+
+    @cached_property
+    def _zoom(self) -> Floats:
+        return np.tile(np.array([self.width, self.height], np.float32) / geometry.sizes(self.box), 2)
+
+    @cached_property
+    def _corner(self) -> Floats:
+        return self.box[[0, 1, 0, 1]]
+
+    def from_frame(self, boxes: Floats) -> Floats:
+        """(..., 4) boxes of the frame, in the window's pixels."""
+        boxes = (boxes - self._corner) * self._zoom
+        return geometry.mirror(boxes, self.width) if self.mirrored else boxes
+
+    def to_frame(self, boxes: Floats) -> Floats:
+        """(..., 4) boxes of the window, in the frame's pixels."""
+        if self.mirrored:
+            boxes = geometry.mirror(boxes, self.width)
+        return boxes / self._zoom + self._corner
+
+    def overlap(self, frame: Shape) -> tuple[IntBox, IntBox]:
+        """The part of the frame that is in view, and where it lies in the window before mirroring."""
+        x1, y1, x2, y2 = geometry.clip(self.box, *frame).round().astype(int).tolist()
+        x1, y1 = min(x1, frame[1] - 1), min(y1, frame[0] - 1)
+        source = x1, y1, max(x2, x1 + 1), max(y2, y1 + 1)
+        target = (geometry.clip(self.box, *frame) - self._corner) * self._zoom
+        left, top, right, bottom = geometry.clip(target, *self.shape).round().astype(int).tolist()
+        left, top = min(left, self.width - 1), min(top, self.height - 1)
+        return source, (left, top, max(right, left + 1), max(bottom, top + 1))
+
+    def cut(self, frame: Pixels) -> Pixels:
+        """This window's pixels, grey beyond the frame."""
+        (x1, y1, x2, y2), (left, top, right, bottom) = self.overlap(shape_of(frame))
+        view = pad(resize(frame[y1:y2, x1:x2], bottom - top, right - left), self.shape, left, top)
+        return cv2.flip(view, 1) if self.mirrored else view
+
+
+class Mark(NamedTuple):
+    """A box with its label and its RGB colour."""
+
+    box: Box
+    text: str
+    colour: tuple[int, int, int]
+
+
+def draw_marks(pixels: Pixels, marks: Iterable[Mark]) -> Pixels:
+    """A copy of the image with the marks on it. No label covers another, and the last marks get the best places."""
+    image = Image.fromarray(pixels)
+    pen = ImageDraw.Draw(image)
+    line = max(round(max(image.size) / 320), 1)
+    font = ImageFont.load_default(6 * line + 4)
+    labels: list[Box] = []
+    marks = list(marks)
+    for mark in marks:
+        pen.rectangle(mark.box, outline=mark.colour, width=line)
+    for box, text, colour in reversed(marks):
+        size = math.ceil(pen.textlength(text, font)) + 2 * line, 7 * line + 6
+        if label := _free_place(box, size, image.size, labels):
+            labels.append(label)
+            pen.rectangle((*label[:2], label[2] - 1, label[3] - 1), fill=colour)
+            pen.text((label[0] + line, label[1]), text, fill="white", font=font)
+    return np.array(image)
+
+
+def _free_place(box: Box, size: tuple[int, int], image_size: tuple[int, int], taken: list[Box]) -> Box | None:
+    """The place in the image nearest to just above `box` that overlaps none of `taken`. None if the image is full."""
+    room = np.maximum(np.subtract(image_size, size), 0)
+    wanted = np.clip(np.round([box[0], box[1] - size[1]]), 0, room)
+    others = np.array(taken).reshape(-1, 4)
+    # Besides the wanted place, try each side of each label that is already there.
+    lefts, tops = np.column_stack([others[:, 0] - size[0], others[:, 2]]), others[:, [1, 3]] - [size[1], 0]
+    beside = np.column_stack([lefts.ravel(), np.full(lefts.size, wanted[1])])
+    above_or_below = np.column_stack([np.full(tops.size, wanted[0]), tops.ravel()])
+    corners = np.clip(np.vstack([wanted, above_or_below, beside]), 0, room)
+    overlaps = ((corners[:, None] < others[:, 2:]) & (others[:, :2] < corners[:, None] + size)).all(2).any(1)
+    if overlaps.all():
+        return None
+    left, top = min(corners[~overlaps].tolist(), key=lambda corner: math.dist(corner, wanted))
+    return left, top, left + size[0], top + size[1]

@@ -7,9 +7,8 @@ from itertools import compress
 import numpy as np
 from pydantic import BaseModel
 
-from patchcanary.core.defence import Defence
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.verdict import Verdict
+from patchcanary.core.verdict import Defence, Verdict
 from patchcanary.detectors.base import Detector
 from patchcanary.guard.evidence import Features
 from patchcanary.guard.guard import Guard

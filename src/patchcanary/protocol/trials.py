@@ -8,16 +8,15 @@ from typing import Literal
 
 import numpy as np
 
-from patchcanary.core.detections import Detections
+from patchcanary.core.detections import Detections, Scene
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.scene import Scene
 from patchcanary.core.verdict import Verdict
 from patchcanary.detectors.base import Detector
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Box, Floats
 from patchcanary.ops.pixels import Pixels
 from patchcanary.protocol.victims import Victim
-from patchcanary.repair.completion import Mask
+from patchcanary.repair.regions import Mask
 
 HIDDEN_IOU, RESTORED_IOU = 0.3, 0.5
 

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from patchcanary.core.detections import Detections
+from patchcanary.core.detections import Detections, Scene
 from patchcanary.core.progress import Progress, no_progress
-from patchcanary.core.scene import Scene
 from patchcanary.detectors.base import Detector
-from patchcanary.media.photos import Photo
+from patchcanary.media.sources import Photo
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 

@@ -1,16 +1,25 @@
-"""The parts of a frame that look like a patch."""
+"""Regions of a frame: patches, from the segmenter's map and SAC's shape completion, and silhouettes, from GrabCut."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
-from patchcanary.ops.pixels import Shape, shape_of
-from patchcanary.ops.windows import Window
-from patchcanary.repair.completion import Mask, complete_patches
+from patchcanary.ops.pixels import Pixels, Shape, Window, shape_of
+
+Mask = NDArray[np.bool_]
+
+TOLERANCES = 1 - 0.9 * 0.7 ** np.arange(15)
+_SIDE_SHARES = (1.0, 0.9, 0.8, 0.65)
+_MAX_GROWTH = 3
+"""A blob that would grow by more, such as a slanted band, is no rectangle and is left as it is."""
+_GRABCUT_SIDE, _GRABCUT_MARGIN = 80, 1.4
+"""GrabCut works on a square of this many pixels, which spans this many times the box."""
 
 
 class MaskSettings(BaseModel, frozen=True, extra="forbid"):
@@ -120,3 +129,64 @@ def scale_mask(mask: Mask, shape: Shape) -> Mask:
     if shape[0] >= mask.shape[0]:
         return cv2.resize(mask.astype(np.uint8), shape[::-1], interpolation=cv2.INTER_NEAREST_EXACT) > 0
     return cv2.resize(mask.astype(np.float32), shape[::-1], interpolation=cv2.INTER_AREA) > 0
+
+
+def complete_shape(mask: Mask, shapes: Iterable[tuple[int, int]]) -> Mask:
+    """SAC's shape completion: the union of all rectangles of these heights and widths that are near to the mask.
+
+    A rectangle is near when its Hamming distance to the mask, over its own area, is under the first of `TOLERANCES`
+    that any rectangle meets. If none meets any, the result is empty.
+    """
+    total = int(mask.sum())
+    distances = {
+        (height, width): (height * width + total - 2 * _window_sums(mask, height, width)) / (height * width)
+        for height, width in shapes
+        if height <= mask.shape[0] and width <= mask.shape[1]
+    }
+    nearest = min((distance.min() for distance in distances.values()), default=np.inf)
+    completed = np.zeros_like(mask)
+    for tolerance in TOLERANCES[nearest < TOLERANCES][:1]:
+        for (height, width), distance in distances.items():
+            if (accepted := distance < tolerance).any():
+                padded = np.pad(accepted, ((height - 1,) * 2, (width - 1,) * 2))
+                completed |= _window_sums(padded, height, width) > 0
+    return completed
+
+
+def complete_patches(mask: Mask, min_area: int = 16) -> Iterator[Mask]:
+    """One completed mask per patch.
+
+    Each blob is completed alone, since no one rectangle is near to two distant patches. Its rectangles take their
+    sides from the blob, and the blob is kept, so a patch need not be square.
+    """
+    bridged = cv2.dilate(mask.astype(np.uint8), np.ones((3, 3), np.uint8))
+    count, labels = cv2.connectedComponents(bridged)
+    for label in np.flatnonzero(np.bincount(labels[mask], minlength=count) >= max(min_area, 1)):
+        blob = mask & (labels == label)
+        left, top, width, height = cv2.boundingRect(blob.astype(np.uint8))
+        shapes = {(max(round(height * a), 1), max(round(width * b), 1)) for a in _SIDE_SHARES for b in _SIDE_SHARES}
+        region = np.s_[top : top + height, left : left + width]
+        completed = complete_shape(blob[region], shapes)
+        if completed.sum() <= _MAX_GROWTH * blob.sum():
+            blob[region] |= completed
+        yield blob
+
+
+def _window_sums(mask: Mask, height: int, width: int) -> NDArray[np.int32]:
+    sums = cv2.integral(mask.astype(np.uint8))
+    return sums[height:, width:] - sums[:-height, width:] - sums[height:, :-width] + sums[:-height, :-width]
+
+
+def silhouette_in(pixels: Pixels, box: Floats) -> Region:
+    """GrabCut's guess at the object in a (4,) box of an (H, W, 3) picture. Its middle always counts as the object."""
+    surroundings = geometry.around(geometry.centres(box), geometry.sizes(box).clip(min=2) * _GRABCUT_MARGIN)
+    window = Window(surroundings.round(), _GRABCUT_SIDE, _GRABCUT_SIDE)
+    labels = np.full((_GRABCUT_SIDE, _GRABCUT_SIDE), cv2.GC_BGD, np.uint8)
+    labels[Region.filling(box).seen_in(window)] = cv2.GC_PR_BGD
+    for shares, label in (((0.85, 1.0), cv2.GC_PR_FGD), ((0.25, 0.6), cv2.GC_FGD)):
+        axes = [int(share * _GRABCUT_SIDE / _GRABCUT_MARGIN / 2) for share in shares]
+        cv2.ellipse(labels, (_GRABCUT_SIDE // 2,) * 2, axes, 0, 0, 360, label, cv2.FILLED)
+    cv2.setRNGSeed(0)  # GrabCut starts from k-means, and a seeded guard must repeat.
+    cv2.grabCut(window.cut(pixels), labels, None, None, None, 2, cv2.GC_INIT_WITH_MASK)
+    is_object = np.isin(labels, (cv2.GC_FGD, cv2.GC_PR_FGD)).astype(np.uint8)
+    return Region(window.box, cv2.medianBlur(is_object, 5) > 0)

@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 
 from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.core.files import ASSETS, write_atomically
-from patchcanary.detectors import graphs
-from patchcanary.detectors.runtimes import ONNXRUNTIME, OPENVINO, runner_for
+from patchcanary.detectors.runtimes import ONNXRUNTIME, OPENVINO, fix_input, read_graph, runner_for
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.packing import in_batches
 from patchcanary.ops.pixels import Pixels, pad, shrink
@@ -81,9 +80,9 @@ class Segmenter:
 
 
 def _graph_with(weights: SegmenterWeights) -> Any:
-    model = graphs.read_graph(SEGMENTER_GRAPH)
+    model = read_graph(SEGMENTER_GRAPH)
     for entry in model.graph.input[1:]:
         if entry.name not in weights.arrays:
             raise PatchcanaryError(f"the segmenter has no weights for {entry.name}: train it again")
-        graphs.fix_input(model, entry, weights.arrays[entry.name])
+        fix_input(model, entry, weights.arrays[entry.name])
     return model

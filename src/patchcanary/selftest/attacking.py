@@ -20,7 +20,7 @@ from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.core.progress import Progress
 from patchcanary.gradients.loop import Budget, Run
 from patchcanary.guard.guard import Guard
-from patchcanary.media.photos import spread
+from patchcanary.media.sources import spread
 from patchcanary.ops.pixels import Pixels, paste
 from patchcanary.protocol.playback import FPS, play_attacked
 from patchcanary.protocol.victims import Victim

@@ -17,7 +17,7 @@ from patchcanary.core.files import write_atomically
 from patchcanary.core.progress import Progress, no_progress
 from patchcanary.core.wording import clip_time, counted
 from patchcanary.guard.guard import Guard
-from patchcanary.media.clips import timed_frames
+from patchcanary.media.sources import timed_frames
 from patchcanary.media.video import video_seconds
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import Pixels, shape_of, shrink
@@ -25,7 +25,7 @@ from patchcanary.protocol.playback import FPS, new_camera
 from patchcanary.selftest.attacking import Attacker
 from patchcanary.selftest.results import ENOUGH_SECONDS, Results, tallies
 from patchcanary.selftest.verdict import decide
-from patchcanary.watch.visibility import Visibility
+from patchcanary.watch.feed import Visibility
 
 PAGE, DATA = "report.html", "selftest.json"
 _WATCHING_SHARE, _LEAST_ATTACKING_SHARE = 0.25, 0.6

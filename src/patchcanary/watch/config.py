@@ -24,11 +24,11 @@ from pydantic import (
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import read_toml
+from patchcanary.media.connections import tls_context
 from patchcanary.media.sources import IMAGE_SUFFIXES, find_sources
 from patchcanary.media.streams import SCHEMES, is_live
-from patchcanary.media.tls import tls_context
 from patchcanary.monitor.blindness import FROZEN_SECONDS
-from patchcanary.watch.sinks.phones import apprise_service
+from patchcanary.watch.sinks.delivery import apprise_service
 
 _MOST_LIVE_CAMERAS = 64
 _VARIABLE = re.compile(r"\$\{(\w+)\}")

@@ -15,8 +15,8 @@ from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.core.progress import Progress, no_progress
 from patchcanary.core.verdict import Verdict
 from patchcanary.guard.guard import BATCH, Guard
-from patchcanary.media.photos import load_photos
-from patchcanary.media.tls import tls_context
+from patchcanary.media.connections import tls_context
+from patchcanary.media.sources import load_photos
 from patchcanary.monitor.blindness import Blindness
 from patchcanary.monitor.events import Event
 from patchcanary.monitor.monitor import CameraFrame, Monitor, Update

@@ -14,14 +14,10 @@ from patchcanary.monitor.dismissals import Appearance
 from patchcanary.monitor.events import Event
 from patchcanary.watch.config import WatchConfig
 from patchcanary.watch.feed import CheckedPicture, Feed
-from patchcanary.watch.sinks.delivery import Delivery
+from patchcanary.watch.sinks.delivery import Delivery, Phone, PhoneDelivery, post_to_webhook
 from patchcanary.watch.sinks.frigate import Frigate
-from patchcanary.watch.sinks.home_assistant import HomeAssistant
-from patchcanary.watch.sinks.http import post_to_webhook
-from patchcanary.watch.sinks.mqtt import Mqtt
-from patchcanary.watch.sinks.phones import Phone, PhoneDelivery
-from patchcanary.watch.sinks.recording import Recording, VideoFolder
-from patchcanary.watch.store.evidence import ClipRecorder, EvidenceFolder
+from patchcanary.watch.sinks.mqtt import HomeAssistant, Mqtt
+from patchcanary.watch.store.evidence import ClipRecorder, EvidenceFolder, Recording, VideoFolder
 from patchcanary.watch.store.journal import Journal, Send
 from patchcanary.watch.web.server import require_web_libraries, serve, serve_page
 

@@ -24,13 +24,11 @@ from patchcanary.guard.repainting import FILTERS, PAINTS, Repainting, Way, cover
 from patchcanary.guard.suspects import Suspect
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
-from patchcanary.ops.pixels import GREY, Pixels
+from patchcanary.ops.pixels import GREY, Pixels, Window
 from patchcanary.ops.sampling import pick
-from patchcanary.ops.windows import Window
-from patchcanary.probes.framing import Framing
-from patchcanary.probes.presence import presence
-from patchcanary.repair.completion import Mask
+from patchcanary.probes import Framing, presence
 from patchcanary.repair.fillers import Inpainting
+from patchcanary.repair.regions import Mask
 
 CANDIDATES, SEGMENTER, LOOKS, COPY = "candidates", "segmenter", "looks", "copy"
 PARTS = (CANARY, WOODPECKER, CANDIDATES, SEGMENTER, LOOKS, COPY)

@@ -21,14 +21,14 @@ from patchcanary.attacks.objectives import Objective, Worn, excess, predict, vis
 from patchcanary.baselines.filters import Lgs, Sac, smooth_gradients
 from patchcanary.baselines.paper import PaperRule, deployed
 from patchcanary.baselines.udf import Udf
-from patchcanary.core.defence import Defence
 from patchcanary.core.errors import PatchcanaryError
+from patchcanary.core.verdict import Defence
 from patchcanary.detectors.base import Detector
 from patchcanary.gradients import forward
 from patchcanary.gradients.segmenter import SegmenterNetwork
 from patchcanary.guard.checks import CANARY, WOODPECKER
 from patchcanary.guard.guard import Guard
-from patchcanary.probes.bank import Bank
+from patchcanary.probes import Bank
 
 
 def parse_parts(text: str) -> tuple[str, ...]:

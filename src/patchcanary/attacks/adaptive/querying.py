@@ -14,10 +14,8 @@ from torch.nn import functional
 from patchcanary.attacks.adaptive.alignment import Aligner, Alignment
 from patchcanary.attacks.adaptive.evasion import MARGIN
 from patchcanary.attacks.objectives import Worn, best_odds, excess, predict, visibility
-from patchcanary.core.defence import Defence
-from patchcanary.core.detections import Predictions
-from patchcanary.core.scene import WEAK_FLOOR, Scene
-from patchcanary.core.verdict import Verdict
+from patchcanary.core.detections import WEAK_FLOOR, Predictions, Scene
+from patchcanary.core.verdict import Defence, Verdict
 from patchcanary.detectors.base import LISTENER, Detector
 from patchcanary.gradients.pasting import blur
 from patchcanary.gradients.tensors import luma, resize, straight_through, to_pixels

@@ -17,8 +17,8 @@ from patchcanary.attacks.wearing.garment import Garment
 from patchcanary.attacks.wearing.photos import wear
 from patchcanary.attacks.wearing.rendering import MONOCHROME, PRINT_LIKE
 from patchcanary.detectors.base import Detector
-from patchcanary.media.clips import decode_h264, encode_h264, timed_frames
-from patchcanary.media.photos import spread
+from patchcanary.media.sources import spread, timed_frames
+from patchcanary.media.video import decode_h264, encode_h264
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats, as_box
 from patchcanary.ops.pixels import Pixels, fitted_shape, paste, resize, shape_of, shrink
@@ -26,7 +26,7 @@ from patchcanary.ops.sampling import pick
 from patchcanary.protocol.playback import FPS, Truth
 from patchcanary.protocol.trials import Outcome, grey_card, is_hidden
 from patchcanary.protocol.victims import VICTIM_HEIGHT, Victim
-from patchcanary.repair.completion import Mask
+from patchcanary.repair.regions import Mask
 
 Condition = Literal["patch", "garment", "hooded", "near", "night", "far", "crowd"]
 """`hooded` is a garment that also covers the head and raised arms, and leaves only the face."""

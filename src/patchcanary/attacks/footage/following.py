@@ -9,12 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from patchcanary.core.detections import Detections
-from patchcanary.core.scene import Scene
+from patchcanary.core.detections import Detections, Scene
 from patchcanary.detectors.base import Detector
 from patchcanary.guard.settings import GuardSettings
 from patchcanary.guard.suspects import Frame
-from patchcanary.media.clips import timed_frames
+from patchcanary.media.sources import timed_frames
 from patchcanary.monitor.settings import MonitorSettings
 from patchcanary.monitor.tracker import Track, Tracker
 from patchcanary.ops import boxes as geometry

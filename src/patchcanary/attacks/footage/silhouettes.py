@@ -6,11 +6,11 @@ import cv2
 import numpy as np
 from scipy.ndimage import binary_fill_holes
 
-from patchcanary.media.photos import spread
+from patchcanary.media.sources import spread
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels, Shape, resize, shape_of
-from patchcanary.repair.completion import Mask
+from patchcanary.repair.regions import Mask
 
 SILHOUETTE_SHAPE = 96, 48
 """A silhouette spans its box at this resolution, so one set of filters suits people of every size."""

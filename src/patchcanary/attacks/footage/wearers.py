@@ -13,13 +13,13 @@ from patchcanary.attacks.footage.following import Follower, Trajectory, detect_f
 from patchcanary.attacks.footage.silhouettes import can_be_dressed, median_picture, silhouette
 from patchcanary.attacks.footage.walks import Walk
 from patchcanary.detectors.base import Detector
-from patchcanary.media.clips import timed_frames
+from patchcanary.media.sources import timed_frames
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels, shape_of
 from patchcanary.protocol.playback import FPS
 from patchcanary.protocol.victims import VICTIM_CONFIDENCE
-from patchcanary.repair.completion import Mask
+from patchcanary.repair.regions import Mask
 
 _LEAST_FRAMES, _MOST_FRAMES, _LEAD_FRAMES = round(2.5 * FPS), 5 * FPS, FPS
 _STRETCH_SECONDS = 25  # This much of a video is held in memory at a time, and shares one median picture.

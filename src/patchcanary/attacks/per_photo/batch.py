@@ -25,8 +25,7 @@ from patchcanary.gradients.workspace import Workspace
 from patchcanary.guard.fingerprint import identity
 from patchcanary.guard.guard import Guard
 from patchcanary.media.outputs import OutputFolder
-from patchcanary.media.photos import Photo, digest_of, load_photos
-from patchcanary.media.sources import FileFrame
+from patchcanary.media.sources import FileFrame, Photo, digest_of, load_photos
 from patchcanary.ops import boxes as geometry
 from patchcanary.protocol.trials import HIDDEN_IOU, Outcome, noise_card
 from patchcanary.protocol.victims import Victim, victims_in

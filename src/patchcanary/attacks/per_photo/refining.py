@@ -15,8 +15,8 @@ from patchcanary.attacks.reusable.training import Attack
 from patchcanary.attacks.wearing.photos import trials
 from patchcanary.attacks.wearing.placement import Placement, Places
 from patchcanary.attacks.wearing.rendering import SHARP
-from patchcanary.core.defence import Defence
-from patchcanary.core.scene import Scene
+from patchcanary.core.detections import Scene
+from patchcanary.core.verdict import Defence
 from patchcanary.detectors.base import Detector
 from patchcanary.gradients.loop import Run, optimise
 from patchcanary.gradients.tensors import to_tensor

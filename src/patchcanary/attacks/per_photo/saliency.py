@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from torch.overrides import TorchFunctionMode
 
+from patchcanary.core.detections import Scene
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.scene import Scene
 from patchcanary.core.verdict import Verdict
 from patchcanary.detectors.base import Detector
 from patchcanary.gradients import forward

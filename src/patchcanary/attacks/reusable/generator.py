@@ -14,11 +14,12 @@ from torch.nn import functional
 from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.core.files import write_atomically
 from patchcanary.core.progress import Progress, no_progress
-from patchcanary.detectors.graphs import as_module, input_shape, read_graph
+from patchcanary.detectors.pytorch import as_module
+from patchcanary.detectors.runtimes import input_shape, read_graph
 from patchcanary.gradients.loop import Budget, Run, optimise
 from patchcanary.gradients.tensors import normal, seeded, to_tensor
 from patchcanary.gradients.workspace import Workspace
-from patchcanary.media.photos import Photo, digest_of, load_photos
+from patchcanary.media.sources import Photo, digest_of, load_photos
 from patchcanary.ops import pixels as images
 from patchcanary.ops.pixels import Pixels
 from patchcanary.ops.sampling import pick

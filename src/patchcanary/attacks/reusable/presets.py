@@ -18,17 +18,16 @@ from patchcanary.attacks.reusable.training import Attack, train_patch
 from patchcanary.attacks.wearing.garment import Garment
 from patchcanary.attacks.wearing.placement import CENTRED, Placement, Wearing
 from patchcanary.attacks.wearing.rendering import TRAINING_RENDERINGS, Rendering
+from patchcanary.core.detections import Scene
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.scene import Scene
 from patchcanary.detectors.base import Detector
 from patchcanary.gradients.loop import Run
 from patchcanary.gradients.pasting import disc
 from patchcanary.gradients.tensors import resize, seeded, to_tensor
 from patchcanary.media.images import read_picture
-from patchcanary.ops.pixels import Pixels
-from patchcanary.ops.windows import Window
+from patchcanary.ops.pixels import Pixels, Window
 from patchcanary.protocol.victims import Victim, victims_of
-from patchcanary.repair.completion import Mask
+from patchcanary.repair.regions import Mask
 
 _LURES = ("dog", "teddy bear", "cat")  # A new patch first imitates one of these classes: see `hide`.
 _TCEGA_FIRST_STAGE = 0.8  # The generator gets this share of the training.

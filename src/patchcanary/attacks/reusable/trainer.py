@@ -16,18 +16,18 @@ from patchcanary.attacks.wearing.garment import clothes_of
 from patchcanary.attacks.wearing.photos import Tally, assess, trials
 from patchcanary.attacks.wearing.placement import CENTRED
 from patchcanary.attacks.wearing.rendering import RENDERINGS
+from patchcanary.core.detections import Scene
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.progress import Progress, no_progress
-from patchcanary.core.scene import Scene
 from patchcanary.detectors.base import Detector
 from patchcanary.gradients.loop import Budget
 from patchcanary.gradients.workspace import Workspace, digest
 from patchcanary.guard.fingerprint import identity
-from patchcanary.media.photos import Photo, digest_of, load_photos, spread
+from patchcanary.media.sources import Photo, digest_of, load_photos, spread
 from patchcanary.ops.pixels import Pixels
 from patchcanary.protocol.trials import noise_card
 from patchcanary.protocol.victims import Victim, look_at, victims_in
-from patchcanary.repair.completion import Mask
+from patchcanary.repair.regions import Mask
 
 _MAX_PHOTOS, _MAX_TESTED, _VICTIMS_IN_A_PHOTO = 500, 30, 3
 _DEFENCE_DRAWS = 4

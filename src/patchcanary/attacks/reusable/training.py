@@ -17,11 +17,9 @@ from patchcanary.attacks.wearing.rendering import Rendering
 from patchcanary.gradients.loop import Run, optimise
 from patchcanary.gradients.tensors import resize, to_pixels, to_tensor
 from patchcanary.ops import boxes as geometry
-from patchcanary.ops.pixels import Pixels, Shape
-from patchcanary.ops.windows import Window
+from patchcanary.ops.pixels import Pixels, Shape, Window
 from patchcanary.protocol.victims import Victim
-from patchcanary.repair.completion import Mask
-from patchcanary.repair.regions import Region
+from patchcanary.repair.regions import Mask, Region
 
 _PIXELS_IN_A_STEP, _MOST_IN_A_STEP = 110_000, 8  # The limits of a batch, in pixels and in windows.
 _CHEAP_HEIGHT, _GREATEST_HEIGHT = 160, 400

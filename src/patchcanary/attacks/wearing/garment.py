@@ -17,8 +17,7 @@ from patchcanary.gradients.tensors import luma, resize, toroidal_crop
 from patchcanary.media.images import read_image
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
-from patchcanary.repair.completion import Mask
-from patchcanary.repair.regions import Region, scale_mask
+from patchcanary.repair.regions import Mask, Region, scale_mask
 
 _BODY = np.array(
     [

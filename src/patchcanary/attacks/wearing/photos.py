@@ -16,7 +16,7 @@ from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels
 from patchcanary.protocol.trials import Outcome, Trial, Trials, is_disguised
 from patchcanary.protocol.victims import Victim
-from patchcanary.repair.completion import Mask
+from patchcanary.repair.regions import Mask
 
 
 def wear(

@@ -21,12 +21,13 @@ from patchcanary.bench.preparing import Preparation
 from patchcanary.bench.report.tables import Row
 from patchcanary.bench.results import Measurement
 from patchcanary.bench.statistics import most_per_hour, paired_test, rate_columns
-from patchcanary.core.defence import Defence
 from patchcanary.core.errors import PatchcanaryError
+from patchcanary.core.verdict import Defence
 from patchcanary.detectors.base import Detector
 from patchcanary.gradients.workspace import digest
 from patchcanary.guard.guard import Guard
-from patchcanary.media.clips import decode_h264, timed_frames
+from patchcanary.media.sources import timed_frames
+from patchcanary.media.video import decode_h264
 from patchcanary.protocol.playback import FPS, ClipResult, Truth, play, play_attacked
 
 Attempts = Mapping[Path, Attempt]

@@ -14,10 +14,9 @@ from patchcanary.attacks.footage.wearers import TrackedWearer, find_wearers
 from patchcanary.bench.cache import ATTACKING, DETECTING, EVERYTHING, JsonCache, code_key, files_key
 from patchcanary.bench.defences.registry import NamedDefence
 from patchcanary.bench.preparing import Preparation
-from patchcanary.core.defence import Defence
-from patchcanary.core.detections import Detections
+from patchcanary.core.detections import Detections, Scene
 from patchcanary.core.files import write_atomically
-from patchcanary.core.scene import Scene
+from patchcanary.core.verdict import Defence
 from patchcanary.detectors.base import Detector
 from patchcanary.gradients.workspace import digest
 from patchcanary.guard.guard import Guard

@@ -12,8 +12,8 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from patchcanary.core.defence import Defence
 from patchcanary.core.errors import PatchcanaryError, first_line
+from patchcanary.core.verdict import Defence
 from patchcanary.detectors.base import Detector
 
 Factory = Callable[..., Defence]

@@ -22,7 +22,7 @@ from patchcanary.gradients.tensors import LearnedPicture, to_tensor
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import Pixels
 from patchcanary.ops.sampling import pick
-from patchcanary.probes.presence import presence
+from patchcanary.probes import presence
 from patchcanary.protocol.victims import Victim
 
 _STEPS_IN_A_TURN = 10

@@ -21,16 +21,16 @@ from patchcanary.bench.defences.frame_training import TrainableUdf
 from patchcanary.bench.defences.variants import GREY_SQUARE, GUARD, RULES, Options, variant
 from patchcanary.bench.plan import BenchPlan
 from patchcanary.bench.preparing import Preparation
-from patchcanary.core.defence import Defence
 from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.core.progress import Progress, no_progress
+from patchcanary.core.verdict import Defence
 from patchcanary.gradients.workspace import digest
 from patchcanary.guard.checks import CANARY, CHECKS, WOODPECKER
 from patchcanary.guard.guard import Guard
 from patchcanary.media.images import read_picture
-from patchcanary.probes.bank import Canary
+from patchcanary.probes import Canary
 from patchcanary.protocol.victims import Victim
-from patchcanary.repair.completion import Mask
+from patchcanary.repair.regions import Mask
 
 OUTSIDE = "outside"
 RIVALS: dict[str, Factory] = {

@@ -8,13 +8,12 @@ import numpy as np
 from patchcanary.attacks.adaptive.losses import deploy
 from patchcanary.baselines.paper import DEPLOYMENTS, PaperRule, deployed
 from patchcanary.bench.preparing import Preparation
-from patchcanary.core.defence import Defence
+from patchcanary.core.verdict import Defence
 from patchcanary.guard.checks import CANARY, REPAIR, WOODPECKER
 from patchcanary.guard.examiner import Examiner
 from patchcanary.guard.guard import Guard
 from patchcanary.ops.pixels import Pixels
-from patchcanary.probes.bank import Bank
-from patchcanary.probes.framing import Framing
+from patchcanary.probes import Bank, Framing
 from patchcanary.protocol.trials import grey_card, noise_card
 
 GUARD, GREY_SQUARE = "guard", "grey-square"

@@ -16,8 +16,8 @@ from patchcanary.bench.material import mask_file
 from patchcanary.bench.photos.conditions import CENTRED, SMALL, Subject, subjects_in
 from patchcanary.bench.photos.experiment import CARD, CLEAN, NO_VICTIM, PICTURE, Experiment
 from patchcanary.bench.photos.pairs import place_in
+from patchcanary.core.detections import Scene
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.scene import Scene
 from patchcanary.detectors.base import Detector
 from patchcanary.gradients.pasting import disc
 from patchcanary.gradients.tensors import to_pixels

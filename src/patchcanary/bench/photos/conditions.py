@@ -7,7 +7,7 @@ import numpy as np
 
 from patchcanary.attacks.footage.clips import FAR_HEIGHT, FAR_SIDE
 from patchcanary.bench.statistics import Label
-from patchcanary.core.scene import Scene
+from patchcanary.core.detections import Scene
 from patchcanary.detectors.base import Detector
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats

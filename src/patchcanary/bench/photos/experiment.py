@@ -21,7 +21,7 @@ from patchcanary.guard.checks import CHECKS, REPAIR
 from patchcanary.guard.guard import Guard
 from patchcanary.media.images import read_picture
 from patchcanary.media.labels import LabelReader, plain_name
-from patchcanary.media.photos import Photo, load_photos
+from patchcanary.media.sources import Photo, load_photos
 from patchcanary.ops.pixels import shape_of
 
 CLEAN, NO_VICTIM, CARD, PICTURE = HARMLESS = "clean", "no victim", "grey card", "harmless picture"

@@ -21,10 +21,8 @@ from patchcanary.ops.boxes import Box, Floats, as_box
 from patchcanary.ops.pixels import shape_of
 from patchcanary.protocol.trials import HIDDEN_IOU, RESTORED_IOU, Outcome, completed, is_on
 from patchcanary.protocol.victims import Victim
-from patchcanary.repair.completion import Mask
-from patchcanary.repair.fillers import Blanking, Filler, Inpainting
-from patchcanary.repair.regions import find_regions, scale_mask
-from patchcanary.repair.removal import Removal
+from patchcanary.repair.fillers import Blanking, Filler, Inpainting, Removal
+from patchcanary.repair.regions import Mask, find_regions, scale_mask
 
 _IN_A_CROWD = 0.5
 """A box with this share of itself in a labelled crowd is neither right nor wrong, as in COCO's own protocol."""

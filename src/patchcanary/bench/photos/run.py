@@ -24,7 +24,7 @@ from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.progress import no_progress
 from patchcanary.detectors.base import Detector
 from patchcanary.gradients.workspace import digest
-from patchcanary.scan.cluster import ray_session, worker_resources
+from patchcanary.scan import ray_session, worker_resources
 
 log = logging.getLogger(__name__)
 

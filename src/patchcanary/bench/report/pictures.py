@@ -6,11 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from patchcanary.core.verdict import ALARM_COLOUR
-from patchcanary.media.photos import spread
+from patchcanary.media.sources import spread
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
-from patchcanary.ops.drawing import Mark, draw_marks
-from patchcanary.ops.pixels import Pixels, encode_jpeg, shape_of, shrink
+from patchcanary.ops.pixels import Mark, Pixels, draw_marks, encode_jpeg, shape_of, shrink
 
 CAUGHT, MISSED, FALSE_ALARM = "Caught", "Missed", "False alarm"
 _SIDE, _QUALITY = 480, 75

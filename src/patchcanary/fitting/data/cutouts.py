@@ -7,15 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from patchcanary.attacks.wearing.garment import read_clothes
-from patchcanary.core.scene import Scene
+from patchcanary.core.detections import Scene
 from patchcanary.media.images import read_image
-from patchcanary.media.photos import Photo
+from patchcanary.media.sources import Photo
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels
-from patchcanary.repair.completion import Mask
-from patchcanary.repair.regions import scale_mask
-from patchcanary.repair.silhouette import silhouette_in
+from patchcanary.repair.regions import Mask, scale_mask, silhouette_in
 
 _LEAST_SCORE, _LEAST_SIDE, _MOST_IN_A_PHOTO = 0.4, 48, 4
 _SKIN_FROM = 64

@@ -11,16 +11,15 @@ from torch import Tensor
 
 from patchcanary.attacks.wearing.garment import Garment, body_outline, read_clothes
 from patchcanary.attacks.wearing.rendering import Rendering
+from patchcanary.core.detections import Scene
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.scene import Scene
 from patchcanary.fitting.data.augmentation import as_printed, log_uniform, smooth_noise
-from patchcanary.media.photos import Photo
+from patchcanary.media.sources import Photo
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
-from patchcanary.ops.windows import Window
+from patchcanary.ops.pixels import Window
 from patchcanary.protocol.victims import Victim
-from patchcanary.repair.completion import Mask
-from patchcanary.repair.regions import Region, scale_mask
+from patchcanary.repair.regions import Mask, Region, scale_mask
 
 
 @dataclass(frozen=True)

@@ -14,14 +14,13 @@ from numpy.random import Generator
 from torch import Tensor
 
 from patchcanary.attacks.patch_files import shipped_patches
-from patchcanary.core.scene import Scene
+from patchcanary.core.detections import Scene
 from patchcanary.fitting.data.augmentation import log_uniform, recolour, smooth_noise, warp
 from patchcanary.gradients.pasting import paste
 from patchcanary.gradients.tensors import resize, to_tensor
 from patchcanary.ops import boxes as geometry
-from patchcanary.ops.pixels import Pixels
+from patchcanary.ops.pixels import Pixels, Window
 from patchcanary.ops.sampling import pick
-from patchcanary.ops.windows import Window
 
 SIDE = 96
 _TRAINING_PATCHES = (

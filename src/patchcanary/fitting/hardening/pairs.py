@@ -12,7 +12,7 @@ from torch import Tensor
 from torchvision.utils import make_grid
 
 from patchcanary.attacks.wearing.placement import Placement
-from patchcanary.core.scene import Scene
+from patchcanary.core.detections import Scene
 from patchcanary.fitting.data.augmentation import log_uniform, photograph, smooth_noise
 from patchcanary.fitting.data.cutouts import Cutout
 from patchcanary.fitting.data.dressing import wear_garment, wear_patch
@@ -21,11 +21,10 @@ from patchcanary.gradients.tensors import resize, to_pixels, to_tensor
 from patchcanary.guard.repainting import covered
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
-from patchcanary.ops.pixels import Pixels, Shape, fitted_shape, shape_of
+from patchcanary.ops.pixels import Pixels, Shape, Window, fitted_shape, shape_of
 from patchcanary.ops.pixels import resize as resize_pixels
 from patchcanary.ops.sampling import pick
-from patchcanary.ops.windows import Window
-from patchcanary.repair.completion import Mask
+from patchcanary.repair.regions import Mask
 
 _KINDS = {"garment": 0.28, "patch": 0.17, "harmless": 0.12, "undressed": 0.16, "empty": 0.1, "nobody": 0.17}
 """`harmless` is a garment or a print with an ordinary pattern, and `nobody` an attack texture that no one wears."""

@@ -6,12 +6,11 @@ from dataclasses import replace
 import numpy as np
 from numpy.random import Generator
 
-from patchcanary.core.scene import Scene
+from patchcanary.core.detections import Scene
 from patchcanary.detectors.base import Detector
 from patchcanary.guard.settings import LookSettings
 from patchcanary.ops.pixels import Pixels, resize
-from patchcanary.probes.bank import RARE_CLASSES, Bank, Canary, spare_classes
-from patchcanary.probes.framing import Framing, canary_framing, woodpecker_framing
+from patchcanary.probes import RARE_CLASSES, Bank, Canary, Framing, canary_framing, spare_classes, woodpecker_framing
 
 # A faint canary lets the patch show through and act on it. An opaque one hides the very thing that should upset it.
 _CANARY_OPACITY, _WOODPECKER_OPACITY = 0.35, 0.8

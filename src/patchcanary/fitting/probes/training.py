@@ -22,9 +22,7 @@ from patchcanary.gradients.tensors import LearnedPicture, to_pixels, to_tensor
 from patchcanary.guard.settings import OverlapSettings
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import Pixels
-from patchcanary.probes.bank import Canary
-from patchcanary.probes.framing import Framing
-from patchcanary.probes.presence import presence
+from patchcanary.probes import Canary, Framing, presence
 
 _CANARY_CLEAN_WEIGHT, _WOODPECKER_CLEAN_WEIGHT = 2.0, 2.5
 _EACH = 4

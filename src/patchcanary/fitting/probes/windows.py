@@ -9,7 +9,7 @@ from numpy.random import Generator
 from torch import Tensor
 
 from patchcanary.attacks.wearing.placement import Placement
-from patchcanary.core.scene import Scene
+from patchcanary.core.detections import Scene
 from patchcanary.fitting.data.augmentation import log_uniform, photograph, recolour
 from patchcanary.fitting.data.dressing import Clothed, wear_garment, wear_patch
 from patchcanary.fitting.data.textures import Textures, harmless
@@ -18,9 +18,9 @@ from patchcanary.guard.settings import GuardSettings
 from patchcanary.guard.suspects import Frame, find_suspects
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
+from patchcanary.ops.pixels import Window
 from patchcanary.ops.sampling import pick
-from patchcanary.ops.windows import Window
-from patchcanary.probes.framing import Framing
+from patchcanary.probes import Framing
 from patchcanary.protocol.victims import Victim
 
 _GARMENT_SHARE, _CAMOUFLAGE_SHARE, _FAR_SHARE, _CARD_SHARE = 0.25, 0.2, 0.3, 0.05

@@ -7,18 +7,17 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from patchcanary.core.scene import Scene
+from patchcanary.core.detections import Scene
 from patchcanary.fitting.data.augmentation import log_uniform, photograph, recolour
 from patchcanary.fitting.data.dressing import Clothed, wear_garment, wear_patch
 from patchcanary.fitting.data.textures import Textures, harmless
 from patchcanary.gradients.tensors import resize, to_tensor
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
+from patchcanary.ops.pixels import Window
 from patchcanary.ops.pixels import resize as resize_pixels
 from patchcanary.ops.sampling import pick
-from patchcanary.ops.windows import Window
-from patchcanary.repair.completion import Mask
-from patchcanary.repair.regions import Region
+from patchcanary.repair.regions import Mask, Region
 
 _GARMENT_SHARE, _CLEAN_SHARE, _ENLARGED_SHARE, _FAR_SHARE = 0.27, 0.27, 0.18, 0.18
 """The shares of the images that show a garment, no attack, an enlarged crop and a far wearer."""

@@ -21,7 +21,7 @@ from patchcanary.gradients.loop import Budget, Run, optimise
 from patchcanary.gradients.segmenter import SegmenterNetwork
 from patchcanary.gradients.tensors import in_bfloat16, seeded
 from patchcanary.gradients.workspace import Workspace, claimed
-from patchcanary.media.photos import digest_of, load_photos, split_photos
+from patchcanary.media.sources import digest_of, load_photos, split_photos
 from patchcanary.protocol.victims import look_at, victims_of
 from patchcanary.repair.segmenter import CELL, SegmenterWeights
 

@@ -15,11 +15,10 @@ import httpx
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.detectors.base import Detector
-from patchcanary.media.tls import tls_context
+from patchcanary.media.connections import tls_context
 from patchcanary.monitor.events import Event
-from patchcanary.serve.protocol import LARGEST_SIDE, THRESHOLD
-from patchcanary.watch.sinks.delivery import Refused
-from patchcanary.watch.sinks.http import new_client, require_success, send
+from patchcanary.serve import LARGEST_SIDE, THRESHOLD
+from patchcanary.watch.sinks.delivery import Refused, new_client, require_success, send
 
 _LATE = timedelta(seconds=30)
 _TRIES_TO_END, _LONGEST_ANSWER_BYTES, _RED_BGR = 5, 65536, (0, 0, 255)

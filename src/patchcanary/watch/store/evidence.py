@@ -1,12 +1,20 @@
-"""The pictures and the clip of each incident, and the picture of each notice, within a limit on disk."""
+"""The pictures and video that `watch` keeps within limits on disk: of incidents, of notices, and of whole cameras."""
 
 import io
+import itertools
 import logging
+import queue
 import re
+import secrets
+import threading
+import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
+from re import Pattern
 
 import av
 import cv2
@@ -15,10 +23,9 @@ from PIL import Image
 
 from patchcanary.core.errors import first_line
 from patchcanary.core.files import write_atomically
-from patchcanary.media.h264 import H264Writer
+from patchcanary.media.video import H264Writer
 from patchcanary.ops.pixels import Pixels, encode_jpeg, fitted_shape, shape_of
-from patchcanary.watch.quota import Quota
-from patchcanary.watch.store.log import INCIDENT_ID
+from patchcanary.watch.store.files import INCIDENT_ID
 
 _SECONDS_EITHER_SIDE, _SMALL_SIDE, _CLIP_GAP_SECONDS = 3.0, 640, 0.15
 _NOTICE_NAME = re.compile(r"[0-9a-f]{32}\.jpg")
@@ -26,8 +33,35 @@ _ENDINGS = {"evidence": ".jpg", "raw": "-raw.jpg", "clip": ".mp4"}
 _NAME = re.compile(f"incident-{INCIDENT_ID}({'|'.join(map(re.escape, _ENDINGS.values()))})")
 
 TimedJpeg = tuple[bytes, float]
+_PART_NAME = re.compile(r"[\w-]+-\d{8}T\d{6}-[0-9a-f]{4}-part\d+\.mkv")
+_PARTS_FOR_EACH_CAMERA = 10
+_CONTAINER_BYTES_A_FRAME = 32
+_VIDEO_RETRY_SECONDS = 1.0
+
+TimedPicture = tuple[Pixels, float]
 
 log = logging.getLogger(__name__)
+
+
+class Quota:
+    """Keeps the files of `folder` whose names match `pattern` within `limit` bytes. It touches no other file."""
+
+    def __init__(self, folder: Path, pattern: Pattern[str], limit: float) -> None:
+        self.limit, self._lock = limit, threading.Lock()
+        ours = [(path, path.stat()) for path in folder.glob("*") if pattern.fullmatch(path.name)]
+        ours.sort(key=lambda file: (file[1].st_mtime, file[0].name))
+        self._sizes = {path: status.st_size for path, status in ours}
+
+    def add(self, path: Path) -> None:
+        """Count a file that was just written or replaced, and delete the oldest files that no longer fit."""
+        with self._lock:
+            self._sizes.pop(path, None)
+            self._sizes[path] = path.stat().st_size
+            excess = sum(self._sizes.values()) - self.limit
+            while excess > 0 and self._sizes:
+                oldest = next(iter(self._sizes))
+                excess -= self._sizes.pop(oldest)
+                oldest.unlink(missing_ok=True)
 
 
 def evidence_files(out: Path, incident: str) -> dict[str, Path]:
@@ -141,3 +175,72 @@ def _small_jpeg(pixels: Pixels) -> bytes:
     """This runs on most frames, so it scales bilinearly, as detectors do, which is much faster than averaging."""
     height, width = fitted_shape(*shape_of(pixels), min(_SMALL_SIDE, max(shape_of(pixels))))
     return encode_jpeg(cv2.resize(pixels, (width, height)), quality=85)
+
+
+class VideoFolder:
+    """Holds at most `megabytes` of video for all `cameras`. Videos are written in parts, and the oldest are deleted."""
+
+    def __init__(self, path: Path, megabytes: float, cameras: int) -> None:
+        self.path = path
+        self.part_bytes = megabytes * 1e6 / (_PARTS_FOR_EACH_CAMERA * cameras)
+        # Each camera has an open part, which may exceed its size by one frame.
+        self.quota = Quota(path, _PART_NAME, megabytes * 1e6 - 2 * cameras * self.part_bytes)
+
+
+class Recording:
+    """One camera's annotated video, which stays playable after a kill. It is encoded on a thread of its own.
+
+    With `may_drop`, frames are left out while the encoder is behind.
+    """
+
+    def __init__(self, folder: VideoFolder, camera: str, *, may_drop: bool) -> None:
+        name = re.sub(r"[^\w-]", "_", camera)[:40]
+        self._stem = f"{name}-{datetime.now(UTC):%Y%m%dT%H%M%S}-{secrets.token_hex(2)}"
+        self._folder, self._may_drop = folder, may_drop
+        self.problem: str | None = None
+        """Why the video is not being written."""
+        self._waiting: queue.Queue[TimedPicture | None] = queue.Queue(8)
+        self._thread = threading.Thread(target=self._keep_writing, daemon=True)
+        self._thread.start()
+
+    def add(self, picture: Pixels, clock: float) -> None:
+        """Queue an (H, W, 3) RGB picture, with its time in seconds."""
+        with suppress(queue.Full):
+            self._waiting.put((picture, clock), block=not self._may_drop)
+
+    def close(self) -> None:
+        """Finish the file, waiting a few seconds at most."""
+        with suppress(queue.Full):
+            self._waiting.put(None, timeout=5)
+        self._thread.join(5)
+
+    def _keep_writing(self) -> None:
+        """After a failure, such as a full disk, the video goes on in a new part."""
+        pictures, retry_at = iter(self._waiting.get, None), 0.0
+        for number, first in enumerate((picture for picture in pictures if time.monotonic() >= retry_at), 1):
+            path = self._folder.path / f"{self._stem}-part{number:04d}.mkv"
+            try:
+                path.parent.mkdir(exist_ok=True, mode=0o750)
+                self._write_part(path, first, pictures)
+            except Exception as error:
+                if not self.problem:
+                    log.error("Cannot write the video %s (%s); trying again", self._stem, first_line(error))
+                self.problem, retry_at = f"cannot write the video {self._stem}", time.monotonic() + _VIDEO_RETRY_SECONDS
+            with suppress(OSError):
+                if path.stat().st_size:
+                    self._folder.quota.add(path)
+                else:
+                    path.unlink()
+
+    def _write_part(self, path: Path, first: TimedPicture, rest: Iterator[TimedPicture]) -> None:
+        """Take pictures until the part is full or there are no more."""
+        with av.open(f"file:{path}", "w", options={"cluster_time_limit": "1000", "flush_packets": "1"}) as file:
+            writer, size = H264Writer(file), 0
+            for picture, clock in itertools.chain([first], rest):
+                size += writer.add(picture, clock) + _CONTAINER_BYTES_A_FRAME
+                # The muxer holds back its first second, so only the file shows that writing works again.
+                if self.problem and path.exists() and path.stat().st_size:
+                    self.problem = None
+                if size >= self._folder.part_bytes:
+                    break
+            writer.finish()

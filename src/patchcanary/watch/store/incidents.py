@@ -18,9 +18,18 @@ from patchcanary.media.images import read_image
 from patchcanary.monitor.dismissals import Appearance
 from patchcanary.monitor.messages import message_of
 from patchcanary.ops import boxes as geometry
-from patchcanary.watch.store.database import DATABASE_NAME, Database, StoreUnavailable
 from patchcanary.watch.store.evidence import evidence_files
-from patchcanary.watch.store.log import INCIDENT_EVENTS, LOG_NAME, checked_event, log_size, parse_event, read_events
+from patchcanary.watch.store.files import (
+    DATABASE_NAME,
+    INCIDENT_EVENTS,
+    LOG_NAME,
+    Database,
+    StoreUnavailable,
+    checked_event,
+    log_size,
+    parse_event,
+    read_events,
+)
 
 DISMISSALS_NAME = "dismissals.jsonl"
 """A copy of the dismissals. They are in no event, so the log could not give them back to a lost database."""

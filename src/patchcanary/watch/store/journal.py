@@ -15,11 +15,10 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from patchcanary.core.errors import PatchcanaryError, first_line
-from patchcanary.monitor.dismissals import Dismissal, Appearance
+from patchcanary.monitor.dismissals import Appearance, Dismissal
 from patchcanary.monitor.events import Event
-from patchcanary.watch.store.database import StoreError
+from patchcanary.watch.store.files import LOG_NAME, Entry, Reserve, StoreError, append_line
 from patchcanary.watch.store.incidents import LOG_POSITION, IncidentStore
-from patchcanary.watch.store.log import LOG_NAME, Entry, Reserve, append_line
 
 _RETRY_SECONDS, _LOCK_PATIENCE_SECONDS = 0.25, 0.1
 _GRACE_SECONDS = 3.0

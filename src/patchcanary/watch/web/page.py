@@ -17,16 +17,15 @@ from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from patchcanary.core.errors import PatchcanaryError
-from patchcanary.core.wording import clip_time
+from patchcanary.core.wording import clip_time, local_time
 from patchcanary.media.images import read_image
 from patchcanary.monitor.messages import message_of
 from patchcanary.ops.pixels import Pixels, encode_jpeg, shrink
 from patchcanary.watch.store.evidence import notice_picture
+from patchcanary.watch.store.files import INCIDENT_ID
 from patchcanary.watch.store.incidents import IncidentStore, Selection, UnknownIncident
-from patchcanary.watch.store.log import INCIDENT_ID
 from patchcanary.watch.web.access import Access, read_form
 from patchcanary.watch.web.metrics import Metrics
-from patchcanary.watch.wording import local_time
 
 _HERE = Path(__file__).parent
 _ROWS_ON_A_PAGE, _SUPPRESSED_SHOWN, _THUMBNAIL_SIDE, _CAMERA_SIDE = 30, 50, 320, 960

@@ -1,17 +1,22 @@
-"""Where a probe goes, and the window in which the detector sees it."""
+"""Canaries and woodpeckers ("Fight Fire with Fire"): what they are, where they go and how they are judged."""
 
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 from numpy.random import Generator
 from pydantic import BaseModel, Field
 
+from patchcanary.core.detections import log_odds
 from patchcanary.ops import boxes as geometry
-from patchcanary.ops.boxes import Floats
+from patchcanary.ops.boxes import Array, Floats
+from patchcanary.ops.pixels import Pixels, Window
 from patchcanary.ops.sampling import pick
-from patchcanary.ops.windows import Window
 
 POSITIONS = {"centre": (0, 0), "up": (0, -1), "down": (0, 1), "left": (-1, 0), "right": (1, 0)}
+RARE_CLASSES = ("zebra", "giraffe", "elephant", "cow", "toaster", "boat", "bear", "sheep")
+_PLACEHOLDERS = ("n/a", "background", "__background__", "")
 
 
 class Framing(BaseModel, frozen=True):
@@ -65,3 +70,53 @@ def woodpecker_framing(scale: float = 1) -> Framing:
     """Wide enough for the whole of the hidden object."""
     window = 32 * round(5 * scale)
     return Framing(window=window, probe=window * 13 // 40, step=window / 16, fill=0.82, max_zoom=1.3, jitter=0.1)
+
+
+@dataclass(frozen=True)
+class Canary:
+    """An (H, W, 4) RGBA picture that the detector only just sees as an object of the class `label`."""
+
+    label: str
+    picture: Pixels
+
+
+@dataclass(frozen=True)
+class Bank:
+    """The canaries, the (H, W, 4) RGBA woodpeckers, and the framing that each kind was trained for."""
+
+    canaries: Sequence[Canary]
+    woodpeckers: Sequence[Pixels]
+    canary_framing: Framing
+    woodpecker_framing: Framing
+
+    def draw_canaries(self, count: int, rng: Generator, avoid: Collection[str] = ()) -> list[Canary]:
+        """If it can, none of a class in `avoid`: a real zebra could pass for a canary that has died."""
+        choices = [canary for canary in self.canaries if canary.label not in avoid] or self.canaries
+        # Every choice takes a turn before any takes a second.
+        order = rng.permutation(len(choices))
+        return [choices[order[turn % len(order)]] for turn in range(count)]
+
+    def draw_woodpecker(self, rng: Generator) -> Pixels:
+        """Any one of them."""
+        return pick(self.woodpeckers, rng)
+
+
+def spare_classes(class_names: Sequence[str], protected: Collection[int], seen: Sequence[int]) -> list[int]:
+    """Classes that a canary could take, best first: the paper's own, then the rarest among the class ids `seen`."""
+
+    def rank(class_id: int) -> tuple[int, int]:
+        name = class_names[class_id].casefold()
+        return RARE_CLASSES.index(name) if name in RARE_CLASSES else len(RARE_CLASSES), seen.count(class_id)
+
+    named = (class_id for class_id, name in enumerate(class_names) if name.casefold() not in _PLACEHOLDERS)
+    return sorted((class_id for class_id in named if class_id not in protected), key=rank)
+
+
+def presence(boxes: Array, scores: Array, places: Array, *, overlap: float = 0.5, misfit_cost: float = 6) -> Array:
+    """(..., N) log-odds that each of (..., N, 4) boxes, with its (..., N) score, is the object at the (..., 4) place.
+
+    A box with an IoU under `overlap` is marked down in proportion, so this one number holds both the class term and the
+    box term of the paper's Eq. 2, 3, 5 and 6.
+    """
+    shortfall = (overlap - geometry.iou(boxes, places[..., None, :])[..., 0]).clip(min=0)
+    return log_odds(scores) - misfit_cost * shortfall

@@ -1,1 +1,0 @@
-"""A guarded detector for Frigate's ZMQ plug-in."""
