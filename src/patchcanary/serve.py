@@ -145,7 +145,7 @@ class CropChecker:
         try:
             guard = self._guard_at(max(crop.shape)) if self._follows_crops else self.guard
             scene = await loop.run_in_executor(self._detecting, self._detect, crop, guard.detector.size, arrived)
-            detected = scene.in_source(scene.detections)
+            detected = scene.reported
             # At the deadline, an examination that has not started is taken off the queue.
             examination = loop.run_in_executor(self._examining, _examine, guard, scene, due)
             verdict = await asyncio.wait_for(examination, due - time.monotonic())

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -14,6 +15,7 @@ from patchcanary.ops.pixels import Pixels, Shape, Window, shape_of
 NO_TRACK = -1
 """The track id of an object that has none, as in supervision."""
 WEAK_FLOOR = 0.001
+_COLUMNS = {"boxes": np.float32, "scores": np.float32, "class_ids": np.int64, "restored": bool}
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ class Detections:
 
     def __post_init__(self) -> None:
         # A user's detector or defence may hand over tensors or lists.
-        for name, dtype in (("boxes", np.float32), ("scores", np.float32), ("class_ids", np.int64), ("restored", bool)):
+        for name, dtype in _COLUMNS.items():
             object.__setattr__(self, name, np.asarray(getattr(self, name), dtype))
         if self.track_ids is not None:
             object.__setattr__(self, "track_ids", np.asarray(self.track_ids, np.int64))
@@ -120,22 +122,15 @@ class Detections:
 
     def __add__(self, other: "Detections") -> "Detections":
         ids = [np.full(len(part), NO_TRACK) if part.track_ids is None else part.track_ids for part in (self, other)]
-        return Detections(
-            np.concatenate([self.boxes, other.boxes]),
-            np.concatenate([self.scores, other.scores]),
-            np.concatenate([self.class_ids, other.class_ids]),
-            np.concatenate([self.restored, other.restored]),
-            self.class_names,
-            None if self.track_ids is None and other.track_ids is None else np.concatenate(ids),
-        )
+        track_ids = None if self.track_ids is None and other.track_ids is None else np.concatenate(ids)
+        joined: Any = {name: np.concatenate([getattr(self, name), getattr(other, name)]) for name in _COLUMNS}
+        return replace(self, **joined, track_ids=track_ids)
 
     def where(self, keep: ArrayLike) -> "Detections":
         """The objects picked by an (N,) mask or by an array of indices."""
         keep = np.asarray(keep)
         track_ids = None if self.track_ids is None else self.track_ids[keep]
-        return Detections(
-            self.boxes[keep], self.scores[keep], self.class_ids[keep], self.restored[keep], self.class_names, track_ids
-        )
+        return replace(self, **{name: getattr(self, name)[keep] for name in _COLUMNS}, track_ids=track_ids)
 
     def is_of(self, class_ids: Sequence[int]) -> NDArray[np.bool_]:
         """(N,): which objects are of one of these classes."""

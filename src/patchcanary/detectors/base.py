@@ -198,8 +198,7 @@ class Detector(ABC):
 
     def detect(self, pixels: Pixels) -> Detections:
         """The detections that the detector's own library gives for this frame, in the frame's pixels."""
-        scene = self.look(pixels)
-        return scene.in_source(scene.detections)
+        return self.look(pixels).reported
 
     def on_windows(self, windows: Sequence[Pixels]) -> list[Predictions]:
         """NumPy predictions for images that are not rescaled. They run in batches, or side by side on sheets."""

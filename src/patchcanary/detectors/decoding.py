@@ -37,10 +37,6 @@ class Output:
         xp = array_namespace(self.first)
         return xp.asarray(values, dtype=xp.float32, device=self.first.device)
 
-    def in_pixels(self, boxes: Array) -> Array:
-        """Convert (..., 4) relative boxes to the input's pixels."""
-        return boxes * self.constant(self.shape[::-1] * 2)
-
 
 def columns(output: Output) -> Predictions:
     """(B, 4 + classes, N): centre, size and scores. YOLOv9 may give its auxiliary branch too, before the main one."""

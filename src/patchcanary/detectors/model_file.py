@@ -109,7 +109,7 @@ class FileDetector(Detector):
         found = self.head.decode(output)
         # The test picture may have given no final boxes, so their unit is read from each result.
         relative = self.convention.relative_boxes or (self.final_boxes_only and (found.boxes < LARGEST_RELATIVE).all())
-        return Predictions(output.in_pixels(found.boxes), found.scores) if relative else found
+        return Predictions(found.boxes * output.constant(output.shape[::-1] * 2), found.scores) if relative else found
 
     def _outputs(self, images: Pixels) -> list[Array]:
         planes = images.transpose(0, 3, 1, 2)

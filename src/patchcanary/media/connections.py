@@ -190,9 +190,8 @@ class WebCamera:
         if response.status_code != httpx.codes.UNAUTHORIZED or not (is_camera and login.userinfo):
             return response
         response.close()
-        method = (
-            httpx.DigestAuth if "digest" in response.headers.get("WWW-Authenticate", "").lower() else httpx.BasicAuth
-        )
+        offered = response.headers.get("WWW-Authenticate", "").lower()
+        method = httpx.DigestAuth if "digest" in offered else httpx.BasicAuth
         request = self.client.build_request("GET", url, headers=headers)
         return self.client.send(request, stream=True, auth=method(login.username, login.password))
 

@@ -37,11 +37,9 @@ JPEG_START = b"\xff\xd8\xff"
 _JPEG_END = b"\xff\xd9"
 _JPEG_SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)
 _START_OF_SCAN, _FIRST_METADATA = 0xDA, 0xE0
-_FRAME_HEADERS = (0xC0, 0xC1, 0xC2)
+_FRAME_HEADERS = (b"\xc0", b"\xc1", b"\xc2")
 # libjpeg-turbo gives these warnings for whole pictures: many cameras add padding, or write a loose header.
-_HARMLESS = re.compile(
-    r"data: (\d|1[0-6]) extraneous bytes|Invalid SOS parameters|subsampling|color conversion"
-)
+_HARMLESS = re.compile(r"data: (\d|1[0-6]) extraneous bytes|Invalid SOS parameters|subsampling|color conversion")
 _MOST_BYTES_BETWEEN_FRAMES = 512
 _MOST_BYTES_IN_TWO_FRAMES = 32_000_000
 
@@ -77,14 +75,9 @@ def read_picture(path: Path) -> Pixels:
 
 def write_image(path: Path, pixels: Pixels) -> None:
     """Write (H, W, 3) RGB, in the format that the suffix names."""
-    write_atomically(path, encode_image(pixels, path.suffix))
-
-
-def encode_image(pixels: Pixels, suffix: str) -> bytes:
-    """(H, W, 3) RGB as the content of a file with this suffix, such as ".jpg"."""
     buffer = io.BytesIO()
-    Image.fromarray(pixels).save(buffer, Image.registered_extensions()[suffix.lower()], quality=92)
-    return buffer.getvalue()
+    Image.fromarray(pixels).save(buffer, Image.registered_extensions()[path.suffix.lower()], quality=92)
+    write_atomically(path, buffer.getvalue())
 
 
 def as_pixels(image: ImageLike, *, bgr: bool = False) -> Pixels:
@@ -132,20 +125,18 @@ def _from_array(array: np.ndarray, bgr: bool = False) -> Pixels:
     if array.ndim != 3 or array.shape[2] not in (1, 3, 4) or array.size == 0:
         raise BadImageError(f"expected height x width x 1, 3 or 4 channels, not {shape}")
     check_size(array.shape[0], array.shape[1])
-    array = _eight_bit(array[..., :3])
+    array = array[..., :3]
+    if array.dtype.kind == "u" and array.dtype.itemsize <= 2:
+        array = to_eight_bits(array)
+    elif array.dtype.kind != "f":
+        raise BadImageError(f"pixels must be uint8, uint16 or floats in 0..1, not {array.dtype}")
+    elif array.min() >= -1e-4 and array.max() <= 1 + 1e-4:
+        array = _scaled(array, 0, 1)
+    else:
+        raise BadImageError(f"float pixels must lie in 0..1, not {array.min():g}..{array.max():g}: scale them")
     if array.shape[2] == 1:
         return array.repeat(3, 2)
     return np.ascontiguousarray(array[..., ::-1] if bgr else array)
-
-
-def _eight_bit(array: np.ndarray) -> Pixels:
-    if array.dtype.kind == "u" and array.dtype.itemsize <= 2:
-        return to_eight_bits(array)
-    if array.dtype.kind != "f":
-        raise BadImageError(f"pixels must be uint8, uint16 or floats in 0..1, not {array.dtype}")
-    if not (array.min() >= -1e-4 and array.max() <= 1 + 1e-4):
-        raise BadImageError(f"float pixels must lie in 0..1, not {array.min():g}..{array.max():g}: scale them")
-    return np.rint(array.astype(np.float32) * 255).astype(np.uint8)
 
 
 def _from_pillow(image: Image.Image) -> Pixels:
@@ -295,7 +286,9 @@ def is_motion_jpeg(content: bytes) -> bool:
     second = content.find(JPEG_START, end, end + _MOST_BYTES_BETWEEN_FRAMES)
     if end < 0 or second < 0 or any(segment[4:8] == b"MPF\0" for segment in segments):
         return False
-    return _frame_headers(segments) == _frame_headers(_read_jpeg_header(content[second:])[0])
+    headers = segments, _read_jpeg_header(content[second:])[0]
+    size, next_size = ([segment for segment in header if segment[1:2] in _FRAME_HEADERS] for header in headers)
+    return size == next_size
 
 
 def holds_motion_jpeg(path: Path) -> bool:
@@ -315,7 +308,3 @@ def _read_jpeg_header(content: bytes) -> tuple[list[bytes], int]:
         position = match.start() + 2 + int.from_bytes(match[2])
         segments.append(content[match.start() : position])
     return segments, len(content)
-
-
-def _frame_headers(segments: list[bytes]) -> list[bytes]:
-    return [segment for segment in segments if segment[1:2] and segment[1] in _FRAME_HEADERS]

@@ -8,7 +8,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path, PureWindowsPath
 from xml.etree import ElementTree
 
@@ -44,7 +44,7 @@ class YoloDataSet:
     keypoint_values: int = 0
 
 
-def find_data_set(labels: Path) -> YoloDataSet | None:
+def _find_data_set(labels: Path, fallback: Sequence[str]) -> YoloDataSet:
     """The description in the nearest YAML file or list of names, in the folder `labels` or the two above it."""
     for folder in (labels.resolve(), *labels.resolve().parents[:2]):
         files = sorted(file for file in folder.glob("*.*") if file.is_file() and not file.name.startswith("."))
@@ -59,7 +59,8 @@ def find_data_set(labels: Path) -> YoloDataSet | None:
             raise PatchcanaryError(f"{first} and {second.name} name other classes: keep the one that the labels follow")
         if found:
             return next(iter(found))
-    return None
+    log.warning("No data.yaml or list of names is near %s, so its classes are taken to be the detector's", labels)
+    return YoloDataSet(tuple(fallback))
 
 
 def _read_yaml(path: Path) -> YoloDataSet:
@@ -117,13 +118,13 @@ class LabelReader:
     """
 
     def __init__(self, source: Path | None, class_names: Sequence[str]) -> None:
-        self._source, self._class_names = source, class_names
+        self._source = source
         self._read_coco = cache(_read_coco)
         self._coco = source if source and not source.is_dir() else None
         if self._coco:
             self._read_coco(self._coco)  # A file that is not in COCO's format is refused at once.
         self._files_in = cache(_files_in)
-        self._data_set_of = cache(self._find_data_set)
+        self._data_set_of = cache(partial(_find_data_set, fallback=class_names))
 
     def of(self, photo: Path, shape: tuple[int, int]) -> list[Label] | None:
         """The labels of a photo whose upright height and width are `shape`, or None if it is unlabelled."""
@@ -142,12 +143,6 @@ class LabelReader:
             if path := files.get((stem, ".txt")):
                 return list(_read_yolo(path, self._data_set_of(folder)))
         return None
-
-    def _find_data_set(self, folder: Path) -> YoloDataSet:
-        if found := find_data_set(folder):
-            return found
-        log.warning("No data.yaml or list of names is near %s, so its classes are taken to be the detector's", folder)
-        return YoloDataSet(tuple(self._class_names))
 
 
 def _composed(name: str) -> str:

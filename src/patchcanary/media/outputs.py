@@ -44,27 +44,23 @@ class OutputFolder:
         while True:
             number = f"-{self._taken[key] + 1}" if self._taken[key] else ""
             paths = [self.path / f"{stem}{number}{ending}" for ending in endings]
-            if _create_all(paths):
+            created = []
+            try:
+                # Only one of two processes can create a file, while both could find it absent.
+                for path in paths:
+                    path.touch(exist_ok=False)
+                    created.append(path)
                 return paths
+            except OSError as error:
+                _remove(created)
+                if not isinstance(error, FileExistsError):
+                    raise
             self._taken[key] += 1
 
 
 def stem_of(source: Path) -> str:
     """The start of an output's name, short enough for any file system."""
     return source.stem.encode(errors="replace")[:_MAX_STEM_BYTES].decode(errors="ignore")
-
-
-def _create_all(paths: Sequence[Path]) -> bool:
-    """Create every file, or none. Only one of two processes can create a file, while both could find it absent."""
-    for count, path in enumerate(paths):
-        try:
-            path.touch(exist_ok=False)
-        except OSError as error:
-            _remove(paths[:count])
-            if isinstance(error, FileExistsError):
-                return False
-            raise
-    return True
 
 
 def _remove(paths: Sequence[Path]) -> None:

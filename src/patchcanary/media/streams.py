@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
 from typing import Any
 from urllib.parse import urlsplit
@@ -157,28 +158,19 @@ def _packets(container: InputContainer, timeout: float) -> Iterator[av.Packet]:
 def open_webcam(source: str, timeout: float) -> InputContainer:
     """Open a `source` that matches `WEBCAM`. Raises FFmpeg's error if the device cannot be opened."""
     if sys.platform == "darwin":
-        return _open_on_macos(source.removeprefix("video="), timeout)
+        at_rate = partial(av.open, f"{source.removeprefix('video=')}:none", format="avfoundation", timeout=timeout)
+        for rate in _MACOS_FRAME_RATES[:-1]:
+            with suppress(av.FFmpegError):
+                return at_rate(options={"framerate": str(rate)})
+        return at_rate(options={"framerate": str(_MACOS_FRAME_RATES[-1])})
     if sys.platform == "win32":
-        name = _name_on_windows(int(source)) if source.isdigit() else source
-        return av.open(name, format="dshow", timeout=timeout)
+        if source.isdigit():  # DirectShow takes names, and no numbers.
+            names = [device.name for device in av.enumerate_input_devices("dshow") if "video" in device.media_types]
+            if (number := int(source)) >= len(names):
+                advice = f"{len(names)} found, counted from 0, or give video=NAME"
+                raise BadImageError(f"there is no webcam {number}: {advice}")
+            source = f"video={names[number]}"
+        return av.open(source, format="dshow", timeout=timeout)
     if source.startswith("video="):
         raise BadImageError("video=NAME is for macOS and Windows: give the webcam's number or its /dev/video path")
     return av.open(f"/dev/video{source}" if source.isdigit() else source, format="v4l2", timeout=timeout)
-
-
-def _open_on_macos(device: str, timeout: float) -> InputContainer:
-    def at_rate(rate: int) -> InputContainer:
-        return av.open(f"{device}:none", format="avfoundation", options={"framerate": str(rate)}, timeout=timeout)
-
-    for rate in _MACOS_FRAME_RATES[:-1]:
-        with suppress(av.FFmpegError):
-            return at_rate(rate)
-    return at_rate(_MACOS_FRAME_RATES[-1])
-
-
-def _name_on_windows(number: int) -> str:
-    """The name of the webcam with this number, since DirectShow takes no numbers."""
-    webcams = [device for device in av.enumerate_input_devices("dshow") if "video" in device.media_types]
-    if number >= len(webcams):
-        raise BadImageError(f"there is no webcam {number}: {len(webcams)} found, counted from 0, or give video=NAME")
-    return f"video={webcams[number].name}"

@@ -159,20 +159,17 @@ def _check_length(container: InputContainer, stream: av.VideoStream, packet_coun
     if Flags(container.format.flags) & (Flags.ts_discont | Flags.no_timestamps):
         return
     if stream.frames and stream.average_rate:
-        promised = _promised_end(stream) if packet_count < stream.frames else 0.0
-        slack = 1.5 / float(stream.average_rate)
+        promised, slack = 0.0, 1.5 / float(stream.average_rate)
+        if packet_count < stream.frames:
+            assert stream.time_base
+            # A trimmed MP4 still counts the frames that it no longer shows. A cut AVI has only its count left.
+            ticks = stream.duration if "mp4" in container.format.name else None
+            length = ticks * stream.time_base if ticks else stream.frames / stream.average_rate
+            promised = float((stream.start_time or 0) * stream.time_base + length)
     else:
         promised, slack = (container.duration or 0) / av.time_base, _SLACK_SECONDS
     if reached < promised - slack:
         raise BadImageError(f"the video is truncated: it ends at {reached:.1f} s of {promised:.1f} s")
-
-
-def _promised_end(stream: av.VideoStream) -> float:
-    assert stream.time_base and stream.average_rate
-    # A trimmed MP4 still counts the frames that it no longer shows. A cut AVI has only its count left.
-    is_mp4 = "mp4" in stream.container.format.name
-    length = stream.duration * stream.time_base if is_mp4 and stream.duration else stream.frames / stream.average_rate
-    return float((stream.start_time or 0) * stream.time_base + length)
 
 
 class H264Writer:
@@ -195,8 +192,12 @@ class H264Writer:
     def add(self, picture: Pixels, clock: float) -> int:
         """Write an (H, W, 3) RGB picture at a time in seconds. Returns the number of bytes written."""
         if self._started is None:
-            self._started = clock
-            self._set_size(*picture.shape[:2])
+            self._started, (height, width) = clock, picture.shape[:2]
+            if self._quality == "quick":
+                height, width = height + height % 2, width + width % 2
+            self._stream.height, self._stream.width = height, width
+            # Colour at half the resolution needs even sides.
+            self._stream.pix_fmt = "yuv444p" if height % 2 or width % 2 else "yuv420p"
         frame, previous = av.VideoFrame.from_ndarray(picture, format="rgb24"), self._timestamp
         frame.pts = self._timestamp = max(round((clock - self._started) / self._tick), previous + 1)
         frame.time_base = self._tick
@@ -211,13 +212,6 @@ class H264Writer:
     def finish(self) -> None:
         """Write the frames that the encoder still holds."""
         self._file.mux(self._stream.encode())
-
-    def _set_size(self, height: int, width: int) -> None:
-        if self._quality == "quick":
-            height, width = height + height % 2, width + width % 2
-        self._stream.height, self._stream.width = height, width
-        # Colour at half the resolution needs even sides.
-        self._stream.pix_fmt = "yuv444p" if height % 2 or width % 2 else "yuv420p"
 
 
 def encode_h264(frames: Sequence[Pixels], fps: int) -> bytes:

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from patchcanary.core.errors import PatchcanaryError, first_line, import_extra
-from patchcanary.ops.pixels import Pixels, fitted_shape
+from patchcanary.ops.pixels import GREY, Pixels, fitted_shape, shape_of
 from patchcanary.repair.regions import Mask, Region, scale_mask
 
 DEFAULT_MODEL = "stable-diffusion-v1-5/stable-diffusion-inpainting"
@@ -58,9 +58,9 @@ class Inpainting(Filler):
         shape = fitted_shape(mask.shape[0], mask.shape[1], min(self._working_side, max(mask.shape)))
         hole = scale_mask(mask, shape)
         if hole.all():
-            return np.full_like(pixels, 114)
+            return np.full_like(pixels, GREY)
         small = cv2.resize(pixels, shape[::-1], interpolation=cv2.INTER_AREA)
-        small[hole] = 114
+        small[hole] = GREY
         return cv2.inpaint(small, hole.astype(np.uint8), 3, cv2.INPAINT_NS)
 
 
@@ -87,7 +87,7 @@ class Diffusion(Filler):
 
         side = self.pipeline.unet.config.sample_size * self.pipeline.vae_scale_factor
         # Greyed first, so that no trace of the patch reaches the model through resampling.
-        source = Image.fromarray(np.where(mask[..., None], np.uint8(114), pixels)).resize((side, side))
+        source = Image.fromarray(np.where(mask[..., None], np.uint8(GREY), pixels)).resize((side, side))
         output = self.pipeline(
             # Empty: a prompt that named the protected class would invite the model to invent one.
             prompt="",
@@ -131,6 +131,6 @@ class Removal:
         return [region.mask(shape) for region in self.regions]
 
     def __call__(self, pixels: Pixels) -> Pixels:
-        for mask in self.masks((pixels.shape[0], pixels.shape[1])):
+        for mask in self.masks(shape_of(pixels)):
             pixels = self.filler(pixels, mask)
         return pixels

@@ -112,9 +112,8 @@ def find_regions(probabilities: Floats, shape: Shape, settings: MaskSettings) ->
             outline = cv2.dilate(doubled, np.ones((3, 3), np.uint8)) > 0
             box = (np.array([x - 0.5, y - 0.5, x + across + 0.5, y + down + 0.5]) + [left, top] * 2) * cell
             found.append(Region(box.astype(np.float32), outline, float(probabilities[part][blob].mean())))
-    return sorted(
-        (region for region in found if region.probability > settings.lowest), key=lambda region: -region.probability
-    )
+    likely = (region for region in found if region.probability > settings.lowest)
+    return sorted(likely, key=lambda region: -region.probability)
 
 
 def mean_probability(probabilities: Floats, region: Region, window: Window) -> float:

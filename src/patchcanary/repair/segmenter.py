@@ -59,8 +59,12 @@ class Segmenter:
     """
 
     def __init__(self, weights: SegmenterWeights, runtime: str = ONNXRUNTIME) -> None:
-        self.weights = weights
-        self._run = runner_for(_graph_with(weights), OPENVINO if runtime == OPENVINO else ONNXRUNTIME, "cpu")
+        self.weights, graph = weights, read_graph(SEGMENTER_GRAPH)
+        for entry in graph.graph.input[1:]:
+            if entry.name not in weights.arrays:
+                raise PatchcanaryError(f"the segmenter has no weights for {entry.name}: train it again")
+            fix_input(graph, entry, weights.arrays[entry.name])
+        self._run = runner_for(graph, OPENVINO if runtime == OPENVINO else ONNXRUNTIME, "cpu")
 
     def on_frames(self, frames: Sequence[Pixels]) -> list[Floats]:
         """For each frame, a coarse (rows, columns) map that spans it."""
@@ -77,12 +81,3 @@ class Segmenter:
         if np.isnan(maps).any():
             raise PatchcanaryError("the segmenter gave values that are not numbers: fit the guard again")
         return maps[:, : -(-height // CELL), : -(-width // CELL)]
-
-
-def _graph_with(weights: SegmenterWeights) -> Any:
-    model = read_graph(SEGMENTER_GRAPH)
-    for entry in model.graph.input[1:]:
-        if entry.name not in weights.arrays:
-            raise PatchcanaryError(f"the segmenter has no weights for {entry.name}: train it again")
-        fix_input(model, entry, weights.arrays[entry.name])
-    return model

@@ -162,7 +162,11 @@ class HomeAssistant:
 
     def __init__(self, mqtt: Mqtt, prefix: str, cameras: Sequence[str]) -> None:
         self._mqtt, self._prefix, self._node = mqtt, prefix, slug(mqtt.topic)
-        self._slugs, self._announced = set(map(slug, cameras)), self._run_entity()
+        self._slugs = set(map(slug, cameras))
+        # The broker itself turns this sensor on, through the last will, when the process dies.
+        stopped = {"name": "Not running", "device_class": "problem", "state_topic": mqtt.available_topic}
+        stopped |= {"payload_on": "offline", "payload_off": "online"}
+        self._announced = self._discovery("binary_sensor", "not_running", stopped, self._node, mqtt.topic)
         for camera in cameras:
             self._announced |= self._camera_entities(camera)
         for topic, message in self._announced.items():
@@ -195,12 +199,6 @@ class HomeAssistant:
         attributes = json.dumps({"taken": as_text(datetime.now(UTC))})
         self._mqtt.retain(f"{self._topic_of(camera)}/evidence_attributes", attributes)
         self._mqtt.retain(f"{self._topic_of(camera)}/evidence", encode_jpeg(small, quality=85))
-
-    def _run_entity(self) -> dict[str, str]:
-        """A sensor that the broker itself turns on, through the last will, when the process dies."""
-        entity = {"name": "Not running", "device_class": "problem", "state_topic": self._mqtt.available_topic}
-        entity |= {"payload_on": "offline", "payload_off": "online"}
-        return self._discovery("binary_sensor", "not_running", entity, self._node, self._mqtt.topic)
 
     def _camera_entities(self, camera: str) -> dict[str, str]:
         topic, name, running = self._topic_of(camera), slug(camera), {"topic": self._mqtt.available_topic}
