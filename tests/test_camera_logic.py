@@ -292,3 +292,10 @@ def test_a_test_that_is_fitted_on_a_replay_catches_its_attacks_and_keeps_clean_t
     test = fit_sequential_test(clean + attacked)
     assert max(peak(test, each) for each in clean) <= 0.6
     assert max(delay(test, each) for each in attacked) <= 1
+
+
+def test_an_incident_that_began_as_a_miss_ends_as_a_patch_once_the_evidence_says_so():
+    stage = Stage()
+    stage.camera.incident_on_missed = True
+    started, ended = stage.play(walk(20, 260, odds=HONEST) + walk(260, 560) + [[]] * 30)
+    assert (started["cause"], ended["cause"]) == ("missed", "patch")

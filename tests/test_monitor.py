@@ -293,3 +293,13 @@ def test_a_late_failure_in_a_batch_does_not_count_another_cameras_evidence_twice
         return monitor.camera("door").counts["examined"]
 
     assert examinations(is_failing=True) == examinations(is_failing=False) > 0
+
+
+def test_a_camera_that_keeps_failing_does_not_keep_another_cameras_incident_open(guard, walker, monkeypatch):
+    monitor = Monitor(guard)
+    monkeypatch.setattr(monitor.camera("hall"), "follow", lambda *arguments: 1 / 0)
+    updates = [
+        monitor.update_all([CameraFrame(noisy(pixels, 1, number), name, number / 6) for name in ("door", "hall")])[0]
+        for number, pixels in enumerate([walker(90)[0]] * 12 + [ROOM] * 42)
+    ]
+    assert [event.get("reason") for event in events_of(updates)] == [None, "quiet"]

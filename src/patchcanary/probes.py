@@ -36,7 +36,7 @@ class Framing(BaseModel, frozen=True):
     positions: tuple[Literal["centre", "up", "down", "left", "right"], ...] = ("centre", "up", "down", "left", "right")
 
     def stage(self, suspect: Floats, frame: tuple[int, int], rng: Generator) -> tuple[Window, Floats]:
-        """A random place for the probe, wholly inside the frame, and the window around it.
+        """A window around a random place inside the frame, and the probe's (4,) box in that window's pixels.
 
         Position and scale are drawn by moving the window. The probe itself always lies on the same cells of the
         detector's grid, which makes it far quicker to train.

@@ -47,7 +47,7 @@ class Calibration(BaseModel, frozen=True):
         return Rule(checks, self.fitted.scorings[name], max(thresholds, default=0.0))
 
     def threshold(self, scores: Sequence[float], rate: float) -> float:
-        """The lowest threshold that keeps within `rate` at 90% confidence, or else one above all the clean scores."""
+        """The lowest threshold within `rate` at 90% confidence. With too few photos, it is just over the top score."""
         allowed = math.floor(allowed_alarms(self.photos, rate) * self.views)
         return max(scores[allowed] + 1e-3 if allowed < len(scores) else -math.inf, self.lowest_threshold)
 

@@ -27,7 +27,7 @@ _VOTES = {SEARCH: 3, COPY: 3, COVER: 2, LOOK: 1, FILL: 1, CONTROL: 1, WOODPECKER
 
 
 def level(score: float) -> float:
-    """A score as log-odds over those of the faintest that counts, so that a difference is a gain in log-odds."""
+    """The log-odds of a score that is clipped to 0.02..0.92, shifted so that 0.02 gives 0."""
     score = min(max(score, _LEAST_SCORE), _GREATEST_SCORE)
     return math.log(score / (1 - score)) - math.log(_LEAST_SCORE / (1 - _LEAST_SCORE))
 
@@ -147,7 +147,7 @@ class Evidence:
         return {
             "size": math.log(min(max(width, height), 320) / 100),
             "tallness": math.log(min(max(height / width, 1), 3)),
-            "uncovered": 1 - frame.covered(self.suspect.patch.box),
+            "uncovered": 1 - frame.share_in_detection(self.suspect.patch.box),
             "crowded": min(float(geometry.ioa(box[None], frame.seen[~in_patch]).sum()), 1.0),
             "at_border": float(borders.mean()),
         }

@@ -95,7 +95,7 @@ class Examiner:
         return by_frame
 
     def _first_round(self, evidence: Evidence, checks: Collection[str]) -> list[Experiment]:
-        """Is something there? Most suspects are nothing, so the copy, a second look and a canary get small windows."""
+        """Is something there? A small second look, a canary, and the copy with the body bare and covered."""
         frame, suspect = evidence.frame, evidence.suspect
         window = self._look_window(evidence, 0)
         planned = [experiments.filled(LOOK, frame, suspect, window, Inpainting()), *self._canary(evidence, checks)]
@@ -109,7 +109,7 @@ class Examiner:
         return planned
 
     def _second_round(self, evidence: Evidence, checks: Collection[str]) -> list[Experiment]:
-        """Does its look hide it? One window at the detector's own scale: as it is, repainted, and shown to the copy."""
+        """Does its look hide it? A control, a repainting and the copy at the detector's scale; a cover; a canary."""
         frame, suspect = evidence.frame, evidence.suspect
         window = windows.own_scale_window(suspect.box, frame.scene.shape, self.detector, self.settings, frame.rng)
         planned = self._canary(evidence, checks)
@@ -177,6 +177,7 @@ class Examiner:
                 kept.append(active[best])
                 for other in others:
                     of_frame.remove(active[other])
+                    active[best].pixels_shown += active[other].pixels_shown
         return kept
 
     def _segment_crops(self, examined: Sequence[Evidence], checks: Collection[str]) -> None:

@@ -18,7 +18,7 @@ from patchcanary.probes import Canary, Framing, presence
 from patchcanary.repair.fillers import Filler
 
 SEARCH, COVER, LOOK = "search", "cover", "look"
-"""The kinds of experiment at another scale than the detector's: the hardened copy's two, and a second look."""
+"""The kinds of rescaled view: the copy on the plain picture, the copy with the body covered, and a second look."""
 COPY, CONTROL, REPAINT, FILL = "copy", "control", "repaint", "fill"
 """The kinds that share one window at the detector's own scale."""
 
@@ -38,7 +38,7 @@ class Outcome:
     dressed: float = -np.inf
     """The hardened copy's log-odds that this object wears an attack."""
     window: Window | None = None
-    """The window that was shown, where it was a version of the frame's own pixels."""
+    """The window of a control, second look, repainting or filling. None for the copy and the probes."""
     disproved: frozenset[int] = frozenset()
     """The classes that the repaired wearer does not show. A detection of one on them is the patch's doing."""
 

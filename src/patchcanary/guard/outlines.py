@@ -12,7 +12,8 @@ from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Window
 from patchcanary.repair.regions import Region, find_regions, mean_probability
 
-_SAME_OUTLINE, _SURE_OUTLINE = 0.6, 0.5
+_SAME_OUTLINE, _SURE_STRENGTH = 0.6, 0.5
+"""The IoU at which a silhouette fits a sighting, and the strength from which a suspect's box is trusted."""
 _BOARD = 1.2
 """A patch may stick out of its wearer's box, up to this many times the side of the guessed one."""
 
@@ -32,7 +33,7 @@ def recentred(evidence: Evidence) -> Suspect:
 def _is_part(evidence: Evidence) -> bool:
     """Whether only a part of a sure suspect was sighted, as is common with a patch across the waist."""
     known, sighted, part = evidence.suspect.box, evidence.box, evidence.frame.settings.overlaps.part
-    if evidence.suspect.strength < _SURE_OUTLINE or evidence.suspect.has_mask:
+    if evidence.suspect.strength < _SURE_STRENGTH or evidence.suspect.has_mask:
         return False
     is_smaller = geometry.areas(sighted) < part * geometry.areas(known)
     return bool(is_smaller and geometry.ioa(sighted[None], known[None]) >= part)

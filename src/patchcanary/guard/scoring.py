@@ -36,7 +36,7 @@ class Scoring(BaseModel, frozen=True):
     screens: list[dict[str, Linear]] = Field(min_length=ROUNDS - 1, max_length=ROUNDS - 1)
     """The screens after each round but the last. A suspect gets the next round only if one puts it above 0."""
 
-    def passes(self, history: list[Features]) -> bool:
+    def is_still_suspect(self, history: list[Features]) -> bool:
         """Whether every round so far has left enough doubt for another."""
         return self._stopped_at(history) is None
 
@@ -124,7 +124,7 @@ class Rule:
     def is_in_doubt(self, evidence: Evidence) -> bool:
         """Whether the rounds so far have neither cleared a suspect, nor found a sure attack with its wearer."""
         settings = evidence.frame.settings
-        if not self.scoring.passes(evidence.history):
+        if not self.scoring.is_still_suspect(evidence.history):
             return False
         is_sure = self.odds(evidence) > settings.causes.sure_odds and self.signs(evidence)
         return not (is_sure and self.presence(evidence) > settings.looks.missed_presence)

@@ -63,7 +63,7 @@ class LookSettings(_Section, frozen=True):
     """The first question: is something there?"""
 
     windows: tuple[int, int] = (128, 192)
-    """The height of a second look's window in the first round, and in the last."""
+    """The height of the first round's second look; and of the last round's, and of every covered window."""
     fill: tuple[float, float] = (0.7, 0.9)
     """The range of the share of the window that the suspect spans."""
     shift: float = Field(default=0.05, ge=0, le=0.5)

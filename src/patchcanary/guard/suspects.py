@@ -117,8 +117,8 @@ class Frame:
         overlaps = self.settings.overlaps
         return geometry.duplicates(boxes, self.seen, overlap=overlaps.same, inside=overlaps.part).any(1)
 
-    def covered(self, box: Floats) -> float:
-        """The largest share of a box in one detection that is larger than it. Patches contain little people."""
+    def share_in_detection(self, box: Floats) -> float:
+        """The largest share of a box that lies in one larger detection. Smaller ones may be figures in a patch."""
         larger = self.seen[geometry.areas(self.seen) > geometry.areas(box)]
         return float(geometry.ioa(box[None], larger).max(initial=0))
 
@@ -158,5 +158,5 @@ def _mask_suspects(frame: Frame) -> list[Suspect]:
     return [
         Suspect.wearing(mask, frame.scene.shape, settings.suspects)
         for mask in frame.masks
-        if mask.probability > settings.masks.sure or frame.covered(mask.box) < settings.overlaps.part
+        if mask.probability > settings.masks.sure or frame.share_in_detection(mask.box) < settings.overlaps.part
     ]

@@ -33,8 +33,8 @@ _MOTION_ODDS = 1.2
 """Motion adds up to these log-odds to a suspect's presence, and twice as much once its track has travelled."""
 _NO_SIGN = -10.0
 """The log-odds of an examination in which no check saw anything."""
-_MISSES_FORGIVEN = 2
-"""One examination that fails must not make a frame clean in the middle of an incident."""
+_MISSES_TO_DROP_ALARM = 2
+"""After this many failed examinations in a row, an open incident no longer makes its frames attacked."""
 
 
 class Camera:
@@ -51,7 +51,7 @@ class Camera:
         self.blind: BlindReason | None = None
         """Why it shows nothing, or None while it sees."""
         self.counts: Counter[str] = Counter()
-        """`unchanged` frames, `examined` suspects, and examinations that were `suppressed` as known to be harmless."""
+        """`unchanged` frames, `examined` suspects, and examinations whose odds got a discount (`suppressed`)."""
         self.scene: Scene | None = None
         """The detector's latest pass."""
         self.recorder: Callable[[Track, Features | None], None] = lambda track, features: None
@@ -88,7 +88,7 @@ class Camera:
         self.scene = scene
 
     def follow(self, frame: Frame, suspects: Sequence[Suspect] | None, seconds: float) -> list[Track]:
-        """Move the tracks on to a search, `seconds` after the last, and return those to examine.
+        """Update the tracks with this frame's suspects, `seconds` after the last update. Return those to examine.
 
         An unchanged picture has None for its suspects, since they are what they were.
         """
@@ -114,8 +114,8 @@ class Camera:
             return False
         return incident.cause == "missed" or odds > self.settings.still_hidden_odds
 
-    def observe(self, track: Track, judgement: Judgement, place: Features, frame: Frame, pixels_shown: int) -> None:
-        """Add an examination to its track. `place` has the guard's features of the object's size and surroundings."""
+    def observe(self, track: Track, judgement: Judgement, found: Features, frame: Frame, pixels_shown: int) -> None:
+        """Add an examination to its track. `found` has the guard's features after the last round."""
         scene, evidence = frame.scene, self._evidence[track]
         discount = self.memory.discount(scene.source, scene.to_source(judgement.box))
         self.counts.update(examined=1, suppressed=int(discount > 0))
@@ -127,13 +127,13 @@ class Camera:
             self._confirm(track, judgement, scene)
         elif not (evidence.total or self._incident_of(track)):
             self.tracker.release(track)
-        features = place | {
+        features = found | {
             "odds": judgement.odds if judgement.signs else _NO_SIGN,
             "discount": discount,
-            "smallness": max(-place["size"], 0.0),
+            "smallness": max(-found["size"], 0.0),
             "has_moved": float(track.has_moved),
             # The place that someone has left is a silhouette too, but one that stays where it is.
-            "silhouette_gain": place["silhouette_gain"] * track.has_moved,
+            "silhouette_gain": found["silhouette_gain"] * track.has_moved,
             "moving": moving,
             "novelty": self.motion.novelty(judgement.patch.box, scene.shape),
         }
@@ -146,6 +146,8 @@ class Camera:
                 incident.note(judgement)
             else:
                 incident.misses += 1
+            if evidence.total >= self.test.threshold:
+                incident.cause = "patch"
             gap = self.settings.incident_gap / (1 + (incident.misses == 1))
         elif evidence.sightings == 1 and track.has_moved and not gap:
             gap = self.settings.incident_gap
@@ -177,7 +179,7 @@ class Camera:
         current = []
         for track, evidence in self._evidence.items():
             judgement, incident = evidence.latest, self._incident_of(track)
-            if incident and incident.misses < _MISSES_FORGIVEN:
+            if incident and incident.misses < _MISSES_TO_DROP_ALARM:
                 signs = tuple(incident.checks) or ("repair",)
                 judgement = replace(incident.judgement, odds=max(incident.judgement.odds, LEAST_ALARM), signs=signs)
             if judgement and track.suspect and not (incident and incident.dismissal):

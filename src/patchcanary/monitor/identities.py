@@ -35,7 +35,7 @@ class Identities:
             for row, track in zip(rows, self._follow(class_id, found.where(rows), shape, clock), strict=True):
                 if ids[row] == NO_TRACK:
                     known = self._ids.get(track, NO_TRACK)
-                    is_free = known not in ids
+                    is_free = known != NO_TRACK and known not in ids
                     ids[row] = known if is_free else next(self._numbers) + FIRST_ID_BESIDE_CALLERS * is_callers
                 self._ids[track] = int(ids[row])
         detected_ids, missed_ids = np.split(ids, [len(verdict.detections)])

@@ -1,4 +1,4 @@
-"""What one camera knows to be harmless. Its false alarms repeat, as with a coat on a hook, so no sum removes them."""
+"""What one camera knows to be harmless. A coat on a hook misleads in every frame, so more frames do not help."""
 
 from collections import deque
 from dataclasses import dataclass

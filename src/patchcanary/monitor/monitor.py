@@ -1,5 +1,6 @@
 """The monitor: cameras' frames in, verdicts and incidents out."""
 
+import copy
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -54,7 +55,7 @@ class Update:
 
 @dataclass(frozen=True)
 class _Search:
-    """A camera's frame, the tracks to examine in it, and the seconds since the last search if it was searched."""
+    """A camera's frame, its tracks to examine, and the seconds since suspects were last gathered (None if not now)."""
 
     camera: Camera
     frame: Frame
@@ -155,6 +156,7 @@ class Monitor:
         self, frames: dict[Camera, CameraFrame], events: dict[Camera, list[Event]]
     ) -> dict[Camera, Verdict]:
         verdicts: dict[Camera, Verdict] = {}
+        pacing_before = {camera: copy.copy(camera.pacing) for camera in frames}
         try:
             for camera, verdict in self._check(frames, events):
                 verdicts[camera] = verdict
@@ -162,17 +164,19 @@ class Monitor:
             log.debug("The check failed", exc_info=True)
             # One bad frame must not cost the others their verdicts, nor have their evidence counted twice.
             for camera in [camera for camera in frames if camera not in verdicts]:
+                if len(frames) > 1:
+                    camera.pacing = pacing_before[camera]
+                    verdicts |= self._check_safely({camera: frames[camera]}, events)
+                    continue
                 camera.pacing.note_failure()
-                given = frames[camera].detections
-                failed = Verdict("unchecked", error=first_line(error))
-                unchecked = {camera: failed if given is None else replace(failed, detections=given)}
-                verdicts |= self._check_safely({camera: frames[camera]}, events) if len(frames) > 1 else unchecked
+                given, failed = frames[camera].detections, Verdict("unchecked", error=first_line(error))
+                verdicts[camera] = failed if given is None else replace(failed, detections=given)
         return verdicts
 
     def _check(
         self, frames: dict[Camera, CameraFrame], events: dict[Camera, list[Event]]
     ) -> Iterator[tuple[Camera, Verdict]]:
-        """The steps under 'On a camera' in the architecture page."""
+        """Detect, gather suspects, examine the tracks that are due, and yield each camera's verdict."""
         guard, examiner = self.guard, self.guard.examiner
         searches = [self._search(*detected) for detected in self._detect_where_changed(frames)]
         by_frame = {id(search.frame): search for search in searches}
@@ -233,11 +237,17 @@ class Monitor:
     def _conclude(self, search: _Search, examined: Sequence[Evidence], events: list[Event]) -> Verdict:
         """Add the examinations to their tracks, add to `events`, and give the frame's verdict."""
         camera, frame = search.camera, search.frame
-        # The best outlines go first, and take in the other tracks on their objects.
+        unobserved = dict.fromkeys(search.due, 0)
+        # Suspects with the most rounds go first: their boxes are best, and they absorb duplicate tracks.
         for evidence in sorted(examined, key=lambda evidence: -len(evidence.history)):
-            if (track := search.due[evidence.index]).suspect:
+            track = search.due[evidence.index]
+            unobserved[track] = evidence.pixels_shown
+            if track.suspect:
                 judgement = Judgement.of(evidence, self.guard.rule)
-                camera.observe(track, judgement, evidence.history[-1], frame, evidence.pixels_shown)
+                camera.observe(track, judgement, evidence.history[-1], frame, unobserved.pop(track))
+        # A suspect that turned out to be another one's object has had its turn too.
+        for track, pixels_shown in unobserved.items():
+            camera.scheduler.done(track, pixels_shown, None)
         if search.seconds is not None:
             events += camera.review(search.seconds)
         if camera.blind:

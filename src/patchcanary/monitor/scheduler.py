@@ -31,7 +31,8 @@ class _Turn:
     """The wait that its evidence asks for. With none, the wait follows from its likelihood."""
     cleared: int = 0
     """How many examinations in a row have left nothing to follow up."""
-    cleared_box: Floats | None = None
+    examined_box: Floats | None = None
+    """Its box at its last examination, or None if it has had none."""
     jitter: float = 1.0
 
 
@@ -79,7 +80,7 @@ class Scheduler:
             turn.due = None
             return math.inf
         likelihood = max(track.suspect.strength * min(geometry.sizes(track.box).max() / _FULL_SIZE, 1) ** 0.5, 1e-3)
-        is_new = turn.cleared_box is None
+        is_new = turn.examined_box is None
         if turn.due is None and clock >= turn.since + self._wait(track, turn, likelihood, is_full_check):
             turn.due = clock
         if turn.due is None:
@@ -91,13 +92,13 @@ class Scheduler:
         settings = self._settings
         if turn.gap is not None:
             return turn.jitter * turn.gap
-        if turn.cleared_box is None:
+        if turn.examined_box is None:
             # Most new suspects are a flicker and wait, but the next search may not find what a full check did.
             is_fleeting = is_full_check and likelihood >= settings.likely / 4
             return (
                 0 if is_fleeting else min(settings.wait * (1 / likelihood - 1 / settings.likely), settings.longest_wait)
             )
-        has_moved_on = geometry.iou(turn.cleared_box[None], track.box[None]) < SAME_OBJECT
+        has_moved_on = geometry.iou(turn.examined_box[None], track.box[None]) < SAME_OBJECT
         doublings = min(turn.cleared, _DOUBLINGS_ON_THE_MOVE if has_moved_on else 8)
         return turn.jitter * min(settings.wait / likelihood * 2**doublings, settings.longest_wait)
 

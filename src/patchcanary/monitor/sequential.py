@@ -20,12 +20,12 @@ class Moment:
 
 @dataclass
 class TrackEvidence:
-    """The evidence on one track. Only examinations and detections change it, and not the passing of time."""
+    """The evidence on one track. Only examinations and detections change its `total`: time does not."""
 
     total: float = 0.0
     """The sum of the log-likelihood ratios of an attack."""
     latest: Judgement | None = None
-    """The last examination's answer, while that still holds."""
+    """The last examination's judgement; or an earlier alarm, which is kept while `total` is above 0."""
     began: Moment | None = None
     """The first frame of the hiding."""
     missed_seconds: float = 0.0

@@ -10,7 +10,7 @@ class MonitorSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
     """The defaults are the ones that protection and speed are measured with."""
 
     change_level: int = 10
-    """A pixel has changed when it differs by this much from the last checked frame, out of 255."""
+    """A pixel has changed when it differs by more than this, out of 255, from the last searched frame."""
     background_seconds: float = 20.0
     """How long the background takes to forget."""
     search_gap: tuple[float, float] = (0.08, 0.16)
@@ -26,12 +26,12 @@ class MonitorSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
     pixels_a_second: float = Field(default=900_000, gt=0)
     """The budget: the area of the windows that a camera may have examined. A 640 x 384 frame has 245,760."""
     likely: float = Field(default=0.45, gt=0)
-    """A suspect with this likelihood, from its size and its source, cannot wait: the frame is unchecked if it must."""
+    """A new suspect this likely, by its size and its source, is examined at once, or else the frame is unchecked."""
     wait: float = 0.15
-    """Any other waits about this long over its likelihood. That doubles each time that it is cleared."""
+    """Other suspects wait about this long divided by their likelihood. The wait doubles each time one is cleared."""
     longest_wait: float = 8.0
     patience: float = 0.5
-    """A suspect is overdue once it has been due for this long over its likelihood."""
+    """A suspect is overdue once it has been due for this long divided by its likelihood."""
     incident_gap: float = 0.5
     """The time between two examinations of an open incident's wearer."""
 

@@ -23,6 +23,7 @@ top speed, or at this share of it once the track's own speed is known."""
 _GROWTH = 0.7
 """How much a box's size may change in a step, in powers of two."""
 _SHRINKING = 0.3
+"""When an examination finds only a part, each edge of the box moves in by this share of the gap."""
 _SMOOTHING = 0.4
 """The weight of the latest step in a track's velocity."""
 

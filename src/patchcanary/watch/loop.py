@@ -116,7 +116,7 @@ class Watch:
         return feed
 
     def _current_feeds(self) -> list[Feed]:
-        """The live cameras, and as many unfinished recordings as fill a batch. The other files stay closed."""
+        """All live cameras, and up to `BATCH` unfinished recordings. The other files stay closed."""
         recordings = [feed for feed in self.feeds if feed.recording and not feed.reader.finished]
         return [feed for feed in self.feeds if not feed.recording] + recordings[:BATCH]
 

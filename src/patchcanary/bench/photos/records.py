@@ -45,7 +45,7 @@ class Judgement(BaseModel):
     """The victim's score in the verdict."""
     restored_boxes: int = 0
     invented: int = 0
-    """Restored boxes on nobody who is labelled, or detected in the clean photo."""
+    """Restored boxes that match neither a label nor a detection in the clean photo."""
     restored_in_crowds: int = 0
     missed_boxes: int = 0
     missed_unlabelled: int | None = None

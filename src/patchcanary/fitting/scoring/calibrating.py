@@ -75,7 +75,7 @@ def _highest_odds(examiner: Examiner, frame: Frame, rules: Sequence[Rule]) -> It
         [frame],
         [examiner.find_suspects(frame)],
         examiner.available,
-        lambda examined: any(rule.scoring.passes(examined.history) for rule in rules),
+        lambda examined: any(rule.scoring.is_still_suspect(examined.history) for rule in rules),
     )
     for rule in rules:
         if odds := [rule.odds(examined) for examined in evidence if rule.signs(examined)]:
