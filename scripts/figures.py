@@ -171,6 +171,7 @@ class Figures:
         sets = {
             "unseen": ([self.unseen], ["patch", "garment"]),
             "informed-garment": (self.options.garment, ["garment"]),
+            "informed-hooded": (self.options.garment, ["hooded"]),
             "informed-patch": (self.options.patch, ["patch"]),
         }
         for name, (patches, conditions) in sets.items():

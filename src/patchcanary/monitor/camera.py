@@ -10,7 +10,7 @@ from numpy.random import Generator
 
 from patchcanary.core.detections import Scene, log_odds, probability
 from patchcanary.guard.decision import Judgement
-from patchcanary.guard.evidence import Features
+from patchcanary.guard.evidence import Features, level
 from patchcanary.guard.scoring import SequentialTest
 from patchcanary.guard.suspects import Frame, Suspect
 from patchcanary.monitor.blindness import Blindness, BlindReason
@@ -131,7 +131,8 @@ class Camera:
             "odds": judgement.odds if judgement.signs else _NO_SIGN,
             "discount": discount,
             "smallness": max(-found["size"], 0.0),
-            "has_moved": float(track.has_moved),
+            # The copy gives middling scores to anything covered, so only the part over one half is evidence.
+            "sure_cover": max(found["cover"] - level(0.5), 0.0),
             # The place that someone has left is a silhouette too, but one that stays where it is.
             "silhouette_gain": found["silhouette_gain"] * track.has_moved,
             "moving": moving,
