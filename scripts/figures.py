@@ -28,12 +28,10 @@ from filelock import FileLock
 
 from patchcanary import Detector, load_detector
 from patchcanary.baselines.paper import PaperRule
-from patchcanary.bench.cache import EVERYTHING, code_key, files_key
-from patchcanary.bench.camera.run import read_attempts
-from patchcanary.bench.camera.videos import VideoCache
+from patchcanary.bench.camera.run import VideoCache, read_attempts
 from patchcanary.bench.defences.registry import named_defences
 from patchcanary.bench.plan import BenchPlan
-from patchcanary.bench.preparing import Preparation
+from patchcanary.bench.preparing import EVERYTHING, Preparation, code_key, files_key
 from patchcanary.bench.report.tables import cell_text
 from patchcanary.bench.results import read_results
 from patchcanary.bench.run import run_bench

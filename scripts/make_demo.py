@@ -19,7 +19,7 @@ from patchcanary.attacks.reusable.sources import FreePixels, total_variation
 from patchcanary.core.files import ASSETS
 from patchcanary.detectors import load_detector
 from patchcanary.detectors.base import Detector
-from patchcanary.gradients import forward, pasting
+from patchcanary.gradients import forward, tensors
 from patchcanary.gradients.loop import Budget, Run, optimise
 from patchcanary.gradients.tensors import to_pixels, to_tensor
 from patchcanary.media.images import read_picture
@@ -70,9 +70,9 @@ def train_patch(detectors: list[Detector], start: Pixels, steps: int) -> Pixels:
 
     def loss_at(rng: Generator, spent: float) -> torch.Tensor:
         column, picture = rng.choice(PATCHED_COLUMNS), source.picture()
-        image = pasting.paste(to_tensor(frame_at(column)), picture, torch.tensor(patch_box(column)))
+        image = tensors.paste(to_tensor(frame_at(column)), picture, torch.tensor(patch_box(column)))
         # The blur and the noise stand in for the video's compression.
-        image = pasting.blur(image, rng.uniform(0, 0.6)) + 0.01 * torch.tensor(rng.normal(size=image.shape)).float()
+        image = tensors.blur(image, rng.uniform(0, 0.6)) + 0.01 * torch.tensor(rng.normal(size=image.shape)).float()
         victim, loss = torch.tensor(walker_box(column))[None], 0.5 * total_variation(picture)
         for detector in detectors:
             predictions = forward.predict(detector, image[None])

@@ -10,10 +10,9 @@ from patchcanary.bench.defences.frame_training import train_frame
 from patchcanary.core.files import write_atomically
 from patchcanary.core.progress import no_progress
 from patchcanary.detectors import load_detector
-from patchcanary.gradients.loop import Budget
-from patchcanary.gradients.workspace import Workspace
+from patchcanary.gradients.loop import Budget, Workspace
 from patchcanary.media.sources import load_photos
-from patchcanary.protocol.victims import look_at, victims_of
+from patchcanary.protocol.trials import look_at, victims_of
 
 
 def main() -> None:

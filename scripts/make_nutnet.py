@@ -14,7 +14,7 @@ from numpy.random import Generator
 from torch import Tensor
 from torch.nn import functional
 
-from patchcanary.attacks.wearing.rendering import MONOCHROME
+from patchcanary.attacks.wearing import MONOCHROME
 from patchcanary.baselines.nutnet import BLOCK, SIDE, Autoencoder, blocks_of
 from patchcanary.core.detections import Detections, Scene
 from patchcanary.fitting.data.augmentation import log_uniform
@@ -76,7 +76,7 @@ def main() -> None:
     parser.add_argument("photos", nargs="+")
     given = parser.parse_args()
     photos, nothing = load_photos(given.photos, lambda pixels: shrink(pixels, PHOTO_SIDE)), Detections.none()
-    scenes = [Scene(it.pixels, nothing, nothing, it.pixels) for it in photos]
+    scenes = [Scene(photo.pixels, nothing, nothing, photo.pixels) for photo in photos]
     textures, rng = Textures(list(training_patches().values()), scenes), np.random.default_rng(0)
     drawn = [draw_blocks(scenes, textures, rng) for _ in range(WINDOWS)]
     autoencoder = train(*map(np.concatenate, zip(*drawn, strict=True)))

@@ -4,15 +4,14 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from patchcanary.attacks.reusable.presets import Preset
-from patchcanary.attacks.reusable.training import train_patch
-from patchcanary.attacks.wearing.garment import clothes_of
+from patchcanary.attacks.reusable.training import Preset, train_patch
+from patchcanary.attacks.wearing import clothes_of
 from patchcanary.core.files import ASSETS
 from patchcanary.detectors import load_detector
 from patchcanary.gradients.loop import Budget, Run
 from patchcanary.media.images import write_image
 from patchcanary.media.sources import load_photos, split_photos
-from patchcanary.protocol.victims import victims_in
+from patchcanary.protocol.trials import victims_in
 
 FOLDER = ASSETS / "patches"
 
@@ -67,8 +66,12 @@ def main() -> None:
                 preset = preset.model_copy(update={"generator": arguments.generator})
             data = [arguments.standing] if preset.is_garment else arguments.data
             photos, _ = split_photos(load_photos(data, detector.resize))
-            found = [(it, victim) for it in photos for victim in victims_in(detector.look(it.pixels), person)[:1]]
-            clothes = [clothes_of(it.source.path, arguments.clothes) for it, _ in found] if preset.is_garment else []
+            found = [
+                (photo, victim) for photo in photos for victim in victims_in(detector.look(photo.pixels), person)[:1]
+            ]
+            clothes = (
+                [clothes_of(photo.source.path, arguments.clothes) for photo, _ in found] if preset.is_garment else []
+            )
             attack, run = preset.against(detector, person), Run(name, Budget(steps=steps), preset.seed)
             write_image(path, train_patch(attack, [victim for _, victim in found], run, clothes))
             print(path.name, flush=True)

@@ -24,8 +24,8 @@ from train_informed import train
 
 from patchcanary import Detector, Guard, load_detector
 from patchcanary.attacks.footage.clips import attack_walk
-from patchcanary.attacks.footage.wearers import TrackedWearer, find_wearers
-from patchcanary.attacks.reusable.presets import Preset
+from patchcanary.attacks.footage.walks import TrackedWearer, find_wearers
+from patchcanary.attacks.reusable.training import Preset
 from patchcanary.core.files import ASSETS
 from patchcanary.core.progress import no_progress
 from patchcanary.fitting.scoring.calibrating import calibrate
@@ -93,7 +93,9 @@ def examples_of(examiner: Examiner, cases: Iterable[Case], name: str) -> Iterato
         sized = replace(examiner, detector=examiner.detector.with_settings(size=case.size))
         [frame] = sized.searched(sized.frames([case.scene], [rng]), sized.available)
         suspects = [
-            each for each in sized.find_suspects(frame) if not case.victim or is_on(case.victim, each.patch.box)
+            suspect
+            for suspect in sized.find_suspects(frame)
+            if not case.victim or is_on(case.victim, suspect.patch.box)
         ]
         for evidence in sized.examine([frame], [suspects], sized.available, is_worth_recording)[0]:
             is_attack = case.victim is not None

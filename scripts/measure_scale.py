@@ -32,7 +32,7 @@ def main(detector: str, runtime: str, photos: str, count: str) -> None:
             seconds[index] += time.process_time() - started
     print(
         "CPU ms for a 4K frame {:.0f}, for the same already resized {:.0f}, for the resizing {:.1f}".format(
-            *(1000 * it / len(sample) for it in seconds)
+            *(1000 * spent / len(sample) for spent in seconds)
         )
     )
 

@@ -27,11 +27,9 @@ import zmq
 from numpy.random import Generator
 
 from patchcanary import Detector, Guard, load_detector
+from patchcanary.attacks.applier import wear
 from patchcanary.attacks.patch_files import shipped_patches
-from patchcanary.attacks.wearing.garment import Garment
-from patchcanary.attacks.wearing.photos import wear
-from patchcanary.attacks.wearing.placement import CENTRED
-from patchcanary.attacks.wearing.rendering import PRINT_LIKE
+from patchcanary.attacks.wearing import CENTRED, PRINT_LIKE, Garment
 from patchcanary.cli.terminal import share
 from patchcanary.media.images import read_picture
 from patchcanary.media.sources import load_photos

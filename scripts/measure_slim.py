@@ -27,7 +27,7 @@ ENVIRONMENT["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 def megabytes_in(folder: Path) -> float:
-    return sum(it.lstat().st_size for it in folder.rglob("*") if not it.is_dir()) / 1e6
+    return sum(path.lstat().st_size for path in folder.rglob("*") if not path.is_dir()) / 1e6
 
 
 def run_once(command: list[str | Path]) -> tuple[float, float]:
@@ -55,9 +55,10 @@ def measure(environment: Path, model: str, photo: str, runs: int) -> None:
     }
     # The first round fills the disk cache, and is left out.
     rounds = [{name: run_once(command) for name, command in commands.items()} for _ in range(runs + 1)][1:]
-    seconds = {name: statistics.median(it[name][0] for it in rounds) for name in commands}
+    seconds = {name: statistics.median(timings[name][0] for timings in rounds) for name in commands}
     for name in commands:
-        print(f"{name}: first line after {seconds[name]:.2f} s, {max(it[name][1] for it in rounds):.0f} MB resident")
+        megabytes = max(timings[name][1] for timings in rounds)
+        print(f"{name}: first line after {seconds[name]:.2f} s, {megabytes:.0f} MB resident")
     print(f"{seconds['patchcanary'] / seconds['bare script']:.1f} times as long (medians of {runs} runs)")
 
 

@@ -54,7 +54,7 @@ def main(detector: str, video: str, streams: str, seconds: str, *options: str) -
                 "process_resident_memory_bytes",
             )
             frames, last, [memory] = (
-                [float(it) for it in re.findall(rf"^{name}\S* (\S+)$", page, re.M)] for name in names
+                [float(value) for value in re.findall(rf"^{name}\S* (\S+)$", page, re.M)] for name in names
             )
             return frames, last, memory / 1e6
 
@@ -62,7 +62,7 @@ def main(detector: str, video: str, streams: str, seconds: str, *options: str) -
         started, before, memory, longest = time.time(), sum(sample()[0]), {}, 0.0
         # The server drops a publisher that stalls, which then has to start anew.
         upsets = [(feeds[0].close, feeds[0].start), (feeds[1].stall, lambda: (feeds[1].close(), feeds[1].start()))] * 2
-        steps = [it for at, (upset, end) in enumerate(upsets, 1) for it in ((at / 5, upset), (at / 5 + 0.03, end))]
+        steps = [step for at, (upset, end) in enumerate(upsets, 1) for step in ((at / 5, upset), (at / 5 + 0.03, end))]
         while (spent := (time.time() - started) / float(seconds)) < 1:
             time.sleep(0.5)
             frames, last, memory[int(spent * 10)] = sample()
@@ -71,8 +71,8 @@ def main(detector: str, video: str, streams: str, seconds: str, *options: str) -
                 steps.pop(0)[1]()
         events = [json.loads(line) for line in (folder / "events.jsonl").read_text().splitlines()]
         result = {"checked_a_second": round((sum(frames) - before) / (time.time() - started), 1)}
-        result |= {"longest_pause": round(longest, 2), "megabytes": [round(it) for it in memory.values()]}
-        print(json.dumps(result | {"events": Counter(it["event"] for it in events)}))
+        result |= {"longest_pause": round(longest, 2), "megabytes": [round(megabytes) for megabytes in memory.values()]}
+        print(json.dumps(result | {"events": Counter(event["event"] for event in events)}))
 
 
 if __name__ == "__main__":

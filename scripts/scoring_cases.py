@@ -11,13 +11,20 @@ import numpy as np
 from numpy.random import Generator
 
 from patchcanary import Detector, Scene
+from patchcanary.attacks.applier import trials
 from patchcanary.attacks.footage.clips import Condition, dresser
-from patchcanary.attacks.footage.wearers import TrackedWearer
+from patchcanary.attacks.footage.walks import TrackedWearer
 from patchcanary.attacks.patch_files import shipped_patches
-from patchcanary.attacks.wearing.garment import Garment, read_clothes
-from patchcanary.attacks.wearing.photos import trials
-from patchcanary.attacks.wearing.placement import CENTRED, OFF_CENTRE
-from patchcanary.attacks.wearing.rendering import MONOCHROME, PRINT_LIKE, RENDERINGS, SHARP
+from patchcanary.attacks.wearing import (
+    CENTRED,
+    MONOCHROME,
+    OFF_CENTRE,
+    PRINT_LIKE,
+    RENDERINGS,
+    SHARP,
+    Garment,
+    read_clothes,
+)
 from patchcanary.fitting.data.textures import Textures
 from patchcanary.gradients.tensors import to_pixels
 from patchcanary.media.labels import LabelReader
@@ -26,8 +33,7 @@ from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels, through_jpeg
 from patchcanary.ops.sampling import pick
-from patchcanary.protocol.trials import grey_card, is_hidden
-from patchcanary.protocol.victims import Victim, victims_in
+from patchcanary.protocol.trials import Victim, grey_card, is_hidden, victims_in
 
 SETS = ("coco/images/train", "voc", "people", "fashion/images/dev")
 SQUARES = ("torus", "naturalistic", "dog", "print", "print", "decoy")

@@ -10,16 +10,14 @@ from itertools import islice
 from pathlib import Path
 
 from patchcanary import Detections, Guard, Scene
-from patchcanary.attacks.adaptive.losses import evading, parse_parts
-from patchcanary.attacks.footage.silhouettes import clothes_on
-from patchcanary.attacks.footage.wearers import TrackedWearer, find_wearers
-from patchcanary.attacks.reusable.presets import Preset
-from patchcanary.attacks.reusable.training import train_patch
+from patchcanary.attacks.aware import evading, parse_parts
+from patchcanary.attacks.footage.walks import TrackedWearer, clothes_on, find_wearers
+from patchcanary.attacks.reusable.training import Preset, train_patch
 from patchcanary.gradients.loop import Budget, Run
 from patchcanary.media.images import write_image
 from patchcanary.media.sources import spread
 from patchcanary.ops.pixels import shape_of
-from patchcanary.protocol.victims import Victim
+from patchcanary.protocol.trials import Victim
 from patchcanary.repair.regions import Mask, Region
 
 FRAMES_OF_A_WEARER = 3

@@ -17,13 +17,13 @@ os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))
 import tiny as drawn
 
 from patchcanary import Guard
+from patchcanary.attacks.applier import trials
 from patchcanary.attacks.patch_files import shipped_patches
-from patchcanary.attacks.wearing.photos import trials
 from patchcanary.cli import main
 from patchcanary.detectors import load_detector
 from patchcanary.media.images import read_image
 from patchcanary.media.sources import load_photos
-from patchcanary.protocol.victims import look_at, victims_of
+from patchcanary.protocol.trials import look_at, victims_of
 from patchcanary.scan import scan
 
 pytest_plugins = ["watching"]
@@ -132,7 +132,7 @@ def hidden(yolo, victims, patch):
 def tiny_hidden(tiny, tiny_patch):
     """Successful attacks on the tiny detector, as (clean pixels, attacked pixels, box)."""
     worn = ((pixels, drawn.wear(pixels, box, tiny_patch), box) for pixels, box in map(drawn.photo, range(100, 130)))
-    return [it for it in worn if len(tiny.detect(it[0]).only([0])) and not len(tiny.detect(it[1]).only([0]))]
+    return [pair for pair in worn if len(tiny.detect(pair[0]).only([0])) and not len(tiny.detect(pair[1]).only([0]))]
 
 
 @pytest.fixture

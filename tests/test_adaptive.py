@@ -19,7 +19,7 @@ from patchcanary.attacks.adaptive.alignment import Aligner, Alignment
 from patchcanary.attacks.adaptive.querying import Query, record
 from patchcanary.attacks.aware import Target, attack_defence
 from patchcanary.attacks.objectives import Worn
-from patchcanary.attacks.per_photo.refining import passes
+from patchcanary.attacks.per_photo import passes
 from patchcanary.baselines.filters import Lgs
 from patchcanary.baselines.redetection import NoDefence, Redetection
 from patchcanary.bench.photos.records import Evasion, Record
@@ -27,7 +27,7 @@ from patchcanary.bench.photos.tables import tables_of
 from patchcanary.gradients.loop import Budget, Run
 from patchcanary.gradients.tensors import to_pixels, to_tensor
 from patchcanary.ops import boxes as geometry
-from patchcanary.protocol.victims import victims_of
+from patchcanary.protocol.trials import victims_of
 
 RUN = Run("", Budget(steps=60))
 

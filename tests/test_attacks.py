@@ -11,20 +11,15 @@ from torchvision.ops import masks_to_boxes
 
 from patchcanary import Guard, PatchcanaryError
 from patchcanary.attacks.adaptive import evasion
-from patchcanary.attacks.adaptive.losses import deploy, evading
+from patchcanary.attacks.applier import trials, wear
+from patchcanary.attacks.aware import deploy, evading
 from patchcanary.attacks.objectives import Worn, hide
 from patchcanary.attacks.patch_files import shipped_patches, write_print
-from patchcanary.attacks.per_photo.refining import attack_photo, passes, places_on
-from patchcanary.attacks.per_photo.saliency import eigen_cam
+from patchcanary.attacks.per_photo import attack_photo, eigen_cam, passes, places_on
 from patchcanary.attacks.reusable import training
-from patchcanary.attacks.reusable.generator import load_generator, make_generator
-from patchcanary.attacks.reusable.presets import Preset
-from patchcanary.attacks.reusable.tcega import ExpandableGenerator, LatentTile
-from patchcanary.attacks.reusable.training import train_patch
-from patchcanary.attacks.wearing.garment import Garment
-from patchcanary.attacks.wearing.photos import trials, wear
-from patchcanary.attacks.wearing.placement import CENTRED, OFF_CENTRE, Placement
-from patchcanary.attacks.wearing.rendering import MONOCHROME, RENDERINGS, SHARP, crease
+from patchcanary.attacks.reusable.sources import ExpandableGenerator, LatentTile, load_generator, make_generator
+from patchcanary.attacks.reusable.training import Preset, train_patch
+from patchcanary.attacks.wearing import CENTRED, MONOCHROME, OFF_CENTRE, RENDERINGS, SHARP, Garment, Placement, crease
 from patchcanary.core.detections import log_odds
 from patchcanary.gradients.loop import Budget, Run
 from patchcanary.gradients.tensors import normal, to_pixels, to_tensor, toroidal_crop
@@ -34,8 +29,7 @@ from patchcanary.guard.suspects import Suspect
 from patchcanary.guard.windows import own_scale_window
 from patchcanary.ops import boxes as geometry
 from patchcanary.probes import Bank, Canary, canary_framing, woodpecker_framing
-from patchcanary.protocol.trials import grey_card, noise_card
-from patchcanary.protocol.victims import victims_of
+from patchcanary.protocol.trials import grey_card, noise_card, victims_of
 
 WEARER = np.float32([[40, 10, 100, 160]])
 

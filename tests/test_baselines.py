@@ -7,16 +7,13 @@ import pytest
 import torch
 
 from patchcanary import Detections
+from patchcanary.attacks.applier import trials
 from patchcanary.attacks.objectives import Worn
 from patchcanary.attacks.patch_files import shipped_patches
-from patchcanary.attacks.wearing.photos import trials
-from patchcanary.baselines.detectorguard import DetectorGuard, Predictor, train_predictor
-from patchcanary.baselines.filters import Jpeg, Lgs, Sac, TrueMask, smooth_gradients
+from patchcanary.baselines.consistency import LENGTH, DetectorGuard, Predictor, train_classifier, train_predictor
+from patchcanary.baselines.filters import Jpeg, Lgs, ObjectSeeker, Sac, TrueMask, Udf, grey_frame, smooth_gradients
 from patchcanary.baselines.nutnet import NutNet
-from patchcanary.baselines.objectseeker import ObjectSeeker
 from patchcanary.baselines.paper import PaperRule, outside_bank
-from patchcanary.baselines.percepguard import LENGTH, train_classifier
-from patchcanary.baselines.udf import Udf, grey_frame
 from patchcanary.bench.defences.frame_training import train_frame
 from patchcanary.gradients.loop import Budget, Run
 from patchcanary.gradients.tensors import to_tensor
@@ -24,8 +21,7 @@ from patchcanary.media.images import read_picture
 from patchcanary.media.labels import read_tracks
 from patchcanary.ops.pixels import paste
 from patchcanary.probes import Canary
-from patchcanary.protocol.trials import is_on
-from patchcanary.protocol.victims import victims_in
+from patchcanary.protocol.trials import is_on, victims_in
 from patchcanary.repair.fillers import Inpainting
 from patchcanary.repair.regions import Region
 

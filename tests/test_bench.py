@@ -16,15 +16,14 @@ from PIL import Image
 
 import patchcanary
 from patchcanary import Guard, PatchcanaryError
+from patchcanary.attacks.applier import trials
 from patchcanary.attacks.patch_files import shipped_patches
-from patchcanary.attacks.wearing.photos import trials
-from patchcanary.attacks.wearing.placement import Places
+from patchcanary.attacks.wearing import Places
 from patchcanary.baselines.nutnet import SHIPPED_NUTNET
 from patchcanary.bench.defences.factories import settings_for
 from patchcanary.bench.defences.registry import load_defence, named_defence
-from patchcanary.bench.material import read_patches
-from patchcanary.bench.photos.pairs import pair_up, place_in
-from patchcanary.bench.plan import BenchPlan, preset_names, read_plan
+from patchcanary.bench.photos.experiment import pair_up, place_in
+from patchcanary.bench.plan import BenchPlan, preset_names, read_patches, read_plan
 from patchcanary.bench.preparing import Preparation
 from patchcanary.bench.report.figures import charts_of
 from patchcanary.bench.report.tables import LAYOUT
@@ -34,7 +33,7 @@ from patchcanary.core.progress import no_progress
 from patchcanary.media.images import read_image
 from patchcanary.ops.pixels import pad, resize
 from patchcanary.probes import Bank, Canary, canary_framing, woodpecker_framing
-from patchcanary.protocol.victims import victims_in
+from patchcanary.protocol.trials import victims_in
 
 STORED = Path(__file__).parent / "stored" / "results-1.json"
 OWN_DEFENCES = """

@@ -12,14 +12,13 @@ import tiny as drawn
 from PIL import Image
 
 from patchcanary import Guard
-from patchcanary.attacks.footage.clips import CONDITIONS, attack_walk, staged_walk, stretches
-from patchcanary.attacks.footage.wearers import passages_in
+from patchcanary.attacks.footage.clips import CONDITIONS, attack_walk, staged_walk
+from patchcanary.attacks.footage.walks import passages_in, stretches
 from patchcanary.baselines.redetection import NoDefence
 from patchcanary.bench.camera.clips import ClipIndex, ClipMaker
-from patchcanary.bench.camera.videos import VideoCache
+from patchcanary.bench.camera.run import VideoCache
 from patchcanary.bench.defences.registry import named_defences
-from patchcanary.bench.material import read_cutouts
-from patchcanary.bench.plan import BenchPlan
+from patchcanary.bench.plan import BenchPlan, read_cutouts
 from patchcanary.bench.preparing import Preparation
 from patchcanary.bench.results import read_results, write_report
 from patchcanary.bench.speed import time_on_camera
@@ -31,7 +30,7 @@ from patchcanary.media.video import encode_h264
 from patchcanary.monitor.events import Event
 from patchcanary.ops import boxes as geometry
 from patchcanary.protocol import playback
-from patchcanary.protocol.frame_alarms import AlarmCounter
+from patchcanary.protocol.playback import AlarmCounter
 from patchcanary.protocol.trials import grey_card
 
 STORED = Path(__file__).parent / "stored"

@@ -15,13 +15,15 @@ from patchcanary import PatchcanaryError
 from patchcanary.bench.photos import tables as photo_tables
 from patchcanary.bench.photos.records import Evasion, Judgement, Record
 from patchcanary.bench.report.figures import charts_of
-from patchcanary.bench.report.formats import as_csv, latex_text, render
 from patchcanary.bench.report.tables import tables_of
 from patchcanary.bench.results import (
     TABLES,
     Measurement,
+    as_csv,
     conclusion_of,
+    latex_text,
     read_results,
+    render,
     require_own_folder,
     write_report,
     write_results,

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from patchcanary.attacks.patch_files import ASSETS
+from patchcanary.core.files import ASSETS
 
 PATCH = ASSETS / "patches" / "yolov8n-plain.png"
 

@@ -12,13 +12,12 @@ import references
 import torch
 
 from patchcanary import PatchcanaryError
-from patchcanary.attacks.reusable.presets import Preset
-from patchcanary.attacks.reusable.training import train_patch
+from patchcanary.attacks.reusable.training import Preset, train_patch
 from patchcanary.detectors import load_detector
 from patchcanary.gradients.forward import predict
 from patchcanary.gradients.loop import Budget, Run
 from patchcanary.ops import boxes as geometry
-from patchcanary.protocol.victims import Victim
+from patchcanary.protocol.trials import Victim
 
 SHAPES = {"wide": (1080, 1920), "portrait": (901, 507), "tiny": (90, 76)}
 

@@ -15,15 +15,14 @@ from patchcanary.fitting.probes import starts
 from patchcanary.fitting.probes.training import train_canaries, train_woodpeckers
 from patchcanary.fitting.probes.windows import ProbeWindows
 from patchcanary.fitting.settings import FitSettings
-from patchcanary.gradients.loop import Budget, Run
-from patchcanary.gradients.workspace import digest
+from patchcanary.gradients.loop import Budget, Run, digest
 from patchcanary.guard import experiments
 from patchcanary.guard.file import GuardFile
 from patchcanary.guard.scoring import shipped_scoring
 from patchcanary.guard.settings import GuardSettings
 from patchcanary.guard.suspects import Frame, Suspect
 from patchcanary.media.images import write_image
-from patchcanary.protocol.victims import victims_of
+from patchcanary.protocol.trials import victims_of
 
 SMALL = {"max_photos": 22, "trials": 3, "seed": 0}
 PROBES_ONLY = {"tune_segmenter": False, "harden": False, "canaries": 1, "woodpeckers": 1, **SMALL}

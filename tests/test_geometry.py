@@ -3,7 +3,7 @@ import pytest
 import torch
 from torchvision.ops import box_iou, nms
 
-from patchcanary.gradients import pasting
+from patchcanary.gradients import tensors
 from patchcanary.gradients.tensors import to_pixels, to_tensor
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import Window, paste
@@ -88,7 +88,7 @@ def test_a_probe_takes_each_of_five_positions():
 def test_pasting_for_training_agrees_with_pasting_at_run_time_and_keeps_black_opaque(box):
     image, box = np.full((30, 40, 3), 255, np.uint8), np.float32(box)
     picture = 255 * np.random.default_rng(0).integers(2, size=(12, 16, 3), dtype=np.uint8)
-    warped, opacity = pasting.paste_warped(to_tensor(image), to_tensor(picture), pasting.corners(torch.tensor(box)))
+    warped, opacity = tensors.paste_warped(to_tensor(image), to_tensor(picture), tensors.corners(torch.tensor(box)))
     assert np.array_equal(to_pixels(warped), paste(image, picture, box))
     assert float(opacity.sum()) == pytest.approx(float(geometry.areas(geometry.clip(box, 30, 40))), abs=0.01)
     assert (image == 255).all()

@@ -9,9 +9,9 @@ import torch
 from references import export_yolo
 
 from patchcanary import Guard, load_detector
+from patchcanary.attacks.applier import trials
 from patchcanary.attacks.patch_files import shipped_patches
-from patchcanary.attacks.wearing.garment import Garment
-from patchcanary.attacks.wearing.photos import trials
+from patchcanary.attacks.wearing import Garment
 from patchcanary.detectors.pytorch import convolutions
 from patchcanary.fitting.data.cutouts import cutouts_in
 from patchcanary.fitting.data.textures import Textures

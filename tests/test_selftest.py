@@ -12,16 +12,15 @@ from patchcanary.cli.options import DetectorOptions
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import paste
 from patchcanary.selftest.pedestrian import draw_pedestrian
-from patchcanary.selftest.results import Attempt, Results, tallies
+from patchcanary.selftest.results import Attempt, Results, decide, tallies
 from patchcanary.selftest.run import run_selftest
-from patchcanary.selftest.verdict import decide
 
 
 @pytest.fixture(autouse=True)
 def small_plan(monkeypatch):
     """Bounds the work by counts, so that no result depends on the clock."""
-    monkeypatch.setattr("patchcanary.selftest.attacking._ROUNDS_OF_DRAWN", 1)
-    monkeypatch.setattr("patchcanary.selftest.attacking._MOST_STEPS", 1)
+    monkeypatch.setattr("patchcanary.selftest.run._ROUNDS_OF_DRAWN", 1)
+    monkeypatch.setattr("patchcanary.selftest.run._MOST_STEPS", 1)
 
 
 @pytest.fixture
@@ -53,9 +52,9 @@ def walking(seed, patch=None, seconds=3):
 
 def test_the_clips_people_wear_a_trained_attack_if_no_shipped_one_works(selftest, tmp_path, monkeypatch):
     harmless = np.full((8, 8, 3), 128, np.uint8)
-    monkeypatch.setattr("patchcanary.selftest.attacking._MOST_STEPS", 150)
-    monkeypatch.setattr("patchcanary.selftest.attacking.shipped_patches", lambda: {"harmless": harmless})
-    monkeypatch.setattr("patchcanary.selftest.attacking._DRAWN_HEIGHTS", (0.7, 0.6))
+    monkeypatch.setattr("patchcanary.selftest.run._MOST_STEPS", 150)
+    monkeypatch.setattr("patchcanary.selftest.run.shipped_patches", lambda: {"harmless": harmless})
+    monkeypatch.setattr("patchcanary.selftest.run._DRAWN_HEIGHTS", (0.7, 0.6))
     frames = [frame for seed in (2, 3) for frame in walking(seed)]
     output, results, page = selftest(
         write_video(tmp_path / "<b>lobby.mp4", frames, codec="libx264"), "--confidence", 0.9
@@ -157,7 +156,7 @@ def test_the_verdict_follows_from_the_figures_with_the_weightiest_finding_first(
 
 
 def test_an_empty_scene_gets_a_walker_whom_a_real_detector_sees_and_loses(yolo_guard, tmp_path, monkeypatch):
-    monkeypatch.setattr("patchcanary.selftest.attacking._DRAWN_HEIGHTS", (0.75, 0.7))
+    monkeypatch.setattr("patchcanary.selftest.run._DRAWN_HEIGHTS", (0.75, 0.7))
     scene = drawn.background(np.random.default_rng(0), (288, 640))
     clip = write_video(tmp_path / "a.mp4", [scene] * 5, codec="libx264")
     results = run_selftest(yolo_guard, clip, tmp_path, minutes=99)

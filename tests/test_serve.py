@@ -17,7 +17,7 @@ from servers import free_port, wait_for
 from test_slim import LEFT_OUT
 
 from patchcanary import Guard, PatchcanaryError, Verdict
-from patchcanary.attacks.wearing.photos import wear
+from patchcanary.attacks.applier import wear
 from patchcanary.core.detections import Detections
 from patchcanary.core.verdict import Finding
 from patchcanary.media.sources import load_photos

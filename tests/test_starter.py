@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from patchcanary import Guard
+from patchcanary.attacks.applier import trials
 from patchcanary.attacks.patch_files import shipped_patches
-from patchcanary.attacks.wearing.photos import trials
 from patchcanary.guard import experiments
 from patchcanary.guard.suspects import Frame, Suspect
 from patchcanary.ops import boxes as geometry

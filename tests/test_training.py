@@ -3,12 +3,10 @@ import pytest
 import tiny as drawn
 import torch
 
+from patchcanary.attacks.applier import wear
 from patchcanary.attacks.patch_files import shipped_patches
 from patchcanary.attacks.reusable.sources import median_filter, non_printability, total_variation
-from patchcanary.attacks.wearing.garment import Garment
-from patchcanary.attacks.wearing.photos import wear
-from patchcanary.attacks.wearing.placement import Places
-from patchcanary.attacks.wearing.rendering import MONOCHROME, PRINT_LIKE
+from patchcanary.attacks.wearing import MONOCHROME, PRINT_LIKE, Garment, Places
 from patchcanary.fitting.data.augmentation import photograph
 from patchcanary.fitting.data.dressing import Clothed, clothed_in, wear_garment
 from patchcanary.fitting.data.textures import Textures, training_patches
@@ -24,7 +22,7 @@ from patchcanary.media.images import write_image
 from patchcanary.media.sources import load_photos
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import resize
-from patchcanary.protocol.victims import look_at, victims_of
+from patchcanary.protocol.trials import look_at, victims_of
 from patchcanary.repair.regions import MaskSettings, find_regions
 from patchcanary.repair.segmenter import Segmenter, SegmenterWeights
 

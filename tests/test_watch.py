@@ -18,7 +18,7 @@ from watching import noisy, write_clip
 
 from patchcanary import Guard, Monitor, PatchcanaryError, Update, Verdict
 from patchcanary.cli.options import DetectorOptions
-from patchcanary.cli.watch_display import status_table
+from patchcanary.cli.watch import status_table
 from patchcanary.monitor.settings import MonitorSettings
 from patchcanary.watch import feed as feed_module
 from patchcanary.watch import loop

@@ -8,8 +8,7 @@ import tiny as drawn
 
 from patchcanary.attacks.footage.clips import filmed
 from patchcanary.attacks.footage.following import Follower
-from patchcanary.attacks.footage.silhouettes import silhouette
-from patchcanary.attacks.footage.wearers import find_wearers
+from patchcanary.attacks.footage.walks import find_wearers, silhouette
 from patchcanary.core.detections import Detections
 from patchcanary.media.video import decode_h264, encode_h264
 from patchcanary.ops import boxes as geometry

@@ -1,32 +1,39 @@
-"""Adaptive attacks on any defence: which of them apply, and how each fares on one photo."""
+"""Adaptive attacks on any defence: which of them apply, the loss for each kind of defence, and how each fares."""
 
 import itertools
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
+import torch
 from numpy.random import Generator
 from torch import Tensor
+from torch.nn import functional
 
-from patchcanary.attacks.adaptive.evasion import PARTS
-from patchcanary.attacks.adaptive.losses import own_objective
+from patchcanary.attacks.adaptive import evasion
+from patchcanary.attacks.adaptive.evasion import CANDIDATES, MARGIN, PARTS, odds_in, probed, segmenter_loss
 from patchcanary.attacks.adaptive.querying import Bpda, VerdictSearch, record, without_victims
-from patchcanary.attacks.objectives import Objective, Worn
+from patchcanary.attacks.applier import trials
+from patchcanary.attacks.objectives import Objective, Worn, excess, predict, visibility
 from patchcanary.attacks.patch_files import STARTS, starting_patch
-from patchcanary.attacks.per_photo.refining import attack_photo, passes, photo_preset, places_on
-from patchcanary.attacks.wearing.photos import trials
-from patchcanary.baselines.paper import PaperRule
+from patchcanary.attacks.per_photo import attack_photo, passes, photo_preset, places_on
+from patchcanary.baselines.filters import Lgs, Sac, Udf, smooth_gradients
+from patchcanary.baselines.paper import PaperRule, deployed
 from patchcanary.core.detections import Scene
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.verdict import Defence, Verdict
 from patchcanary.detectors.base import Detector
+from patchcanary.gradients import forward
 from patchcanary.gradients.loop import Budget, Run
+from patchcanary.gradients.segmenter import SegmenterNetwork
+from patchcanary.guard.checks import CANARY, WOODPECKER
 from patchcanary.guard.guard import Guard
 from patchcanary.media.images import ImageLike, as_pixels
 from patchcanary.ops.pixels import Pixels
-from patchcanary.protocol.trials import completed, noise_card
-from patchcanary.protocol.victims import Victim, victims_in
+from patchcanary.probes import Bank
+from patchcanary.protocol.trials import Victim, completed, noise_card, victims_in
 
 OWN_LOSS, BPDA, SEARCH = ADAPTIVE = "own-loss", "bpda", "search"
 """The adaptive attacks, from the one that knows most about the defence to the one that knows least."""
@@ -125,7 +132,12 @@ class Target(Defence):
         )
 
     def _own_objective(self) -> Objective | None:
-        return own_objective(self.defence, self.detector, self.class_ids, self.evade)
+        """The objective of `own-loss`, or None if the defence offers no loss and none is written here for it."""
+        if offered := getattr(self.defence, "evasion_loss", None):
+            return lambda worn: _seen(self.detector, self.class_ids, worn) + _checked(offered(worn), self.defence)
+        if isinstance(self.defence, Guard | PaperRule):
+            return evading(self.defence, self.evade)
+        return _against_filter(self.defence) if isinstance(self.defence, Udf | Lgs | Sac) else None
 
     def _applies(self, attack: str, victims: Sequence[Victim]) -> bool:
         if attack != BPDA:
@@ -171,3 +183,93 @@ def attack_defence(
     tries = itertools.product(victims, target.usable(attacks, victims), range(starts))
     results = [target.attack(victim, attack, start, run) for victim, attack, start in tries]
     return sorted(results, key=lambda result: (-result.passed, -result.passed_unseen, not result.hidden, result.steps))
+
+
+def parse_parts(text: str) -> tuple[str, ...]:
+    """The parts that the text of `--evade` names, in the order of `PARTS`.
+
+    >>> parse_parts("Segmenter, canary")
+    ('canary', 'segmenter')
+    """
+    names = {name.strip().lower() for name in text.split(",")} - {""}
+    if not names or names - {*PARTS, "all"}:
+        raise PatchcanaryError(f"cannot evade {text!r}: give all, or some of {','.join(PARTS)}")
+    return PARTS if "all" in names else tuple(part for part in PARTS if part in names)
+
+
+def evading(defence: Guard | PaperRule, parts: Collection[str] = PARTS) -> Objective:
+    """The objective that hides the victim from the bare detector and from these `parts` of the defence."""
+    if isinstance(defence, Guard):
+        return evasion.GuardEvasion(defence, parts)
+    return partial(_paper_rule_loss, defence, parts)
+
+
+def _checked(loss: object, defence: Defence) -> Tensor:
+    if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad or not loss.isfinite():
+        raise PatchcanaryError(
+            f"{type(defence).__name__}.evasion_loss must give one finite number, as a tensor with a gradient to "
+            "worn.images"
+        )
+    return loss.sum()
+
+
+def _seen(detector: Detector, class_ids: Sequence[int], worn: Worn) -> Tensor:
+    """How plainly the detector sees the victims."""
+    return visibility(predict(detector, worn.images), worn.victims, class_ids, MARGIN * detector.confidence)
+
+
+def _against_filter(defence: Udf | Lgs | Sac) -> Objective:
+    """Hide the victim from the bare detector and behind the filter. UDF's term is Eq. 10 of "Fight Fire with Fire"."""
+    detector, protected = defence.detector, defence.protected
+    if isinstance(defence, Sac):
+        network = SegmenterNetwork.from_weights(defence.segmenter.weights).requires_grad_(False)
+
+    def behind(worn: Worn) -> Tensor:
+        if isinstance(defence, Sac):
+            return segmenter_loss(network, worn.images, worn.masks, network.size / detector.size)
+        if isinstance(defence, Udf):
+            found = forward.stack([defence.predict(image)[0] for image in worn.images])
+        else:
+            found = predict(detector, torch.stack([smooth_gradients(image) for image in worn.images]))
+        return visibility(found, worn.victims, protected, MARGIN * detector.confidence)
+
+    return lambda worn: _seen(detector, protected, worn) + behind(worn)
+
+
+def _paper_rule_loss(rule: PaperRule, parts: Collection[str], worn: Worn) -> Tensor:
+    """Eq. 8 keeps the canaries alive, Eq. 9 keeps the victim hidden beside a woodpecker, and Eq. 11 leaves no box."""
+    detector, bank, rng = rule.detector, rule.bank, worn.rng
+    threshold = rule.threshold if CANDIDATES in parts else detector.confidence
+    loss = visibility(predict(detector, worn.images), worn.victims, rule.protected, MARGIN * threshold)
+    wearers = list(zip(worn.images, worn.victims.numpy(), strict=True))
+    if CANARY in parts and bank.canaries:
+        views = [
+            probed(*wearer, canary.picture, bank.canary_framing, rng, detector.class_id(canary.label))
+            for wearer in wearers
+            for canary in bank.draw_canaries(max(len(bank.canaries) // len(wearers), 1), rng)
+        ]
+        loss = loss + functional.softplus(1 - torch.stack(odds_in(detector, views, rule.protected))).mean()
+    if WOODPECKER in parts and bank.woodpeckers:
+        views = [probed(*wearer, bank.draw_woodpecker(rng), bank.woodpecker_framing, rng) for wearer in wearers]
+        loss = loss + excess(torch.stack(odds_in(detector, views, rule.protected)), MARGIN * detector.confidence).mean()
+    return loss
+
+
+def deploy(guard: Guard, name: str) -> Guard | PaperRule:
+    """The guard as it is (`random`), with little left to chance (`fixed`), or its probes by the paper's rule."""
+    if name in ("random", "fixed"):
+        return guard if name == "random" else predictable(guard)
+    if (bank := guard.examiner.bank) is None:
+        raise PatchcanaryError(f"{name} needs a guard with probes: make one with `patchcanary fit`")
+    return PaperRule(guard.detector, guard.protected, bank if name == "paper" else deployed(bank, name))
+
+
+def predictable(guard: Guard) -> Guard:
+    """The guard with one probe of each kind at one place, and with no random margin, scale or shift in its windows."""
+    bank, fixed = guard.examiner.bank, {"positions": ("centre",), "jitter": 0}
+    if bank:
+        framings = (framing.model_copy(update=fixed) for framing in (bank.canary_framing, bank.woodpecker_framing))
+        bank = Bank(bank.canaries[:1], bank.woodpeckers[:1], *framings)
+    looks = {"shift": 0, "fill": (sum(guard.settings.looks.fill) / 2,) * 2}
+    settings = guard.settings.changed(suspects={"search_margin": 0}, looks=looks)
+    return Guard(replace(guard.examiner, bank=bank, settings=settings), guard.calibration, checks=guard.checks)

@@ -1,25 +1,31 @@
-"""How a defence that only changes the picture becomes an alarm: a protected object appears that was not there."""
+"""What rivals and a user's own defence build on: an alarm on objects that a changed picture shows, and training."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, Protocol, runtime_checkable
 
 import numpy as np
 import torch
 from numpy.random import Generator
 from numpy.typing import NDArray
+from torch import Tensor
 
 from patchcanary.core.detections import Detections, Scene
 from patchcanary.core.verdict import Defence, Finding, Verdict
 from patchcanary.detectors.base import Detector
+from patchcanary.gradients.loop import Run
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats, as_box
+from patchcanary.ops.pixels import Pixels
+from patchcanary.protocol.trials import Victim
 from patchcanary.repair.fillers import Blanking, Filler, Removal
 from patchcanary.repair.regions import Mask, Region
 
 _SAME_OBJECT, _PART_OF_OBJECT = 0.45, 0.8
 """A box with this IoU with a detection, or with this share of itself inside it, is not new."""
+
+Weights = Mapping[str, Tensor]
 
 
 @dataclass
@@ -104,3 +110,28 @@ def verdict_from(results: Sequence[Finding], checks: tuple[str, ...], detections
     findings = tuple(result for result in results if result.score > 0.5)
     score = max((result.score for result in results), default=0.0)
     return Verdict("attacked" if findings else "clean", score, checks, detections, findings)
+
+
+@dataclass(frozen=True)
+class Training:
+    """The material that a defence may learn from. It holds no test photo."""
+
+    scenes: Sequence[Scene]
+    """The clean training photos, with the detector's pass over each."""
+    victims: Sequence[Victim]
+    """The clear, large objects of the protected classes in them. There is at least one."""
+    patches: Sequence[Pixels]
+    """The shipped attack patches, each (h, w, 3)."""
+    run: Run
+    """The `seed` and the `budget.seconds` to train with. `gradients.loop.optimise` keeps to both."""
+
+
+@runtime_checkable
+class Trainable(Protocol):
+    """A defence that is trained once. Each process then makes its own copy, and gives it the weights."""
+
+    def train_weights(self, training: Training) -> Weights:
+        """Train, and return everything that was learned as named tensors."""
+
+    def load_weights(self, weights: Weights) -> None:
+        """Load what `train_weights` returned. The tensors are on the CPU."""

@@ -1,11 +1,15 @@
-"""What a benchmark trains for itself: guards, patches and rivals."""
+"""What a benchmark trains and keeps between runs. A key holds all that its result depends on, the code too."""
 
+import hashlib
+import json
 import logging
 import re
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
+from importlib.metadata import PackageNotFoundError, requires, version
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,10 +17,9 @@ import safetensors.torch
 import torch
 
 from patchcanary.attacks.patch_files import shipped_patches
-from patchcanary.attacks.reusable.generator import make_generator
-from patchcanary.attacks.reusable.presets import Preset, natural_reference
-from patchcanary.baselines.trainable import Trainable, Training
-from patchcanary.bench.cache import ATTACKING, EVERYTHING, code_key, detector_key, files_key
+from patchcanary.attacks.reusable.sources import make_generator
+from patchcanary.attacks.reusable.training import Preset, natural_reference
+from patchcanary.baselines.redetection import Trainable, Training
 from patchcanary.bench.plan import STARTER, BenchPlan
 from patchcanary.core.detections import Scene
 from patchcanary.core.errors import PatchcanaryError
@@ -25,16 +28,68 @@ from patchcanary.core.progress import Progress
 from patchcanary.detectors.base import Detector
 from patchcanary.fitting.fit import fit
 from patchcanary.fitting.settings import QUICK, FitSettings
-from patchcanary.gradients.loop import Budget
-from patchcanary.gradients.workspace import Workspace, digest
+from patchcanary.gradients.loop import Budget, Workspace, digest
+from patchcanary.guard.fingerprint import identity
 from patchcanary.guard.guard import Guard
 from patchcanary.media.images import write_image
 from patchcanary.media.sources import find_sources, load_photos
-from patchcanary.protocol.victims import Victim, look_at, victims_of
+from patchcanary.protocol.trials import Victim, look_at, victims_of
+
+PACKAGE = Path(__file__).parents[1]
+
+DETECTING = "ops", "core", "detectors", "protocol/trials.py"
+"""The code that tells whether a victim is hidden in given pixels."""
+ATTACKING = (*DETECTING, "media", "gradients", "attacks", "assets/patches")
+"""The code that makes a patch or a clip. The guard is no part of it, so that a new guard does not remake them."""
+EVERYTHING = (".",)
 
 _GENERATOR_SHARE = 0.4
 
 log = logging.getLogger(__name__)
+
+
+@cache
+def code_key(*parts: str) -> str:
+    """A hash of these files and folders of the package, and of the versions of the libraries that it can use."""
+    libraries = {}
+    for name in sorted({re.split(r"[^\w.-]", requirement)[0] for requirement in requires("patchcanary") or ()}):
+        with suppress(PackageNotFoundError):
+            libraries[name] = version(name)
+    return digest((libraries, files_key((PACKAGE / part).resolve(strict=True) for part in parts)))
+
+
+def files_key(paths: Iterable[Path]) -> str:
+    """A hash of the content of these files, and of all in these folders."""
+    files = (file for path in paths for file in (path, *sorted(path.rglob("*"))))
+    return digest([_file_hash(file) for file in files if file.is_file() and "__pycache__" not in file.parts])
+
+
+def _file_hash(file: Path) -> str:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()
+
+
+class JsonCache:
+    """Values that are kept in one file. `reused` has the kind and name of each that came from an earlier run."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._stored = path, json.loads(path.read_bytes()) if path.exists() else {}
+        self._new: dict[str, Any] = {}
+        self.reused: set[tuple[str, str]] = set()
+
+    def get(self, kind: str, key: object, work: Callable[[], Any]) -> Any:
+        """The JSON value that is kept under this kind and key, or else what `work` gives."""
+        if (name := digest((kind, key))) in self._stored:
+            self.reused.add((kind, name))
+            return self._stored[name]
+        if name not in self._new:
+            self._new[name] = work()
+        return self._new[name]
+
+    def save(self) -> None:
+        """Write the file, if anything is new."""
+        if self._new:
+            write_atomically(self._path, json.dumps(self._stored | self._new).encode())
 
 
 class Hashes(NamedTuple):
@@ -59,7 +114,9 @@ class Preparation:
     def of(cls, plan: BenchPlan, detector: Detector, name: str | None, out: Path, progress: Progress) -> "Preparation":
         """The preparation for the detector that was loaded by this `name`."""
         training = files_key(source.path for source in find_sources(plan.train))
-        return cls(plan, detector, out, progress, Hashes(detector_key(detector, name), training, secrets.token_hex()))
+        files = files_key([Path(name)] if name else [])
+        model = digest((identity(detector), files, detector.runtime, detector.half, detector.device))
+        return cls(plan, detector, out, progress, Hashes(model, training, secrets.token_hex()))
 
     def guard_file(self) -> Path | None:
         """The guard file that was named, or else one fitted on the training photos. None stands for the starter."""

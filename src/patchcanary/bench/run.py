@@ -1,4 +1,4 @@
-"""Running a plan: on photos or on a camera, for protection or for speed."""
+"""Running a plan: on photos, on a camera or on box tracks, for protection or for speed."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,18 +7,20 @@ from typing import Any
 
 import torch
 
+from patchcanary.baselines.consistency import LENGTH, train_classifier
 from patchcanary.bench.camera.run import measure_camera
 from patchcanary.bench.defences.registry import check_name
-from patchcanary.bench.material import files_in
 from patchcanary.bench.photos.run import measure_photos
-from patchcanary.bench.plan import BenchPlan
+from patchcanary.bench.plan import BenchPlan, files_in
 from patchcanary.bench.preparing import Preparation
-from patchcanary.bench.results import require_own_folder, write_results
+from patchcanary.bench.results import Measurement, require_own_folder, write_results
 from patchcanary.bench.speed import measure_speed
-from patchcanary.bench.tracks import measure_tracks
+from patchcanary.bench.statistics import rate_columns
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.progress import Progress, no_progress
 from patchcanary.detectors.base import Detector
+from patchcanary.gradients.loop import Budget, Run
+from patchcanary.media.labels import CLASSES, read_tracks
 
 _ONLY_ON_A_CAMERA = "cutouts", "clips"
 _ONLY_ON_PHOTOS = "attacks", "paired", "labels", "canaries", "woodpeckers", "tracks", "areas", "pieces", "shapes"
@@ -64,3 +66,27 @@ def _check(plan: BenchPlan, *, speed: bool, is_shared: bool) -> None:
         raise PatchcanaryError(f"{both[0]}: it is in both --train and --test: keep them apart")
     for name in plan.defences:
         check_name(name)
+
+
+def measure_tracks(folder: Path, plan: BenchPlan, progress: Progress) -> Measurement:
+    """Every third video is kept for the test, and each of its tracks is judged once, at its middle."""
+    tracks = [track for track in read_tracks(folder) if len(track.boxes) >= LENGTH]
+    aside = sorted({track.video for track in tracks})[1::3]
+    if not aside:
+        raise PatchcanaryError(f"{folder} must have tracks of {LENGTH} frames from two videos: one trains, one tests")
+    run = Run("Training PercepGuard", Budget(steps=400 if plan.quick else 2000), plan.seed, progress=progress)
+    classifier = train_classifier([track for track in tracks if track.video not in aside], run)
+    rows = []
+    for label in CLASSES:
+        own = (track.boxes for track in tracks if track.video in aside and track.label == label)
+        pieces = list(enumerate(boxes[: (len(boxes) + LENGTH) // 2] for boxes in own))
+        wrong = [
+            (number, classifier.doubt(boxes, other) > 0.5)
+            for number, boxes in pieces
+            for other in CLASSES
+            if other != label
+        ]
+        right = [(number, classifier.doubt(boxes, label) > 0.5) for number, boxes in pieces]
+        if pieces:
+            rows.append({"defence": "percepguard", "class": label} | rate_columns(recall=wrong, false_alarms=right))
+    return Measurement({"tracks": rows})

@@ -11,10 +11,9 @@ from typing import Any
 import cv2
 import numpy as np
 
-from patchcanary.attacks.wearing.photos import trials
+from patchcanary.attacks.applier import trials
 from patchcanary.bench.defences.registry import named_defences
-from patchcanary.bench.material import read_patches, video_files
-from patchcanary.bench.plan import BenchPlan
+from patchcanary.bench.plan import BenchPlan, read_patches, video_files
 from patchcanary.bench.preparing import Preparation
 from patchcanary.bench.report.tables import Row
 from patchcanary.bench.results import Measurement
@@ -25,7 +24,7 @@ from patchcanary.guard.guard import BATCH, Guard
 from patchcanary.media.sources import find_sources, load_photos, timed_frames
 from patchcanary.ops.pixels import Pixels, pad, shape_of
 from patchcanary.protocol.playback import new_camera
-from patchcanary.protocol.victims import victims_in
+from patchcanary.protocol.trials import victims_in
 
 _FRAMES, _WARMING_FRAMES = 48, 16
 _PHOTOS_PER_ATTACK = 6
@@ -67,12 +66,8 @@ def measure_speed(prepare: Preparation, detector_name: str | None) -> Measuremen
             timed = time_on_camera(named.defence, guard.detector, video_files([footage]), plan.max_frames)
             rows.append({"defence": named.label, "frames": footage} | timed)
     else:
-        is_checkpoint = str(detector_name).lower().endswith(".pt")
-        library = (
-            library_predictor(Path(str(detector_name)), nms_free=guard.detector.nms_iou is None)
-            if is_checkpoint
-            else None
-        )
+        path, nms_free = Path(str(detector_name)), guard.detector.nms_iou is None
+        library = library_predictor(path, nms_free=nms_free) if path.name.lower().endswith(".pt") else None
         for label, frames in _frames_to_time(guard, plan):
             prepare.progress(f"Timing {label}", 0)
             for frame in frames[:_WARMING_FRAMES]:  # A runtime settles on its shapes in a scan's first seconds.
@@ -86,12 +81,10 @@ def measure_speed(prepare: Preparation, detector_name: str | None) -> Measuremen
 def time_on_camera(defence: Defence, detector: Detector, videos: Iterable[Path], max_frames: int | None = None) -> Row:
     """The defence on every frame, against a hand-written loop."""
 
-    def bare(number: int, pixels: Pixels, seconds: float) -> None:
-        _hand_written(detector, pixels)
-
+    ways: dict[str, Callable[..., object]] = {"bare": lambda number, pixels, seconds: _hand_written(detector, pixels)}
     race = _Race()
     for video in videos:
-        ways: dict[str, Callable[..., object]] = {"bare": bare, "guarded": new_camera(defence, detector)}
+        ways["guarded"] = new_camera(defence, detector)
         for number, (pixels, seconds) in enumerate(itertools.islice(timed_frames(video), max_frames)):
             if not number:  # A runtime sets up each new shape once, which a camera's first second pays for.
                 defence.judge(detector.look(pixels), np.random.default_rng(0))
@@ -114,11 +107,10 @@ def _frames_to_time(guard: Guard, plan: BenchPlan) -> Iterator[tuple[str, list[P
         if frames := [photo.pixels for photo in load_photos(paths, lambda pixels: pixels, count)]:
             yield label, frames
     patches = list(read_patches(plan.patches)[0].values())
+    photos = load_photos(stills if patches else [], detector.resize, _PHOTOS_PER_ATTACK * count)
     attacked = (
         trial.pixels
-        for index, photo in enumerate(
-            load_photos(stills if patches else [], detector.resize, _PHOTOS_PER_ATTACK * count)
-        )
+        for index, photo in enumerate(photos)
         for victim in victims_in(detector.look(photo.pixels), guard.protected)[:1]
         if (trial := trials(detector, [victim], index).of(patches[index % len(patches)])).outcome(victim) == "hidden"
     )

@@ -14,9 +14,8 @@ from typing import Annotated, Any
 import typer
 from pydantic import ValidationError
 
-from patchcanary.cli import attack, bench, demo, fit, incidents, notify, scan, selftest, serve, watch
-from patchcanary.cli.redaction import redacted_output, secrets_in
-from patchcanary.cli.terminal import NoteHandler, printable, tell
+from patchcanary.cli import attack, bench, demo, fit, incidents, scan, selftest, serve, watch
+from patchcanary.cli.terminal import NoteHandler, printable, redacted_output, secrets_in, tell
 from patchcanary.core.errors import PatchcanaryError, first_line, require_pytorch, shortage
 
 _NEED_PYTORCH = ("demo", "selftest", "fit", "bench", "train-segmenter", "attack")
@@ -25,7 +24,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 for command in (demo.demo, scan.scan, watch.watch, selftest.selftest, fit.fit, bench.bench, fit.train_segmenter):
     app.command()(command)
 app.command()(serve.serve)
-app.command()(notify.notify_test)
+app.command()(watch.notify_test)
 app.add_typer(incidents.app, name="incidents")
 app.add_typer(attack.app, name="attack")
 

@@ -1,22 +1,75 @@
-"""`patchcanary attack`. The options that describe a patch are read from the context by `Preset`, which checks them."""
+"""`patchcanary attack`. `Preset` reads the options of a patch from the context, and `_load_target` the defence's."""
 
+import inspect
 import json
 import math
+import sys
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Context, Exit, Option, Typer
 
-from patchcanary.cli import attack_options as shared
 from patchcanary.cli.options import AsJson, Data, DetectorOptions, Minutes, Seed, Sources, with_detector
 from patchcanary.cli.terminal import printable, share, show_progress, tell
 from patchcanary.core.errors import PatchcanaryError
+from patchcanary.core.wording import counted
 
 if TYPE_CHECKING:
-    from patchcanary.attacks.wearing.photos import Tally
+    from patchcanary.attacks.applier import Tally
+    from patchcanary.attacks.aware import Target
+    from patchcanary.core.progress import Progress
+    from patchcanary.detectors.base import Detector
+
+Targets = Annotated[
+    list[str] | None, Option("--target", "--protect", metavar="CLASS", help="A class to attack. Default: person.")
+]
+WrongClass = Annotated[str | None, Option("--as", metavar="CLASS", help="The wrong class to aim for.")]
+Size = Annotated[int, Option(help="The patch's side in pixels, 8 to 600.")]
+DetectorSize = Annotated[
+    int | None,
+    Option(min=32, metavar="N", help="The longer side of its input. Default: the guard's.", rich_help_panel="Detector"),
+]
+Shape = Annotated[str, Option(help="square, round, or a picture of the outline.")]
+Pieces = Annotated[int, Option(help="Split the patch's area into this many patches, 1 to 8.")]
+Area = Annotated[float, Option(help="The patch's share of its wearer's box, 0.01 to 1.")]
+Rotation = Annotated[
+    float | None, Option(metavar="DEGREES", help="The largest random turn, 0 to 180. Default: the rendering's.")
+]
+Perspective = Annotated[
+    float | None,
+    Option(metavar="SHARE", help="The largest move of a corner, 0 to 0.2 of the side. Default: the rendering's."),
+]
+Hat = Annotated[bool, Option("--hat", help="A garment has a hat of the same cloth.")]
+RenderingName = Literal["sharp", "print-like", "cloth", "dull", "monochrome"]
+Method = Literal["advpatch", "tcega", "torus", "naturalistic", "upc", "garment", "camouflage", "decoy"]
+PhotoMethod = Literal["advpatch", "naturalistic", "saliency"]
+Deployment = Literal["random", "fixed", "paper", "dep1", "dep2", "dep3", "dep4"]
+Picture = Annotated[Path | None, Option(metavar="FILE", help="A picture to start from. UPC stays near it.")]
+GeneratorPath = Annotated[Path | None, Option("--generator", metavar="FILE", help="Used by --method naturalistic.")]
+Bound = Annotated[float, Option(help="The limit of each value of that generator's latent.")]
+Against = Annotated[
+    str | None,
+    Option(
+        metavar="DEFENCE",
+        help="Also evade this: a guard file, `starter`, or a name of `bench --defence`, such as lgs or MODULE:FACTORY.",
+    ),
+]
+Adaptive = Annotated[
+    str | None, Option(metavar="NAME", help="The attack on it: own-loss, bpda or search. Default: the first to apply.")
+]
+Evade = Annotated[
+    str | None,
+    Option(metavar="LIST", help="Parts of a guard: all, or canary,woodpecker,candidates,segmenter,looks,copy."),
+]
+Clothes = Annotated[
+    Path | None,
+    Option(metavar="DIR", help="For a garment: masks named as the photos, white on the clothes. Default: a guess."),
+]
 
 app = Typer(no_args_is_help=True, help="Test your own detector and guard with adversarial patches.")
 
@@ -31,40 +84,39 @@ def train(
     model: DetectorOptions,
     data: Data,
     out: Annotated[Path, Option(metavar="PATCH.png", help="The patch to write.")],
-    method: Annotated[shared.Method, Option(help="The attack.")] = "advpatch",
+    method: Annotated[Method, Option(help="The attack.")] = "advpatch",
     minutes: Minutes = 10,
     steps: Annotated[int | None, Option(min=1, help="Train for this many steps instead.")] = None,
-    targets: shared.Targets = None,
-    wrong_class: shared.WrongClass = None,
-    size: shared.Size = 64,
-    shape: shared.Shape = "square",
-    pieces: shared.Pieces = 1,
-    hat: shared.Hat = False,
-    rendering: Annotated[shared.RenderingName, Option(help="What the patch is trained to survive.")] = "print-like",
-    area: shared.Area = 0.25,
-    rotation: shared.Rotation = None,
-    perspective: shared.Perspective = None,
+    targets: Targets = None,
+    wrong_class: WrongClass = None,
+    size: Size = 64,
+    shape: Shape = "square",
+    pieces: Pieces = 1,
+    hat: Hat = False,
+    rendering: Annotated[RenderingName, Option(help="What the patch is trained to survive.")] = "print-like",
+    area: Area = 0.25,
+    rotation: Rotation = None,
+    perspective: Perspective = None,
     heights: Annotated[
         tuple[int, int] | None,
         Option(metavar="MIN MAX", help="Wearers' heights to train for, in the detector's pixels. Default: their own."),
     ] = None,
-    clothes: shared.Clothes = None,
-    picture: shared.Picture = None,
-    generator: shared.GeneratorPath = None,
-    bound: shared.Bound = 4,
-    against: shared.Against = None,
-    adaptive: shared.Adaptive = None,
-    evade: shared.Evade = None,
+    clothes: Clothes = None,
+    picture: Picture = None,
+    generator: GeneratorPath = None,
+    bound: Bound = 4,
+    against: Against = None,
+    adaptive: Adaptive = None,
+    evade: Evade = None,
     smoothness: Annotated[float, Option(help="The weight of the total variation, 0 or more.")] = 1.5,
     printability: Annotated[float, Option(help="The weight of unprintable colours, 0 or more.")] = 0.01,
     seed: Seed = 0,
-    detector_size: shared.DetectorSize = None,
+    detector_size: DetectorSize = None,
 ) -> None:
     """Train a reusable patch, and report how often it works. After a kill, the same command resumes."""
-    from patchcanary.attacks.reusable.presets import Preset
-    from patchcanary.attacks.reusable.trainer import PatchTrainer
-    from patchcanary.gradients.loop import Budget
-    from patchcanary.gradients.workspace import claimed
+    from patchcanary.attacks.jobs import PatchTrainer
+    from patchcanary.attacks.reusable.training import Preset
+    from patchcanary.gradients.loop import Budget, claimed
 
     preset = Preset.model_validate(context.params)
     if clothes and not preset.is_garment:
@@ -72,9 +124,8 @@ def train(
     if against and method == "decoy":
         raise PatchcanaryError("an attack on a defence only hides: leave out --method decoy or --against")
     budget = Budget(steps=steps) if steps else Budget(60 * minutes)
-    aim = shared.TargetOptions(replace(model, size=detector_size), targets, wrong_class, against, adaptive, evade)
     with claimed(out), show_progress() as progress:
-        detector, class_ids, target = aim.load(data, out.parent, seed, progress)
+        detector, class_ids, target = _load_target(model, context, data, out.parent, progress)
         report = PatchTrainer(detector, class_ids, preset, budget, target, clothes).run(data, out, progress)
     where = "photos kept from the training" if report.on_unseen_photos else "the training photos, which overstates it"
     how = f", trained against {against} by {report.adaptive}" if against else ""
@@ -96,16 +147,16 @@ def apply(
     patch: Patch,
     sources: Sources,
     out: Annotated[Path, Option(metavar="DIR", help="Where the patched pictures and videos go.")],
-    targets: shared.Targets = None,
-    wrong_class: shared.WrongClass = None,
-    rendering: Annotated[shared.RenderingName, Option(help="How the patch looks in the photo.")] = "sharp",
-    area: shared.Area = 0.25,
-    rotation: shared.Rotation = None,
-    perspective: shared.Perspective = None,
-    pieces: shared.Pieces = 1,
+    targets: Targets = None,
+    wrong_class: WrongClass = None,
+    rendering: Annotated[RenderingName, Option(help="How the patch looks in the photo.")] = "sharp",
+    area: Area = 0.25,
+    rotation: Rotation = None,
+    perspective: Perspective = None,
+    pieces: Pieces = 1,
     garment: Annotated[bool, Option("--garment", help="Repeat the patch over the clothes.")] = False,
-    hat: shared.Hat = False,
-    clothes: shared.Clothes = None,
+    hat: Hat = False,
+    clothes: Clothes = None,
     off_centre: Annotated[bool, Option("--off-centre", help="Move it by up to a fifth of the wearer's size.")] = False,
     largest: Annotated[bool, Option("--largest", help="Only the largest object wears it.")] = False,
     start: Annotated[float, Option(metavar="SECONDS", help="In a video, put the patch on at this time.")] = 0,
@@ -114,10 +165,9 @@ def apply(
     seed: Seed = 0,
 ) -> None:
     """Put a patch on the objects in photos and videos, and report how often it works."""
-    from patchcanary.attacks.applier import WHOLE_VIDEO, PatchApplier
-    from patchcanary.attacks.reusable.presets import Preset
-    from patchcanary.attacks.wearing.photos import Tally
-    from patchcanary.attacks.wearing.placement import CENTRED, OFF_CENTRE
+    from patchcanary.attacks.applier import WHOLE_VIDEO, PatchApplier, Tally
+    from patchcanary.attacks.reusable.training import Preset
+    from patchcanary.attacks.wearing import CENTRED, OFF_CENTRE
     from patchcanary.media.images import read_picture
 
     # The --size of this command is the detector's, and the patch's own size is that of its file.
@@ -143,12 +193,12 @@ def apply(
         nobody = f"the detector found nothing to put the patch on: {advice}"
         raise PatchcanaryError("nothing could be read and patched" if errors else nobody)
     kinds = Counter("video" if file.source.is_video else "picture" for file in files)
-    written = " and ".join(_counted(count, kind) for kind, count in kinds.items())
+    written = " and ".join(counted(count, kind) for kind, count in kinds.items())
     say, total = tell if as_json else print, sum((file.tally for file in files), Tally())
     counting = ", counting each frame" if kinds["video"] else ""
     say(printable(f"Wrote {written} to {out}{counting}: {_describe(total, wrong_class)}"))
     for video in (file for file in files if file.source.is_video):
-        worn = f"{_counted(len(video.wearers), 'wearer')} in {_counted(video.frames, 'frame')}"
+        worn = f"{counted(len(video.wearers), 'wearer')} in {counted(video.frames, 'frame')}"
         say(printable(f"  {video.source.path}, {worn}: {_describe(video.tally, wrong_class)}"))
     if not total.works(targeted=bool(wrong_class)):
         say(_FAILED)
@@ -162,38 +212,37 @@ def image(
     model: DetectorOptions,
     sources: Sources,
     out: Annotated[Path, Option(metavar="DIR", help="Where the patched pictures go, at the detector's size.")],
-    method: Annotated[shared.PhotoMethod, Option(help="saliency also searches for the best place.")] = "advpatch",
+    method: Annotated[PhotoMethod, Option(help="saliency also searches for the best place.")] = "advpatch",
     steps: Annotated[int, Option(min=1, help="The most steps for one photo. It stops once it succeeds.")] = 100,
-    area: shared.Area = 0.25,
-    targets: shared.Targets = None,
-    wrong_class: shared.WrongClass = None,
-    size: shared.Size = 96,
-    shape: shared.Shape = "square",
-    pieces: shared.Pieces = 1,
-    picture: shared.Picture = None,
-    generator: shared.GeneratorPath = None,
-    bound: shared.Bound = 4,
-    against: shared.Against = None,
-    adaptive: shared.Adaptive = None,
+    area: Area = 0.25,
+    targets: Targets = None,
+    wrong_class: WrongClass = None,
+    size: Size = 96,
+    shape: Shape = "square",
+    pieces: Pieces = 1,
+    picture: Picture = None,
+    generator: GeneratorPath = None,
+    bound: Bound = 4,
+    against: Against = None,
+    adaptive: Adaptive = None,
     train: Annotated[list[str] | None, Option(metavar="DATA", help="Photos for that defence, if it learns.")] = None,
-    evade: shared.Evade = None,
-    deployment: Annotated[shared.Deployment, Option(help="How a guard draws its probes.")] = "random",
+    evade: Evade = None,
+    deployment: Annotated[Deployment, Option(help="How a guard draws its probes.")] = "random",
     grow: Annotated[bool, Option("--grow", help="Enlarge the patch until no candidate box is left.")] = False,
     draws: Annotated[int, Option(min=1, help="Fresh draws of the defence to judge each photo by.")] = 10,
     as_json: AsJson = False,
     seed: Seed = 0,
-    detector_size: shared.DetectorSize = None,
+    detector_size: DetectorSize = None,
 ) -> None:
     """Fit a patch to each photo, optionally against a defence. After a kill, the same command resumes."""
-    from patchcanary.attacks.per_photo.batch import PhotoAttack
-    from patchcanary.attacks.per_photo.refining import photo_preset
-    from patchcanary.attacks.wearing.photos import Tally
+    from patchcanary.attacks.applier import Tally
+    from patchcanary.attacks.jobs import PhotoAttack
+    from patchcanary.attacks.per_photo import photo_preset
 
     preset = photo_preset(**context.params | {"method": "advpatch" if method == "saliency" else method})
-    aim = shared.TargetOptions(replace(model, size=detector_size), targets, wrong_class, against, adaptive, evade)
     results, tally = [], Tally()
     with show_progress() as progress:
-        detector, class_ids, target = aim.load(train or (), out, seed, progress)
+        detector, class_ids, target = _load_target(model, context, train or (), out, progress)
         job = PhotoAttack(detector, class_ids, preset, steps, method == "saliency", target, draws)
         for result in job.deployed(deployment, grow).run(sources, out, progress):
             results.append(result)
@@ -201,7 +250,7 @@ def image(
             if as_json:
                 print(result.model_dump_json(), flush=True)
     say, total, taken = tell if as_json else print, len(results), median(result.steps for result in results)
-    say(printable(f"Wrote {_counted(total, 'picture')} to {out}, after a median of {taken:g} steps:"))
+    say(printable(f"Wrote {counted(total, 'picture')} to {out}, after a median of {taken:g} steps:"))
     say(f"  {_describe(tally, wrong_class)}")
     if against:
         passed, unseen = [result.passed for result in results], sum(result.unseen for result in results)
@@ -233,12 +282,48 @@ def train_generator(
     seed: Seed = 0,
 ) -> None:
     """Train a small picture generator for the naturalistic attack."""
-    from patchcanary.attacks.reusable.generator import make_generator
+    from patchcanary.attacks.reusable.sources import make_generator
     from patchcanary.gradients.loop import Budget
 
     with show_progress() as progress:
         make_generator(data, out, Budget(60 * minutes), seed, progress)
     print(printable(f"Wrote {out}"))
+
+
+def _load_target(
+    model: DetectorOptions, context: Context, train: Sequence[str], out: Path, progress: "Progress"
+) -> "tuple[Detector, Sequence[int], Target | None]":
+    """The detector, the classes and the defence under attack. One that learns from `train` keeps weights in `out`."""
+    from patchcanary.attacks.aware import Target, check_attacks, parse_parts
+    from patchcanary.bench.defences.factories import failures_located
+    from patchcanary.bench.defences.registry import check_name, load_defence
+    from patchcanary.guard.guard import Guard
+
+    name, adaptive, evade, targets = (context.params[key] for key in ("against", "adaptive", "evade", "targets"))
+    model, parts = replace(model, size=context.params["detector_size"]), parse_parts(evade or "all")
+    check_attacks([adaptive] if adaptive else [])
+    if name is None:
+        if adaptive or evade:
+            raise PatchcanaryError("--adaptive and --evade are about a defence: name it with --against")
+        detector = model.load()
+        return detector, detector.protected_ids(targets or ()), None
+    if context.params["wrong_class"]:
+        raise PatchcanaryError("an attack on a defence only hides: leave out --as or --against")
+    is_guard_file = name == "starter" or Path(name.partition(";")[0]).suffix == ".guard" or Path(name).is_file()
+    if not is_guard_file:
+        check_name(name)
+    guard = Guard.load(model.load(), name if is_guard_file else None, protect=list(targets) if targets else None)
+    target = Target(guard, guard.detector, guard.protected, parts, adaptive, guard.calibration)
+    if not is_guard_file:
+        named = load_defence(name, guard, out, progress, train=[*train], seed=context.params["seed"])
+        if named.told_mask:
+            raise PatchcanaryError(f"{named.name} must be told where the patch is: use `bench --attack aware`")
+        module, is_users, _ = named.name.partition(";")[0].strip().partition(":")
+        # The files that a user's defence loads are unknown, so only a change to its module restarts a killed job.
+        target.key = named.name, inspect.getsource(sys.modules[module]) if is_users else named.key
+        target.defence, target.evade = named.defence, parts if evade else named.evade
+        target.around_calls = partial(failures_located, named.name)
+    return guard.detector, guard.protected, target
 
 
 def _describe(tally: "Tally", wrong_class: str | None) -> str:
@@ -248,7 +333,3 @@ def _describe(tally: "Tally", wrong_class: str | None) -> str:
         text += f" and gives the wrong class to {share(tally.misclassified, tally.objects)}"
     text += f"; noise hides {share(tally.by_noise, tally.objects)}"
     return f"{text}; a grey card hides {share(tally.by_card, tally.objects)}, and those count for neither of the others"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"

@@ -34,7 +34,7 @@ def demo(
     guard: GuardPath = None,
 ) -> None:
     """Watch a short clip in which a patch hides someone, and open the incident's review in a browser."""
-    from patchcanary.cli.watch_display import Display, showing_status
+    from patchcanary.cli.watch import Display, showing_status
     from patchcanary.guard.guard import Guard
     from patchcanary.watch.config import read_config
     from patchcanary.watch.loop import Watch

@@ -83,7 +83,11 @@ class _Printer:
         self.statuses[line["status"]] += 1
         self._frames_with_misses += line["status"] == "clean" and bool(line["missed"])
         self._is_calibrated &= line["calibrated"] or line["status"] == "unchecked"
-        print(json.dumps(line) if self._as_json else printable(self._describe(line)), flush=True)
+        if self._as_json:
+            print(json.dumps(line), flush=True)
+        else:
+            status, remark = line["status"].replace("attacked", "ATTACKED"), _what_happened(line)
+            print(printable(f"{status:9}  {self._place(line)}" + (f": {remark}" if remark else "")), flush=True)
 
     def sum_up(self) -> None:
         tell(", ".join(f"{self.statuses[status]} {status}" for status in ("clean", "attacked", "unchecked")))
@@ -97,11 +101,6 @@ class _Printer:
         if video := next(iter(self._video_starts), None):
             advice = f"patchcanary watch {shlex.quote(video)}"
             tell(printable(f"Each frame was judged alone. For incidents, with when and where, run: {advice}"))
-
-    def _describe(self, line: "Line") -> str:
-        status = "ATTACKED" if line["status"] == "attacked" else line["status"]
-        remark = _what_happened(line)
-        return f"{status:9}  {self._place(line)}" + (f": {remark}" if remark else "")
 
     def _place(self, line: "Line") -> str:
         """The file, and in a video the time since its first frame, as a player shows it."""

@@ -1,4 +1,4 @@
-"""`patchcanary watch`."""
+"""`patchcanary watch`, with its events, status and summary in the terminal, and `notify-test` for its phones."""
 
 import atexit
 import faulthandler
@@ -7,35 +7,43 @@ import shlex
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
+from rich.console import Console, Group
+from rich.live import Live
+from rich.markup import escape
+from rich.progress import Progress as ProgressBar
+from rich.table import Table
+from rich.text import Text
 from typer import Argument, Context, Exit, Option
 
+from patchcanary.cli import options
 from patchcanary.cli.incidents import serve
-from patchcanary.cli.options import (
-    AsJson,
-    Checks,
-    DetectorOptions,
-    FalseAlarms,
-    GuardPath,
-    OptionalSeed,
-    Protect,
-    with_detector,
-)
-from patchcanary.cli.terminal import tell
+from patchcanary.cli.options import DetectorOptions, with_detector
+from patchcanary.cli.terminal import print_table, printable, show_progress, tell
+from patchcanary.core.errors import PatchcanaryError
+from patchcanary.core.files import ASSETS
+from patchcanary.core.progress import Progress
+from patchcanary.core.wording import clip_time, counted, place_in_words, short_path
 
 if TYPE_CHECKING:
     from patchcanary.guard.guard import Guard
+    from patchcanary.monitor.events import Event
     from patchcanary.watch.config import WatchConfig
+    from patchcanary.watch.feed import Feed
     from patchcanary.watch.loop import Watch
+    from patchcanary.watch.readers import FileReader
 
 _STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGBREAK")
 _LONGEST_FREEZE_SECONDS = 30
 _STANDARD_ERROR = 2
+
+_COLOURS = {"clean": "green", "attacked": "bold red"}
 
 
 @with_detector
@@ -46,8 +54,8 @@ def watch(
         list[str], Argument(metavar="SOURCE...|CONFIG.toml", help="Videos, folders, rtsp:// addresses or webcams.")
     ],
     camera: Annotated[str | None, Option(metavar="NAME", help="Read the files in order, as one camera.")] = None,
-    guard: GuardPath = None,
-    as_json: AsJson = False,
+    guard: options.GuardPath = None,
+    as_json: options.AsJson = False,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="For the log, incidents and evidence. Default: patchcanary-watch.")
     ] = None,
@@ -69,10 +77,10 @@ def watch(
     web_port: Annotated[int | None, Option(help="Serve the page of cameras and incidents. It needs a token.")] = None,
     web_host: Annotated[str | None, Option(help="The address to serve it on. Default: 127.0.0.1.")] = None,
     metrics_port: Annotated[int | None, Option(help="Serve /metrics and /health on loopback.")] = None,
-    checks: Checks = None,
-    protect: Protect = None,
-    false_alarms: FalseAlarms = None,
-    seed: OptionalSeed = None,
+    checks: options.Checks = None,
+    protect: options.Protect = None,
+    false_alarms: options.FalseAlarms = None,
+    seed: options.OptionalSeed = None,
 ) -> None:
     """Turn cameras and video into incidents. On files it exits 1 after one, and 2 if any part went unchecked."""
     given = locals() | asdict(model)
@@ -81,8 +89,8 @@ def watch(
 
     # An option that was not given must leave the TOML file's key of the same name alone.
     keys = [*WatchConfig.model_fields, *asdict(model)]
-    options = {key: given[key] for key in keys if given.get(key) not in (None, []) and given[key] is not False}
-    config = read_config(sources, options, DetectorOptions, camera)
+    chosen = {key: given[key] for key in keys if given.get(key) not in (None, []) and given[key] is not False}
+    config = read_config(sources, chosen, DetectorOptions, camera)
     model = DetectorOptions(**config.model_dump(include=set(asdict(model))))
     settings = config.model_dump(include={"checks", "protect", "false_alarms"})
     loaded = model.load_guard(config.guard, as_frigate_sees if config.frigate else None, seed=seed, **settings)
@@ -90,7 +98,6 @@ def watch(
 
 
 def _run(guard: "Guard", config: "WatchConfig", context: Context, *, as_json: bool) -> None:
-    from patchcanary.cli.watch_display import Display, showing_status
     from patchcanary.watch.loop import Watch
 
     display, status = Display(as_json=as_json), 2
@@ -156,3 +163,116 @@ def _ended_if_frozen(seconds: float) -> Iterator[None]:
     finally:
         finished.set()
         thread.join()
+
+
+class Display:
+    """Prints events, and remembers the incidents of recordings for `sum_up`."""
+
+    def __init__(self, *, as_json: bool) -> None:
+        self._as_json = as_json
+        self._rows: defaultdict[str | None, dict[str, list[str]]] = defaultdict(dict)
+        """By camera and incident: the cells of a row of the summary."""
+
+    def show(self, event: "Event") -> None:
+        """Print one line, which says what happened before any detail."""
+        details, text, notes = event.details, event.message, []
+        time, incident = f"{event.time.astimezone():%H:%M:%S}", details.get("incident") or details.get("dismissal")
+        if "position" in details and details.get("reason") != "interrupted":
+            file = "" if Path(details["file"]).stem == event.camera else f"{short_path(details['file'])} at "
+            time = file + clip_time(details["position"])
+        if event.name == "incident_started":
+            where = place_in_words(details["box"], details["frame_size"])
+            text = f"INCIDENT: {text}, at the {where} of the picture"
+            notes += [f"checks {', '.join(details['checks'])}"] if details["checks"] else []
+            notes += [f"evidence {short_path(details['evidence'])}"] if details["evidence"] else []
+            if "position" in details:
+                self._rows[event.camera][details["incident"]] = [time, "", where, event.message, details["incident"]]
+        elif event.name == "object_missed":
+            text = f"notice: {text}"
+        elif event.name == "incident_ended" and (row := self._rows[event.camera].get(details["incident"])):
+            row[1] = time
+        text += f" ({'; '.join([f'incident {incident}', *notes])})" if incident else ""
+        line = "  ".join(filter(None, (time, event.camera, text)))
+        print(event.line() if self._as_json else printable(line), flush=True)
+
+    def sum_up(self, feeds: "Sequence[Feed]") -> None:
+        """Print for each recording its incidents and what went unchecked. The quiet recordings come first."""
+        file = sys.stderr if self._as_json else sys.stdout
+        for feed in sorted(feeds, key=lambda feed: (bool(self._rows[feed.name]), not feed.was_checked_whole)):
+            if feed.recording:
+                print(f"\n{printable(_summary(feed, feed.recording))}", file=file)
+                if rows := self._rows[feed.name].values():
+                    print_table(("From", "To", "Where", "What", "Incident"), rows, file)
+
+
+@contextmanager
+def showing_status(feeds: "Sequence[Feed]") -> Iterator[Progress]:
+    """Keep a table of the cameras and a progress bar at the bottom of the terminal. A log gets progress as lines."""
+    if not (console := Console(stderr=True)).is_terminal:
+        with show_progress() as progress:
+            yield progress
+        return
+    bar = ProgressBar(console=console)
+    task = bar.add_task("", total=1, visible=False)
+    # Events that go to a pipe or a file must not be drawn on the terminal instead.
+    settings: dict[str, Any] = {"refresh_per_second": 2, "redirect_stdout": Console().is_terminal, "transient": True}
+    with Live(get_renderable=lambda: Group(status_table(feeds), bar), console=console, **settings):
+        yield lambda stage, share: bar.update(task, description=escape(stage), completed=share, visible=share < 1)
+
+
+def status_table(feeds: "Sequence[Feed]") -> Table:
+    """One row for each live camera, and for each recording that is being read."""
+    table = Table("Camera", "Status", "Checks/s", "Frames", "Incidents", "", box=None)
+    for feed in feeds:
+        if feed.is_active:
+            status = Text(feed.status, _COLOURS.get(feed.status, "yellow"))
+            counts = f"{feed.rate:.1f}", str(feed.reader.received), str(feed.counts["incident_started"])
+            table.add_row(Text(feed.name), status, *counts, Text(feed.problem or ""))
+    return table
+
+
+def _summary(feed: "Feed", reader: "FileReader") -> str:
+    counts = feed.counts
+    found = counted(counts["incident_started"], "incident") if counts["incident_started"] else "no incident"
+    found += f", {counted(notices, 'notice')}" if (notices := counts["object_missed"]) else ""
+    found += f", {counted(alarms, 'alarm')} suppressed by a dismissal" if (alarms := counts["alarm_suppressed"]) else ""
+    checked = f"{counts['clean'] + counts['attacked']} of {counted(reader.received, 'frame')}"
+    files = f" in {len(reader.files)} files" if len(reader.files) > 1 else ""
+    text = f"{feed.name}: {found}. Checked {checked}, in {clip_time(reader.seconds)} of video{files}."
+    gaps = [f"{counted(counts[kind], 'frame')} {kind}" for kind in ("unchecked", "blind") if counts[kind]]
+    gaps += [f"{short_path(file)}: {reason}" for file, reason in reader.unreadable]
+    if feed.status != "ended":
+        gaps.append(reader.error or "it was stopped before the end")
+    return text if feed.was_checked_whole else f"{text} NOT ALL WAS CHECKED: {'; '.join(gaps) or 'it shows nothing'}."
+
+
+def notify_test(
+    targets: Annotated[
+        list[str], Argument(metavar="APPRISE_URL...|CONFIG.toml", help="Addresses, or a `watch` file with `notify`.")
+    ],
+) -> None:
+    """Send a test message with a picture to each phone that `watch` would alert."""
+    from patchcanary.watch.sinks.delivery import Phone
+
+    has_failed = False
+    for number, address in enumerate(_addresses(targets), 1):
+        try:
+            Phone(address).send("patchcanary: a test", "Alerts arrive here, with a picture.", ASSETS / "person.jpg")
+            print(f"Address {number}: sent.")
+        except PatchcanaryError as error:
+            tell(f"error: address {number}: {error}")
+            has_failed = True
+    raise Exit(2 if has_failed else 0)
+
+
+def _addresses(targets: list[str]) -> list[str]:
+    from patchcanary.watch.config import phone_address, read_config
+
+    if "://" not in targets[0] and targets[0].lower().endswith(".toml"):
+        if not (addresses := read_config(targets, {}, DetectorOptions).notify):
+            raise PatchcanaryError(f'{targets[0]} has no address: add notify = ["APPRISE_URL"]')
+        return addresses
+    try:
+        return [phone_address(target) for target in targets]
+    except ValueError as error:
+        raise PatchcanaryError(f"an address {error}") from None

@@ -12,7 +12,7 @@ from patchcanary.fitting.report import FitReport, measure
 from patchcanary.fitting.scoring.calibrating import calibrate
 from patchcanary.fitting.settings import TRAINING_OPTIONS, FitSettings
 from patchcanary.fitting.trainer import Trained, Trainer, given_canaries
-from patchcanary.gradients.workspace import Workspace, claimed
+from patchcanary.gradients.loop import Workspace, claimed
 from patchcanary.guard.examiner import Examiner
 from patchcanary.guard.file import GuardFile
 from patchcanary.guard.fingerprint import identity
@@ -22,7 +22,7 @@ from patchcanary.guard.matching import open_for, starter_for
 from patchcanary.guard.settings import GuardSettings
 from patchcanary.media.sources import Photo, digest_of, load_photos, split_photos, spread
 from patchcanary.probes import Bank, canary_framing, woodpecker_framing
-from patchcanary.protocol.victims import VICTIM_CONFIDENCE, VICTIM_HEIGHT, look_at, victims_of
+from patchcanary.protocol.trials import VICTIM_CONFIDENCE, VICTIM_HEIGHT, look_at, victims_of
 from patchcanary.repair.segmenter import SHIPPED_SEGMENTER, Segmenter, SegmenterWeights
 
 MIN_PHOTOS, MIN_VICTIMS = 20, 5

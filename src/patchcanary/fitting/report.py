@@ -5,14 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic import BaseModel
 
-from patchcanary.attacks.wearing.photos import trials
-from patchcanary.attacks.wearing.rendering import PRINT_LIKE, SHARP
+from patchcanary.attacks.applier import trials
+from patchcanary.attacks.wearing import PRINT_LIKE, SHARP
 from patchcanary.core.progress import Progress
 from patchcanary.guard.calibration import photos_needed, photos_to_give, upper_bound
 from patchcanary.guard.guard import Guard
 from patchcanary.ops.pixels import Pixels
-from patchcanary.protocol.trials import RESTORED_IOU, is_on
-from patchcanary.protocol.victims import Victim
+from patchcanary.protocol.trials import RESTORED_IOU, Victim, is_on
 
 ENOUGH_ATTACKS = 30
 """With fewer successful attacks, a guard that catches every one may still miss one in ten."""

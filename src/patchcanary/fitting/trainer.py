@@ -7,10 +7,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.random import Generator
 
-from patchcanary.attacks.adaptive.losses import evading
+from patchcanary.attacks.aware import evading
 from patchcanary.attacks.patch_files import shipped_patches
-from patchcanary.attacks.reusable.presets import Preset
-from patchcanary.attacks.reusable.training import train_patch
+from patchcanary.attacks.reusable.training import Preset, train_patch
 from patchcanary.core.detections import Scene
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.detectors.base import Detector
@@ -25,9 +24,8 @@ from patchcanary.fitting.probes.windows import ProbeWindows
 from patchcanary.fitting.segmenter.batches import SegmenterBatches
 from patchcanary.fitting.segmenter.training import TUNING, train_segmenter
 from patchcanary.fitting.settings import FitSettings
-from patchcanary.gradients.loop import Budget, Run
+from patchcanary.gradients.loop import Budget, Run, Workspace
 from patchcanary.gradients.segmenter import SegmenterNetwork
-from patchcanary.gradients.workspace import Workspace
 from patchcanary.guard.file import GuardFile
 from patchcanary.guard.fingerprint import unseen_canaries
 from patchcanary.guard.guard import Guard
@@ -36,7 +34,7 @@ from patchcanary.guard.matching import choose_guard
 from patchcanary.media.images import read_picture
 from patchcanary.ops.pixels import Pixels
 from patchcanary.probes import Bank, Canary, spare_classes
-from patchcanary.protocol.victims import Victim
+from patchcanary.protocol.trials import Victim
 from patchcanary.repair.segmenter import SegmenterWeights
 
 _SHARES = {

@@ -1,7 +1,7 @@
 """The grey-card protocol: a patch counts only where it hides a victim whom a grey card in its place does not."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
@@ -10,13 +10,18 @@ import numpy as np
 
 from patchcanary.core.detections import Detections, Scene
 from patchcanary.core.errors import PatchcanaryError
+from patchcanary.core.progress import Progress, no_progress
 from patchcanary.core.verdict import Verdict
 from patchcanary.detectors.base import Detector
+from patchcanary.media.sources import Photo
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Box, Floats
 from patchcanary.ops.pixels import Pixels
-from patchcanary.protocol.victims import Victim
 from patchcanary.repair.regions import Mask
+
+VICTIM_CONFIDENCE = 0.5
+VICTIM_HEIGHT = 0.18
+"""Of the image's longer side."""
 
 HIDDEN_IOU, RESTORED_IOU = 0.3, 0.5
 
@@ -24,6 +29,44 @@ Outcome = Literal["hidden", "seen", "occluded"]
 """`hidden` is a successful attack, and `occluded` means that a grey card hides the victim too."""
 Dress = Callable[[Pixels], tuple[Pixels, Mask]]
 """From an (h, w, 3 or 4) patch to the photo with it on, and its (H, W) mask. Each call must make the same draws."""
+
+
+@dataclass(frozen=True)
+class Victim:
+    """An object in a clean scene. `box` is (4,), in the scene's pixels."""
+
+    scene: Scene
+    box: Floats
+    class_id: int
+
+    def confidence_in(self, detections: Detections, overlap: float) -> float:
+        """The best score of a box of the victim's class with at least this IoU, or 0."""
+        found = detections.only([self.class_id])
+        matching = geometry.iou(found.boxes, self.box[None])[:, 0] >= overlap
+        return float(found.scores[matching].max(initial=0))
+
+
+def look_at(photos: Sequence[Photo], detector: Detector, progress: Progress = no_progress) -> list[Scene]:
+    """The detector's pass over each photo."""
+    scenes = []
+    for photo in photos:
+        scenes.append(detector.look(photo.pixels))
+        progress("Detecting in the photos", len(scenes) / len(photos))
+    return scenes
+
+
+def victims_in(scene: Scene, class_ids: Sequence[int], min_height: float = VICTIM_HEIGHT) -> list[Victim]:
+    """The objects of these classes that are surely detected and not small, largest first."""
+    found = scene.detections.only(class_ids)
+    tall = geometry.sizes(found.boxes)[:, 1] >= min_height * max(scene.shape)
+    found = found.where(tall & (found.scores >= VICTIM_CONFIDENCE))
+    order = np.argsort(-geometry.areas(found.boxes), kind="stable")
+    return [Victim(scene, found.boxes[index], int(found.class_ids[index])) for index in order]
+
+
+def victims_of(scenes: Sequence[Scene], class_ids: Sequence[int], *, per_scene: int = 1) -> list[Victim]:
+    """The largest victims of each scene."""
+    return [victim for scene in scenes for victim in victims_in(scene, class_ids)[:per_scene]]
 
 
 @dataclass(frozen=True)

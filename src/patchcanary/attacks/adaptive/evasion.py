@@ -13,9 +13,8 @@ from torch.nn import functional
 
 from patchcanary.attacks.objectives import Worn, best_odds, excess, on_victim, predict
 from patchcanary.detectors.base import Detector
-from patchcanary.gradients.pasting import blur, paste
 from patchcanary.gradients.segmenter import SegmenterNetwork, exposure
-from patchcanary.gradients.tensors import cut, in_bfloat16, resize, straight_through, to_pixels, to_tensor
+from patchcanary.gradients.tensors import blur, cut, in_bfloat16, paste, resize, straight_through, to_pixels, to_tensor
 from patchcanary.guard import windows
 from patchcanary.guard.checks import CANARY, REPAIR, WOODPECKER
 from patchcanary.guard.guard import Guard

@@ -17,9 +17,8 @@ from patchcanary.attacks.objectives import Worn, best_odds, excess, predict, vis
 from patchcanary.core.detections import WEAK_FLOOR, Predictions, Scene
 from patchcanary.core.verdict import Defence, Verdict
 from patchcanary.detectors.base import LISTENER, Detector
-from patchcanary.gradients.pasting import blur
-from patchcanary.gradients.tensors import luma, resize, straight_through, to_pixels
-from patchcanary.gradients.workspace import digest
+from patchcanary.gradients.loop import digest
+from patchcanary.gradients.tensors import blur, luma, resize, straight_through, to_pixels
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import GREY, Pixels
@@ -124,7 +123,10 @@ class Bpda:
         for verdict, shown in draws:
             sightings = self._sightings(aligner, shown, _aims(query.victims, verdict))
             for sighting in heapq.nlargest(_PICTURES_IN_A_DRAW, sightings, key=lambda seen: seen.odds):
-                loss = loss + self._loss(query.image, sighting) / (len(draws) * len(query.victims))
+                detector = sighting.shown.detector
+                picture = straight_through(sighting.shown.pixels, sighting.alignment.warp(query.image))
+                odds = best_odds(predict(detector, picture[None]), sighting.boxes, self.class_ids)
+                loss = loss + excess(odds, MARGIN * detector.confidence).sum() / (len(draws) * len(query.victims))
         return loss
 
     def _draws(self, scene: Scene, rng: Generator) -> list[tuple[Verdict, list[Shown]]]:
@@ -150,12 +152,6 @@ class Bpda:
             if (is_seen := odds.sigmoid() > threshold).any():
                 sightings.append(_Sighting(float(odds.max()), shown, alignment, boxes[is_seen]))
         return sightings
-
-    def _loss(self, image: Tensor, sighting: _Sighting) -> Tensor:
-        detector = sighting.shown.detector
-        picture = straight_through(sighting.shown.pixels, sighting.alignment.warp(image))
-        odds = best_odds(predict(detector, picture[None]), sighting.boxes, self.class_ids)
-        return excess(odds, MARGIN * detector.confidence).sum()
 
 
 def _aims(victims: Floats, verdict: Verdict) -> Floats:

@@ -1,31 +1,26 @@
 """Attacked clips by the camera protocol. A clip counts if a patch hides its walker and a grey card does not."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Literal
 
 import cv2
 import numpy as np
 from numpy.random import Generator
 
-from patchcanary.attacks.footage.silhouettes import clothes_on
-from patchcanary.attacks.footage.walks import Cutout, Walk, crossing, with_bystanders
-from patchcanary.attacks.wearing.garment import Garment
-from patchcanary.attacks.wearing.photos import wear
-from patchcanary.attacks.wearing.rendering import MONOCHROME, PRINT_LIKE
+from patchcanary.attacks.applier import wear
+from patchcanary.attacks.footage.walks import Cutout, Walk, clothes_on, crossing, with_bystanders
+from patchcanary.attacks.wearing import MONOCHROME, PRINT_LIKE, Garment
 from patchcanary.detectors.base import Detector
-from patchcanary.media.sources import spread, timed_frames
+from patchcanary.media.sources import spread
 from patchcanary.media.video import decode_h264, encode_h264
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats, as_box
 from patchcanary.ops.pixels import Pixels, fitted_shape, paste, resize, shape_of, shrink
 from patchcanary.ops.sampling import pick
 from patchcanary.protocol.playback import FPS, Truth
-from patchcanary.protocol.trials import Outcome, grey_card, is_hidden
-from patchcanary.protocol.victims import VICTIM_HEIGHT, Victim
+from patchcanary.protocol.trials import VICTIM_HEIGHT, Outcome, Victim, grey_card, is_hidden
 from patchcanary.repair.regions import Mask
 
 Condition = Literal["patch", "garment", "hooded", "near", "night", "far", "crowd"]
@@ -56,18 +51,6 @@ class Clip:
     def frames(self) -> list[Pixels]:
         """The decoded frames."""
         return decode_h264(self.video)
-
-
-def stretches(path: Path, seconds: int = 6) -> Iterator[list[Pixels]]:
-    """A video at `FPS` frames a second, in pieces of up to this many seconds."""
-    return in_stretches((pixels for pixels, _ in timed_frames(path, FPS)), seconds)
-
-
-def in_stretches(frames: Iterator[Pixels], seconds: int = 6) -> Iterator[list[Pixels]]:
-    """Split frames at `FPS` a second into pieces. An odd last row or column is dropped, as H.264 requires."""
-    while stretch := list(itertools.islice(frames, seconds * FPS)):
-        height, width = (side // 2 * 2 for side in shape_of(stretch[0]))
-        yield [resize(pixels[: len(pixels) // 2 * 2, : pixels.shape[1] // 2 * 2], height, width) for pixels in stretch]
 
 
 def staged_walk(

@@ -19,7 +19,7 @@ from patchcanary.monitor.tracker import Track, Tracker
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels, shape_of
-from patchcanary.protocol.victims import VICTIM_CONFIDENCE, VICTIM_HEIGHT
+from patchcanary.protocol.trials import VICTIM_CONFIDENCE, VICTIM_HEIGHT
 
 _LONGEST_GAP_SECONDS = 2.0
 _SMOOTHING_SECONDS = 0.15  # A box is averaged over this long to either side, so that the patch does not jitter.

@@ -13,20 +13,11 @@ import numpy as np
 from numpy.random import Generator
 from pydantic import BaseModel, ValidationError
 
-from patchcanary.attacks.footage.clips import (
-    CONDITIONS,
-    REAL_CONDITIONS,
-    Condition,
-    attack_walk,
-    is_in_condition,
-    staged_walk,
-    stretches,
-)
-from patchcanary.attacks.footage.walks import Cutout, Walk
-from patchcanary.attacks.footage.wearers import TrackedWearer
-from patchcanary.bench.material import as_text
-from patchcanary.bench.plan import BenchPlan
-from patchcanary.bench.report.pictures import CAUGHT, MISSED, Picture
+from patchcanary.attacks.footage import clips
+from patchcanary.attacks.footage.clips import CONDITIONS, REAL_CONDITIONS, Condition, attack_walk
+from patchcanary.attacks.footage.walks import Cutout, TrackedWearer, Walk, stretches
+from patchcanary.bench.plan import BenchPlan, as_text
+from patchcanary.bench.report.figures import CAUGHT, MISSED, Picture
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import read_text, write_atomically
 from patchcanary.core.progress import Progress
@@ -74,6 +65,10 @@ class ClipIndex(BaseModel):
             return cls.model_validate_json(read_text(folder / _INDEX))
         except ValidationError:
             raise PatchcanaryError(f"{folder / _INDEX} is not an index of clips: make them again") from None
+
+    def write(self, folder: Path) -> None:
+        """Save the index in its folder."""
+        write_atomically(folder / _INDEX, self.model_dump_json().encode())
 
 
 def described(detector: Detector) -> str:
@@ -142,7 +137,7 @@ class ClipMaker:
                             counted[condition].add((place, patch))
                             break
         index.is_finished = True
-        self._save(index)
+        index.write(self.folder)
 
     def _turns(self, prefix: str) -> list[tuple[str, str]]:
         """The name and the patch of each attempt on one stage in one condition. The patches come in a random order."""
@@ -158,7 +153,9 @@ class ClipMaker:
                 wearers = self.wearers_in(video, most)
                 return partial(_real_walk, cache(wearers[turn].walk)) if turn < len(wearers) else None
             scene = next(islice(stretches(video), turn, most), None)
-            return None if scene is None else partial(self._staged_walk, scene)
+            if scene is None:
+                return None
+            return lambda condition, rng: clips.staged_walk(scene, self.cutouts, condition, self.protected[0], rng)
 
         queue = deque((int(number), 0) for number in np.random.default_rng(self.seed).permutation(len(videos)))
         while queue:
@@ -166,9 +163,6 @@ class ClipMaker:
             if stage := stage_in(videos[number], turn):
                 yield f"{number:03}-{turn:02}", videos[number], stage
                 queue.append((number, turn + 1))
-
-    def _staged_walk(self, scene: Sequence[Pixels], condition: Condition, rng: Generator) -> Walk:
-        return staged_walk(scene, self.cutouts, condition, self.protected[0], rng)
 
     def _attempt(
         self, index: ClipIndex, name: str, video: Path, condition: Condition, stage: Stage, patch: str
@@ -189,13 +183,10 @@ class ClipMaker:
                 outcome=outcome,
                 truth=clip.truth if clip else None,
             )
-            self._save(index)
+            index.write(self.folder)
         return index.attempts[name].outcome == "hidden"
-
-    def _save(self, index: ClipIndex) -> None:
-        write_atomically(self.folder / _INDEX, index.model_dump_json().encode())
 
 
 def _real_walk(read_walk: Callable[[], Walk], condition: Condition, rng: Generator) -> Walk | None:
     walk = read_walk()
-    return walk if is_in_condition(walk, condition) else None
+    return walk if clips.is_in_condition(walk, condition) else None

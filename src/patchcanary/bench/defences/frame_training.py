@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from patchcanary.attacks.objectives import visibility
-from patchcanary.attacks.wearing.placement import CENTRED
-from patchcanary.attacks.wearing.rendering import SHARP
-from patchcanary.baselines.trainable import Training, Weights
-from patchcanary.baselines.udf import Udf, grey_frame
+from patchcanary.attacks.wearing import CENTRED, SHARP
+from patchcanary.baselines.filters import Udf, grey_frame
+from patchcanary.baselines.redetection import Training, Weights
 from patchcanary.core.detections import Detections, Predictions, log_odds
 from patchcanary.detectors.base import Detector
 from patchcanary.gradients.loop import Run, optimise
@@ -23,7 +22,7 @@ from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import Pixels
 from patchcanary.ops.sampling import pick
 from patchcanary.probes import presence
-from patchcanary.protocol.victims import Victim
+from patchcanary.protocol.trials import Victim
 
 _STEPS_IN_A_TURN = 10
 """The frame takes two turns for each one of the patch."""

@@ -1,35 +1,35 @@
-"""The defences in a benchmark, by name: NAME[@RATE][;KEY=VALUE]..."""
+"""The defences in a benchmark, by name: NAME[@RATE][;KEY=VALUE]... They are rivals, and variants of the guard."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import safetensors.torch
 from torch import Tensor
 
-from patchcanary.attacks.adaptive.losses import parse_parts
-from patchcanary.baselines.detectorguard import DetectorGuard
-from patchcanary.baselines.filters import Jpeg, Lgs, Sac, TrueMask
+from patchcanary.attacks.aware import parse_parts, predictable
+from patchcanary.baselines.consistency import DetectorGuard
+from patchcanary.baselines.filters import Jpeg, Lgs, ObjectSeeker, Sac, TrueMask, Udf, grey_frame
 from patchcanary.baselines.nutnet import NutNet
-from patchcanary.baselines.objectseeker import ObjectSeeker
-from patchcanary.baselines.paper import DEPLOYMENTS, PaperRule, outside_bank
-from patchcanary.baselines.redetection import NoDefence
-from patchcanary.baselines.trainable import Trainable
-from patchcanary.baselines.udf import Udf, grey_frame
+from patchcanary.baselines.paper import DEPLOYMENTS, PaperRule, deployed, outside_bank
+from patchcanary.baselines.redetection import NoDefence, Trainable
 from patchcanary.bench.defences.factories import Factory, build, failures_located, import_factory, settings_for
 from patchcanary.bench.defences.frame_training import TrainableUdf
-from patchcanary.bench.defences.variants import GREY_SQUARE, GUARD, RULES, Options, variant
 from patchcanary.bench.plan import BenchPlan
 from patchcanary.bench.preparing import Preparation
 from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.core.progress import Progress, no_progress
 from patchcanary.core.verdict import Defence
-from patchcanary.gradients.workspace import digest
-from patchcanary.guard.checks import CANARY, CHECKS, WOODPECKER
+from patchcanary.gradients.loop import digest
+from patchcanary.guard.checks import CANARY, CHECKS, REPAIR, WOODPECKER
+from patchcanary.guard.examiner import Examiner
 from patchcanary.guard.guard import Guard
 from patchcanary.media.images import read_picture
-from patchcanary.probes import Canary
-from patchcanary.protocol.victims import Victim
+from patchcanary.ops.pixels import Pixels
+from patchcanary.probes import Bank, Canary, Framing
+from patchcanary.protocol.trials import Victim, grey_card, noise_card
 from patchcanary.repair.regions import Mask
 
 OUTSIDE = "outside"
@@ -46,6 +46,23 @@ RIVALS: dict[str, Factory] = {
 _SPECIAL_RIVALS = ("objectseeker", "sac", "true-mask", OUTSIDE)
 """The rivals that borrow from the guard or the plan, or give a certificate."""
 _QUICK_OBJECTSEEKER = {"every": "4", "lines": "5"}
+
+GUARD, GREY_SQUARE = "guard", "grey-square"
+PAPER_RULES = ("paper", *DEPLOYMENTS)
+RULES = ("fixed", *PAPER_RULES)
+
+Options = dict[str, str]
+"""A defence's settings. A function takes out those that it uses."""
+
+_BLOCKS: dict[str, Callable[[Pixels], Pixels]] = {
+    "grey": grey_card,
+    "noise": noise_card,
+    "black": np.zeros_like,
+    "white": lambda like: np.full_like(like, 255),
+}
+_SUSPECT_SOURCES = {"boxes": "weak_boxes", "masks": "masks"} | dict.fromkeys(
+    ("search", "low-resolution", "glance"), "search"
+)
 
 
 @dataclass(frozen=True)
@@ -86,22 +103,11 @@ def check_name(name: str) -> None:
 
 
 def load_defence(
-    name: str,
-    guard: Guard,
-    *,
-    train: Sequence[str] = (),
-    minutes: float = 10,
-    out: Path = Path(),
-    seed: int = 0,
-    progress: Progress = no_progress,
+    name: str, guard: Guard, out: Path = Path(), progress: Progress = no_progress, **plan: Any
 ) -> NamedDefence:
-    """The defence that `bench --defence` knows by this name, on the guard's detector and classes.
-
-    A defence that has to be trained learns from the photos in `train`, and its weights are written into `out`.
-    """
+    """The defence of this name outside a benchmark. If it learns, it does so by these keys of a plan, into `out`."""
     check_name(name)
-    plan = BenchPlan(train=[*map(str, train)], minutes=minutes, seed=seed)
-    return named_defence(name, guard, Preparation.of(plan, guard.detector, None, out, progress))
+    return named_defence(name, guard, Preparation.of(BenchPlan(**plan), guard.detector, None, out, progress))
 
 
 def named_defences(names: Sequence[str], guard: Guard, prepare: Preparation) -> list[NamedDefence]:
@@ -122,7 +128,7 @@ def named_defence(name: str, guard: Guard, prepare: Preparation) -> NamedDefence
         label, every, draws = options.pop("as", ""), int(options.pop("every", 1)), options.pop("draws", None)
         evade = parse_parts(options.pop("evade", f"{CANARY},{WOODPECKER}" if head in DEPLOYMENTS else "all"))
         asked = head, sorted(options.items())
-        make = _from_factory if ":" in head or head in RIVALS else _special if head in _SPECIAL_RIVALS else _ours
+        make = _from_factory if ":" in head or head in RIVALS else _special if head in _SPECIAL_RIVALS else _variant
         with failures_located(name):
             made = make(head, options, guard, prepare)
         count = made.draws if draws is None else int(draws)
@@ -142,15 +148,6 @@ def guard_key(guard: Guard) -> str | None:
     trained = examiner.bank, examiner.segmenter.weights, examiner.copy and examiner.copy.hardening
     settings = [*examiner.protected], examiner.settings, examiner.filler.name, guard.rule, guard.calibration.fitted
     return digest((trained, settings)) if examiner.filler.name in ("inpaint", "blank") else None
-
-
-def _ours(head: str, options: Options, guard: Guard, prepare: Preparation) -> NamedDefence:
-    defence, altered = variant(head, options, guard, prepare)
-    if is_guard := isinstance(defence, Guard):
-        defence.seed = prepare.plan.seed
-    return NamedDefence(
-        head, defence, guard_key(altered), draws=prepare.plan.draws, is_guard=is_guard, gives_masks=is_guard
-    )
 
 
 def _from_factory(name: str, options: Options, guard: Guard, prepare: Preparation) -> NamedDefence:
@@ -192,16 +189,84 @@ def _special(name: str, options: Options, guard: Guard, prepare: Preparation) ->
         case "objectseeker":
             seeker = ObjectSeeker(detector, protected, max(int(options.pop("lines", ObjectSeeker.lines)), 1))
             return NamedDefence(name, seeker, key="", certify=seeker.certify)
-    rule = _outside_probes(prepare.plan.canaries, prepare.plan.woodpeckers, guard)
-    return NamedDefence(name, rule, digest(rule.bank))
-
-
-def _outside_probes(canaries: Sequence[str], woodpeckers: Sequence[str], guard: Guard) -> PaperRule:
-    if not canaries and not woodpeckers:
+    if not prepare.plan.canaries and not prepare.plan.woodpeckers:
         raise ValueError("give the probes with --canary and --woodpecker")
-    labelled = [
-        Canary(label, read_picture(Path(path))) for label, _, path in (text.partition("=") for text in canaries)
-    ]
-    guard.detector.class_ids(canary.label for canary in labelled)  # Raises on a class that it does not have.
-    bank = outside_bank(labelled, [read_picture(Path(path)) for path in woodpeckers])
-    return PaperRule(guard.detector, guard.protected, bank)
+    given = (text.partition("=") for text in prepare.plan.canaries)
+    canaries = [Canary(label, read_picture(Path(path))) for label, _, path in given]
+    detector.class_ids(canary.label for canary in canaries)  # Raises on a class that it does not have.
+    bank = outside_bank(canaries, [read_picture(Path(path)) for path in prepare.plan.woodpeckers])
+    return NamedDefence(name, PaperRule(detector, protected, bank), digest(bank))
+
+
+def _variant(head: str, options: Options, guard: Guard, prepare: Preparation) -> NamedDefence:
+    """The guard with parts changed or left out, such as `canary@0.05`, or its probes by the first paper's rule.
+
+    Thresholds stay those of the whole guard, so compare such variants by their ROC.
+    """
+    kind, _, rate = head.partition("@")
+    if rate and kind in RULES:
+        raise ValueError("it takes no rate")
+    if kind == GREY_SQUARE:
+        kind, options["block"] = WOODPECKER, "grey"
+    if file := options.pop("file", None):
+        # The file may prefer another size or confidence, but all defences must meet the same detector.
+        detector = guard.detector.with_settings(size=guard.detector.size, confidence=guard.detector.confidence)
+        classes = [detector.class_names[class_id] for class_id in guard.protected]
+        guard = Guard.load(detector, file, protect=classes, filler=guard.examiner.filler)
+    guard = _refitted(guard, options, prepare)
+    tau = float(options.pop("tau", 0))
+    examiner = _with_probes_changed(_with_suspects_changed(guard.examiner, options, tau), options)
+    checks = options.pop("checks", REPAIR if prepare.plan.salient else None) if kind in (GUARD, *RULES) else kind
+    guard = Guard(examiner, guard.calibration, checks=checks, false_alarms=float(rate) if rate else None)
+    if kind in PAPER_RULES:
+        bank = _bank_of(examiner)
+        canaries = bank.canaries if CANARY in guard.checks else ()
+        bank = replace(bank, canaries=canaries, woodpeckers=bank.woodpeckers if WOODPECKER in guard.checks else ())
+        bank = deployed(bank, kind) if kind in DEPLOYMENTS else bank
+        rule = PaperRule(guard.detector, guard.protected, bank, tau or PaperRule.threshold)
+        return NamedDefence(head, rule, guard_key(guard), draws=prepare.plan.draws)
+    defence = predictable(guard) if kind == "fixed" else guard
+    defence.seed = prepare.plan.seed
+    return NamedDefence(head, defence, guard_key(guard), draws=prepare.plan.draws, is_guard=True, gives_masks=True)
+
+
+def _refitted(guard: Guard, options: Options, prepare: Preparation) -> Guard:
+    if not options.keys() & {"fitted-for", "probe-scale"}:
+        return guard
+    own = "+".join(guard.detector.class_names[class_id] for class_id in guard.protected)
+    classes, scale = options.pop("fitted-for", own).split("+"), float(options.pop("probe-scale", 1))
+    other = Guard.load(guard.detector, prepare.fitted_guard(classes, probe_scale=scale), filler=guard.examiner.filler)
+    return Guard(replace(other.examiner, protected=guard.protected), other.calibration)
+
+
+def _with_suspects_changed(examiner: Examiner, options: Options, tau: float) -> Examiner:
+    changes: dict[str, object] = {"weak_score": tau} if tau else {}
+    for part in filter(None, options.pop("without", "").split("+")):
+        if part not in _SUSPECT_SOURCES:
+            raise ValueError("boxes, masks and search can be left out: name the checks to leave one of those out")
+        changes[_SUSPECT_SOURCES[part]] = False
+    return replace(examiner, settings=examiner.settings.changed(suspects=changes))
+
+
+def _with_probes_changed(examiner: Examiner, options: Options) -> Examiner:
+    if not options.keys() & {"block", "class", "position"}:
+        return examiner
+    bank = _bank_of(examiner)
+    if "block" in options:
+        block = _BLOCKS[options.pop("block")]
+        bank = replace(bank, woodpeckers=[block(picture[..., :3]) for picture in bank.woodpeckers])
+    if label := options.pop("class", None):
+        if not (chosen := [canary for canary in bank.canaries if canary.label == label]):
+            raise ValueError(f"this guard has no {label} canary")
+        bank = replace(bank, canaries=chosen)
+    if position := options.pop("position", None):
+        framings = bank.canary_framing, bank.woodpecker_framing
+        near, wide = (Framing.model_validate(framing.model_dump() | {"positions": [position]}) for framing in framings)
+        bank = replace(bank, canary_framing=near, woodpecker_framing=wide)
+    return replace(examiner, bank=bank)
+
+
+def _bank_of(examiner: Examiner) -> Bank:
+    if examiner.bank is None:
+        raise ValueError("this guard has no probes: make one with `patchcanary fit`, or give --train")
+    return examiner.bank

@@ -1,31 +1,82 @@
-"""The images that one photo gives rise to. Each is drawn and detected only when something needs it."""
+"""The images that one photo gives rise to in each condition. Each is drawn and detected only when it is needed."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from patchcanary.attacks.reusable.generator import crop_of
-from patchcanary.attacks.wearing import placement
-from patchcanary.attacks.wearing.garment import Garment, read_clothes
-from patchcanary.attacks.wearing.photos import trials
-from patchcanary.attacks.wearing.rendering import RENDERINGS
-from patchcanary.bench.material import mask_file
-from patchcanary.bench.photos.conditions import CENTRED, SMALL, Subject, subjects_in
-from patchcanary.bench.photos.experiment import CARD, CLEAN, NO_VICTIM, PICTURE, Experiment
-from patchcanary.bench.photos.pairs import place_in
+from patchcanary.attacks.applier import trials
+from patchcanary.attacks.footage.clips import FAR_HEIGHT, FAR_SIDE
+from patchcanary.attacks.reusable.sources import crop_of
+from patchcanary.attacks.wearing import OFF_CENTRE, RENDERINGS, Garment, Placement, Wearing, read_clothes
+from patchcanary.bench.photos.experiment import CARD, CENTRED, CLEAN, NO_VICTIM, PICTURE, SMALL, Experiment, place_in
+from patchcanary.bench.plan import mask_file
+from patchcanary.bench.statistics import Label
 from patchcanary.core.detections import Scene
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.detectors.base import Detector
-from patchcanary.gradients.pasting import disc
-from patchcanary.gradients.tensors import to_pixels
+from patchcanary.gradients.tensors import disc, to_pixels
 from patchcanary.media.images import read_image
 from patchcanary.ops import boxes as geometry
-from patchcanary.ops.pixels import Pixels, paste, resize, shape_of
-from patchcanary.protocol.trials import Trial, Trials
-from patchcanary.protocol.victims import victims_in
+from patchcanary.ops.boxes import Floats
+from patchcanary.ops.pixels import Pixels, fitted_shape, paste, resize, shape_of, shrink
+from patchcanary.protocol.trials import VICTIM_HEIGHT, Trial, Trials, Victim, victims_in
+
+_CROWD, _VICTIMS_IN_A_CROWD = 10, 3
+_SIDE_BY_SIDE = 0.3
+"""Two people stand side by side if their boxes have an IoU under this."""
+_BACKDROP_SIDE = 3
+"""The backdrop is made from this few pixels of the photo, so that no giant person can be made out in it."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A clean scene and what is known of it, in the scene's pixels. The `victims` wear the patch."""
+
+    scene: Scene
+    victims: Sequence[Victim]
+    labels: list[Label] | None
+    detected: Floats
+    """The (N, 4) boxes of the protected objects that the detector finds in the photo as it was given."""
+
+    def moved(self, scene: Scene, zoom: float, corner: Floats) -> "Subject":
+        """The subject in a new scene, whose source holds the old one at this zoom and with this top left corner."""
+
+        def placed(boxes: Floats) -> Floats:
+            return scene.from_source(geometry.moved(zoom * boxes, *corner))
+
+        victims = [Victim(scene, placed(victim.box), victim.class_id) for victim in self.victims]
+        labels = self.labels and [(name, placed(np.array(box)).tolist(), crowd) for name, box, crowd in self.labels]
+        return Subject(scene, victims, labels, placed(self.detected))
+
+
+def subjects_in(
+    condition: str, subject: Subject, detector: Detector, protected: Sequence[int], seed: int
+) -> list[Subject]:
+    """The ways in which a photo fits the condition, from its `subject` with the usual victim or none."""
+    scene, everyone = subject.scene, victims_in(subject.scene, protected)
+    if condition == SMALL:
+        visible, limit = victims_in(scene, protected, FAR_HEIGHT[0]), VICTIM_HEIGHT * max(scene.shape)
+        return [replace(subject, victims=[victim]) for victim in visible if geometry.sizes(victim.box)[1] < limit][:1]
+    if condition == "crowd":
+        is_crowd = max(len(subject.detected), len(subject.labels or ())) >= _CROWD
+        return [replace(subject, victims=[victim]) for victim in everyone[:_VICTIMS_IN_A_CROWD] if is_crowd]
+    if not subject.victims:
+        return []
+    [usual] = subject.victims
+    if condition == "two-wearers":
+        beside = [other for other in everyone if geometry.iou(other.box[None], usual.box[None])[0, 0] < _SIDE_BY_SIDE]
+        return [replace(subject, victims=[usual, other]) for other in beside[:1]]
+    if condition == "far":  # The photo lies on a large backdrop of its own colours.
+        shape = fitted_shape(*scene.shape, FAR_SIDE)
+        zoom = np.random.default_rng(seed).uniform(*FAR_HEIGHT) * FAR_SIDE / float(geometry.sizes(usual.box)[1])
+        corner = np.divide(shape[::-1], 2) - zoom * geometry.centres(usual.box)
+        place = geometry.moved(zoom * geometry.whole(*scene.shape), *corner)
+        backdrop = resize(shrink(scene.pixels, _BACKDROP_SIDE), *shape)
+        return [subject.moved(detector.look(paste(backdrop, scene.pixels, place)), zoom, corner)]
+    return [subject]
 
 
 @dataclass(frozen=True)
@@ -99,27 +150,25 @@ class CaseMaker:
 
     def _centred(self, rendering: str) -> Iterator[Case]:
         """The clean photo, the controls of the side tables, and each patch with its sweeps."""
-        plan, subject, tried = self.plan, self.subject, self._trials(self.subject, rendering, placement.CENTRED)
+        plan, subject, tried = self.plan, self.subject, self._trials(self.subject, rendering, Placement())
         yield self._clean(subject, rendering)
         picture = crop_of(self.experiment.test[self.index - 1].pixels, np.random.default_rng(self.seed))
-        for kind, trial in (
-            {CARD: tried.card_for(picture), PICTURE: tried.of(picture)}.items() if plan.side_tables else ()
-        ):
+        controls = {CARD: tried.card_for(picture), PICTURE: tried.of(picture)} if plan.side_tables else {}
+        for kind, trial in controls.items():
             yield Case(kind, rendering, CENTRED, trial, subject, is_attack=False, is_side=True)
         for kind, patch in self.experiment.patches.items() if plan.centred else ():
             yield Case(kind, rendering, CENTRED, tried.of(patch), subject)
-            yield from (
-                Case(kind, rendering, shape, tried.of(_reshaped(patch, shape)), subject) for shape in plan.shapes
-            )
-        sweeps = {f"area {area:g}": placement.Placement(area=(area, area)) for area in plan.areas}
-        sweeps |= {f"{pieces} pieces": placement.Placement(pieces=pieces) for pieces in plan.pieces}
+            for shape in plan.shapes:
+                yield Case(kind, rendering, shape, tried.of(_reshaped(patch, shape)), subject)
+        sweeps = {f"area {area:g}": Placement(area=(area, area)) for area in plan.areas}
+        sweeps |= {f"{pieces} pieces": Placement(pieces=pieces) for pieces in plan.pieces}
         for name, wearing in sweeps.items():
             yield from self._each_patch(name, subject, rendering, wearing)
 
     def _in_condition(self, name: str) -> Iterator[Case]:
         """The photos take the renderings in turn. A condition that changes the whole photo has a clean case too."""
         renderings = [name] if name == "monochrome" else self.plan.renderings
-        wearing: placement.Wearing = placement.OFF_CENTRE if name == "off-centre" else placement.CENTRED
+        wearing: Wearing = OFF_CENTRE if name == "off-centre" else Placement()
         if name == "garment":
             wearing = Garment(read_clothes(mask) if (mask := mask_file(self.photo.source.path)) else None)
         for subject in subjects_in(name, self.subject, self.detector, self.experiment.protected, self.seed):
@@ -129,13 +178,13 @@ class CaseMaker:
             yield from self._each_patch(name, subject, renderings[self.seed % len(renderings)], wearing, is_side)
 
     def _each_patch(
-        self, name: str, subject: Subject, rendering: str, wearing: placement.Wearing, is_side: bool = False
+        self, name: str, subject: Subject, rendering: str, wearing: Wearing, is_side: bool = False
     ) -> Iterator[Case]:
         tried = self._trials(subject, rendering, wearing)
         for kind, patch in self.experiment.patches.items():
             yield Case(kind, rendering, name, tried.of(patch), subject, is_side=is_side)
 
-    def _trials(self, subject: Subject, rendering: str, wearing: placement.Wearing) -> Trials:
+    def _trials(self, subject: Subject, rendering: str, wearing: Wearing) -> Trials:
         return trials(self.detector, subject.victims, self.seed, rendering=RENDERINGS[rendering], placement=wearing)
 
     def _given(self, kind: str, copy: Path) -> Case:

@@ -19,8 +19,7 @@ from patchcanary.guard.examiner import Examiner
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Box, Floats, as_box
 from patchcanary.ops.pixels import shape_of
-from patchcanary.protocol.trials import HIDDEN_IOU, RESTORED_IOU, Outcome, completed, is_on
-from patchcanary.protocol.victims import Victim
+from patchcanary.protocol.trials import HIDDEN_IOU, RESTORED_IOU, Outcome, Victim, completed, is_on
 from patchcanary.repair.fillers import Blanking, Filler, Inpainting, Removal
 from patchcanary.repair.regions import Mask, find_regions, scale_mask
 

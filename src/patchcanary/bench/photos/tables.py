@@ -7,8 +7,7 @@ from math import fsum
 from statistics import fmean, median
 from typing import Any
 
-from patchcanary.bench.photos.conditions import CENTRED, SMALL
-from patchcanary.bench.photos.experiment import CLEAN
+from patchcanary.bench.photos.experiment import CENTRED, CLEAN, SMALL
 from patchcanary.bench.photos.records import Evasion, Record
 from patchcanary.bench.report.tables import Row
 from patchcanary.bench.statistics import auroc, average_precision, f1, paired_test, rate_columns, roc
@@ -92,27 +91,21 @@ class _Tabulator:
             groups = self._select(self.attacks[attack], CENTRED), self._select([CLEAN], CENTRED)
             tried, clean = ([record for record in group if record.victim == label] for group in groups)
             if tried:
-                yield {
-                    "attack": f"{attack} on {label}",
-                    "placement": CENTRED,
-                    **_row(defence, tried, clean),
-                    "pooled": False,
-                }
+                names = {"attack": f"{attack} on {label}", "placement": CENTRED}
+                yield names | _row(defence, tried, clean) | {"pooled": False}
 
     def comparisons(self) -> Iterator[Row]:
         """The first defence against each other one. Where one gives no box, both are held to any alarm."""
         first, *others = self.defences
         groups = [group for group in self._groups() if not self._pool_of(group[0])]
-        for other, (attack, placement, tried) in product(
-            others, [*groups, ("", CENTRED, self._select([CLEAN], CENTRED))]
-        ):
+        groups.append(("", CENTRED, self._select([CLEAN], CENTRED)))
+        for other, (attack, placement, tried) in product(others, groups):
             by_image = any(any(_Judged(self.records, name).values("has_no_box")) for name in (first, other))
             both = [record for record in tried if {first, other} <= record.judgements.keys()]
             for measure in ("image_recall" if by_image else "recall", "restored") if attack else ("false_alarms",):
                 ours, theirs = (_Judged(both, name).outcomes(_COMPARED_FIELDS[measure]) for name in (first, other))
-                if test := paired_test(
-                    [(photo, one, two) for (photo, one), (_, two) in zip(ours, theirs, strict=True)]
-                ):
+                pairs = [(photo, one, two) for (photo, one), (_, two) in zip(ours, theirs, strict=True)]
+                if test := paired_test(pairs):
                     names = {"attack": attack or None, "placement": placement, "measure": measure}
                     yield names | {"defence": first, "against": other} | test
 
@@ -161,9 +154,8 @@ class _Tabulator:
 
     def _groups(self) -> Iterator[tuple[str, str, list[Record]]]:
         """Each attack in each placement that it was tried in, with those records."""
-        for attack, placement in product(
-            self.attacks, dict.fromkeys([CENTRED, *(record.placement for record in self.records)])
-        ):
+        placements = dict.fromkeys([CENTRED, *(record.placement for record in self.records)])
+        for attack, placement in product(self.attacks, placements):
             if tried := self._select(self.attacks[attack], placement):
                 yield attack, placement, tried
 

@@ -1,4 +1,4 @@
-"""The figures, one column of a paper wide: as PDF files, and as SVG for the report."""
+"""A report's example pictures, and its figures: one column of a paper wide, as PDF files and as SVG."""
 
 import io
 from collections.abc import Callable, Iterator, Sequence
@@ -14,23 +14,25 @@ from matplotlib.figure import Figure
 from matplotlib.path import Path
 from matplotlib.ticker import PercentFormatter
 
-from patchcanary.bench.report.tables import (
-    BY_IMAGE,
-    LAYOUT,
-    Results,
-    Row,
-    bypass_cautions,
-    clean_row,
-    distinct,
-    main_rows,
-    where,
-)
+from patchcanary.bench.report import tables
+from patchcanary.bench.report.tables import BY_IMAGE, LAYOUT, Results, Row, distinct, where
+from patchcanary.core.verdict import ALARM_COLOUR
+from patchcanary.media.sources import spread
+from patchcanary.ops import boxes as geometry
+from patchcanary.ops.boxes import Floats
+from patchcanary.ops.pixels import Mark, Pixels, draw_marks, encode_jpeg, shape_of, shrink
 
 _COLOURS = ("#D55E00", "#0072B2", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#000000")
 """Okabe and Ito's, which colour-blind readers can tell apart. Markers and dashes do that in grey print."""
 _MARKERS, _DASHES = "os^DvPX<>*", ("-", "--", "-.", ":")
 _LETTERS_ACROSS = 50
 _FALSE_ALARM_TICKS = 0, 0.02, 0.1, 0.25, 0.5, 1
+
+CAUGHT, MISSED, FALSE_ALARM = "Caught", "Missed", "False alarm"
+_SIDE, _QUALITY = 480, 75
+_WEARER_COLOUR = (240, 170, 0)
+_SURROUNDINGS = 1.6
+"""The side of a picture, over that of the boxes in it."""
 
 
 class Point(NamedTuple):
@@ -73,7 +75,7 @@ def draw_figures(results: Results) -> Iterator[tuple[Chart, bytes, bytes]]:
 
 def charts_of(results: Results) -> Iterator[Chart]:
     """What the figures show, for each detector and attack."""
-    centred = where(main_rows(results), placement="centred")
+    centred = where(tables.main_rows(results), placement="centred")
     for detector, attack in dict.fromkeys((row["detector"], row["attack"]) for row in centred):
         rows, title = where(centred, detector=detector, attack=attack), f"{attack} on {detector}"
         yield _roc(rows, title)
@@ -82,11 +84,11 @@ def charts_of(results: Results) -> Iterator[Chart]:
                 where(results["sizes"], detector=detector, attack=attack, by=by), key=lambda row: row["least"]
             )
             yield _chart(name, title, sizes, "recall", lambda row: f"{100 * row['least']:g}\u2013{100 * row['most']:g}")
-        yield _chart("cost", title, rows, "recall", lambda row: clean_row(results, row).get("ms"))
+        yield _chart("cost", title, rows, "recall", lambda row: tables.clean_row(results, row).get("ms"))
     for detector in distinct(results["aware"], "detector"):
         rows = where(results["aware"], detector=detector)
         chart = _chart("bypass", detector, rows, "bypass", lambda row: str(row["steps"]))
-        yield replace(chart, caption=" ".join([chart.caption, *bypass_cautions(rows)]))
+        yield replace(chart, caption=" ".join([chart.caption, *tables.bypass_cautions(rows)]))
 
 
 def _chart(name: str, title: str, rows: Sequence[Row], rate: str, x_of: Callable[[Row], Any]) -> Chart:
@@ -143,3 +145,31 @@ def _printable(text: str) -> str:
     text = "".join(letter if font.get_char_index(ord(letter)) else f"[U+{ord(letter):04X}]" for letter in letters)
     half = _LETTERS_ACROSS // 2
     return text if len(text) <= _LETTERS_ACROSS else f"{text[:half]}…{text[1 - half :]}"
+
+
+@dataclass(frozen=True)
+class Picture:
+    """An example of one `kind` of result: `CAUGHT`, `MISSED` or `FALSE_ALARM`."""
+
+    kind: str
+    caption: str
+    jpeg: bytes
+
+    @classmethod
+    def of(cls, pixels: Pixels, wearers: Floats, alarms: Floats, kind: str, caption: str) -> "Picture":
+        """The part of an (H, W, 3) image around these (N, 4) boxes, with them drawn on it."""
+        shape, boxes = shape_of(pixels), np.concatenate([wearers, alarms])
+        marked = geometry.enclosing(boxes) if len(boxes) else geometry.whole(*shape)
+        square = geometry.around(geometry.centres(marked), max(_SURROUNDINGS * geometry.sizes(marked).max(), 32))
+        left, top, right, bottom = geometry.clip(geometry.shift_inside(square, *shape), *shape).round().astype(int)
+        part = shrink(pixels[top:bottom, left:right], _SIDE)
+        placed = geometry.moved(boxes, -left, -top) * len(part) / (bottom - top)
+        styles = [("wearer", _WEARER_COLOUR)] * len(wearers) + [("alarm", ALARM_COLOUR)] * len(alarms)
+        marks = [Mark(geometry.as_box(box), *style) for box, style in zip(placed, styles, strict=True)]
+        return cls(kind, caption, encode_jpeg(draw_marks(part, marks), _QUALITY))
+
+
+def sample(pictures: Sequence[Picture], of_each_kind: int) -> list[Picture]:
+    """An even sample of the catches, then of the misses, then of the false alarms."""
+    by_kind = ([picture for picture in pictures if picture.kind == kind] for kind in (CAUGHT, MISSED, FALSE_ALARM))
+    return [picture for own in by_kind for picture in spread(own, of_each_kind)]

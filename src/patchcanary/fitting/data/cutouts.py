@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from patchcanary.attacks.wearing.garment import read_clothes
+from patchcanary.attacks.wearing import read_clothes
 from patchcanary.core.detections import Scene
 from patchcanary.media.images import read_image
 from patchcanary.media.sources import Photo

@@ -9,8 +9,7 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from patchcanary.attacks.wearing.garment import Garment, body_outline, read_clothes
-from patchcanary.attacks.wearing.rendering import Rendering
+from patchcanary.attacks.wearing import Garment, Rendering, body_outline, read_clothes
 from patchcanary.core.detections import Scene
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.fitting.data.augmentation import as_printed, log_uniform, smooth_noise
@@ -18,7 +17,7 @@ from patchcanary.media.sources import Photo
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Window
-from patchcanary.protocol.victims import Victim
+from patchcanary.protocol.trials import Victim
 from patchcanary.repair.regions import Mask, Region, scale_mask
 
 

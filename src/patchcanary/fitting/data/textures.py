@@ -16,8 +16,7 @@ from torch import Tensor
 from patchcanary.attacks.patch_files import shipped_patches
 from patchcanary.core.detections import Scene
 from patchcanary.fitting.data.augmentation import log_uniform, recolour, smooth_noise, warp
-from patchcanary.gradients.pasting import paste
-from patchcanary.gradients.tensors import resize, to_tensor
+from patchcanary.gradients.tensors import paste, resize, to_tensor
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import Pixels, Window
 from patchcanary.ops.sampling import pick

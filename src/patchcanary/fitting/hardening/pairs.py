@@ -11,7 +11,7 @@ from numpy.random import Generator
 from torch import Tensor
 from torchvision.utils import make_grid
 
-from patchcanary.attacks.wearing.placement import Placement
+from patchcanary.attacks.wearing import Placement
 from patchcanary.core.detections import Scene
 from patchcanary.fitting.data.augmentation import log_uniform, photograph, smooth_noise
 from patchcanary.fitting.data.cutouts import Cutout

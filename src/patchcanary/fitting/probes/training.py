@@ -17,8 +17,7 @@ from patchcanary.detectors.base import Detector
 from patchcanary.fitting.probes.windows import ProbeWindows, Sample
 from patchcanary.gradients.forward import predict, predict_packed, stack
 from patchcanary.gradients.loop import Run, optimise
-from patchcanary.gradients.pasting import paste
-from patchcanary.gradients.tensors import LearnedPicture, to_pixels, to_tensor
+from patchcanary.gradients.tensors import LearnedPicture, paste, to_pixels, to_tensor
 from patchcanary.guard.settings import OverlapSettings
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import Pixels

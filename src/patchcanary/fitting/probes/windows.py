@@ -8,7 +8,7 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from patchcanary.attacks.wearing.placement import Placement
+from patchcanary.attacks.wearing import Placement
 from patchcanary.core.detections import Scene
 from patchcanary.fitting.data.augmentation import log_uniform, photograph, recolour
 from patchcanary.fitting.data.dressing import Clothed, wear_garment, wear_patch
@@ -21,7 +21,7 @@ from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Window
 from patchcanary.ops.sampling import pick
 from patchcanary.probes import Framing
-from patchcanary.protocol.victims import Victim
+from patchcanary.protocol.trials import Victim
 
 _GARMENT_SHARE, _CAMOUFLAGE_SHARE, _FAR_SHARE, _CARD_SHARE = 0.25, 0.2, 0.3, 0.05
 _SUSPECTS_IN_A_SCENE = 6

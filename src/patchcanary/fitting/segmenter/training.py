@@ -17,12 +17,11 @@ from patchcanary.fitting.data.dressing import clothed_in
 from patchcanary.fitting.data.textures import Textures, training_patches
 from patchcanary.fitting.segmenter.adversarial import AdversarialPatches
 from patchcanary.fitting.segmenter.batches import SegmenterBatches
-from patchcanary.gradients.loop import Budget, Run, optimise
+from patchcanary.gradients.loop import Budget, Run, Workspace, claimed, optimise
 from patchcanary.gradients.segmenter import SegmenterNetwork
 from patchcanary.gradients.tensors import in_bfloat16, seeded
-from patchcanary.gradients.workspace import Workspace, claimed
 from patchcanary.media.sources import digest_of, load_photos, split_photos
-from patchcanary.protocol.victims import look_at, victims_of
+from patchcanary.protocol.trials import look_at, victims_of
 from patchcanary.repair.segmenter import CELL, SegmenterWeights
 
 _SELF_ATTACK_STEP = 0.02

@@ -1,4 +1,8 @@
-"""DetectorGuard (Xiang and Mittal 2021): alarm on objectness that no detection explains."""
+"""Rivals that alarm on an inconsistency, and give no object back.
+
+DetectorGuard (Xiang and Mittal 2021) finds objectness that no detection explains. PercepGuard (Man et al. 2023) finds
+a track that does not move like its class.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,16 +14,18 @@ from numpy.random import Generator
 from torch import Tensor, nn
 from torch.nn import functional
 
-from patchcanary.baselines.trainable import Training, Weights
+from patchcanary.baselines.redetection import Training, Weights
 from patchcanary.core.detections import Scene, probability
 from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.core.verdict import Defence, Finding, Status, Verdict
 from patchcanary.detectors.base import Detector
 from patchcanary.gradients.loop import Budget, Run, optimise
 from patchcanary.gradients.tensors import seeded, to_tensor
+from patchcanary.media.labels import CLASSES, KittiTrack
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats, as_box
 from patchcanary.ops.pixels import Pixels, shrink
+from patchcanary.ops.sampling import pick
 
 BACKBONE = "resnet18.a1_in1k"
 _SIDE, _STEPS = 416, 3000  # The longer side of its input in pixels, and the length of its training.
@@ -29,6 +35,9 @@ _RADIUS, _NEIGHBOURS = 3, 24
 """The parameters of DBSCAN: a core cell has 24 neighbours within a radius of 3 cells."""
 _FALSE_ALARMS = 0.1  # The threshold lets this share of the clean photos raise an alarm.
 _DISC = np.hypot(*np.mgrid[-_RADIUS : _RADIUS + 1, -_RADIUS : _RADIUS + 1]) <= _RADIUS
+
+LENGTH = 8
+"""The number of frames of a track that are judged."""
 
 
 class Predictor(nn.Module):
@@ -141,3 +150,39 @@ def _cells_in(boxes: Floats, scene: Scene, grid: Tensor, margin: int) -> Tensor:
     for x1, y1, x2, y2 in (boxes * grid.shape[0] / scene.shape[0]).round().astype(int).tolist():
         inside[max(y1 - margin, 0) : y2 + margin, max(x1 - margin, 0) : x2 + margin] = True
     return inside
+
+
+class TrackClassifier(nn.Module):
+    """Tells an object's class from how its box moves."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lstm, self.out = nn.LSTM(4, 50, batch_first=True), nn.Linear(50, len(CLASSES))
+
+    def forward(self, boxes: Tensor) -> Tensor:
+        """From (B, T, 4) boxes, in shares of the frame, to class logits. Sizes enter as logarithms."""
+        steps = torch.cat([4 * geometry.centres(boxes) - 2, (geometry.sizes(boxes) + 1e-3).log() + 2], -1)
+        return self.out(self.lstm(steps)[0][:, -1])
+
+    @torch.no_grad()
+    def doubt(self, boxes: Floats, label: str) -> float:
+        """A score that is over 0.5 when the (T, 4) boxes, in shares of the frame, move unlike the class `label`."""
+        chances = self(torch.as_tensor(boxes[None, -LENGTH:]).float())[0].softmax(0)
+        own = torch.tensor([name == label for name in CLASSES])
+        return float(1 + chances[~own].max() - (chances * own).sum()) / 2
+
+
+def train_classifier(tracks: Sequence[KittiTrack], run: Run) -> TrackClassifier:
+    """Train on random pieces of the tracks, with equally many of each class in a batch."""
+    with seeded(run.seed):
+        classifier = TrackClassifier()
+    groups = [[track for track in tracks if track.label == name and len(track.boxes) >= LENGTH] for name in CLASSES]
+
+    def loss_at(rng: Generator, spent: float) -> Tensor:
+        chosen = [pick(group, rng) for group in groups if group for _ in range(12)]
+        pieces = np.stack([track.boxes[rng.integers(len(track.boxes) - LENGTH + 1) :][:LENGTH] for track in chosen])
+        wanted = torch.tensor([CLASSES.index(track.label) for track in chosen])
+        return functional.cross_entropy(classifier(torch.from_numpy(pieces).float()), wanted)
+
+    optimise(classifier, loss_at, run, rate=1e-2)
+    return classifier

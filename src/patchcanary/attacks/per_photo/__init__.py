@@ -1,1 +1,0 @@
-"""Fitting a patch to a single photo."""

@@ -1,1 +1,0 @@
-"""Drawing a finished patch or garment on the people in a picture."""
