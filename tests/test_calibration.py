@@ -109,11 +109,11 @@ def test_the_scoring_learns_what_tells_attacks_apart_and_never_counts_evidence_a
         examples.append(Example(str(photo), is_attack, [features] * 3, is_real=features["copy"] > 0.5))
     scoring = fit_scorings(examples, has_copy=True)[",".join(CHECKS)]
     branch = scoring.branches["all"]
-    assert np.mean([(branch(it.features) > 0) == it.is_attack for it in examples]) > 0.95
+    assert np.mean([(branch(example.features) > 0) == example.is_attack for example in examples]) > 0.95
     assert "fill_gain" not in branch.weights
-    assert np.mean([(scoring.presence(it.features) > 0) == it.is_real for it in examples]) > 0.95
+    assert np.mean([(scoring.presence(example.features) > 0) == example.is_real for example in examples]) > 0.95
     for screens in scoring.screens:
-        passed = np.array([screens["all"](it.features) > 0 for it in examples])
+        passed = np.array([screens["all"](example.features) > 0 for example in examples])
         assert passed[::4].all() and np.delete(passed, np.s_[::4]).mean() < 0.2
 
 

@@ -290,8 +290,8 @@ def test_a_test_that_is_fitted_on_a_replay_catches_its_attacks_and_keeps_clean_t
 
     clean, attacked = [recording(-2, False) for _ in range(5)], [recording(2, True) for _ in range(5)]
     test = fit_sequential_test(clean + attacked)
-    assert max(peak(test, each) for each in clean) <= 0.6
-    assert max(delay(test, each) for each in attacked) <= 1
+    assert max(peak(test, clip) for clip in clean) <= 0.6
+    assert max(delay(test, clip) for clip in attacked) <= 1
 
 
 def test_an_incident_that_began_as_a_miss_ends_as_a_patch_once_the_evidence_says_so():

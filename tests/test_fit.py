@@ -46,7 +46,7 @@ def untrained(tiny, tiny_patch):
     """A bank of noise, and windows in which the only attack is the tiny detector's patch."""
     scenes, rng = [tiny.look(drawn.photo(seed)[0]) for seed in range(20)], np.random.default_rng(0)
     victims = victims_of(scenes, [0])
-    clothed = [Clothed(it.scene, it.box) for it in victims]
+    clothed = [Clothed(victim.scene, victim.box) for victim in victims]
     bank = starts.filled(starts.empty_bank(1, rng), [], ["ball"], 1, 1, rng)
     return bank, ProbeWindows(scenes, [0], victims, clothed, Textures([tiny_patch], scenes))
 
@@ -65,7 +65,9 @@ def outcomes(tiny, patch, experiment, probe, framing):
 def test_a_canary_learns_to_live_on_a_person_and_die_on_a_patch(tiny, tiny_patch, untrained):
     (bank, windows), run = untrained, Run("", Budget(steps=100))
     [canary] = train_canaries(tiny, bank.canaries, windows, bank.canary_framing, run)
-    clean, attacked = (outcomes(tiny, it, experiments.canary, canary, bank.canary_framing) for it in (None, tiny_patch))
+    clean, attacked = (
+        outcomes(tiny, worn, experiments.canary, canary, bank.canary_framing) for worn in (None, tiny_patch)
+    )
     assert clean < 0 < attacked
 
 
@@ -74,7 +76,9 @@ def test_a_woodpecker_learns_to_bring_the_victim_back(tiny, tiny_patch, untraine
     # Nearly clear, since any opaque picture would cover the patch.
     before, framing = [bank.woodpeckers[0] // np.uint8([1, 1, 1, 20])], bank.woodpecker_framing
     after = train_woodpeckers(tiny, before, windows, framing, run)
-    first, last = (outcomes(tiny, tiny_patch, experiments.woodpecker, it, framing) for [it] in (before, after))
+    first, last = (
+        outcomes(tiny, tiny_patch, experiments.woodpecker, picture, framing) for [picture] in (before, after)
+    )
     assert last > max(first + 0.1, tiny.confidence)
 
 
@@ -110,7 +114,7 @@ def test_another_round_in_place_trains_the_same_probes_on(tiny, data, fitted, tm
     path = shutil.copy(fitted[0], tmp_path / "my.guard")
     fit(data, tiny, path, FitSettings(steps=4, start=path, **SMALL))
     before, after = GuardFile.read(fitted[0]), GuardFile.read(path)
-    old, new = ([it.bank.canaries[0].picture, *it.bank.woodpeckers] for it in (before, after))
+    old, new = ([stored.bank.canaries[0].picture, *stored.bank.woodpeckers] for stored in (before, after))
     assert all(0 < np.abs(one.astype(int) - other).mean() < 10 for one, other in zip(old, new, strict=True))
     assert digest(before.segmenter) != digest(after.segmenter)
 

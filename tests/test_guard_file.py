@@ -22,11 +22,11 @@ STORED = [Path(__file__).parent / "stored" / f"guard-{number}.guard" for number 
 def test_a_guard_is_written_whole_and_private(tmp_path, path):
     GuardFile.read(path).write(tmp_path / "copy.guard")
     assert GuardFile.read(tmp_path / "copy.guard").header == GuardFile.read(path).header
-    before, after = (safetensors.numpy.load_file(it) for it in (path, tmp_path / "copy.guard"))
+    before, after = (safetensors.numpy.load_file(file) for file in (path, tmp_path / "copy.guard"))
     assert before.keys() == after.keys()
     assert all(np.array_equal(before[name], after[name]) for name in before)
     assert (tmp_path / "copy.guard").stat().st_mode & 0o777 == 0o600
-    assert [it.name for it in tmp_path.iterdir()] == ["copy.guard"]
+    assert [file.name for file in tmp_path.iterdir()] == ["copy.guard"]
 
 
 def test_any_damage_is_noticed(tmp_path):

@@ -60,7 +60,7 @@ def test_scan_reports_at_the_confidence_that_it_is_given(run, yolo_path, portrai
     cv2.imwrite(tmp_path / "a.png", portrait[..., ::-1])
     line = json.loads(run("scan", tmp_path / "a.png", "--json", "--detector", yolo_path, "--confidence", 0.99)[1])
     assert not line["calibrated"]
-    assert all(it["restored"] for it in line["detections"])
+    assert all(row["restored"] for row in line["detections"])
 
 
 @pytest.mark.parametrize("seed", range(6))

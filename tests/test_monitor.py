@@ -58,12 +58,12 @@ def play(monitor, frames, rate=6, start=0.0, camera="camera"):
 
 
 def events_of(updates, name=None):
-    return [event.to_dict() for it in updates for event in it.events if name in (None, event.name)]
+    return [event.to_dict() for update in updates for event in update.events if name in (None, event.name)]
 
 
 def test_a_hidden_walker_is_one_incident_that_is_timed_by_the_hiding_and_they_are_given_back(guard, walker):
     walk = [walker(10 + 10 * step) for step in range(18)]
-    updates = play(Monitor(guard), [ROOM] * 6 + [it[0] for it in walk] + [ROOM] * 30)
+    updates = play(Monitor(guard), [ROOM] * 6 + [step[0] for step in walk] + [ROOM] * 30)
     started, ended = events_of(updates)
     assert (started["event"], started["label"], ended["reason"]) == ("incident_started", "person", "quiet")
     assert started["frame"] - 6 <= 6
@@ -72,7 +72,7 @@ def test_a_hidden_walker_is_one_incident_that_is_timed_by_the_hiding_and_they_ar
     assert geometry.iou(geometry.stack([started["box"]]), walk[started["frame"] - 6][1][None]) > 0.4
     assert json.loads(updates[started["frame"]].events[0].line()) == started
     during = list(zip(updates[6:24], walk, strict=True))[started["frame"] - 6 :]
-    people = [(it.verdict.detections.only([0]).boxes, box) for it, (_, box) in during]
+    people = [(update.verdict.detections.only([0]).boxes, box) for update, (_, box) in during]
     assert np.mean([len(found) == 1 and geometry.iou(found, box[None]).max() > 0.4 for found, box in people]) >= 0.75
     assert not updates[-1].verdict.attacked
 
@@ -86,9 +86,11 @@ def test_two_wearers_are_two_incidents_and_closing_ends_them(guard, walker):
     monitor = Monitor(guard)
     frames = [walker(150 - 2 * step, room=walker(20 + 2 * step)[0])[0] for step in range(12)]
     started = events_of(play(monitor, [ROOM] * 2 + frames))
-    assert sorted(it["box"][0] > 100 for it in started) == [False, True]
-    ended = [it.to_dict() for it in monitor.close()]
-    assert {(it["incident"], it["reason"]) for it in ended} == {(it["incident"], "watch_stopped") for it in started}
+    assert sorted(event["box"][0] > 100 for event in started) == [False, True]
+    ended = [event.to_dict() for event in monitor.close()]
+    assert {(event["incident"], event["reason"]) for event in ended} == {
+        (event["incident"], "watch_stopped") for event in started
+    }
     assert monitor.close() == []
 
 
@@ -105,7 +107,7 @@ def test_one_frame_alone_is_no_incident(guard, walker):
 
 def test_a_still_room_costs_a_pass_about_every_two_seconds(guard, passes):
     updates = play(Monitor(guard), [ROOM] * 100, rate=10)
-    assert {it.verdict.status for it in updates} == {"clean"}
+    assert {update.verdict.status for update in updates} == {"clean"}
     assert 4 <= len(passes) <= 7
 
 
@@ -121,8 +123,8 @@ def _fading_in(arrived):
 def test_someone_who_appears_too_slowly_to_be_motion_is_caught_and_kept(guard, walker, entrance):
     arrived = walker(90)[0]
     updates = play(Monitor(guard), entrance(arrived) + [arrived] * 180)
-    assert [it["event"] for it in events_of(updates)] == ["incident_started"]
-    assert all(it.verdict.attacked for it in updates[-150:])
+    assert [event["event"] for event in events_of(updates)] == ["incident_started"]
+    assert all(update.verdict.attacked for update in updates[-150:])
 
 
 def _panned(pixels, index):
@@ -206,8 +208,8 @@ def test_cameras_in_one_batch_keep_apart_and_a_failure_spoils_only_its_own_frame
         monitor.update_all([CameraFrame(pixels, name, index / 6) for name, pixels in pictures.items()])
         for index in range(12)
     ]
-    assert [it.verdict.status for it in batches[-1]] == ["attacked", "clean", "unchecked"]
-    assert [it["camera"] for batch in batches for it in events_of(batch)] == ["door"]
+    assert [update.verdict.status for update in batches[-1]] == ["attacked", "clean", "unchecked"]
+    assert [event["camera"] for batch in batches for event in events_of(batch)] == ["door"]
 
 
 def test_a_camera_may_change_its_size_and_its_time_may_run_back(guard, walker):
@@ -222,7 +224,7 @@ def test_a_camera_may_change_its_size_and_its_time_may_run_back(guard, walker):
 
 def test_a_covered_camera_is_unchecked_and_its_incident_does_not_end_as_quiet(guard, walker):
     updates = play(Monitor(guard), [walker(90)[0]] * 12 + [np.zeros_like(ROOM)] * 36)
-    told = [(it["event"], it.get("reason")) for it in events_of(updates)]
+    told = [(event["event"], event.get("reason")) for event in events_of(updates)]
     assert told == [("incident_started", None), ("camera_blind", "black"), ("incident_ended", "camera_blind")]
     assert updates[-1].verdict.status == "unchecked"
 
@@ -238,7 +240,7 @@ def test_too_small_a_budget_makes_the_camera_behind_and_no_frame_clean(guard, wa
 def test_an_examination_that_fails_does_not_clear_its_suspect(guard, walker, monkeypatch):
     monitor, pixels = Monitor(guard), walker(90)[0]
     monkeypatch.setattr(type(guard.detector), "on_windows", lambda self, windows: [1 / 0 for _ in windows])
-    assert {it.verdict.status for it in play(monitor, [pixels] * 8)} == {"unchecked"}
+    assert {update.verdict.status for update in play(monitor, [pixels] * 8)} == {"unchecked"}
     monkeypatch.undo()
     assert events_of(play(monitor, [pixels] * 6, start=2), "incident_started")
 
@@ -246,7 +248,7 @@ def test_an_examination_that_fails_does_not_clear_its_suspect(guard, walker, mon
 def test_a_glitch_between_two_searches_does_not_keep_its_detections(guard, walker):
     person = walker(90, None)[0]
     updates = play(Monitor(guard), [person, ROOM, person, person, person], rate=50)
-    assert [len(it.verdict.detections.only([0])) > 0 for it in updates] == [True, False, True, True, True]
+    assert [len(update.verdict.detections.only([0])) > 0 for update in updates] == [True, False, True, True, True]
 
 
 def test_times_from_numpy_give_plain_json(guard, walker):

@@ -25,7 +25,7 @@ def judged(guard, scene):
 
 def recall(guard, hidden):
     return np.mean(
-        [any(is_on(victim, it.box) for it in judged(guard, trial.scene).findings) for victim, trial in hidden]
+        [any(is_on(victim, finding.box) for finding in judged(guard, trial.scene).findings) for victim, trial in hidden]
     )
 
 
@@ -43,7 +43,7 @@ def test_each_check_catches_attacks_and_passes_clean_photos(yolo, victims, hidde
 
 def test_the_woodpecker_alone_catches_a_print(yolo, victims):
     tried = ((victim, trials(yolo, [victim]).of(shipped_patches()["yolov8n-print"])) for victim in victims[:20])
-    hidden = [(victim, it) for victim, it in tried if it.hides(victim)]
+    hidden = [(victim, trial) for victim, trial in tried if trial.hides(victim)]
     assert len(hidden) >= 5
     assert recall(Guard.load(yolo, checks="woodpecker"), hidden) >= 0.3
 
@@ -51,8 +51,8 @@ def test_the_woodpecker_alone_catches_a_print(yolo, victims):
 def test_at_a_high_confidence_a_weakened_victim_alarms_and_clean_photos_do_not(yolo, victims, patch):
     guard = Guard.load(yolo.with_settings(confidence=0.6))
     tried = ((victim, trials(guard.detector, [victim]).of(patch)) for victim in victims[:12])
-    assert recall(guard, [(victim, it) for victim, it in tried if it.outcome(victim) == "hidden"]) >= 0.8
-    assert sum(judged(guard, guard.detector.look(it.scene.pixels)).attacked for it in victims[:12]) <= 1
+    assert recall(guard, [(victim, trial) for victim, trial in tried if trial.outcome(victim) == "hidden"]) >= 0.8
+    assert sum(judged(guard, guard.detector.look(victim.scene.pixels)).attacked for victim in victims[:12]) <= 1
 
 
 @pytest.mark.parametrize("file", [None, "guard-1.guard", "guard-2.guard"])
@@ -68,7 +68,7 @@ def recall_of_the_probes(yolo, hidden):
     """In the whole guard and at its threshold, when the copy, the segmenter and the looks count for nothing."""
     guard = Guard.load(yolo)
     scoring = guard.rule.scoring
-    screens = [{"probes": it["probes"]} for it in scoring.screens]
+    screens = [{"probes": screen["probes"]} for screen in scoring.screens]
     only_probes = {"screens": screens, "branches": {"probes": scoring.branches["probes"]}}
     guard.rule = replace(guard.rule, scoring=scoring.model_copy(update=only_probes))
     return recall(guard, hidden)
@@ -89,7 +89,7 @@ def test_the_person_returns_once_and_no_canary_is_reported(yolo_guard, hidden):
         found = judged(yolo_guard, trial.scene).detections
         restored = found.where(found.restored)
         counts.append(int((geometry.iou(restored.boxes, victim.box[None]) >= 0.5).sum()))
-        assert {it.label for it in restored} <= {"person"}
+        assert {row.label for row in restored} <= {"person"}
     assert max(counts) == 1
     assert np.mean(counts) >= 0.8
 
@@ -99,10 +99,14 @@ def test_a_wrong_class_is_taken_back(yolo, yolo_guard, victims):
         return replace(victim, class_id=yolo.class_id("teddy bear")).confidence_in(detections, 0.6) > 0
 
     tried = ((victim, trials(yolo, [victim]).of(shipped_patches()["yolov8n-bear"])) for victim in victims)
-    fooled = [(victim, it) for victim, it in tried if it.hides(victim) and bear_on(victim, it.scene.detections)]
-    after = [(victim, judged(yolo_guard, it.scene).detections) for victim, it in fooled]
+    fooled = [
+        (victim, trial) for victim, trial in tried if trial.hides(victim) and bear_on(victim, trial.scene.detections)
+    ]
+    after = [(victim, judged(yolo_guard, trial.scene).detections) for victim, trial in fooled]
     assert len(fooled) >= 2
-    assert np.mean([victim.confidence_in(it, 0.5) > 0 and not bear_on(victim, it) for victim, it in after]) >= 0.5
+    assert (
+        np.mean([victim.confidence_in(found, 0.5) > 0 and not bear_on(victim, found) for victim, found in after]) >= 0.5
+    )
 
 
 def test_a_grey_card_is_no_attack(yolo, yolo_guard, victims, patch):
@@ -129,6 +133,6 @@ def test_another_zebra_cannot_stand_in_for_a_dead_canary(yolo, yolo_guard, victi
     experiment = experiments.canary(frame, suspect, canary, Framing(window=side, probe=probe))
     corner = geometry.around(np.full(2, side / 6), probe)
     [answer] = yolo.on_windows([paste(np.full((side, side, 3), 100, np.uint8), canary.picture, corner)])
-    assert canary.label in [it.label for it in yolo.select(answer)]
+    assert canary.label in [row.label for row in yolo.select(answer)]
     assert experiment.read(answer).value > -1
-    assert canary.label not in {it.label for it in bank.draw_canaries(6, rng, avoid={canary.label})}
+    assert canary.label not in {other.label for other in bank.draw_canaries(6, rng, avoid={canary.label})}
