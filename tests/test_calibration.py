@@ -5,8 +5,8 @@ from patchcanary import PatchcanaryError
 from patchcanary.bench.statistics import auroc, average_precision, f1, rate_by_photo, roc
 from patchcanary.fitting.scoring.regression import Example, branches_of, fit_scorings
 from patchcanary.guard.calibration import Calibration, CleanScores, photos_needed, upper_bound
-from patchcanary.guard.checks import CHECKS, parse_checks
 from patchcanary.guard.scoring import shipped_scoring
+from patchcanary.guard.settings import CHECKS, parse_checks
 
 FITTED = shipped_scoring(has_copy=True)
 

@@ -13,7 +13,7 @@ from patchcanary.guard.scoring import shipped_scoring
 from patchcanary.guard.settings import GuardSettings
 from patchcanary.guard.suspects import Frame, Suspect
 from patchcanary.monitor.camera import Camera
-from patchcanary.monitor.dismissals import Appearance, Dismissal
+from patchcanary.monitor.memory import Appearance, Dismissal
 from patchcanary.monitor.motion import Motion
 from patchcanary.monitor.scheduler import Scheduler
 from patchcanary.monitor.settings import MonitorSettings

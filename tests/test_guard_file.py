@@ -8,9 +8,9 @@ import safetensors.numpy
 
 from patchcanary import Guard, PatchcanaryError
 from patchcanary.core.files import ASSETS
-from patchcanary.guard.checks import CHECKS
 from patchcanary.guard.file import FORMAT, GuardFile
 from patchcanary.guard.matching import STARTERS
+from patchcanary.guard.settings import CHECKS
 from patchcanary.ops.pixels import paste
 from patchcanary.repair.segmenter import Segmenter
 

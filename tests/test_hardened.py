@@ -13,7 +13,7 @@ from patchcanary.attacks.applier import trials
 from patchcanary.attacks.patch_files import shipped_patches
 from patchcanary.attacks.wearing import Garment
 from patchcanary.detectors.pytorch import convolutions
-from patchcanary.fitting.data.cutouts import cutouts_in
+from patchcanary.fitting.data.dressing import cutouts_in
 from patchcanary.fitting.data.textures import Textures
 from patchcanary.fitting.hardening.pairs import Pairs
 from patchcanary.fitting.hardening.training import Hardener

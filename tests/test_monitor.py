@@ -13,7 +13,7 @@ from watching import noisy
 from patchcanary import Guard, Monitor, PatchcanaryError
 from patchcanary.monitor.monitor import CameraFrame
 from patchcanary.monitor.settings import MonitorSettings
-from patchcanary.monitor.template import Template
+from patchcanary.monitor.tracker import Template
 from patchcanary.ops import boxes as geometry
 
 ROOM = drawn.background(np.random.default_rng(5))

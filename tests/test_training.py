@@ -10,9 +10,14 @@ from patchcanary.attacks.wearing import MONOCHROME, PRINT_LIKE, Garment, Places
 from patchcanary.fitting.data.augmentation import photograph
 from patchcanary.fitting.data.dressing import Clothed, clothed_in, wear_garment
 from patchcanary.fitting.data.textures import Textures, training_patches
-from patchcanary.fitting.segmenter.adversarial import AdversarialPatches
 from patchcanary.fitting.segmenter.batches import SegmenterBatches
-from patchcanary.fitting.segmenter.training import SegmenterTraining, evade, miss_loss, train_segmenter
+from patchcanary.fitting.segmenter.training import (
+    AdversarialPatches,
+    SegmenterTraining,
+    evade,
+    miss_loss,
+    train_segmenter,
+)
 from patchcanary.fitting.segmenter_graph import export_graph
 from patchcanary.gradients import loop
 from patchcanary.gradients.loop import Budget, Run, optimise

@@ -22,8 +22,8 @@ from servers import PASSWORD, Certificate, WebServer, free_port, program, wait_f
 from watching import watching, write_clip
 
 from patchcanary import PatchcanaryError
-from patchcanary.monitor.dismissals import Appearance
 from patchcanary.monitor.events import Event
+from patchcanary.monitor.memory import Appearance
 from patchcanary.watch.feed import CheckedPicture
 from patchcanary.watch.store.evidence import ClipRecorder, EvidenceFolder
 from patchcanary.watch.store.incidents import IncidentStore

@@ -16,8 +16,8 @@ from PIL import Image
 from servers import Broker, Frigate, Receiver, free_port, wait_for
 from watching import noisy, watch_process, watching, write_clip
 
-from patchcanary.monitor.dismissals import Appearance
 from patchcanary.monitor.events import Event
+from patchcanary.monitor.memory import Appearance
 from patchcanary.watch.store import journal as journal_module
 from patchcanary.watch.store.evidence import ClipRecorder, EvidenceFolder, Recording, VideoFolder
 from patchcanary.watch.store.files import append_line

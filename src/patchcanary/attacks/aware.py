@@ -28,8 +28,8 @@ from patchcanary.detectors.base import Detector
 from patchcanary.gradients import forward
 from patchcanary.gradients.loop import Budget, Run
 from patchcanary.gradients.segmenter import SegmenterNetwork
-from patchcanary.guard.checks import CANARY, WOODPECKER
 from patchcanary.guard.guard import Guard
+from patchcanary.guard.settings import CANARY, WOODPECKER
 from patchcanary.media.images import ImageLike, as_pixels
 from patchcanary.ops.pixels import Pixels
 from patchcanary.probes import Bank

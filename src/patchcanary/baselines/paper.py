@@ -13,9 +13,8 @@ from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.verdict import Defence, Finding, Verdict
 from patchcanary.detectors.base import Detector
 from patchcanary.guard import experiments
-from patchcanary.guard.checks import CANARY
 from patchcanary.guard.experiments import Experiment
-from patchcanary.guard.settings import GuardSettings
+from patchcanary.guard.settings import CANARY, GuardSettings
 from patchcanary.guard.suspects import Frame, Suspect
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats, as_box

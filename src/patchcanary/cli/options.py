@@ -83,9 +83,9 @@ class DetectorOptions:
     ) -> "Guard":
         """`Guard.load` for this detector, after `adapt`. Mistakes are reported before the detector's slow loading."""
         from patchcanary.guard.calibration import check_rate
-        from patchcanary.guard.checks import parse_checks
         from patchcanary.guard.guard import Guard
         from patchcanary.guard.matching import read_given
+        from patchcanary.guard.settings import parse_checks
         from patchcanary.repair.fillers import make_filler
 
         for name, check in (("checks", parse_checks), ("false_alarms", check_rate)):

@@ -6,8 +6,7 @@ from pathlib import Path
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.progress import Progress, no_progress
 from patchcanary.detectors.base import Detector
-from patchcanary.fitting.data.cutouts import cutouts_in
-from patchcanary.fitting.data.dressing import clothed_in
+from patchcanary.fitting.data.dressing import clothed_in, cutouts_in
 from patchcanary.fitting.report import FitReport, measure
 from patchcanary.fitting.scoring.calibrating import calibrate
 from patchcanary.fitting.settings import TRAINING_OPTIONS, FitSettings

@@ -13,8 +13,7 @@ from patchcanary.attacks.reusable.training import Preset, train_patch
 from patchcanary.core.detections import Scene
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.detectors.base import Detector
-from patchcanary.fitting.data.cutouts import Cutout
-from patchcanary.fitting.data.dressing import Clothed
+from patchcanary.fitting.data.dressing import Clothed, Cutout
 from patchcanary.fitting.data.textures import Textures, training_patches
 from patchcanary.fitting.hardening.pairs import Pairs
 from patchcanary.fitting.hardening.training import Hardener

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from patchcanary.core.detections import Detections, probability
 from patchcanary.core.verdict import Candidate, Finding, Verdict
-from patchcanary.guard.checks import CANARY, REPAIR, WOODPECKER
 from patchcanary.guard.evidence import Evidence
 from patchcanary.guard.experiments import FILL, LOOK, on_wearer
 from patchcanary.guard.scoring import Rule
+from patchcanary.guard.settings import CANARY, REPAIR, WOODPECKER
 from patchcanary.guard.suspects import Frame
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats, as_box

@@ -7,8 +7,8 @@ from statistics import fmean
 import numpy as np
 
 from patchcanary.core.detections import Detections
-from patchcanary.guard.checks import CANARY, CHECKS, REPAIR, WOODPECKER
 from patchcanary.guard.experiments import CONTROL, COPY, COVER, FILL, LOOK, REPAINT, SEARCH, Outcome
+from patchcanary.guard.settings import CANARY, CHECKS, REPAIR, WOODPECKER
 from patchcanary.guard.suspects import Frame, Suspect
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats

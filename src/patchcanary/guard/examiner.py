@@ -1,6 +1,9 @@
 """Finding each frame's suspects and running the experiments on them, in batches that frames share."""
 
-from collections.abc import Callable, Collection, Sequence
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
@@ -10,14 +13,12 @@ from patchcanary.core.detections import Scene
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.detectors.base import Detector
 from patchcanary.guard import experiments, windows
-from patchcanary.guard.checks import CANARY, CHECKS, REPAIR, WOODPECKER
 from patchcanary.guard.evidence import Evidence
 from patchcanary.guard.experiments import CONTROL, COPY, COVER, FILL, LOOK, REPAINT, SEARCH, Experiment
 from patchcanary.guard.hardened import HardenedCopy
 from patchcanary.guard.outlines import recentred, with_patch_from_crop
 from patchcanary.guard.repainting import FILTERS, PAINTS
-from patchcanary.guard.settings import GuardSettings
-from patchcanary.guard.stopwatch import Stopwatch
+from patchcanary.guard.settings import CANARY, CHECKS, REPAIR, WOODPECKER, GuardSettings
 from patchcanary.guard.suspects import Frame, Sightings, Suspect, find_suspects
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import Window
@@ -25,6 +26,22 @@ from patchcanary.ops.sampling import pick
 from patchcanary.probes import Bank
 from patchcanary.repair.fillers import Filler, Inpainting
 from patchcanary.repair.segmenter import Segmenter
+
+
+class Stopwatch:
+    """Adds up `seconds` by the name of the stage."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = defaultdict(float)
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        """Time what runs inside."""
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds[name] += time.perf_counter() - started
 
 
 @dataclass(frozen=True)

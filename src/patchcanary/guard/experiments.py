@@ -7,9 +7,9 @@ import numpy as np
 
 from patchcanary.core.detections import Detections, Predictions
 from patchcanary.detectors.base import Detector
-from patchcanary.guard.checks import CANARY, WOODPECKER
 from patchcanary.guard.hardened import HardenedCopy
 from patchcanary.guard.repainting import Repainting, Way, covered
+from patchcanary.guard.settings import CANARY, WOODPECKER
 from patchcanary.guard.suspects import Frame, Sightings, Suspect
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats

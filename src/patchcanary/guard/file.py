@@ -20,7 +20,6 @@ from patchcanary.guard.calibration import Calibration
 from patchcanary.guard.examiner import Examiner
 from patchcanary.guard.fingerprint import Fingerprint
 from patchcanary.guard.hardened import Hardening
-from patchcanary.guard.migration import migrated
 from patchcanary.guard.scoring import shipped_scoring
 from patchcanary.guard.settings import GuardSettings
 from patchcanary.probes import Bank, Canary, Framing
@@ -177,3 +176,24 @@ def _checksum(text: str, arrays: Arrays) -> str:
     for name in sorted(arrays):
         digest.update(name.encode() + arrays[name].tobytes())
     return digest.hexdigest()
+
+
+def migrated(header: dict[str, Any]) -> dict[str, Any]:
+    """The header of format 1 or 2 as one of today's.
+
+    The probes, the segmenter, the rate and the clean scores carry over. Those formats scored experiments that are no
+    longer run, so the scoring becomes today's, and the clean scores then give only an estimate of the threshold.
+    """
+    if header["format"] == 1:
+        suspects = {"weak_score": header["candidates"]["threshold"], "search": header["glance"] is not None}
+        settings = {"suspects": suspects, "masks": {"share_of_peak": 0.5}}
+        header = header | {"segmenter_size": header["segmenter"]["size"]}
+    else:
+        old = header["settings"]
+        suspects = {name: old["suspects"][name] for name in ("weak_boxes", "weak_score", "masks", "smallest", "limit")}
+        settings = {"suspects": suspects | {"search": old["suspects"]["low_resolution"]}, "masks": old["masks"]}
+    detector, old_calibration = header["detector"], header["calibration"]
+    clean = {"size": detector["size"], "confidence": detector["confidence"], "highest": old_calibration["clean"]}
+    calibration = {name: old_calibration[name] for name in ("false_alarms", "photos", "views")}
+    calibration |= {"fitted": shipped_scoring(has_copy=False), "clean": [clean], "is_estimate": True}
+    return header | {"format": 3, "settings": settings, "calibration": calibration}

@@ -11,22 +11,21 @@ from typing import Any, overload
 
 import numpy as np
 from numpy.random import Generator
+from PIL import Image
 
 from patchcanary.core.detections import Scene
-from patchcanary.core.errors import PatchcanaryError, first_line
+from patchcanary.core.errors import BadImageError, PatchcanaryError, first_line
 from patchcanary.core.verdict import Defence, Verdict
 from patchcanary.detectors import DEFAULT_DETECTOR, load_detector
 from patchcanary.detectors.base import Detector
 from patchcanary.guard.calibration import Calibration, check_rate
-from patchcanary.guard.checks import parse_checks
 from patchcanary.guard.decision import Judgement, decide
 from patchcanary.guard.examiner import Examiner
-from patchcanary.guard.inputs import as_boxes, read_input
 from patchcanary.guard.matching import choose_guard, fit_advice, read_given, what_is_weaker, why_uncalibrated
 from patchcanary.guard.scoring import shipped_scoring
-from patchcanary.guard.settings import GuardSettings
+from patchcanary.guard.settings import GuardSettings, parse_checks
 from patchcanary.guard.suspects import Frame, Suspect
-from patchcanary.media.images import ImageLike
+from patchcanary.media.images import ImageLike, as_pixels
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels
@@ -218,3 +217,28 @@ class Guard(Defence):
             else replace(next(checked), source=source)
             for pixels, source, error in read
         ]
+
+
+def read_input(image: Any, bgr: bool) -> tuple[Pixels | None, str | None, str | None]:
+    """The pixels, the file's name, and why there are no pixels."""
+    source = os.fspath(image) if isinstance(image, str | os.PathLike) else None
+    is_decoded_here = source is not None or isinstance(image, Image.Image)
+    try:
+        pixels = as_pixels(image, bgr=bgr)
+    except BadImageError as error:
+        if not is_decoded_here:
+            raise
+        return None, source, str(error)
+    # An array is copied, because a camera loop reuses its buffer before anyone draws the verdict.
+    return pixels if is_decoded_here else pixels.copy(), source, None
+
+
+def as_boxes(suspects: Any) -> Floats | None:
+    """A caller's list, array or tensor of boxes, as an (N, 4) array."""
+    if suspects is None:
+        return None
+    # `tolist` also brings a tensor back from its GPU.
+    boxes = np.array(suspects.tolist() if hasattr(suspects, "tolist") else suspects, np.float32)
+    if (boxes.size and boxes.shape[-1:] != (4,)) or not np.isfinite(boxes).all():
+        raise PatchcanaryError("suspects must be boxes of four numbers each: x1, y1, x2, y2")
+    return boxes.reshape(-1, 4)

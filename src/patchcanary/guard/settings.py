@@ -3,10 +3,34 @@
 Lengths are in pixels at the detector's input size, and scores are the detector's own, in 0..1.
 """
 
+import itertools
+from collections.abc import Iterable, Sequence
+
 from pydantic import BaseModel, Field
 
 from patchcanary.core.detections import WEAK_FLOOR
+from patchcanary.core.errors import PatchcanaryError
 from patchcanary.repair.regions import MaskSettings
+
+CANARY, WOODPECKER, REPAIR = CHECKS = ("canary", "woodpecker", "repair")
+
+
+def parse_checks(checks: str | Iterable[str]) -> tuple[str, ...]:
+    """From text or a list to names in their standing order.
+
+    >>> parse_checks("woodpecker, Canary")
+    ('canary', 'woodpecker')
+    """
+    names = {name.strip().lower() for name in (checks.split(",") if isinstance(checks, str) else checks)} - {""}
+    if not names or names - set(CHECKS):
+        unknown = ", ".join(sorted(names - set(CHECKS)))
+        raise PatchcanaryError(f"there is no check {unknown!r}: choose from {','.join(CHECKS)}")
+    return tuple(check for check in CHECKS if check in names)
+
+
+def sets_of(checks: Sequence[str]) -> list[tuple[str, ...]]:
+    """Every choice of one or more of these checks."""
+    return [chosen for count in range(len(checks)) for chosen in itertools.combinations(checks, count + 1)]
 
 
 class _Section(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):

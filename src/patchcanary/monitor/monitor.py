@@ -14,13 +14,12 @@ from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.core.verdict import Verdict
 from patchcanary.guard.decision import Judgement
 from patchcanary.guard.evidence import Evidence
-from patchcanary.guard.guard import Guard
-from patchcanary.guard.inputs import read_input
+from patchcanary.guard.guard import Guard, read_input
 from patchcanary.guard.suspects import Frame
 from patchcanary.media.images import ImageLike
 from patchcanary.monitor.camera import Camera
 from patchcanary.monitor.events import Event
-from patchcanary.monitor.foreign import as_detections
+from patchcanary.monitor.identities import as_detections
 from patchcanary.monitor.motion import THUMBNAIL_SIDE, UPRIGHT_STRENGTH
 from patchcanary.monitor.settings import MonitorSettings
 from patchcanary.monitor.tracker import Track

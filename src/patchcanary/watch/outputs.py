@@ -10,8 +10,8 @@ import numpy as np
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.guard.guard import BATCH
-from patchcanary.monitor.dismissals import Appearance
 from patchcanary.monitor.events import Event
+from patchcanary.monitor.memory import Appearance
 from patchcanary.watch.config import WatchConfig
 from patchcanary.watch.feed import CheckedPicture, Feed
 from patchcanary.watch.sinks.delivery import Delivery, Phone, PhoneDelivery, post_to_webhook

@@ -16,10 +16,10 @@ from patchcanary.detectors.base import Detector
 from patchcanary.gradients.segmenter import SegmenterNetwork, exposure
 from patchcanary.gradients.tensors import blur, cut, in_bfloat16, paste, resize, straight_through, to_pixels, to_tensor
 from patchcanary.guard import windows
-from patchcanary.guard.checks import CANARY, REPAIR, WOODPECKER
 from patchcanary.guard.guard import Guard
 from patchcanary.guard.hardened import HardenedCopy, dressed_odds
 from patchcanary.guard.repainting import FILTERS, PAINTS, Repainting, Way, cover_of
+from patchcanary.guard.settings import CANARY, REPAIR, WOODPECKER
 from patchcanary.guard.suspects import Suspect
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats

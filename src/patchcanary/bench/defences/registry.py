@@ -23,9 +23,9 @@ from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.core.progress import Progress, no_progress
 from patchcanary.core.verdict import Defence
 from patchcanary.gradients.loop import digest
-from patchcanary.guard.checks import CANARY, CHECKS, REPAIR, WOODPECKER
 from patchcanary.guard.examiner import Examiner
 from patchcanary.guard.guard import Guard
+from patchcanary.guard.settings import CANARY, CHECKS, REPAIR, WOODPECKER
 from patchcanary.media.images import read_picture
 from patchcanary.ops.pixels import Pixels
 from patchcanary.probes import Bank, Canary, Framing

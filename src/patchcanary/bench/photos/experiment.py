@@ -18,8 +18,8 @@ from patchcanary.bench.statistics import Label
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.detectors.names import COCO
 from patchcanary.gradients.loop import digest
-from patchcanary.guard.checks import CHECKS, REPAIR
 from patchcanary.guard.guard import Guard
+from patchcanary.guard.settings import CHECKS, REPAIR
 from patchcanary.media.images import read_picture
 from patchcanary.media.labels import LabelReader, plain_name
 from patchcanary.media.sources import Photo, load_photos

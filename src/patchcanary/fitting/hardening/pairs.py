@@ -14,8 +14,7 @@ from torchvision.utils import make_grid
 from patchcanary.attacks.wearing import Placement
 from patchcanary.core.detections import Scene
 from patchcanary.fitting.data.augmentation import log_uniform, photograph, smooth_noise
-from patchcanary.fitting.data.cutouts import Cutout
-from patchcanary.fitting.data.dressing import wear_garment, wear_patch
+from patchcanary.fitting.data.dressing import Cutout, wear_garment, wear_patch
 from patchcanary.fitting.data.textures import Textures, harmless
 from patchcanary.gradients.tensors import resize, to_pixels, to_tensor
 from patchcanary.guard.repainting import covered

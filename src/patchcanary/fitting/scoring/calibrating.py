@@ -10,9 +10,9 @@ from numpy.random import Generator
 
 from patchcanary.core.progress import Progress
 from patchcanary.guard.calibration import MAX_RATE, Calibration, CleanScores
-from patchcanary.guard.checks import sets_of
 from patchcanary.guard.examiner import Examiner
 from patchcanary.guard.scoring import Rule, shipped_scoring
+from patchcanary.guard.settings import sets_of
 from patchcanary.guard.suspects import Frame
 from patchcanary.ops.pixels import Pixels, through_jpeg
 

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from scipy.optimize import minimize
 from scipy.special import expit
 
-from patchcanary.guard.checks import CANARY, CHECKS, REPAIR, WOODPECKER, sets_of
 from patchcanary.guard.evidence import Features
 from patchcanary.guard.scoring import Linear, Scoring
+from patchcanary.guard.settings import CANARY, CHECKS, REPAIR, WOODPECKER, sets_of
 
 Bounds = dict[str, tuple[float | None, float | None]]
 

@@ -15,8 +15,8 @@ from pydantic import AwareDatetime, BaseModel, Field
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import write_atomically
 from patchcanary.media.images import read_image
-from patchcanary.monitor.dismissals import Appearance
-from patchcanary.monitor.messages import message_of
+from patchcanary.monitor.events import message_of
+from patchcanary.monitor.memory import Appearance
 from patchcanary.ops import boxes as geometry
 from patchcanary.watch.store.evidence import evidence_files
 from patchcanary.watch.store.files import (

@@ -15,8 +15,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from patchcanary.core.errors import PatchcanaryError, first_line
-from patchcanary.monitor.dismissals import Appearance, Dismissal
 from patchcanary.monitor.events import Event
+from patchcanary.monitor.memory import Appearance, Dismissal
 from patchcanary.watch.store.files import LOG_NAME, Entry, Reserve, StoreError, append_line
 from patchcanary.watch.store.incidents import LOG_POSITION, IncidentStore
 

@@ -19,7 +19,7 @@ from starlette.staticfiles import StaticFiles
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.wording import clip_time, local_time
 from patchcanary.media.images import read_image
-from patchcanary.monitor.messages import message_of
+from patchcanary.monitor.events import message_of
 from patchcanary.ops.pixels import Pixels, encode_jpeg, shrink
 from patchcanary.watch.store.evidence import notice_picture
 from patchcanary.watch.store.files import INCIDENT_ID
