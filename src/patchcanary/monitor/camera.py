@@ -120,8 +120,10 @@ class Camera:
         discount = self.memory.discount(scene.source, scene.to_source(judgement.box))
         self.counts.update(examined=1, suppressed=int(discount > 0))
         moving = self.motion.share_moving(judgement.patch.box, scene.shape)
+        novelty = self.motion.novelty(judgement.patch.box, scene.shape)
         # Few things but a real object move as a whole, so that makes up for a faint sighting.
-        odds_of_presence = log_odds(np.float64(judgement.presence)) + _MOTION_ODDS * moving * (1 + track.has_moved)
+        from_motion = _MOTION_ODDS * moving * novelty * (1 + track.has_moved)
+        odds_of_presence = log_odds(np.float64(judgement.presence)) + from_motion
         judgement = replace(judgement, odds=judgement.odds - discount, presence=probability(odds_of_presence))
         if judgement.presence >= _FOUND:
             self._confirm(track, judgement, scene)
@@ -136,12 +138,14 @@ class Camera:
             # The place that someone has left is a silhouette too, but one that stays where it is.
             "silhouette_gain": found["silhouette_gain"] * track.has_moved,
             "moving": moving,
-            "novelty": self.motion.novelty(judgement.patch.box, scene.shape),
+            "novelty": novelty,
         }
         self.recorder(track, features)
         is_present = judgement.presence > frame.settings.looks.missed_presence
         evidence.add(judgement, features, self.test, is_present=is_present)
-        gap = self.settings.search_gap[0] if evidence.total else None
+        # A newcomer whose ratio is only a little under 0 is followed up too, as its next view may tell more.
+        is_close = self.test.ratio(features) > self.test.limits[0] / 2 and novelty > 0.5
+        gap = self.settings.search_gap[0] if evidence.total or is_close else None
         if incident := self._incident_of(track):
             if self.is_settled(track, judgement.presence, judgement.odds) or self.test.ratio(features) > 0:
                 incident.note(judgement)
@@ -232,7 +236,7 @@ class Camera:
         )
         is_attack = evidence.total >= self.test.threshold
         # A notice says that there is no sign of an attack, so it waits while the sum is well on its way.
-        if not (is_attack or (is_missed and not evidence.is_noticed and evidence.total < self.test.threshold / 2)):
+        if not (is_attack or (is_missed and not evidence.is_noticed and evidence.total < self.test.threshold / 4)):
             return []
         assert self.scene is not None
         now = self.pacing.now
