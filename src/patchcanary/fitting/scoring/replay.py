@@ -31,7 +31,7 @@ _CLEAN_PEAK = 0.5
 """The highest sum that a clean track may reach, as a share of the threshold."""
 _THRESHOLD, _LIMITS = 6.0, (-3.0, 4.0)
 """Two strong examinations make an incident. The fit scales the ratio to suit these."""
-_ODDS_WEIGHTS = {"odds": (1, 1.5), "moving": (0, 1, 2), "smallness": (0, -2, -4), "at_border": (0, -2)}
+_ODDS_WEIGHTS = {"odds": (1, 1.5), "moving": (0, 1), "smallness": (0, -2, -4), "at_border": (0, -2)}
 """The weights to try for the ratio that reads the guard's odds. The others are small, so that none is a veto."""
 _MOVER: Bounds = dict.fromkeys(("sure_cover", "repaint_gain", "silhouette_gain", "moving", "novelty", "uncovered"), FOR)
 _MOVER |= dict.fromkeys(("own", "control", "smallness", "crowded", "at_border"), AGAINST)
