@@ -29,7 +29,7 @@ patches() {
 }
 
 graph() {
-    python -c 'from patchcanary.fitting.segmenter_graph import export_graph; export_graph()'
+    python -c 'from patchcanary.fitting.segmenter.training import export_graph; export_graph()'
 }
 
 segmenter() {

@@ -15,10 +15,10 @@ from patchcanary.fitting.segmenter.training import (
     AdversarialPatches,
     SegmenterTraining,
     evade,
+    export_graph,
     miss_loss,
     train_segmenter,
 )
-from patchcanary.fitting.segmenter_graph import export_graph
 from patchcanary.gradients import loop
 from patchcanary.gradients.loop import Budget, Run, optimise
 from patchcanary.gradients.segmenter import SegmenterNetwork, exposure

@@ -9,7 +9,7 @@ from patchcanary.cli.options import Data, DetectorOptions, Minutes, Protect, See
 from patchcanary.cli.terminal import printable, share, show_progress
 
 if TYPE_CHECKING:
-    from patchcanary.fitting.report import FitReport
+    from patchcanary.fitting.fit import FitReport
 
 Clothes = Annotated[
     Path | None, Option(metavar="DIR", help="Masks that are white on a person's clothes, named as the photos, in PNG.")

@@ -3,15 +3,20 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+from pydantic import BaseModel
+
+from patchcanary.attacks.applier import trials
+from patchcanary.attacks.wearing import PRINT_LIKE, SHARP
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.progress import Progress, no_progress
 from patchcanary.detectors.base import Detector
 from patchcanary.fitting.data.dressing import clothed_in, cutouts_in
-from patchcanary.fitting.report import FitReport, measure
 from patchcanary.fitting.scoring.calibrating import calibrate
 from patchcanary.fitting.settings import TRAINING_OPTIONS, FitSettings
 from patchcanary.fitting.trainer import Trained, Trainer, given_canaries
 from patchcanary.gradients.loop import Workspace, claimed
+from patchcanary.guard.calibration import photos_needed, photos_to_give, upper_bound
 from patchcanary.guard.examiner import Examiner
 from patchcanary.guard.file import GuardFile
 from patchcanary.guard.fingerprint import identity
@@ -20,11 +25,79 @@ from patchcanary.guard.hardened import Hardening
 from patchcanary.guard.matching import open_for, starter_for
 from patchcanary.guard.settings import GuardSettings
 from patchcanary.media.sources import Photo, digest_of, load_photos, split_photos, spread
+from patchcanary.ops.pixels import Pixels
 from patchcanary.probes import Bank, canary_framing, woodpecker_framing
-from patchcanary.protocol.trials import VICTIM_CONFIDENCE, VICTIM_HEIGHT, look_at, victims_of
+from patchcanary.protocol.trials import (
+    RESTORED_IOU,
+    VICTIM_CONFIDENCE,
+    VICTIM_HEIGHT,
+    Victim,
+    is_on,
+    look_at,
+    victims_of,
+)
 from patchcanary.repair.segmenter import SHIPPED_SEGMENTER, Segmenter, SegmenterWeights
 
+ENOUGH_ATTACKS = 30
+"""With fewer successful attacks, a guard that catches every one may still miss one in ten."""
 MIN_PHOTOS, MIN_VICTIMS = 20, 5
+
+
+class FitReport(BaseModel):
+    """Counts on the photos kept aside. Of the `attacks`, `hidden` succeeded; the next two count among those."""
+
+    training_photos: int = 0
+    clean_photos: int
+    clean_views: int
+    false_alarms: int
+    false_alarm_bound: float | None
+    """The rate's upper bound at 90% confidence. It is None for video, whose frames are not independent."""
+    attacks: int = 0
+    hidden: int = 0
+    caught: int = 0
+    restored: int = 0
+    notes: list[str] = []
+
+
+def measure(guard: Guard, victims: Sequence[Victim], patch: Pixels, seed: int, progress: Progress) -> FitReport:
+    """Put the patch on each victim, by turns sharp and print-like, and count what the guard does."""
+    calibration, rng = guard.calibration, np.random.default_rng(seed)
+    setting = guard.detector.size, guard.detector.confidence
+    [clean] = (scores for scores in calibration.clean if (scores.size, scores.confidence) == setting)
+    alarms = sum(score > guard.rule.threshold for score in clean.highest.get(",".join(guard.checks), []))
+    report = FitReport(
+        clean_photos=calibration.photos,
+        clean_views=calibration.photos * calibration.views,
+        false_alarms=alarms,
+        false_alarm_bound=upper_bound(alarms / calibration.views, calibration.photos),
+        attacks=len(victims),
+    )
+    for index, victim in enumerate(victims):
+        trial = trials(guard.detector, [victim], index, rendering=(SHARP, PRINT_LIKE)[index % 2]).of(patch)
+        if trial.outcome(victim) == "hidden":
+            verdict = guard.judge(trial.scene, rng)
+            report.hidden += 1
+            report.caught += any(is_on(victim, finding.box) for finding in verdict.findings)
+            report.restored += victim.confidence_in(verdict.detections, RESTORED_IOU) > 0
+        progress("Measuring", (index + 1) / len(victims))
+    report.notes = _caveats(report, calibration.false_alarms)
+    return report
+
+
+def _caveats(report: FitReport, rate: float) -> list[str]:
+    notes = []
+    if report.clean_photos < (needed := photos_needed(rate)):
+        notes.append(
+            f"{report.clean_photos} clean photos are too few to support {rate:.1%} false alarms, "
+            f"which takes {needed} kept aside. The threshold lies above every one of them; "
+            f"fit on {photos_to_give(rate)} or more."
+        )
+    if report.hidden < ENOUGH_ATTACKS:
+        notes.append(
+            f"{report.hidden} successful attacks are too few to tell how much this guard catches, which takes "
+            f"{ENOUGH_ATTACKS}. Give more photos, --trials or --minutes, or measure it with `patchcanary bench`."
+        )
+    return notes
 
 
 def fit(
