@@ -14,7 +14,7 @@ from PIL import Image
 from patchcanary import Detections
 from patchcanary.attacks.footage.following import follow
 from patchcanary.media.sources import Source, read_frames
-from patchcanary.media.video import H264Writer
+from patchcanary.media.video import h264_writer
 
 HEIGHT, STEP = 120, 4
 BLANK = np.zeros((360, 640, 3), np.uint8)
@@ -115,11 +115,9 @@ def test_what_cannot_give_a_whole_attacked_video_leaves_none(apply, tmp_path, mo
 
 @pytest.mark.parametrize("rate", [Fraction(24000, 1001), Fraction(30000, 1001), 25, 2])
 def test_a_faithful_video_has_the_exact_rate_and_length(tmp_path, rate):
-    with av.open(tmp_path / "a.mp4", "w") as file:
-        writer = H264Writer(file, "faithful")
+    with h264_writer(tmp_path / "a.mp4", "mp4", "faithful") as write:
         for number, pixels in enumerate(walking(5)):
-            writer.add(pixels, float(number / rate))
-        writer.finish()
+            write(pixels, float(number / rate))
     with av.open(tmp_path / "a.mp4") as file:
         [stream] = file.streams
         assert (stream.average_rate, stream.duration * stream.time_base) == (rate, Fraction(5) / rate)

@@ -9,7 +9,6 @@ from dataclasses import astuple, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-import av
 import numpy as np
 from numpy.random import Generator
 
@@ -23,7 +22,7 @@ from patchcanary.detectors.base import Detector
 from patchcanary.gradients.tensors import to_pixels, to_tensor
 from patchcanary.media.outputs import OutputFolder, stem_of
 from patchcanary.media.sources import FileFrame, Source, find_sources, read_frames
-from patchcanary.media.video import H264Writer, video_seconds
+from patchcanary.media.video import h264_writer, video_seconds
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels
@@ -207,17 +206,15 @@ class PatchApplier:
         frames = followed_frames(path, self.detector, self.class_ids, self.span, largest=self.largest)
         length, [output] = video_seconds(path), folder.reserve(stem_of(path), [".mp4"])
         try:
-            with av.open(f"file:{output}", "w", format="mp4") as file:
-                writer = H264Writer(file, "faithful")
+            with h264_writer(output, "mp4", "faithful") as write:
                 for pixels, time, wearers in frames:
                     tried = Trials(self.detector, partial(self._dress, pixels, wearers, number, index))
                     scene = Scene(self.detector.resize(pixels), Detections.none(), Detections.none(), pixels)
                     worn, outcomes = self._patched(tried, scene, wearers, counts)
-                    writer.add(worn, time)
+                    write(worn, time)
                     progress(f"Patching {path.name}", min(time / length, 1) if length else 0)
                     yield Applied(path, index, output if wearers else None, outcomes)
                     index += 1
-                writer.finish()
             if counts.frames:
                 self.written[output] = counts
             else:

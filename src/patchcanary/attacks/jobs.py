@@ -86,7 +86,6 @@ class PatchTrainer:
         victims = [victim for example in training for victim in example.victims]
         clothes = [example.clothes for example in training for _ in example.victims]
 
-        files = [path.read_bytes() for path in preset.files]
         start = starting_patch() if target else None
         if preset.method == "upc" and not preset.picture:
             start = natural_reference(scenes, self.class_ids, wrong_class)
@@ -96,7 +95,7 @@ class PatchTrainer:
             adaptive = target.choose(victims)
             attack = replace(attack, objective=target.objective(adaptive), full_scale_from=0)
             evaded = target.recorded(adaptive)
-        job = digest_of(photos), identity(detector), self.class_ids, preset, files, clothes, self.budget
+        job = digest_of(photos), identity(detector), self.class_ids, preset, preset.read_files(), clothes, self.budget
         workspace = Workspace(out, (job, evaded, target and target.key), preset.seed, progress)
         patch = preset.train(
             attack, victims, lambda stage, share: workspace.run(stage, self.budget.share(share)), clothes
@@ -205,8 +204,8 @@ class PhotoAttack:
         photos, folder = load_photos(names, self.detector.resize), OutputFolder(out)
         evaded = self.target and (self.target.key, self.target.adaptive, self.target.evade)
         settings = vars(self) | {"detector": identity(self.detector), "target": evaded}
-        files = [path.read_bytes() for path in self.preset.files]
-        workspace = Workspace(out / "attack", (digest_of(photos), settings, files), self.preset.seed, progress)
+        job = digest_of(photos), settings, self.preset.read_files()
+        workspace = Workspace(out / "attack", job, self.preset.seed, progress)
         skipped = 0
         for index, photo in enumerate(photos):
             if not (saved := workspace.folder / f"{index}.json").exists():

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -13,7 +13,7 @@ from patchcanary.attacks.wearing import read_clothes
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import ASSETS, read_toml
 from patchcanary.media.images import read_image, read_picture
-from patchcanary.media.sources import MAX_PHOTOS, Source, find_sources, spread
+from patchcanary.media.sources import MAX_PHOTOS, Source, files_in, spread
 from patchcanary.ops.pixels import Pixels, shape_of
 from patchcanary.repair.regions import scale_mask
 
@@ -207,14 +207,6 @@ def video_files(names: Sequence[str]) -> list[Path]:
     if still := next((file for file in files if not Source(file).is_video), None):
         raise PatchcanaryError(f"{still} is not a video: --camera takes only videos")
     return files
-
-
-def files_in(names: Iterable[str | Path]) -> list[Path]:
-    """The files that these names lead to. Raises on one that is missing."""
-    sources = find_sources(names)
-    if broken := next((source for source in sources if source.error), None):
-        raise PatchcanaryError(f"{broken.path}: {broken.error}")
-    return [source.path for source in sources]
 
 
 def named_paths(paths: Sequence[str]) -> list[tuple[str, Path]]:

@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from importlib.metadata import PackageNotFoundError, requires, version
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -135,10 +135,7 @@ class Preparation:
         quick = QUICK if self.plan.quick else {}
         names = [self.detector.class_names[class_id] for class_id in self.detector.protected_ids(protect)]
         settings = FitSettings.model_validate({"protect": names, "seed": self.plan.seed, **quick, **changes})
-
-        def train(path: Path) -> object:
-            return fit(self.plan.train, self.detector, path, settings, self.progress)
-
+        train = partial(fit, self.plan.train, self.detector, settings=settings, progress=self.progress)
         return self._trained("fitted", ".guard", (settings, code_key(*EVERYTHING)), train)
 
     def patch(self, method: str, class_ids: Sequence[int]) -> Path:

@@ -11,7 +11,7 @@ from patchcanary.baselines.consistency import LENGTH, train_classifier
 from patchcanary.bench.camera.run import measure_camera
 from patchcanary.bench.defences.registry import check_name
 from patchcanary.bench.photos.run import measure_photos
-from patchcanary.bench.plan import BenchPlan, files_in
+from patchcanary.bench.plan import BenchPlan
 from patchcanary.bench.preparing import Preparation
 from patchcanary.bench.results import Measurement, require_own_folder, write_results
 from patchcanary.bench.speed import measure_speed
@@ -21,6 +21,7 @@ from patchcanary.core.progress import Progress, no_progress
 from patchcanary.detectors.base import Detector
 from patchcanary.gradients.loop import Budget, Run
 from patchcanary.media.labels import CLASSES, read_tracks
+from patchcanary.media.sources import files_in
 
 _ONLY_ON_A_CAMERA = "cutouts", "clips"
 _ONLY_ON_PHOTOS = "attacks", "paired", "labels", "canaries", "woodpeckers", "tracks", "areas", "pieces", "shapes"

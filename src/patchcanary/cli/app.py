@@ -4,7 +4,7 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from importlib.metadata import distributions
@@ -53,7 +53,8 @@ def main(arguments: list[str] | None = None) -> None:
     log.setLevel(logging.DEBUG if os.environ.get("PATCHCANARY_DEBUG") else logging.INFO)
     outcome = SimpleNamespace(attacked=False)
     status: int | str | None = 2
-    command_line, secrets = _command_line(), secrets_in(sys.argv[1:] if arguments is None else arguments)
+    command_line = _adjusted(typer.main.get_command(app))
+    secrets = secrets_in(sys.argv[1:] if arguments is None else arguments)
     if secrets:
         command_line.rich_markup_mode = None  # Typer's box around a usage error would break a secret across lines.
     with redacted_output(secrets):
@@ -70,22 +71,16 @@ def main(arguments: list[str] | None = None) -> None:
     sys.exit(1 if outcome.attacked else status)
 
 
-def _command_line() -> Any:
-    """Typer's tree of commands, with the changes that Typer has no setting for."""
-    root = typer.main.get_command(app)
-    for names, command in _walk(root):
-        for parameter in command.get_params(typer.Context(command)):
-            if getattr(parameter, "is_flag", False):
-                parameter.metavar = ""  # Otherwise the help shows "<bool>", as if the flag took a value.
-        if names and names[0] in _NEED_PYTORCH and command.callback:
-            command.callback = partial(_run_with_pytorch, " ".join(names), command.callback)
-    return root
-
-
-def _walk(command: Any, names: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
-    yield names, command
+def _adjusted(command: Any, names: tuple[str, ...] = ()) -> Any:
+    """The command and those below it, with the changes that Typer has no setting for."""
+    for parameter in command.get_params(typer.Context(command)):
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""  # Otherwise the help shows "<bool>", as if the flag took a value.
+    if names and names[0] in _NEED_PYTORCH and command.callback:
+        command.callback = partial(_run_with_pytorch, " ".join(names), command.callback)
     for name, child in getattr(command, "commands", {}).items():
-        yield from _walk(child, (*names, name))
+        _adjusted(child, (*names, name))
+    return command
 
 
 def _run_with_pytorch(name: str, callback: Callable[..., None], /, **options: Any) -> None:

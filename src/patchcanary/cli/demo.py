@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from patchcanary.cli.options import DEFAULT_DETECTOR, DetectorOptions, GuardPath, with_detector
+from patchcanary.cli.options import DEFAULT_DETECTOR, DetectorOptions, GuardPath, Notify, with_detector
 from patchcanary.cli.terminal import printable, tell
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import ASSETS
@@ -27,15 +27,12 @@ _EVERY_FRAME = 1000
 @with_detector
 def demo(
     model: DetectorOptions,
-    notify: Annotated[
-        list[str] | None, Option(metavar="APPRISE_URL", help="Alert a phone, as ntfys://HOST/TOPIC. May be repeated.")
-    ] = None,
+    notify: Notify = None,
     out: Annotated[Path, Option(metavar="DIR", help="Each run gets a folder in this one.")] = Path("patchcanary-demo"),
     guard: GuardPath = None,
 ) -> None:
     """Watch a short clip in which a patch hides someone, and open the incident's review in a browser."""
     from patchcanary.cli.watch import Display, showing_status
-    from patchcanary.guard.guard import Guard
     from patchcanary.watch.config import read_config
     from patchcanary.watch.loop import Watch
     from patchcanary.watch.web.server import require_web_libraries
@@ -43,7 +40,7 @@ def demo(
     require_web_libraries()
     config = read_config([str(CLIP)], {"fps": _EVERY_FRAME, "notify": notify or []})
     tell(printable(f"Loading {model.detector or f'{DEFAULT_DETECTOR}, which is a download of 170 MB the first time'}"))
-    loaded = Guard.load(model.load(), guard, seed=0)
+    loaded = model.load_guard(guard, seed=0)
     # In a folder of an earlier run, a dismissal would suppress the incident.
     out.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=out))

@@ -28,6 +28,9 @@ Checks = Annotated[str | None, Option(metavar="LIST", help="From canary,woodpeck
 FillerName = Annotated[str, Option(help="inpaint, blank, diffusion or diffusion:MODEL.")]
 FalseAlarms = Annotated[float | None, Option(metavar="RATE", help="Another rate than the guard's own.")]
 RayAddress = Annotated[str | None, Option(metavar="ADDRESS", help="Spread the work over Ray: local, or HOST:PORT.")]
+Notify = Annotated[
+    list[str] | None, Option(metavar="APPRISE_URL", help="Alert a phone, as ntfys://HOST/TOPIC. May be repeated.")
+]
 OptionalSeed = Annotated[int | None, Option(min=0, help="Make the draws repeatable, and so predictable.")]
 
 
@@ -61,21 +64,16 @@ class DetectorOptions:
         _option("An export's input and boxes, such as bgr,0..255. Skips the test that it sees a person.", "WORDS"),
     ] = None
 
-    def given(self) -> dict[str, Any]:
-        """The options that were set, as `load_detector` takes them."""
+    def load(self) -> "Detector":
+        """The detector that these options describe."""
+        from patchcanary.detectors import load_detector
+
         given = {name: value for name, value in vars(self).items() if value is not None and value is not False}
         if self.anchors is not None:
             try:
                 given["anchors"] = [float(value) for value in self.anchors.replace(",", " ").split()]
             except ValueError:
                 raise PatchcanaryError(f"--anchors takes numbers such as 1.08,1.19, not {self.anchors!r}") from None
-        return given
-
-    def load(self) -> "Detector":
-        """The detector that these options describe."""
-        from patchcanary.detectors import load_detector
-
-        given = self.given()
         return load_detector(given.pop("detector", DEFAULT_DETECTOR), **given)
 
     def load_guard(

@@ -63,9 +63,7 @@ def watch(
     video: Annotated[bool, Option("--video", help="Also write an annotated video of each camera.")] = False,
     video_megabytes: Annotated[float | None, Option(help="The most that --video keeps. Default: 5000.")] = None,
     ca_file: Annotated[Path | None, Option(metavar="PEM", help="Trust these certificates for the cameras.")] = None,
-    notify: Annotated[
-        list[str] | None, Option(metavar="APPRISE_URL", help="Alert a phone, as ntfys://HOST/TOPIC. May be repeated.")
-    ] = None,
+    notify: options.Notify = None,
     notify_notices: Annotated[bool, Option("--notify-notices", help="Also send --notify the notices.")] = False,
     webhook: Annotated[str | None, Option(metavar="URL", help="POST each event here.")] = None,
     mqtt: Annotated[str | None, Option(metavar="URL", help="Publish events to mqtt://USER:PASSWORD@HOST.")] = None,

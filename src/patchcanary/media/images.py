@@ -6,7 +6,7 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -106,11 +106,9 @@ def as_pixels(image: ImageLike, *, bgr: bool = False) -> Pixels:
 
 def is_image(path: Path) -> bool:
     """Whether the file starts as an image in a format that is read here, whatever its name."""
-    try:
-        with _opened(path):
-            return True
-    except BadImageError:
-        return False
+    with suppress(BadImageError), _opened(path):
+        return True
+    return False
 
 
 def check_size(height: int, width: int) -> None:

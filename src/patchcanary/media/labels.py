@@ -130,14 +130,14 @@ class LabelReader:
         """The labels of a photo whose upright height and width are `shape`, or None if it is unlabelled."""
         # COCO's own file goes first, since its copies in YOLO's format leave out the crowds.
         for file in filter(None, [self._coco]) if self._source else _usual_coco_files(photo):
-            if image := self._read_coco(file).get(_composed(photo.name)):
+            if image := self._read_coco(file).get(composed(photo.name)):
                 size, objects = image
                 scale = _box_scale(size, shape, f"{file}, image {photo.name}")
                 return [Label(name, np.array(box, np.float32) / scale, is_crowd) for name, box, is_crowd in objects]
         if self._coco:
             return None
         for folder in [self._source] if self._source else _usual_folders(photo):
-            files, stem = self._files_in(folder), _composed(photo.stem)
+            files, stem = self._files_in(folder), composed(photo.stem)
             if path := files.get((stem, ".xml")):
                 return list(_read_voc(path, shape))
             if path := files.get((stem, ".txt")):
@@ -145,14 +145,14 @@ class LabelReader:
         return None
 
 
-def _composed(name: str) -> str:
+def composed(name: str) -> str:
     """The name in one Unicode form, since macOS stores an accent apart from its letter."""
     return unicodedata.normalize("NFC", name)
 
 
 def _files_in(folder: Path) -> dict[tuple[str, str], Path]:
     """A folder's files, by stem and lower-case suffix."""
-    return {(_composed(file.stem), file.suffix.lower()): file for file in sorted(folder.glob("*.*"))}
+    return {(composed(file.stem), file.suffix.lower()): file for file in sorted(folder.glob("*.*"))}
 
 
 def _usual_coco_files(photo: Path) -> list[Path]:
@@ -209,7 +209,7 @@ def _read_coco(path: Path) -> dict[str, tuple[tuple[float, float], list[tuple[st
             raise ValueError(f"no image has the id {min(unknown)}")
         images = {}
         for image in data["images"]:
-            name = _composed(PureWindowsPath(_text(image["file_name"], "a file_name")).name)
+            name = composed(PureWindowsPath(_text(image["file_name"], "a file_name")).name)
             size = _number(image.get("width") or 0), _number(image.get("height") or 0)
             images[name] = size, objects[str(image["id"])]
     except (ValueError, TypeError, KeyError, AttributeError) as error:

@@ -88,6 +88,14 @@ def find_sources(names: Iterable[str | os.PathLike[str]]) -> list[Source]:
     return list(found.values())
 
 
+def files_in(names: Iterable[str | Path]) -> list[Path]:
+    """The files that these names lead to. Raises on one that is missing."""
+    sources = find_sources(names)
+    if broken := next((source for source in sources if source.error), None):
+        raise PatchcanaryError(f"{broken.path}: {broken.error}")
+    return [source.path for source in sources]
+
+
 def read_frames(source: Source, fps: float | None = None) -> Iterator[FileFrame]:
     """Every frame, or of a video the first in each `1 / fps` seconds and all that are damaged.
 
@@ -178,14 +186,10 @@ def load_photos(
     names: Iterable[str | Path], resize: Callable[[Pixels], Pixels], limit: int = MAX_PHOTOS
 ) -> list[Photo]:
     """Up to `limit` distinct frames, evenly spread over the sources. Damaged files are skipped with a warning."""
-    sources = find_sources(names)
-    for source in sources:
-        if source.error:
-            raise PatchcanaryError(f"{source.path}: {source.error}")
     kept: list[Photo] = []
     seen: set[bytes] = set()
     stride = 1
-    for photo in chain.from_iterable(map(_photos, spread(sources, limit))):
+    for photo in chain.from_iterable(map(_photos, spread(files_in(names), limit))):
         digest = hashlib.sha256(photo.pixels.tobytes()).digest()
         if digest not in seen and len(seen) % stride == 0:
             kept.append(replace(photo, pixels=resize(photo.pixels)))
@@ -220,9 +224,9 @@ def spread(items: Sequence[Item], limit: int) -> list[Item]:
     return list(items) if len(items) <= limit else [items[index * len(items) // limit] for index in range(limit)]
 
 
-def _photos(source: Source) -> Iterator[Photo]:
+def _photos(path: Path) -> Iterator[Photo]:
     """A photo, or about two frames of each second of a video."""
-    errors = []
+    source, errors = Source(path), []
     for frame in read_frames(source, _PHOTOS_A_SECOND):
         if frame.pixels is None:
             errors.append(frame.error)

@@ -3,14 +3,15 @@
 import io
 import statistics
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from fractions import Fraction
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Literal
 
 import av
-from av.container import InputContainer, OutputContainer
+from av.container import InputContainer
 from av.format import Flags
 from av.stream import Disposition
 
@@ -58,24 +59,19 @@ def decode_video(path: Path, fps: float | None = None) -> Iterator[VideoFrame]:
 
 def probe(path: Path) -> str | None:
     """The kind of content that FFmpeg finds in the file: "video", "image" or None."""
-    try:
-        with _open(path) as container:
-            name = container.format.name
-            if name in _TEXT_ART or not any(track.codec_context and track.width for track in _tracks(container)):
-                return None
+    with suppress(av.FFmpegError, OSError), _open(path) as container:
+        name = container.format.name
+        if name not in _TEXT_ART and any(track.codec_context and track.width for track in _tracks(container)):
             is_still = name == "image2" or name.endswith("_pipe") or container.metadata.get("major_brand") in _STILLS
             return "image" if is_still else "video"
-    except (av.FFmpegError, OSError):
-        return None
+    return None
 
 
 def video_seconds(path: Path) -> float | None:
     """The length that the file states or FFmpeg guesses. None if there is none, or the file cannot be opened."""
-    try:
-        with _open(path) as container:
-            return container.duration / av.time_base if container.duration else None
-    except (av.FFmpegError, OSError):
-        return None
+    with suppress(av.FFmpegError, OSError), _open(path) as container:
+        return container.duration / av.time_base if container.duration else None
+    return None
 
 
 def _open(path: Path, **options: str) -> InputContainer:
@@ -172,57 +168,55 @@ def _check_length(container: InputContainer, stream: av.VideoStream, packet_coun
         raise BadImageError(f"the video is truncated: it ends at {reached:.1f} s of {promised:.1f} s")
 
 
-class H264Writer:
-    """Adds a video stream to `file`. The stream has the size of the first picture, and others are scaled to that.
+@contextmanager
+def h264_writer(
+    target: Path | io.BytesIO, container: str, quality: Quality = "quick", fps: int | None = None, **options: str
+) -> Iterator[Callable[[Pixels, float], int]]:
+    """A function that writes an (H, W, 3) RGB picture at a time in seconds, and returns the number of bytes written.
 
+    The video has the size of the first picture, and others are scaled to that. `options` are the container's.
     `quick` takes little time, and grows an odd side by a pixel so that any player can show it. `faithful` keeps the
     exact size and times, and loses little detail. `camera` compresses as a camera at a steady `fps` would, and gives
     the same bytes for the same pictures.
     """
+    tick = Fraction(1, fps) if fps else _MILLISECOND if quality == "quick" else _FINE_TICK
+    started, timestamp = 0.0, -1
 
-    def __init__(self, file: OutputContainer, quality: Quality = "quick", fps: int | None = None) -> None:
-        self._file, self._quality = file, quality
-        self._stream = file.add_stream("libx264", fps, options=_OPTIONS[quality])
-        self._tick = Fraction(1, fps) if fps else _MILLISECOND if quality == "quick" else _FINE_TICK
-        self._stream.codec_context.time_base = self._tick
-        self._stream.codec_context.colorspace = _SMPTE_170M
-        self._started: float | None = None
-        self._timestamp = -1
-
-    def add(self, picture: Pixels, clock: float) -> int:
-        """Write an (H, W, 3) RGB picture at a time in seconds. Returns the number of bytes written."""
-        if self._started is None:
-            self._started, (height, width) = clock, picture.shape[:2]
-            if self._quality == "quick":
+    def write(picture: Pixels, clock: float) -> int:
+        nonlocal started, timestamp
+        if timestamp < 0:
+            started, (height, width) = clock, picture.shape[:2]
+            if quality == "quick":
                 height, width = height + height % 2, width + width % 2
-            self._stream.height, self._stream.width = height, width
+            stream.height, stream.width = height, width
             # Colour at half the resolution needs even sides.
-            self._stream.pix_fmt = "yuv444p" if height % 2 or width % 2 else "yuv420p"
-        frame, previous = av.VideoFrame.from_ndarray(picture, format="rgb24"), self._timestamp
-        frame.pts = self._timestamp = max(round((clock - self._started) / self._tick), previous + 1)
-        frame.time_base = self._tick
-        packets = self._stream.encode(frame)
+            stream.pix_fmt = "yuv444p" if height % 2 or width % 2 else "yuv420p"
+        frame, previous = av.VideoFrame.from_ndarray(picture, format="rgb24"), timestamp
+        frame.pts = timestamp = max(round((clock - started) / tick), previous + 1)
+        frame.time_base = tick
+        packets = stream.encode(frame)
         for packet in packets if previous >= 0 else ():
             # Only the last frame's duration matters. That frame is shown for as long as the one before it.
-            packet.duration = self._timestamp - previous
+            packet.duration = timestamp - previous
         size = sum(packet.size for packet in packets)
-        self._file.mux(packets)
+        file.mux(packets)
         return size
 
-    def finish(self) -> None:
-        """Write the frames that the encoder still holds."""
-        self._file.mux(self._stream.encode())
+    with av.open(f"file:{target}" if isinstance(target, Path) else target, "w", container, options) as file:
+        stream = file.add_stream("libx264", fps, options=_OPTIONS[quality])
+        stream.codec_context.time_base = tick
+        stream.codec_context.colorspace = _SMPTE_170M
+        yield write
+        file.mux(stream.encode())  # The encoder still holds the last frames.
 
 
 def encode_h264(frames: Sequence[Pixels], fps: int) -> bytes:
     """The content of an MP4 file, compressed as a camera would. An odd last row or column is dropped."""
     height, width = (side // 2 * 2 for side in frames[0].shape[:2])
     content = io.BytesIO()
-    with av.open(content, "w", "mp4") as file:
-        writer = H264Writer(file, "camera", fps)
+    with h264_writer(content, "mp4", "camera", fps) as write:
         for number, pixels in enumerate(frames):
-            writer.add(pixels[:height, :width].copy(), number / fps)
-        writer.finish()
+            write(pixels[:height, :width].copy(), number / fps)
     return content.getvalue()
 
 

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from scipy.ndimage import binary_fill_holes
 
 from patchcanary.attacks.footage.following import Follower, Trajectory, detect_faintly
-from patchcanary.core.errors import PatchcanaryError
 from patchcanary.detectors.base import Detector
 from patchcanary.media.sources import spread, timed_frames
 from patchcanary.ops import boxes as geometry
@@ -59,8 +58,6 @@ class Cutout:
     def of(cls, photo: Pixels, person: NDArray[np.bool_], clothes: NDArray[np.bool_]) -> "Cutout":
         """Cut a person out of a photo, by (H, W) masks of the whole person and of their clothes."""
         left, top, width, height = cv2.boundingRect(person.astype(np.uint8))
-        if not width:
-            raise PatchcanaryError("the mask is empty")
         opacity = cv2.GaussianBlur(person.astype(np.uint8) * 255, (3, 3), 0)
         inside = slice(top, top + height), slice(left, left + width)
         return cls(np.dstack([photo, opacity])[inside], clothes[inside])

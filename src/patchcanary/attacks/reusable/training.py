@@ -184,11 +184,10 @@ class Preset(BaseModel, frozen=True, allow_inf_nan=False):
         corner_shift = rendering.corner_shift if self.perspective is None else self.perspective
         return replace(rendering, degrees=degrees, corner_shift=corner_shift)
 
-    @property
-    def files(self) -> list[Path]:
-        """The files that the attack reads."""
+    def read_files(self) -> list[bytes]:
+        """The content of the files that the attack reads."""
         outline = None if self.shape in ("square", "round") else Path(self.shape)
-        return [path for path in (self.picture, self.generator, outline) if path]
+        return [path.read_bytes() for path in (self.picture, self.generator, outline) if path]
 
     def recorded(self) -> dict[str, object]:
         """The settings that are saved in the patch's file."""

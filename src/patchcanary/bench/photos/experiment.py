@@ -2,7 +2,6 @@
 
 import logging
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from patchcanary.bench.defences.registry import OUTSIDE, named_defences
-from patchcanary.bench.plan import PER_IMAGE, TRAINED, as_text, files_in, named_paths, read_patches
+from patchcanary.bench.plan import PER_IMAGE, TRAINED, as_text, named_paths, read_patches
 from patchcanary.bench.preparing import Preparation
 from patchcanary.bench.statistics import Label
 from patchcanary.core.errors import PatchcanaryError
@@ -21,8 +20,8 @@ from patchcanary.gradients.loop import digest
 from patchcanary.guard.guard import Guard
 from patchcanary.guard.settings import CHECKS, REPAIR
 from patchcanary.media.images import read_picture
-from patchcanary.media.labels import LabelReader, plain_name
-from patchcanary.media.sources import Photo, load_photos
+from patchcanary.media.labels import LabelReader, composed, plain_name
+from patchcanary.media.sources import Photo, files_in, load_photos
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels, Shape, fitted_shape, paste, shape_of
@@ -138,7 +137,7 @@ def pair_up(attacked: Sequence[Path], test: Sequence[Path]) -> dict[Path, Path]:
         raise PatchcanaryError(f"{min(both)} is in both --test and --paired: keep the attacked photos apart")
     by_stem = defaultdict(list)
     for photo in test:
-        by_stem[_stem(photo)].append(photo)
+        by_stem[composed(photo.stem)].append(photo)
     readings = {file: _partners_by_suffix(file, by_stem) for file in attacked}
     # The suffix that all copies have tells whether `a_1_adv` shows `a` or `a_1`.
     shared = set.intersection(*map(set, readings.values()))
@@ -190,15 +189,10 @@ def place_in(attacked: Pixels, clean: Pixels, unscaled: Shape) -> Floats | None:
 
 
 def _partners_by_suffix(file: Path, by_stem: dict[str, list[Path]]) -> dict[str, list[Path]]:
-    stem = _stem(file)
+    stem = composed(file.stem)
     cuts = (match.start() for match in _SUFFIX_START.finditer(stem))
     if not (partners := {stem[cut:]: by_stem[stem[:cut]] for cut in cuts if stem[:cut] in by_stem}):
         raise PatchcanaryError(
             f"{file} has no partner: its name does not start with a test photo's. Add that photo, or remove this"
         )
     return partners
-
-
-def _stem(path: Path) -> str:
-    """The file's stem in one Unicode form, since macOS stores an accent apart from its letter."""
-    return unicodedata.normalize("NFC", path.stem)

@@ -16,14 +16,13 @@ from datetime import UTC, datetime
 from pathlib import Path
 from re import Pattern
 
-import av
 import cv2
 import numpy as np
 from PIL import Image
 
 from patchcanary.core.errors import first_line
 from patchcanary.core.files import write_atomically
-from patchcanary.media.video import H264Writer
+from patchcanary.media.video import h264_writer
 from patchcanary.ops.pixels import Pixels, encode_jpeg, fitted_shape, shape_of
 from patchcanary.watch.store.files import INCIDENT_ID
 
@@ -113,11 +112,9 @@ class EvidenceFolder:
     def _save_clip(self, incident: str, frames: Sequence[TimedJpeg], is_whole: bool) -> None:
         files, content = evidence_files(self._out, incident), io.BytesIO()
         try:
-            with av.open(content, "w", "mp4") as file:
-                writer = H264Writer(file)
+            with h264_writer(content, "mp4") as write:
                 for jpeg, clock in frames:
-                    writer.add(np.asarray(Image.open(io.BytesIO(jpeg))), clock)
-                writer.finish()
+                    write(np.asarray(Image.open(io.BytesIO(jpeg))), clock)
             _save(files["clip"], content.getvalue(), self._quota, beside=[files["evidence"], files["raw"]])
         except Exception as error:
             log.error("Cannot make the clip of incident %s: %s", incident, first_line(error))
@@ -234,13 +231,12 @@ class Recording:
 
     def _write_part(self, path: Path, first: TimedPicture, rest: Iterator[TimedPicture]) -> None:
         """Take pictures until the part is full or there are no more."""
-        with av.open(f"file:{path}", "w", options={"cluster_time_limit": "1000", "flush_packets": "1"}) as file:
-            writer, size = H264Writer(file), 0
+        with h264_writer(path, "matroska", cluster_time_limit="1000", flush_packets="1") as write:
+            size = 0
             for picture, clock in itertools.chain([first], rest):
-                size += writer.add(picture, clock) + _CONTAINER_BYTES_A_FRAME
+                size += write(picture, clock) + _CONTAINER_BYTES_A_FRAME
                 # The muxer holds back its first second, so only the file shows that writing works again.
                 if self.problem and path.exists() and path.stat().st_size:
                     self.problem = None
                 if size >= self._folder.part_bytes:
                     break
-            writer.finish()
