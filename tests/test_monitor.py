@@ -190,7 +190,7 @@ def test_a_harmless_thing_is_learned_by_its_look_and_another_wearer_at_its_place
     stranger, box = walker(90, tiny_patch[:, ::-1], 255 - ROOM)
     assert monitor.camera().memory.discount(poster, box) > 0
     assert monitor.camera().memory.discount(stranger, box) == 0
-    assert events_of(play(monitor, [walker(84, room=255 - ROOM)[0]] * 24, start=4), "incident_started")
+    assert events_of(play(monitor, [walker(98)[0]] * 24, start=4), "incident_started")
 
 
 def test_an_ignore_zone_takes_what_is_centred_in_it(guard, walker):

@@ -14,6 +14,7 @@ from ultralytics.engine.results import Results
 from watching import noisy
 
 from patchcanary import Detections, Monitor, PatchcanaryError, Verdict
+from patchcanary.cli.demo import CLIP
 from patchcanary.monitor.identities import Identities
 from patchcanary.monitor.settings import MonitorSettings
 
@@ -105,12 +106,12 @@ def test_detections_of_another_kind_picture_or_model_are_refused(guard, tiny):
     assert Monitor(guard).update(ROOM, detections=sv.Detections.empty()).verdict.status == "clean"
 
 
-def test_the_example_counts_a_wearer_whom_the_bare_tracker_loses(shared, yolo_path, monkeypatch, capsys):
+def test_the_example_counts_a_wearer_whom_the_bare_tracker_loses(yolo_path, monkeypatch, capsys):
     def count():
         runpy.run_path(str(EXAMPLE))
         return int(capsys.readouterr().out.split()[-1])
 
-    monkeypatch.setattr(sys, "argv", ["", str(yolo_path), str(shared / "cases" / "worn" / "street-garment.mp4")])
+    monkeypatch.setattr(sys, "argv", ["", str(yolo_path), str(CLIP)])
     assert count() == 1
     monkeypatch.setattr(Monitor, "_check", lambda *arguments: 1 / 0)  # Only the caller's own boxes then come back.
     assert count() == 0

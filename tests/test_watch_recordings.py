@@ -126,7 +126,8 @@ def test_the_page_stays_open_after_the_files_only_on_a_terminal(run, tiny, scene
     status, _, errors = run(*words)
     assert (status, listed, "patchcanary incidents serve --out" in errors) == (1, [], True)
     assert run("incidents", "serve", "--out", tmp_path / "out", "--web-port", port)[0] == 0
-    monkeypatch.setattr(watch_command, "sys", SimpleNamespace(stdout=SimpleNamespace(isatty=lambda: True)))
+    terminal = SimpleNamespace(isatty=lambda: True, write=len, flush=lambda: None)
+    monkeypatch.setattr(watch_command, "sys", SimpleNamespace(stdout=terminal))
     assert (run(*words)[0], listed) == (1, [1, 2])
 
 

@@ -65,10 +65,11 @@ class Evidence:
         return self.sighting.boxes[0] if len(self.sighting) else self.suspect.box
 
     def own_score(self) -> float:
-        """The score that the detector's own pass gave to this object."""
+        """The score that the detector's own pass gave to this object. A caller's pass omits it, but a control tells."""
         weak = self.frame.weak
         same = geometry.iou(weak.boxes, self.box[None])[:, 0] >= self.frame.settings.overlaps.voters
-        return float(weak.scores[same].max(initial=0))
+        controls = [] if self.frame.scene.given is None else self.values(CONTROL)
+        return max([float(weak.scores[same].max(initial=0)), *controls])
 
     def canary_loss(self) -> float:
         """The canaries' mean lost log-odds. With none tried, they count as healthy."""

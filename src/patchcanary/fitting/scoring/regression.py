@@ -31,7 +31,7 @@ _PENALTY = 4.0
 _TAIL = 0.01
 """Each branch is shifted so that this share of the clean frames, its worst, scores 0 on average."""
 _HANDICAP = {"probes": 2.5, "gains": 1.0}
-"""Log-odds that are taken off a branch. The one that reads everything catches most for each false alarm."""
+"""Log-odds that are taken off a branch beside the one that reads everything, which catches most per false alarm."""
 _SURE = 2.0
 _SCREEN_PASSES = 0.05, 0.02
 """The share of clean suspects that each branch's screen passes, after the first round and after the second."""
@@ -88,7 +88,7 @@ def _fit_scoring(examples: Sequence[Example], checks: Sequence[str], has_copy: b
         branch = logistic_regression(
             [example.features for example in chosen], [example.is_attack for example in chosen], usable(bounds)
         )
-        branches[name] = _shifted(branch, _clean_tail(branch, chosen) + _HANDICAP.get(name, 0))
+        branches[name] = _shifted(branch, _clean_tail(branch, chosen) + _HANDICAP.get(name, 0) * (REPAIR in checks))
         # The woodpecker comes in the last round, so a branch with no canary needs the sightings to go by.
         read = bounds if "canary_loss" in bounds else bounds | _SIGHTINGS
         for number, screen in enumerate(screens):
