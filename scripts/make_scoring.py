@@ -48,7 +48,7 @@ SHARES = {"yolov8n": 1.0, "yolo11n": 0.2}
 """Of the cases, for each detector."""
 WITHOUT_COPY = 3
 """One case in this many is examined with no copy too."""
-CAMERAS = {("yolov8n", 640, 0.25): 30, ("yolov8n", 640, 0.5): 15, ("yolo11n", 320, 0.25): 15}
+CAMERAS = {("yolov8n", 640, 0.25): 70, ("yolov8n", 640, 0.5): 15, ("yolo11n", 320, 0.25): 15}
 """The seconds of each clean video that are recorded, for a detector, its size and its confidence."""
 INFORMED_MINUTES = 6
 CALIBRATION_FRAMES, CROPPED_FRAMES, DETR_PHOTOS = 160, 20, 80

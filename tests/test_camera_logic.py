@@ -284,7 +284,7 @@ def test_a_test_that_is_fitted_on_a_replay_catches_its_attacks_and_keeps_clean_t
     rng = np.random.default_rng(0)
 
     def recording(mean_odds, is_attack):
-        context = OPEN_PLACE | {"sure_cover": 0.0, "moving": 1.0, "novelty": 1.0, "smallness": 0.0, "discount": 0.0}
+        context = OPEN_PLACE | {"sure_cover": 0.0, "moving": 1.0, "smallness": 0.0, "discount": 0.0}
         track = [Observation(step / 6, context | {"odds": rng.normal(mean_odds)}, is_attack) for step in range(20)]
         return Recording("clip", [track], 0.0 if is_attack else None)
 

@@ -133,12 +133,12 @@ class Camera:
             "odds": judgement.odds if judgement.signs else _NO_SIGN,
             "discount": discount,
             "smallness": max(-found["size"], 0.0),
-            # The copy gives middling scores to anything covered, so only the part over one half is evidence.
-            "sure_cover": max(found["cover"] - level(0.5), 0.0),
+            # The copy gives middling scores to anything covered, so only the part over one half is evidence. Balloons
+            # can pass for a head, but they keep the background's colours when they sway.
+            "sure_cover": max(found["cover"] - level(0.5), 0.0) * novelty**2,
             # The place that someone has left is a silhouette too, but one that stays where it is.
             "silhouette_gain": found["silhouette_gain"] * track.has_moved,
             "moving": moving,
-            "novelty": novelty,
         }
         self.recorder(track, features)
         is_present = judgement.presence > frame.settings.looks.missed_presence

@@ -27,13 +27,13 @@ _EAGER = SequentialTest(
     threshold=1e6,
 )
 """While recording, whatever any fitted test might follow up is followed up, and no incident cuts that short."""
-_CLEAN_PEAK = 0.5
+_CLEAN_PEAK = 0.4
 """The highest sum that a clean track may reach, as a share of the threshold."""
 _THRESHOLD, _LIMITS = 6.0, (-3.0, 4.0)
 """Two strong examinations make an incident. The fit scales the ratio to suit these."""
 _ODDS_WEIGHTS = {"odds": (1, 1.5), "moving": (0, 1), "smallness": (0, -2, -4), "at_border": (0, -2)}
 """The weights to try for the ratio that reads the guard's odds. The others are small, so that none is a veto."""
-_MOVER: Bounds = dict.fromkeys(("sure_cover", "repaint_gain", "silhouette_gain", "moving", "novelty", "uncovered"), FOR)
+_MOVER: Bounds = dict.fromkeys(("sure_cover", "repaint_gain", "silhouette_gain", "moving", "uncovered"), FOR)
 _MOVER |= dict.fromkeys(("own", "control", "smallness", "crowded", "at_border"), AGAINST)
 """The features of the second ratio. No garment has a say in those that count for an attack."""
 _SCALES = (1, 1.5, 2)
