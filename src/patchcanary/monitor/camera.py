@@ -143,11 +143,12 @@ class Camera:
         self.recorder(track, features)
         is_present = judgement.presence > frame.settings.looks.missed_presence
         evidence.add(judgement, features, self.test, is_present=is_present)
+        ratio = self.test.ratio(features)
         # A newcomer whose ratio is only a little under 0 is followed up too, as its next view may tell more.
-        is_close = self.test.ratio(features) > self.test.limits[0] / 2 and novelty > 0.5
+        is_close = ratio > self.test.limits[0] / 2 and novelty > 0.5
         gap = self.settings.search_gap[0] if evidence.total or is_close else None
         if incident := self._incident_of(track):
-            if self.is_settled(track, judgement.presence, judgement.odds) or self.test.ratio(features) > 0:
+            if self.is_settled(track, judgement.presence, judgement.odds) or ratio > 0:
                 incident.note(judgement)
             else:
                 incident.misses += 1
