@@ -33,6 +33,16 @@ def assert_damage_is_reported(whole, damaged):
     assert frames[-1].error is None
 
 
+def test_a_title_that_is_not_utf_8_does_not_stop_a_video(tmp_path, photo):
+    def name(stream):
+        stream.metadata["title"] = stream.container.metadata["title"] = "Entr?e"
+
+    path = write_video(tmp_path / "a.avi", moving(photo, 3), prepare=name)
+    assert b"Entr?e" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"Entr?e", "Entrée".encode("latin-1")))
+    assert [frame.error for frame in frames_of(path)] == [None] * 3
+
+
 def zeroed(content):
     start, stop = len(content) // 2, len(content) * 3 // 4
     return content[:start] + bytes(stop - start) + content[stop:]

@@ -6,7 +6,6 @@ may be where the attacker stood. So damage lasts until the next key frame.
 
 from collections import deque
 from dataclasses import dataclass
-from fractions import Fraction
 
 import av
 import numpy as np
@@ -63,7 +62,7 @@ class VideoFrame:
     """The seconds since the first frame. They go on where timestamps wrap or restart."""
     damage: str | None = None
     decoded: av.VideoFrame | None = None
-    sample_aspect: Fraction | None = None
+    sample_aspect: av.AVRational | None = None
 
     def pixels(self) -> Pixels:
         """(H, W, 3) RGB, as a player shows it. Raises `BadImageError` if it is damaged or cannot be converted."""
@@ -81,7 +80,7 @@ class _Packet:
     is_key: bool
     is_shown: bool
     """False for the packets that are skipped, and those that an edit list cuts off."""
-    sample_aspect: Fraction | None = None
+    sample_aspect: av.AVRational | None = None
     damage: str | None = None
     has_frame: bool = False
     is_settled: bool = False
@@ -241,7 +240,7 @@ class Decoder:
             self._output.insert([*is_later, True].index(True), (packet, None))
 
 
-def upright(frame: av.VideoFrame, sample_aspect: Fraction | None = None) -> Pixels:
+def upright(frame: av.VideoFrame, sample_aspect: av.AVRational | None = None) -> Pixels:
     """(H, W, 3) RGB with square pixels, turned and mirrored as the frame's display matrix says.
 
     `sample_aspect` is a stored pixel's width over its height. The squeezed side is stretched, so that no detail is

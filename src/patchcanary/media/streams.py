@@ -4,6 +4,7 @@ import re
 import ssl
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ _TUNNEL_PORTS = {"rtsps": 322, "rtmps": 443}
 _OPTIONS = {"protocol_whitelist": "rtsp,rtmp,rtp,srt,udp,tcp", "analyzeduration": "1000000"}
 # A playlist's reader can reuse only FFmpeg's own connections.
 _WEB_OPTIONS = {**_OPTIONS, "http_persistent": "0", "http_multiple": "0"}
+# Each kind of source uses only some of these options, and which kind it is shows only once it is open.
+warnings.filterwarnings("ignore", category=av.error.UnusedOptionWarning, module=__name__)
 _WEBCAM_POLL_SECONDS = 0.005
 WEBCAM = re.compile(r"\d{1,2}|/dev/(video\d+|v4l/.+)|video=.+")
 """A webcam's number, its device on Linux, or video=NAME on macOS and Windows."""
@@ -123,7 +126,7 @@ def _poll(camera: WebCamera, download: Download, interval: float) -> Iterator[Sn
 
 
 def _open(file: str | Download, timeout: float, options: dict[str, str], **arguments: Any) -> InputContainer:
-    return av.open(file, "r", container_options=options, timeout=timeout, metadata_errors="replace", **arguments)
+    return av.open(file, "r", container_options=options, timeout=timeout, **arguments)
 
 
 def _decode(container: InputContainer, timeout: float) -> Iterator[VideoFrame | None]:
@@ -133,7 +136,7 @@ def _decode(container: InputContainer, timeout: float) -> Iterator[VideoFrame | 
         stream = container.streams.video[0]
         decoder = Decoder(stream)
         for packet in _packets(container, timeout):
-            frames = decoder.decode(packet) if packet.stream.index == stream.index else []
+            frames = decoder.decode(packet) if packet.stream_index == stream.index else []
             for decoded in (frame.decoded for frame in frames if frame.decoded):
                 check_size(decoded.height, decoded.width)
             yield from frames

@@ -80,7 +80,7 @@ def _open(path: Path, **options: str) -> InputContainer:
         container_format = "mjpeg" if file.read(len(JPEG_START)) == JPEG_START else None
     # A playlist that is named like a video must not make us fetch anything.
     options["protocol_whitelist"] = "file"
-    return av.open(f"file:{path}", "r", container_format, options, metadata_errors="replace")
+    return av.open(f"file:{path}", "r", container_format, options)
 
 
 def _tracks(container: InputContainer) -> list[av.VideoStream]:
@@ -126,7 +126,7 @@ def _decode(container: InputContainer, starts_damaged: bool, fps: float | None) 
 def _starts_damaged(path: Path) -> bool:
     """Whether the first packet lost data. FFmpeg's parser moves each flag one packet back, and so loses the first."""
     with _open(path, fflags="noparse+nofillin") as container:
-        return any(packet.is_corrupt for packet in islice(container.demux(_tracks(container)[:1]), 1))
+        return any(packet.is_corrupt for packet in islice(container.demux(tuple(_tracks(container)[:1])), 1))
 
 
 def _has_join(packets: Sequence[av.Packet]) -> bool:

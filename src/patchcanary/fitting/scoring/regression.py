@@ -83,7 +83,7 @@ def _fit_scoring(examples: Sequence[Example], checks: Sequence[str], has_copy: b
             chosen = [
                 example for example in chosen if not example.is_attack or branches["all"](example.features) < _SURE
             ]
-        else:  # An informed attack silences the probes and the recognisers, and would texample that they mean little.
+        else:  # An informed attack silences the probes and the recognisers, and would teach that they mean little.
             chosen = [example for example in chosen if not example.is_informed]
         branch = logistic_regression(
             [example.features for example in chosen], [example.is_attack for example in chosen], usable(bounds)
