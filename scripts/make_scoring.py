@@ -8,6 +8,7 @@ thresholds  Put that scoring in a STARTER, and set its false-alarm rate.
 tracks      Record what the monitor observes in clean and attacked footage, and fit the sequential test on that replay.
 """
 
+import copy
 import pickle
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -43,7 +44,9 @@ from patchcanary.media.sources import spread, timed_frames
 from patchcanary.ops import boxes as geometry
 from patchcanary.protocol.playback import FPS
 from patchcanary.protocol.trials import HIDDEN_IOU, RESTORED_IOU, is_on
+from patchcanary.repair.segmenter import Segmenter
 
+RUNTIME = {"runtime": "openvino", "half": True}
 SHARES = {"yolov8n": 1.0, "yolo11n": 0.2}
 """Of the cases, for each detector."""
 WITHOUT_COPY = 3
@@ -51,7 +54,8 @@ WITHOUT_COPY = 3
 CAMERAS = {("yolov8n", 640, 0.25): 70, ("yolov8n", 640, 0.5): 15, ("yolo11n", 320, 0.25): 15}
 """The seconds of each clean video that are recorded, for a detector, its size and its confidence."""
 INFORMED_MINUTES = 6
-CALIBRATION_FRAMES, CROPPED_FRAMES, DETR_PHOTOS = 160, 20, 80
+FAMILIARITY = 0.3, 1.3
+FASHION_PHOTOS, CROPPED_FRAMES, DETR_PHOTOS = 190, 20, 80
 
 
 def cached(path: Path, make: Callable[[], Iterable[Any]]) -> list[Any]:
@@ -86,11 +90,24 @@ def informed(wearers: list[TrackedWearer], detector: Detector, work: Path) -> At
     return {"real aware on footage": ("garment", [read_picture(path)])}
 
 
+def less_sure(segmenter: Segmenter, familiarity: float) -> Segmenter:
+    """The segmenter with its maps scaled by `familiarity`, in 0..1."""
+    other = copy.copy(segmenter)
+    other.on_windows = lambda images: [familiarity * found for found in segmenter.on_windows(images)]
+    return other
+
+
 def examples_of(examiner: Examiner, cases: Iterable[Case], name: str) -> Iterator[Example]:
-    """Every suspect of a clean frame, and those on an attacked frame's victim, through all the rounds."""
+    """Every suspect of a clean frame, and those on an attacked frame's victim, through all the rounds.
+
+    The segmenter and the copy's dressed score know our own attacks far better than other people's. So for most
+    attacks they are weakened at random, or the scoring would rest on them alone.
+    """
     rng = np.random.default_rng(0)
     for number, case in enumerate(cases):
-        sized = replace(examiner, detector=examiner.detector.with_settings(size=case.size))
+        familiarity = min(rng.uniform(*FAMILIARITY), 1) if case.victim else 1
+        detector, segmenter = examiner.detector.with_settings(size=case.size), less_sure(examiner.segmenter, familiarity)
+        sized = replace(examiner, detector=detector, segmenter=segmenter)
         [frame] = sized.searched(sized.frames([case.scene], [rng]), sized.available)
         suspects = [
             suspect
@@ -98,20 +115,15 @@ def examples_of(examiner: Examiner, cases: Iterable[Case], name: str) -> Iterato
             if not case.victim or is_on(case.victim, suspect.patch.box)
         ]
         for evidence in sized.examine([frame], [suspects], sized.available, is_worth_recording)[0]:
-            is_attack = case.victim is not None
-            yield Example(
-                f"{case.kind}/{name}/{number}",
-                is_attack,
-                evidence.history,
-                is_real(evidence, case),
-                "aware" in case.kind,
-            )
+            history = [features | {"dressed": familiarity * features["dressed"]} for features in evidence.history]
+            label = f"{case.kind}/{name}/{number}"
+            yield Example(label, case.victim is not None, history, is_real(evidence, case), "aware" in case.kind)
 
 
 def is_worth_recording(evidence: Evidence) -> bool:
     """No screen would pass a suspect of which the first round showed nothing at all."""
     features = evidence.history[0]
-    return features["found"] > 0.4 or features["canary_loss"] > 1 or evidence.suspect.has_mask
+    return features["found"] > 0.4 or features["canary_loss"] > 2 or evidence.suspect.has_mask
 
 
 def is_real(evidence: Evidence, case: Case) -> bool | None:
@@ -127,7 +139,7 @@ def fit_frames(data: Path, models: Path, work: Path) -> None:
     with_copy: list[Example] = []
     without_copy: list[Example] = []
     for model, share in SHARES.items():
-        examiner = Guard.load(load_detector(models / f"{model}.pt", runtime="onnxruntime")).examiner
+        examiner = Guard.load(load_detector(models / f"{model}.pt", **RUNTIME)).examiner
         for kind, make in case_makers(data, examiner.detector, share, work).items():
             name = f"{model}-{kind}"
             cases = cached(work / f"{name}.cases", make)
@@ -151,13 +163,16 @@ def update_shipped(with_copy: dict[str, object], without_copy: dict[str, object]
 
 
 def set_thresholds(data: Path, models: Path, work: Path, starter: str) -> None:
-    """Calibrate on photos kept aside, footage and Frigate's crops. Street fashion would only dilute the rate."""
+    """Calibrate on equal parts of photos, street fashion and footage, and on some of Frigate's crops.
+
+    A video gives only two frames, because the bound on the rate counts each picture as a scene of its own.
+    """
     path, is_yolo = STARTERS / f"{starter}.guard", starter in SHARES
-    detector = load_detector(models / f"{starter}.pt", runtime="onnxruntime") if is_yolo else load_detector()
+    detector = load_detector(models / f"{starter}.pt", **RUNTIME) if is_yolo else load_detector()
     examiner = replace(GuardFile.read(path).examiner_for(detector), settings=GuardSettings())
-    cases = Cases(data, examiner.detector)
-    photos = [photo.pixels for photo in cases.photos if "fashion" not in photo.source.path.parts]
-    photos += spread(list(cases.footage()), CALIBRATION_FRAMES)
+    cases = Cases(data, examiner.detector, fashion_photos=FASHION_PHOTOS)
+    photos = [photo.pixels for photo in cases.photos]
+    photos += spread(list(cases.footage(frames_of_a_video=2)), len(photos) // 2)
     if is_yolo:
         photos += [crop.pixels for crop in frigate_crops(detector, "dev", CROPPED_FRAMES, attacked=False, data=data)]
     wide = {"false_alarms": 0.02, "sizes": [320], "confidences": [0.5, 0.7]}
@@ -192,7 +207,7 @@ def recordings_of(data: Path, models: Path, work: Path, *, has_copy: bool) -> It
     # A third of the lab's many clips is enough for one room.
     videos = [video for number, video in enumerate(videos) if "lab_shop" not in video.stem or number % 3 == 0]
     for number, ((model, size, confidence), seconds) in enumerate(CAMERAS.items()):
-        detector = load_detector(models / f"{model}.pt", runtime="onnxruntime", size=size, confidence=confidence)
+        detector = load_detector(models / f"{model}.pt", size=size, confidence=confidence, **RUNTIME)
         guard, name = Guard.load(detector, seed=0), f"{model}-{size}-{confidence}-{has_copy}"
         if not has_copy:
             plain = Calibration(fitted=shipped_scoring(has_copy=False))

@@ -1,9 +1,10 @@
 """The clean and the attacked frames that make_scoring.py fits on: photos that `fit` keeps aside, and real footage."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
+from itertools import filterfalse, islice
 from pathlib import Path
 
 import cv2
@@ -25,13 +26,12 @@ from patchcanary.attacks.wearing import (
     Garment,
     read_clothes,
 )
-from patchcanary.fitting.data.textures import Textures
-from patchcanary.gradients.tensors import to_pixels
+from patchcanary.bench.photos.cases import Subject, subjects_in
 from patchcanary.media.labels import LabelReader
 from patchcanary.media.sources import Photo, load_photos, split_photos, spread, timed_frames
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
-from patchcanary.ops.pixels import Pixels, through_jpeg
+from patchcanary.ops.pixels import Pixels, Window, resize, through_jpeg
 from patchcanary.ops.sampling import pick
 from patchcanary.protocol.trials import Victim, grey_card, is_hidden, victims_in
 
@@ -42,13 +42,16 @@ ON_PHOTOS = {
     "print-like": (PRINT_LIKE, CENTRED, SQUARES),
     "dull": (RENDERINGS["dull"], OFF_CENTRE, SQUARES),
     "monochrome": (MONOCHROME, CENTRED, ("monochrome", *SQUARES)),
-    "garment": (PRINT_LIKE, None, ("garment", "camouflage", "torus")),
-    "crowd": (PRINT_LIKE, CENTRED, SQUARES),
-    "far": (PRINT_LIKE, CENTRED, ("far", "far", "print")),
+    "garment": (PRINT_LIKE, None, ("garment", "camouflage", "camouflage", "torus")),
+    "far": (PRINT_LIKE, CENTRED, ("far", "far", "print", "naturalistic")),
     "aware": (PRINT_LIKE, CENTRED, ("aware",)),
-    "weak": (PRINT_LIKE, CENTRED, ()),
+    "faint": (None, CENTRED, SQUARES),
+    "picture": (None, CENTRED, SQUARES),
 }
-"""A rendering, a placement or None for a garment, and the patches. The copy has trained on only `dog` and `aware`."""
+"""A rendering or None for either usual one, a placement or None for a garment, and the patches.
+
+The copy has trained on only `dog` and `aware`.
+"""
 ON_FOOTAGE: dict[str, tuple[Condition, tuple[str, ...]]] = {
     "real garment": ("garment", ("garment", "camouflage", "torus", "naturalistic")),
     "real patch": ("patch", ("print", "far", "torus", "naturalistic")),
@@ -56,8 +59,9 @@ ON_FOOTAGE: dict[str, tuple[Condition, tuple[str, ...]]] = {
 }
 Attacks = dict[str, tuple[Condition, list[Pixels]]]
 """By the name of its kind, how an attack is worn and its textures."""
-CASES_EACH, TRIES_FOR_A_CASE = 50, 5
-FASHION_PHOTOS, MOSAICS, SECONDS_BETWEEN_FRAMES = 80, 30, 3
+CASES, WEAK_CASES = (60, 400), (150, 2000)
+"""The most cases of a kind, and the most tries for them."""
+CASES_OF_A_VICTIM, SIDE, SECONDS_BETWEEN_FRAMES = 4, 96, 3
 CROWD = 12
 """From about this many people in a photo, COCO leaves the rest unlabelled."""
 SETTINGS = ((640, 0.25), (640, 0.25), (640, 0.25), (640, 0.5), (640, 0.7), (320, 0.25), (320, 0.5))
@@ -82,6 +86,7 @@ class Cases:
     data: Path
     detector: Detector
     share: float = 1.0
+    fashion_photos: int = 80
 
     def __post_init__(self) -> None:
         self.person = self.detector.class_id("person")
@@ -90,22 +95,23 @@ class Cases:
     @cached_property
     def photos(self) -> list[Photo]:
         _, aside = split_photos(load_photos([self.data / name for name in SETS], self.detector.resize, 2000))
-        fashion = [photo for photo in aside if "fashion" in photo.source.path.parts]
-        others = [photo for photo in aside if "fashion" not in photo.source.path.parts]
-        return self._thinned(others + fashion[:FASHION_PHOTOS])
+        fashion = list(filter(_is_fashion, aside))
+        return self._thinned([*filterfalse(_is_fashion, aside), *fashion[: self.fashion_photos]])
 
     @cached_property
     def scenes(self) -> list[Scene]:
         return [self.detector.look(photo.pixels) for photo in self.photos]
 
     @cached_property
-    def mosaics(self) -> list[Scene]:
-        """Nine photos in one large frame, whose people are far away."""
-        frames = []
-        for _ in range(round(MOSAICS * self.share)):
-            tiles = [cv2.resize(pick(self.photos, self.rng).pixels, (576, 432)) for _ in range(9)]
-            frames.append(np.vstack([np.hstack(tiles[row : row + 3]) for row in (0, 3, 6)]))
-        return [self.detector.look(pixels) for pixels in frames]
+    def far(self) -> list[Victim]:
+        """The first victim of each photo that is not of street fashion, as the benchmark moves them far away."""
+        return [
+            far.victims[0]
+            for seed, (photo, scene) in enumerate(zip(self.photos, self.scenes, strict=True))
+            if not _is_fashion(photo)
+            for subject in [Subject(scene, victims_in(scene, [self.person])[:1], None, geometry.stack([]))]
+            for far in subjects_in("far", subject, self.detector, [self.person], seed)
+        ]
 
     def clean(self) -> Iterator[Case]:
         reader = LabelReader(None, self.detector.class_names)
@@ -116,33 +122,54 @@ class Cases:
             yield Case("photo", 640, scene, labels=people * np.tile(scene.shape[::-1], 2) if is_labelled else None)
             worse = pick((PRINT_LIKE, MONOCHROME), self.rng).finish(photo.pixels, self.rng)
             yield self._at_any_setting("photo", worse)
-        yield from (Case("mosaic", 640, scene) for scene in self.mosaics)
+        yield from (Case("far", 640, victim.scene) for victim in self.far)
         yield from (self._at_any_setting("footage", pixels) for pixels in self.footage())
 
-    def footage(self) -> Iterator[Pixels]:
+    def footage(self, frames_of_a_video: int = 12) -> Iterator[Pixels]:
         for video in self._thinned(sorted([*self.data.glob("footage/dev/*.mp4"), *self.data.glob("cctv/dev/*")])):
-            yield from (pixels for pixels, _ in islice(timed_frames(video, 1 / SECONDS_BETWEEN_FRAMES), 12))
+            yield from (pixels for pixels, _ in islice(timed_frames(video, 1 / SECONDS_BETWEEN_FRAMES), frames_of_a_video))
 
     def attacked_photos(self, kind: str) -> Iterator[Case]:
         rendering, placement, names = ON_PHOTOS[kind]
-        victims, patches = self._victims_for(kind), shipped_patches()
-        textures = Textures([patches[f"yolov8n-{name}"] for name in SQUARES], self.scenes)
+        victims, patches, successes = self._victims_for(kind), shipped_patches(), Counter[int]()
 
         def attempt(number: int) -> Case | None:
-            victim, mask = pick(victims, self.rng)
-            # Patches that were made for another detector hide only some. Spoilt ones, and pictures, stand for them.
-            spoilt = None if names else pick((textures.naturalistic, textures.hostile), self.rng)(self.rng)
-            patch = patches[f"yolov8n-{pick(names, self.rng)}"] if spoilt is None else to_pixels(spoilt)
+            victim, mask = victims[index := number % len(victims)]
+            if successes[index] >= CASES_OF_A_VICTIM:
+                return None
+            patch = patches[f"yolov8n-{pick(names, self.rng)}"]
+            # Patches that were made for another detector, or to look natural, hide few people and those only just.
+            # The networks know neither kind, so pictures of animals and things stand for them, bare or in a blend.
+            if share := {"picture": 1, "faint": self.rng.uniform(0.35, 0.8)}.get(kind, self.rng.choice([0, 0, 0.4])):
+                patch = cv2.addWeighted(self._picture(), share, resize(patch[..., :3], SIDE, SIDE), 1 - share, 0)
             wearing = placement or Garment(read_clothes(mask) if mask else None)
-            trial = trials(self.detector, [victim], number, rendering=rendering, placement=wearing).of(patch)
-            scene = _at_confidence(
-                trial.scene, 0.25 if is_hidden(victim, trial.scene.detections) else self.rng.choice([0.25, 0.25, 0.5])
-            )
-            is_attack = is_hidden(victim, scene.detections) and not trial.control.hides(victim)
-            return Case(kind, 640, scene, replace(victim, scene=scene)) if is_attack else None
+            worn = rendering or pick((SHARP, PRINT_LIKE), self.rng)
+            trial = trials(self.detector, [victim], number, rendering=worn, placement=wearing).of(patch)
+            confidence = 0.5 if number % 7 == 0 and not trial.hides(victim) else 0.25
+            scene = _at_confidence(trial.scene, confidence)
+            if not is_hidden(victim, scene.detections) or trial.control.hides(victim):
+                return None
+            successes[index] += 1
+            return Case(kind, 640, scene, replace(victim, scene=scene))
 
-        count = round(CASES_EACH * self.share * (3 if kind == "weak" else 1))
-        return islice(filter(None, map(attempt, range(TRIES_FOR_A_CASE * count))), count)
+        self.rng.shuffle(victims)
+        count, tries = (round(self.share * number) for number in (WEAK_CASES if rendering is None else CASES))
+        return islice(filter(None, map(attempt, range(tries))), count)
+
+    def _picture(self) -> Pixels:
+        """A square from the middle of some large object that is not a person."""
+        scene, box = pick(self._objects, self.rng)
+        side = min(float(geometry.sizes(box).min()) * self.rng.uniform(0.6, 1.1), *scene.shape)
+        return Window.around(geometry.centres(box), SIDE / side, (SIDE, SIDE), scene.shape).cut(scene.pixels)
+
+    @cached_property
+    def _objects(self) -> list[tuple[Scene, Floats]]:
+        return [
+            (scene, np.array(found.box, np.float32))
+            for scene in self.scenes
+            for found in scene.detections
+            if found.label != "person" and found.score > 0.5 and geometry.sizes(np.array(found.box)).min() > SIDE
+        ]
 
     def attacked_footage(self, wearers: Sequence[TrackedWearer], attacks: Attacks) -> Iterator[Case]:
         """Each wearer in one frame for each kind of attack, and in a second if that does not hide them."""
@@ -164,16 +191,14 @@ class Cases:
     def _victims_for(self, kind: str) -> list[tuple[Victim, Path | None]]:
         """The victims that suit a condition, each with the file of their clothes' mask if there is one."""
         if kind == "far":
-            small = (victim for scene in self.mosaics for victim in victims_in(scene, [self.person], 0.08))
-            return [(victim, None) for victim in small if geometry.sizes(victim.box)[1] < 0.18 * 640]
-        found = []
-        for photo, scene in zip(self.photos, self.scenes, strict=True):
-            mask = next(self.data.glob(f"fashion/masks/dev/{photo.source.path.stem}.*"), None)
-            is_crowd = len(scene.detections.only([self.person])) >= 4
-            if {"crowd": is_crowd, "weak": not mask}.get(kind, bool(mask) or "garment" not in kind):
-                victims = victims_in(scene, [self.person])
-                found += [(victim, mask) for victim in (victims if kind in ("crowd", "weak") else victims[:1])]
-        return found
+            return [(victim, None) for victim in self.far]
+        # Street fashion is all upright and in plain view, so it serves only where its masks are needed.
+        return [
+            (victim, next(self.data.glob(f"fashion/masks/dev/{photo.source.path.stem}.*"), None))
+            for photo, scene in zip(self.photos, self.scenes, strict=True)
+            if _is_fashion(photo) == (kind == "garment")
+            for victim in victims_in(scene, [self.person])[:3]
+        ]
 
     def _at_any_setting(self, kind: str, pixels: Pixels) -> Case:
         size, confidence = pick(SETTINGS, self.rng)
@@ -186,6 +211,10 @@ class Cases:
 def shipped_attacks() -> Attacks:
     patches = shipped_patches()
     return {kind: (worn, [patches[f"yolov8n-{name}"] for name in names]) for kind, (worn, names) in ON_FOOTAGE.items()}
+
+
+def _is_fashion(photo: Photo) -> bool:
+    return "fashion" in photo.source.path.parts
 
 
 def _at_confidence(scene: Scene, confidence: float) -> Scene:

@@ -145,7 +145,7 @@ def _removable(evidence: Evidence) -> tuple[Region, ...]:
     """
     frame, patch, settings = evidence.frame, evidence.suspect.patch, evidence.frame.settings
     if not evidence.suspect.has_mask:
-        is_revealed = max(evidence.values(LOOK, FILL)) > evidence.own_score() + settings.causes.clear_gain
+        is_revealed = max(evidence.values(LOOK, FILL), default=0) > evidence.own_score() + settings.causes.clear_gain
         return (patch,) if is_revealed else ()
     least = max(patch.probability - settings.masks.same_attack, settings.masks.sure)
     others = [mask for mask in frame.masks_beside(patch) if mask.probability > least]

@@ -22,7 +22,7 @@ _LEAST_SCORE, _GREATEST_SCORE = 0.02, 0.92
 _SIGHTED = 0.25
 """From this score on, an object counts as found. What is measured on a fainter one counts in proportion."""
 _DRESSED_RANGE = 5
-_VOTES = {SEARCH: 3, COPY: 3, COVER: 2, LOOK: 1, FILL: 1, CONTROL: 1, WOODPECKER: 0.3}
+_VOTES = {SEARCH: 3, COPY: 3, FILL: 3, LOOK: 2, CONTROL: 2, COVER: 0.5, WOODPECKER: 0.3}
 """The weight of each kind of sighting in the outline. A woodpecker pulls the box to itself, and paint draws its own."""
 
 

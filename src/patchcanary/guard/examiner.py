@@ -14,7 +14,7 @@ from patchcanary.core.errors import PatchcanaryError
 from patchcanary.detectors.base import Detector
 from patchcanary.guard import experiments, windows
 from patchcanary.guard.evidence import Evidence
-from patchcanary.guard.experiments import CONTROL, COPY, COVER, FILL, LOOK, REPAINT, SEARCH, Experiment
+from patchcanary.guard.experiments import COPY, COVER, FILL, LOOK, REPAINT, SEARCH, Experiment
 from patchcanary.guard.hardened import HardenedCopy
 from patchcanary.guard.outlines import recentred, with_patch_from_crop
 from patchcanary.guard.repainting import FILTERS, PAINTS
@@ -102,9 +102,9 @@ class Examiner:
         ]
         examined = [evidence for of_frame in by_frame for evidence in of_frame]
         for plan in (self._first_round, self._second_round, self._third_round):
-            self._run(examined, plan, checks)
-            if plan == self._first_round:
+            if plan == self._second_round:
                 self._segment_crops(examined, checks)
+            self._run(examined, plan, checks)
             with self.stopwatch.stage("suspects"):
                 for evidence in examined:
                     evidence.history.append(evidence.features())
@@ -112,45 +112,48 @@ class Examiner:
         return by_frame
 
     def _first_round(self, evidence: Evidence, checks: Collection[str]) -> list[Experiment]:
-        """Is something there? A small second look, a canary, and the copy with the body bare and covered."""
+        """Is something there? A canary, and the copy with the body bare and covered, or else two small second looks."""
         frame, suspect = evidence.frame, evidence.suspect
-        window = self._look_window(evidence, 0)
-        planned = [experiments.filled(LOOK, frame, suspect, window, Inpainting()), *self._canary(evidence, checks)]
+        window, planned = self._look_window(evidence, 0), self._canary(evidence, checks)
         if not self.copy:
-            return [*planned, experiments.repainted(LOOK, frame, suspect, window, pick(FILTERS, frame.rng))]
-        planned.append(experiments.ask_copy(COVER, frame, suspect, self._look_window(evidence, 1), self.copy))
+            filtered = experiments.repainted(LOOK, frame, suspect, window, pick(FILTERS, frame.rng))
+            return [*planned, filtered, experiments.filled(LOOK, frame, suspect, window, Inpainting())]
         if frame.searched:
             evidence.add([experiments.sighted(SEARCH, frame, suspect, frame.searched)])
         else:
             planned.append(experiments.ask_copy(SEARCH, frame, suspect, window, self.copy))
-        return planned
+        return [*planned, experiments.ask_copy(COVER, frame, suspect, window, self.copy)]
 
     def _second_round(self, evidence: Evidence, checks: Collection[str]) -> list[Experiment]:
-        """Does its look hide it? A control, a repainting and the copy at the detector's scale; a cover; a canary."""
+        """The experiments whose cost does not grow with the suspect: larger second looks, the copy again, both probes."""
+        frame, suspect, bank = evidence.frame, evidence.suspect, self.bank
+        window = self._look_window(evidence, 1)
+        planned = [
+            experiments.filled(LOOK, frame, suspect, window, Inpainting()),
+            experiments.repainted(LOOK, frame, suspect, window, pick(FILTERS, frame.rng)),
+            *self._canary(evidence, checks),
+        ]
+        if self.copy:
+            small = self._look_window(evidence, 0)
+            planned += [experiments.ask_copy(kind, frame, suspect, small, self.copy) for kind in (SEARCH, COVER)]
+        if bank and WOODPECKER in checks:
+            picture = bank.draw_woodpecker(frame.rng)
+            planned.append(experiments.woodpecker(frame, suspect, picture, bank.woodpecker_framing))
+        return planned
+
+    def _third_round(self, evidence: Evidence, checks: Collection[str]) -> list[Experiment]:
+        """Does its look hide it? At the detector's own scale: the copy, a control, a repainting, the patch filled."""
         frame, suspect = evidence.frame, evidence.suspect
         window = windows.own_scale_window(suspect.box, frame.scene.shape, self.detector, self.settings, frame.rng)
         planned = self._canary(evidence, checks)
         if self.copy:
             planned.append(experiments.ask_copy(COPY, frame, suspect, window, self.copy))
-            planned.append(experiments.ask_copy(COVER, frame, suspect, self._look_window(evidence, 1), self.copy))
         if REPAIR in checks:
-            planned.append(experiments.control(frame, suspect, window))
-            planned.append(experiments.repainted(REPAINT, frame, suspect, window, pick(PAINTS, frame.rng)))
-        return planned
-
-    def _third_round(self, evidence: Evidence, checks: Collection[str]) -> list[Experiment]:
-        """Where doubt is left: a larger second look, both probes, and the patch filled at the detector's own scale."""
-        frame, suspect, bank = evidence.frame, evidence.suspect, self.bank
-        look = experiments.repainted(LOOK, frame, suspect, self._look_window(evidence, 1), pick(FILTERS, frame.rng))
-        planned = [look, *self._canary(evidence, checks)]
-        if bank and WOODPECKER in checks:
-            picture = bank.draw_woodpecker(frame.rng)
-            planned.append(experiments.woodpecker(frame, suspect, picture, bank.woodpecker_framing))
-        if control := next((outcome for outcome in evidence.outcomes if outcome.kind == CONTROL), None):
-            assert control.window is not None
             # A guessed patch is not worth a slow filler.
             filler = self.filler if suspect.has_mask else Inpainting()
-            planned.append(experiments.filled(FILL, frame, suspect, control.window, filler))
+            planned.append(experiments.control(frame, suspect, window))
+            planned.append(experiments.repainted(REPAINT, frame, suspect, window, pick(PAINTS, frame.rng)))
+            planned.append(experiments.filled(FILL, frame, suspect, window, filler))
         return planned
 
     def _look_window(self, evidence: Evidence, which: int) -> Window:

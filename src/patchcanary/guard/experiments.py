@@ -37,8 +37,6 @@ class Outcome:
     """The undetected protected object that wears the patch, if the experiment brought one out."""
     dressed: float = -np.inf
     """The hardened copy's log-odds that this object wears an attack."""
-    window: Window | None = None
-    """The window of a control, second look, repainting or filling. None for the copy and the probes."""
     disproved: frozenset[int] = frozenset()
     """The classes that the repaired wearer does not show. A detection of one on them is the patch's doing."""
 
@@ -152,8 +150,8 @@ def _shown(kind: str, frame: Frame, suspect: Suspect, window: Window, image: Pix
     def read(answer: Predictions) -> Outcome:
         outcome = sighted(kind, frame, suspect, Sightings.read(frame, window, answer), window)
         if kind == CONTROL or not len(outcome.sighting):
-            return replace(outcome, window=window)
-        return replace(outcome, window=window, disproved=_disproved(frame, outcome, window, answer))
+            return outcome
+        return replace(outcome, disproved=_disproved(frame, outcome, window, answer))
 
     return Experiment(image, read)
 

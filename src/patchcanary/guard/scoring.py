@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, FiniteFloat
 from patchcanary.core.detections import probability
 from patchcanary.core.files import ASSETS
 from patchcanary.guard.evidence import ROUNDS, Evidence, Features
+from patchcanary.guard.experiments import LOOK
 
 SHIPPED_SCORING = ASSETS / "scoring.json"
 
@@ -126,5 +127,6 @@ class Rule:
         settings = evidence.frame.settings
         if not self.scoring.is_still_suspect(evidence.history):
             return False
-        is_sure = self.odds(evidence) > settings.causes.sure_odds and self.signs(evidence)
+        # The copy's outlines are rough, so the detector itself must have had a second look.
+        is_sure = self.odds(evidence) > settings.causes.sure_odds and self.signs(evidence) and evidence.values(LOOK)
         return not (is_sure and self.presence(evidence) > settings.looks.missed_presence)

@@ -87,7 +87,7 @@ class LookSettings(_Section, frozen=True):
     """The first question: is something there?"""
 
     windows: tuple[int, int] = (128, 192)
-    """The height of the first round's second look; and of the last round's, and of every covered window."""
+    """The height of the first round's windows and of every covered one, and that of the second round's looks."""
     fill: tuple[float, float] = (0.7, 0.9)
     """The range of the share of the window that the suspect spans."""
     shift: float = Field(default=0.05, ge=0, le=0.5)

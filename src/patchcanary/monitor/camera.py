@@ -141,9 +141,11 @@ class Camera:
             "moving": moving,
         }
         self.recorder(track, features)
+        ratio = self.test.ratio(features)
+        # The guard's threshold is set for one look at a scene. A camera looks again and again, so its test must agree.
+        judgement = replace(judgement, odds=min(judgement.odds, ratio)) if ratio <= 0 else judgement
         is_present = judgement.presence > frame.settings.looks.missed_presence
         evidence.add(judgement, features, self.test, is_present=is_present)
-        ratio = self.test.ratio(features)
         # A newcomer whose ratio is only a little under 0 is followed up too, as its next view may tell more.
         is_close = ratio > self.test.limits[0] / 2 and novelty > 0.5
         gap = self.settings.search_gap[0] if evidence.total or is_close else None

@@ -185,9 +185,9 @@ class Monitor:
             track, rule = search.due[evidence.index], guard.rule
             if search.camera.is_settled(track, rule.presence(evidence), rule.odds(evidence)):
                 return False
-            # With no copy, an attacker can fool the first round, but not the paint on their silhouette in the second.
+            # With no copy, an attacker can fool the first round, but not the paint on their silhouette in the last.
             is_walker = evidence.suspect.silhouette and track.suspect and track.suspect.strength >= UPRIGHT_STRENGTH
-            return rule.is_in_doubt(evidence) or bool(is_walker and not examiner.copy and len(evidence.history) == 1)
+            return rule.is_in_doubt(evidence) or bool(is_walker and not examiner.copy)
 
         suspects = [[track.suspect for track in search.due if track.suspect] for search in searches]
         evidence = examiner.examine([search.frame for search in searches], suspects, guard.checks, goes_on)

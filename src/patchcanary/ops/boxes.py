@@ -18,14 +18,14 @@ Box = tuple[float, float, float, float]
 _TINY = 1e-9
 
 
-def array_namespace(*arrays: Array) -> Any:
-    """The array API module for these arrays, so that one formula serves both NumPy and PyTorch."""
+def array_namespace(array: Array) -> Any:
+    """The array API module for this kind of array, so that one formula serves both NumPy and PyTorch."""
     # NumPy 2 follows the standard as it is, and the library's wrapper for it is slow to import.
-    if all(isinstance(array, np.ndarray | np.generic) for array in arrays):
+    if isinstance(array, (np.ndarray, np.generic)):
         return np
     import array_api_compat
 
-    return array_api_compat.array_namespace(*arrays)
+    return array_api_compat.array_namespace(array)
 
 
 def as_box(box: Array) -> Box:
@@ -51,7 +51,8 @@ def sizes(boxes: Array) -> Array:
 
 def areas(boxes: Array) -> Array:
     """(...,) areas in square pixels."""
-    return sizes(boxes).prod(-1)
+    size = sizes(boxes)
+    return size[..., 0] * size[..., 1]
 
 
 def centres(boxes: Array) -> Array:
@@ -92,10 +93,10 @@ def shift_inside(box: Floats, height: float, width: float) -> Floats:
 
 
 def _intersections(a: Array, b: Array) -> Array:
-    xp = array_namespace(a, b)
+    xp = array_namespace(a)
     a, b = a[..., :, None, :], b[..., None, :, :]
-    overlap = xp.minimum(a[..., 2:], b[..., 2:]) - xp.maximum(a[..., :2], b[..., :2])
-    return overlap.clip(min=0).prod(-1)
+    overlap = (xp.minimum(a[..., 2:], b[..., 2:]) - xp.maximum(a[..., :2], b[..., :2])).clip(min=0)
+    return overlap[..., 0] * overlap[..., 1]
 
 
 def iou(a: Array, b: Array) -> Array:
@@ -115,7 +116,8 @@ def ioa(a: Array, b: Array) -> Array:
 
 def duplicates(boxes: Array, others: Array, *, overlap: float, inside: float = np.inf) -> Array:
     """(N, M): whether a box has an IoU of `overlap` with one of `others`, or has the share `inside` within it."""
-    return (iou(boxes, others) >= overlap) | (ioa(boxes, others) >= inside)
+    shared, own = _intersections(boxes, others), areas(boxes)[..., :, None] + _TINY
+    return (shared / (own + areas(others)[..., None, :] - shared) >= overlap) | (shared / own >= inside)
 
 
 def cluster(boxes: Floats, scores: ArrayLike, *, overlap: float, inside: float = np.inf) -> list[NDArray[np.intp]]:

@@ -197,7 +197,7 @@ class GuardEvasion:
     def _cover(self, copy: HardenedCopy, image: Tensor, suspect: Suspect, rng: Generator) -> Tensor:
         """The loss from the copy's look at the covered body. Only what the cover leaves free has a gradient."""
         looks = self.settings.looks
-        window = windows.look_window(suspect.box, (image.shape[1], image.shape[2]), looks.windows[1], looks, rng)
+        window = windows.look_window(suspect.box, (image.shape[1], image.shape[2]), looks.windows[0], looks, rng)
         is_covered = torch.from_numpy(cover_of(suspect.box).seen_in(window))
         view = View(cut(window, image).masked_fill(is_covered, GREY / 255), window.from_frame(suspect.box))
         return _WEIGHTS["cover"] * excess(odds_in(copy.detector, [view], self.guard.protected)[0], _FAINT_SIGHTING)

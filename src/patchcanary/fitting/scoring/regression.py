@@ -33,7 +33,7 @@ _TAIL = 0.01
 _HANDICAP = {"probes": 2.5, "gains": 1.0}
 """Log-odds that are taken off a branch beside the one that reads everything, which catches most per false alarm."""
 _SURE = 2.0
-_SCREEN_PASSES = 0.05, 0.02
+_SCREEN_PASSES = 0.08, 0.03
 """The share of clean suspects that each branch's screen passes, after the first round and after the second."""
 
 
@@ -89,7 +89,7 @@ def _fit_scoring(examples: Sequence[Example], checks: Sequence[str], has_copy: b
             [example.features for example in chosen], [example.is_attack for example in chosen], usable(bounds)
         )
         branches[name] = _shifted(branch, _clean_tail(branch, chosen) + _HANDICAP.get(name, 0) * (REPAIR in checks))
-        # The woodpecker comes in the last round, so a branch with no canary needs the sightings to go by.
+        # The woodpecker comes in the second round, so a branch with no canary needs the sightings to go by.
         read = bounds if "canary_loss" in bounds else bounds | _SIGHTINGS
         for number, screen in enumerate(screens):
             screen[name] = _screen(chosen, number, usable(read))
