@@ -1,5 +1,6 @@
 import struct
 from fractions import Fraction
+from pathlib import Path
 
 import av
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 from clips import moving, with_packet_changed, write_video
 
 from patchcanary.media.sources import Source, load_photos, read_frames, split_photos
-from patchcanary.media.video import decode_video
+from patchcanary.media.video import decode_video, h264_writer
 
 
 @pytest.fixture
@@ -40,6 +41,21 @@ def test_a_title_that_is_not_utf_8_does_not_stop_a_video(tmp_path, photo):
     path = write_video(tmp_path / "a.avi", moving(photo, 3), prepare=name)
     assert b"Entr?e" in path.read_bytes()
     path.write_bytes(path.read_bytes().replace(b"Entr?e", "Entrée".encode("latin-1")))
+    assert [frame.error for frame in frames_of(path)] == [None] * 3
+
+
+def test_a_codec_that_is_unknown_is_named_as_the_cause(tmp_path, photo):
+    path = write_video(tmp_path / "a.avi", moving(photo, 3), codec="mpeg4")
+    path.write_bytes(path.read_bytes().replace(b"FMP4", b"ZZZZ"))
+    assert [frame.error for frame in frames_of(path)] == ["the video's codec cannot be decoded: save it as H.264"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_video_named_like_a_protocol_is_written_and_read_with_no_warning(tmp_path, photo, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with h264_writer(path := Path("pipe:1.mp4"), "mp4") as write:
+        for seconds, pixels in enumerate(moving(photo, 3)):
+            write(pixels, seconds)
     assert [frame.error for frame in frames_of(path)] == [None] * 3
 
 

@@ -106,6 +106,7 @@ class Decoder:
         context = stream.codec_context
         if context is None:
             raise BadImageError("the video's codec cannot be decoded: save it as H.264")
+        check_size(context.height, context.width)
         # Otherwise frames that lack a reference are dropped silently.
         context.flags |= Flags.output_corrupt
         if context.name == "h264":

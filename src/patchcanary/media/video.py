@@ -17,7 +17,7 @@ from av.stream import Disposition
 
 from patchcanary.core.errors import BadImageError, first_line
 from patchcanary.media.decoding import Decoder, VideoFrame
-from patchcanary.media.images import JPEG_START, check_size
+from patchcanary.media.images import JPEG_START
 from patchcanary.ops.pixels import Pixels
 
 _SLACK_SECONDS = 0.5
@@ -60,8 +60,8 @@ def decode_video(path: Path, fps: float | None = None) -> Iterator[VideoFrame]:
 def probe(path: Path) -> str | None:
     """The kind of content that FFmpeg finds in the file: "video", "image" or None."""
     with suppress(av.FFmpegError, OSError), _open(path) as container:
-        name = container.format.name
-        if name not in _TEXT_ART and any(track.codec_context and track.width for track in _tracks(container)):
+        name, codecs = container.format.name, (track.codec_context for track in _tracks(container))
+        if name not in _TEXT_ART and any(codec and codec.width for codec in codecs):
             is_still = name == "image2" or name.endswith("_pipe") or container.metadata.get("major_brand") in _STILLS
             return "image" if is_still else "video"
     return None
@@ -80,7 +80,7 @@ def _open(path: Path, **options: str) -> InputContainer:
         container_format = "mjpeg" if file.read(len(JPEG_START)) == JPEG_START else None
     # A playlist that is named like a video must not make us fetch anything.
     options["protocol_whitelist"] = "file"
-    return av.open(f"file:{path}", "r", container_format, options)
+    return av.open(path, "r", container_format, options)
 
 
 def _tracks(container: InputContainer) -> list[av.VideoStream]:
@@ -91,13 +91,12 @@ def _decode(container: InputContainer, starts_damaged: bool, fps: float | None) 
     if not (tracks := _tracks(container)):
         raise BadImageError("the file has no video stream")
     stream = tracks[0]
-    check_size(stream.height, stream.width)
     reached = 0.0
 
     def demux() -> Iterator[av.Packet]:
         nonlocal reached  # Every stream counts, since the sound may go on for longer than the pictures.
         for packet in container.demux():
-            if packet.pts is not None and packet.time_base:
+            if packet.pts is not None:
                 reached = max(reached, float((packet.pts + (packet.duration or 0)) * packet.time_base))
             if packet.stream is stream:
                 yield packet
@@ -157,7 +156,6 @@ def _check_length(container: InputContainer, stream: av.VideoStream, packet_coun
     if stream.frames and stream.average_rate:
         promised, slack = 0.0, 1.5 / float(stream.average_rate)
         if packet_count < stream.frames:
-            assert stream.time_base
             # A trimmed MP4 still counts the frames that it no longer shows. A cut AVI has only its count left.
             ticks = stream.duration if "mp4" in container.format.name else None
             length = ticks * stream.time_base if ticks else stream.frames / stream.average_rate
@@ -188,9 +186,9 @@ def h264_writer(
             started, (height, width) = clock, picture.shape[:2]
             if quality == "quick":
                 height, width = height + height % 2, width + width % 2
-            stream.height, stream.width = height, width
+            codec.height, codec.width = height, width
             # Colour at half the resolution needs even sides.
-            stream.pix_fmt = "yuv444p" if height % 2 or width % 2 else "yuv420p"
+            codec.pix_fmt = "yuv444p" if height % 2 or width % 2 else "yuv420p"
         frame, previous = av.VideoFrame.from_ndarray(picture, format="rgb24"), timestamp
         frame.pts = timestamp = max(round((clock - started) / tick), previous + 1)
         frame.time_base = tick
@@ -202,10 +200,10 @@ def h264_writer(
         file.mux(packets)
         return size
 
-    with av.open(f"file:{target}" if isinstance(target, Path) else target, "w", container, options) as file:
+    with av.open(target, "w", container, options) as file:
         stream = file.add_stream("libx264", fps, options=_OPTIONS[quality])
-        stream.codec_context.time_base = tick
-        stream.codec_context.colorspace = _SMPTE_170M
+        codec = stream.codec_context
+        codec.time_base, codec.colorspace = tick, _SMPTE_170M
         yield write
         file.mux(stream.encode())  # The encoder still holds the last frames.
 
