@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from patchcanary.cli.options import DEFAULT_DETECTOR, DetectorOptions, GuardPath, Notify, with_detector
-from patchcanary.cli.terminal import printable, tell
+from patchcanary.cli.terminal import printable, show_progress, tell
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import ASSETS
 
@@ -32,7 +32,7 @@ def demo(
     guard: GuardPath = None,
 ) -> None:
     """Watch a short clip in which a patch hides someone, and open the incident's review in a browser."""
-    from patchcanary.cli.watch import Display, showing_status
+    from patchcanary.cli.watch import Display, status_table
     from patchcanary.watch.config import read_config
     from patchcanary.watch.loop import Watch
     from patchcanary.watch.web.server import require_web_libraries
@@ -54,7 +54,7 @@ def demo(
     tell("In the clip, someone walks through a room, and after two seconds holds up an adversarial patch.")
     with (
         Watch(loaded, config.model_copy(update={"out": folder}), show) as watch,
-        showing_status(watch.feeds) as progress,
+        show_progress(lambda: status_table(watch.feeds)) as progress,
     ):
         watch.run(progress)
     if not incidents:

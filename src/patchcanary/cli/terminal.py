@@ -8,12 +8,13 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout, suppress
 from datetime import timedelta
 from typing import Any, TextIO
 
 from rich.cells import cell_len, set_cell_size
-from rich.console import Console
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 _SECONDS_BETWEEN_LINES = 20
@@ -67,13 +68,12 @@ class NoteHandler(logging.Handler):
 
 
 @contextmanager
-def show_progress() -> Iterator[Callable[[str, float], None]]:
-    """A progress callback, which draws a bar on a terminal and prints a line now and then to a log."""
-    console = Console(stderr=True)
+def show_progress(status: Callable[[], RenderableType] | None = None) -> Iterator[Callable[[str, float], None]]:
+    """A progress callback. A terminal gets a bar, below what `status` returns, and a log gets a line now and then."""
+    console, last_line = Console(stderr=True), 0.0
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
-    bar = Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal)
-    bar.speed_estimate_period, last_line = math.inf, 0.0
-    task_id = bar.add_task("Starting", total=1)
+    bar = Progress(*columns, console=console, speed_estimate_period=math.inf)
+    task_id = bar.add_task("Starting", total=1, visible=not status)
     [task] = bar.tasks
 
     def report(stage: str, done: float) -> None:
@@ -82,13 +82,16 @@ def show_progress() -> Iterator[Callable[[str, float], None]]:
         is_new = stage != task.description
         if is_new or done < task.completed:
             bar.reset(task_id, description=stage)
-        bar.update(task_id, completed=done)
+        bar.update(task_id, completed=done, visible=done < 1)
         if not console.is_terminal and (is_new or time.monotonic() - last_line > _SECONDS_BETWEEN_LINES):
             left = task.time_remaining
             tell(f"{stage}: {done:.0%}, {timedelta(seconds=left)} left" if left else stage)
             last_line = time.monotonic()
 
-    with bar:
+    # Results that go to a pipe or a file must not be drawn on the terminal instead.
+    settings: dict[str, Any] = {"refresh_per_second": 2, "redirect_stdout": Console().is_terminal, "transient": True}
+    live = Live(get_renderable=lambda: Group(status(), bar) if status else bar, console=console, **settings)
+    with live if console.is_terminal else nullcontext():
         yield report
 
 

@@ -12,12 +12,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
-from rich.console import Console, Group
-from rich.live import Live
-from rich.markup import escape
-from rich.progress import Progress as ProgressBar
 from rich.table import Table
 from rich.text import Text
 from typer import Argument, Context, Exit, Option
@@ -28,7 +24,6 @@ from patchcanary.cli.options import DetectorOptions, with_detector
 from patchcanary.cli.terminal import print_table, printable, show_progress, tell
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import ASSETS
-from patchcanary.core.progress import Progress
 from patchcanary.core.wording import clip_time, counted, place_in_words, short_path
 
 if TYPE_CHECKING:
@@ -103,7 +98,7 @@ def _run(guard: "Guard", config: "WatchConfig", context: Context, *, as_json: bo
     # A model's runtime may wait on exit for the threads of a hung check, or crash. Everything is written by then.
     atexit.register(lambda: running.is_checking and os._exit(1 if context.obj.attacked else status))
     with _stopped_by_signals(running), _ended_if_frozen(_LONGEST_FREEZE_SECONDS), running:
-        with showing_status(running.feeds) as progress:
+        with show_progress(lambda: status_table(running.feeds)) as progress:
             running.run(progress)
         # A signal is how a live run ends. A recording that a signal cuts short has not been checked.
         if running.stopped_at and not all(feed.recording for feed in running.feeds):
@@ -201,21 +196,6 @@ class Display:
                 print(f"\n{printable(_summary(feed, feed.recording))}", file=file)
                 if rows := self._rows[feed.name].values():
                     print_table(("From", "To", "Where", "What", "Incident"), rows, file)
-
-
-@contextmanager
-def showing_status(feeds: "Sequence[Feed]") -> Iterator[Progress]:
-    """Keep a table of the cameras and a progress bar at the bottom of the terminal. A log gets progress as lines."""
-    if not (console := Console(stderr=True)).is_terminal:
-        with show_progress() as progress:
-            yield progress
-        return
-    bar = ProgressBar(console=console)
-    task = bar.add_task("", total=1, visible=False)
-    # Events that go to a pipe or a file must not be drawn on the terminal instead.
-    settings: dict[str, Any] = {"refresh_per_second": 2, "redirect_stdout": Console().is_terminal, "transient": True}
-    with Live(get_renderable=lambda: Group(status_table(feeds), bar), console=console, **settings):
-        yield lambda stage, share: bar.update(task, description=escape(stage), completed=share, visible=share < 1)
 
 
 def status_table(feeds: "Sequence[Feed]") -> Table:
