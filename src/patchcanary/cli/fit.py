@@ -1,9 +1,9 @@
 """`patchcanary fit` and `patchcanary train-segmenter`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Context, Option
 
 from patchcanary.cli.options import Data, DetectorOptions, Minutes, Protect, Seed, class_and_picture, with_detector
 from patchcanary.cli.terminal import printable, share, show_progress
@@ -53,31 +53,18 @@ def fit(
     seed: Annotated[int | None, Option(min=0, help="Default: a secret one.")] = None,
 ) -> None:
     """Make a guard for your detector from ordinary photos. After a kill, the same command goes on."""
-    from patchcanary.fitting.fit import fit
-    from patchcanary.fitting.settings import QUICK, FitSettings
-
-    chosen: dict[str, Any] = {
-        "protect": protect,
-        "false_alarms": false_alarms,
-        "minutes": minutes,
-        "canaries": canaries,
-        "woodpeckers": woodpeckers,
+    chosen = locals() | {
         "canary_pictures": [class_and_picture(text) for text in canary] if canary else None,
-        "probe_scale": probe_scale,
-        "weak_threshold": weak_threshold,
-        "max_photos": max_photos,
-        "draws": draws,
-        "trials": trials,
-        "segmenter": segmenter,
         "tune_segmenter": not keep_segmenter,
         "harden": not keep_copy,
         "also_sizes": also_size,
         "also_confidences": also_confidence,
-        "clothes": clothes,
-        "start": start,
-        "seed": seed,
     }
-    given = {key: value for key, value in chosen.items() if value is not None}
+    from patchcanary.fitting.fit import fit
+    from patchcanary.fitting.settings import QUICK, FitSettings
+
+    # An option that was not given keeps the value of --quick, of --start or of the default settings.
+    given = {key: chosen[key] for key in FitSettings.model_fields if chosen.get(key) is not None}
     rough = {key: value for key, value in QUICK.items() if quick and not (start and key in ("canaries", "woodpeckers"))}
     settings = FitSettings.model_validate(rough | given)
     detector = model.load()
@@ -102,6 +89,7 @@ def _print_report(report: "FitReport") -> None:
 
 @with_detector
 def train_segmenter(
+    context: Context,
     model: DetectorOptions,
     data: Data,
     out: Annotated[Path, Option(metavar="FILE.safetensors", help="The file to write, for `fit --segmenter`.")],
@@ -122,13 +110,7 @@ def train_segmenter(
     from patchcanary.fitting.segmenter.training import SegmenterTraining, make_segmenter
     from patchcanary.gradients.loop import Budget
 
-    settings = SegmenterTraining(
-        batch=batch,
-        window=window,
-        adversarial_patches=adversarial_patches,
-        adversarial_share=adversarial_share,
-        adversarial_steps=adversarial_steps,
-    )
+    settings = SegmenterTraining.model_validate(context.params)
     detector, budget = model.load(), Budget(60 * minutes)
     with show_progress() as progress:
         make_segmenter(
