@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,7 @@ class UltralyticsDetector(Detector):
         # A cached anchor grid would be frozen into an export, or come from inference mode and block gradients.
         self.network.model[-1].dynamic = True
         # The NMS-free head would keep only its best rows. Its boxes are corners already.
-        self.network.model[-1].postprocess = _all_rows
+        self.network.model[-1].postprocess = methodcaller("transpose", 1, 2)
         self._mark_as_defaults()
 
     def predict(self, images: Tensor) -> Predictions:
@@ -72,10 +73,6 @@ def _runs_nms_free(model: Any) -> bool:
     if model.overrides.get("end2end") is not None:  # The deprecated spelling of `nms=False`.
         return bool(model.overrides["end2end"])
     return model.overrides.get("nms", model.predictor.args.nms if model.predictor else None) is False
-
-
-def _all_rows(rows: Tensor) -> Tensor:
-    return rows.transpose(1, 2)
 
 
 def _read_checkpoint(path: Path) -> tuple[Any, dict[str, Any]]:

@@ -63,12 +63,28 @@ class VideoFrame:
     damage: str | None = None
     decoded: av.VideoFrame | None = None
     sample_aspect: av.AVRational | None = None
+    """A stored pixel's width over its height. It is 0 or None if the video does not say."""
 
     def pixels(self) -> Pixels:
-        """(H, W, 3) RGB, as a player shows it. Raises `BadImageError` if it is damaged or cannot be converted."""
-        if self.damage or self.decoded is None:
+        """(H, W, 3) RGB as a player shows it: with square pixels, and turned or mirrored as the file says.
+
+        Raises `BadImageError` if the frame is damaged or too large, or if its colours cannot be converted.
+        """
+        if self.damage or (frame := self.decoded) is None:
             raise BadImageError(self.damage or DAMAGED)
-        return upright(self.decoded, self.sample_aspect)
+        # The squeezed side is stretched, so that no detail is lost.
+        aspect = float(self.sample_aspect or 1)
+        width = round(frame.width * max(aspect, 1))
+        height = round(frame.height / min(aspect, 1))
+        check_size(height, width)
+        try:
+            pixels = _to_rgb(frame, height, width)
+        except av.FFmpegError as error:
+            raise BadImageError(
+                f"its colours ({frame.format.name}, colour matrix {frame.colorspace}) cannot be converted to RGB "
+                f"({error.strerror}): record it as BT.709"
+            ) from error
+        return np.ascontiguousarray(_oriented(pixels, frame))
 
 
 @dataclass
@@ -239,26 +255,6 @@ class Decoder:
         if packet.damage and packet.is_shown and not packet.has_frame:
             is_later = [packet.is_before(other) or not other.is_settled for other, _ in self._output]
             self._output.insert([*is_later, True].index(True), (packet, None))
-
-
-def upright(frame: av.VideoFrame, sample_aspect: av.AVRational | None = None) -> Pixels:
-    """(H, W, 3) RGB with square pixels, turned and mirrored as the frame's display matrix says.
-
-    `sample_aspect` is a stored pixel's width over its height. The squeezed side is stretched, so that no detail is
-    lost. Raises `BadImageError` if the colours cannot be converted or the picture is too large.
-    """
-    aspect = float(sample_aspect or 1)
-    width = round(frame.width * max(aspect, 1))
-    height = round(frame.height / min(aspect, 1))
-    check_size(height, width)
-    try:
-        pixels = _to_rgb(frame, height, width)
-    except av.FFmpegError as error:
-        raise BadImageError(
-            f"its colours ({frame.format.name}, colour matrix {frame.colorspace}) cannot be converted to RGB "
-            f"({error.strerror}): record it as BT.709"
-        ) from error
-    return np.ascontiguousarray(_oriented(pixels, frame))
 
 
 def _to_rgb(frame: av.VideoFrame, height: int, width: int) -> Pixels:

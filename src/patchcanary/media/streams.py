@@ -17,13 +17,12 @@ import av
 from av.container import InputContainer
 
 from patchcanary.core.errors import BadImageError
-from patchcanary.media.connections import Download, Tunnel, WebCamera, explain_connection_error, tls_context
+from patchcanary.media.connections import Download, Tunnel, WebCamera, explain_connection_error
 from patchcanary.media.decoding import Decoder, VideoFrame
 from patchcanary.media.images import check_size, read_image
 from patchcanary.ops.pixels import Pixels
 
 SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "http", "https", "srt", "udp", "tcp")
-SNAPSHOTS_A_SECOND = 5.0
 
 _TUNNEL_PORTS = {"rtsps": 322, "rtmps": 443}
 # Without "file", a camera cannot make us read from this machine. Without "tls", FFmpeg cannot skip our verification.
@@ -61,7 +60,7 @@ def is_live(source: str) -> bool:
 
 
 def read_stream(
-    source: str, timeout: float, *, tls: ssl.SSLContext | None = None, snapshots_a_second: float = SNAPSHOTS_A_SECOND
+    source: str, timeout: float, *, tls: ssl.SSLContext, snapshots_a_second: float
 ) -> Iterator[LiveFrame | None]:
     """Each frame, still unconverted, or None for a packet that gave none.
 
@@ -72,9 +71,9 @@ def read_stream(
         if scheme is None:
             yield from _decode(open_webcam(source, timeout), timeout)
         elif scheme in ("http", "https"):
-            yield from _read_web(WebCamera(source, tls or tls_context(), timeout), timeout, snapshots_a_second)
+            yield from _read_web(WebCamera(source, tls, timeout), timeout, snapshots_a_second)
         elif scheme in _TUNNEL_PORTS:
-            yield from _read_through_tunnel(source, timeout, tls or tls_context())
+            yield from _read_through_tunnel(source, timeout, tls)
         else:
             # FFmpeg knows schemes only in lower case. It falls back to UDP if an RTSP camera refuses TCP.
             address = scheme + source[len(scheme) :]

@@ -15,13 +15,13 @@ from random import Random, SystemRandom
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.media.decoding import VideoFrame
-from patchcanary.media.streams import SNAPSHOTS_A_SECOND, LiveFrame, read_stream
+from patchcanary.media.streams import LiveFrame, read_stream
 from patchcanary.media.video import decode_video, video_seconds
 from patchcanary.ops.pixels import Pixels
 
 RECORDING_FPS = 6
 """The frames of a recording that are checked in a second by default. Protection is measured at this rate."""
-_FRAMES_AHEAD = 6
+_FRAMES_AHEAD, _MOST_SNAPSHOTS_A_SECOND = 6, 5.0
 _FIRST_WAIT, _LONGEST_WAIT = 0.5, 10.0
 _CLOCK_DRIFT = 0.005
 """The seconds by which a camera's clock may stray from this machine's in a second."""
@@ -159,7 +159,7 @@ class LiveReader:
         # Only these protocols carry the camera's own timestamps.
         is_timed = self._source.lower().startswith(("rtsp", "rtmp", "srt"))
         # Snapshots are fetched at twice `fps`, so that it stays a matter of chance which of them are checked.
-        snapshot_rate = min(max(2 * (self._fps or math.inf), 1), SNAPSHOTS_A_SECOND)
+        snapshot_rate = min(max(2 * (self._fps or math.inf), 1), _MOST_SNAPSHOTS_A_SECOND)
         for frame in read_stream(self._source, self._timeout, tls=self._tls, snapshots_a_second=snapshot_rate):
             now = time.monotonic()
             if self._closed.is_set():
