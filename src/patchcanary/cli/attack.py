@@ -1,4 +1,4 @@
-"""`patchcanary attack`. `Preset` reads the options of a patch from the context, and `_load_target` the defence's."""
+"""`patchcanary attack`. Options that look unused are read from Typer's context, by `Preset` and `_load_target`."""
 
 import inspect
 import json
@@ -293,7 +293,7 @@ def train_generator(
 def _load_target(
     model: DetectorOptions, context: Context, train: Sequence[str], out: Path, progress: "Progress"
 ) -> "tuple[Detector, Sequence[int], Target | None]":
-    """The detector, the classes and the defence under attack. One that learns from `train` keeps weights in `out`."""
+    """The detector, classes and defence to attack. A defence that learns from `train` keeps its weights in `out`."""
     from patchcanary.attacks.aware import Target, check_attacks, parse_parts
     from patchcanary.bench.defences.factories import failures_located
     from patchcanary.bench.defences.registry import check_name, load_defence
@@ -327,7 +327,7 @@ def _load_target(
 
 
 def _describe(tally: "Tally", wrong_class: str | None) -> str:
-    """The patch's count beside those of both controls."""
+    """How many objects the patch hides, and how many the two controls, noise and a grey card, hide."""
     text = f"the patch hides {share(tally.hidden, tally.objects)}"
     if wrong_class:
         text += f" and gives the wrong class to {share(tally.misclassified, tally.objects)}"

@@ -96,7 +96,7 @@ def show_progress(status: Callable[[], RenderableType] | None = None) -> Iterato
 
 
 def secrets_in(arguments: Iterable[str]) -> list[str]:
-    """Each password with the name before it, since a password alone may be a word that the output needs.
+    """The passwords in the arguments. Each keeps the name before it, since alone it may be an ordinary word.
 
     >>> secrets_in(["rtsp:/admin:p@ss@door/1", "--out=http://door/snap?user=a&pwd=b", "canary@0.05"])
     ['admin:p@ss', 'pwd=b']

@@ -105,7 +105,7 @@ class Detector(ABC):
         return other
 
     def with_defaults(self, *, size: int, confidence: float) -> "Detector":
-        """The same model at these settings, except where the user or a fixed input has decided otherwise."""
+        """The same model at this size and confidence, except for a value that the user chose or the input fixes."""
         other = copy.copy(self)
         offered = {"size": self.size if self.fixed_shape else size, "confidence": confidence}
         # An attribute that no longer has its default was assigned by the user.

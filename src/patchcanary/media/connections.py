@@ -183,7 +183,7 @@ class WebCamera:
             self.error = self.error or error
 
     def _send(self, url: httpx.URL, headers: dict[str, str]) -> httpx.Response:
-        """The password is sent only when the camera asks for it, by Digest if the camera offers that."""
+        """Make one request. The password goes only to a camera that asks for it, by Digest if that is offered."""
         request, login = self.client.build_request("GET", url, headers=headers), self._login
         response = self.client.send(request, stream=True)
         is_camera = (url.scheme, url.netloc) == (login.scheme, login.netloc)

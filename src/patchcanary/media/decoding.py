@@ -239,7 +239,7 @@ class Decoder:
         return any(packet.is_before(source) and packet.number < source.number for source, _ in self._output)
 
     def _settle(self, packet: _Packet) -> None:
-        """Pass damage on, in the order of decoding."""
+        """Decide whether a packet inherits damage from earlier ones. Packets must come in the order of decoding."""
         if packet.is_key:
             self._last_key, self._damage_before_key, self._damage = packet, self._damage, None
         # Frames that follow a key frame but are shown before it build on the frames before it too.

@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class YoloDataSet:
-    """`keypoint_values` is the count of numbers after each box in a pose data set, and otherwise 0."""
+    """A YOLO data set's class names, and how many numbers follow each box, which is 0 unless it labels poses."""
 
     names: tuple[str, ...]
     keypoint_values: int = 0
@@ -108,7 +108,7 @@ class Label:
     name: str
     box: Floats
     is_crowd: bool = False
-    """Neither a hit nor a miss: COCO's crowds, and VOC's difficult objects."""
+    """Whether it counts as neither a hit nor a miss, as COCO's crowds and VOC's difficult objects do."""
 
 
 class LabelReader:

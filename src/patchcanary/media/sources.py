@@ -97,7 +97,7 @@ def files_in(names: Iterable[str | Path]) -> list[Path]:
 
 
 def read_frames(source: Source, fps: float | None = None) -> Iterator[FileFrame]:
-    """Every frame, or of a video the first in each `1 / fps` seconds and all that are damaged.
+    """Every frame of a file. With `fps`, a video gives only one in each `1 / fps` seconds, and all damaged ones.
 
     A file that cannot be read, or not to its end, gives a last frame with the error.
     """

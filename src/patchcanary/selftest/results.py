@@ -14,11 +14,11 @@ from patchcanary.protocol.trials import Outcome
 HEIGHT_STEPS = 1.0, 0.5, 0.35, 0.25, 0.17, 0.12, 0.0
 """The limits of the ranges of sizes, as shares of the picture's height."""
 ENOUGH_ATTACKS, ENOUGH_OF_A_SIZE, ENOUGH_SECONDS = 10, 5, 3600
-"""Under these, a figure is marked `too_few`."""
+"""A figure that rests on fewer attacks or seconds than these is marked `too_few`."""
 _PROTECTED_SHARE = 2 / 3
 
 _SHOWN_SHARE, _READY_SHARE = 0.5, 0.9
-"""Protection is shown if the guard catches the first share of the attacks that work, and limited under the second."""
+"""The shares of the working attacks that the guard must catch for protection to be shown, and to be `ready`."""
 
 
 class Attempt(BaseModel):

@@ -38,7 +38,7 @@ from patchcanary.watch.feed import Visibility
 
 PAGE, DATA = "report.html", "selftest.json"
 _WATCHING_SHARE, _LEAST_ATTACKING_SHARE = 0.25, 0.6
-"""Shares of the time. The attacks also get what the watching leaves."""
+"""The shares of the time for watching and for attacking. The attacks also get any time that the watching leaves."""
 _STRETCHES_KEPT = 5
 _LONGEST_SIDE = 1280
 """Attacks are staged on frames no larger than this, or than the detector's input, to bound time and memory."""
@@ -47,9 +47,9 @@ TRAINED = "trained here"
 _DRAWN_HEIGHTS = (0.7, *HEIGHT_STEPS[1:-1])
 _ROUNDS_OF_DRAWN, _MOST_REAL = 5, 15
 _FIRST_WEARERS = 4
-"""The shipped patches fool a detector if they hide half of this many, the largest."""
+"""This many of the largest wearers are attacked first. A patch is trained if more of them stay seen than hidden."""
 _FOLLOWING_ENDS, _FIRST_WEARERS_END, _TRAINING_SHARE, _MOST_STEPS = 0.15, 0.35, 0.35, 3000
-"""The stages' limits, as shares of the time."""
+"""The limits of the stages, as shares of the attacker's time, and the most steps for training a patch."""
 _GREY_CHROMA = 2
 """Footage whose channels differ by less than this on average is a camera's night picture."""
 
@@ -105,7 +105,7 @@ def answers(results: Results) -> list[str]:
 
 
 class _CleanWatch:
-    """The guard on the clip as it is. `heights` has the height of the tallest protected object in each frame so far."""
+    """Runs the guard on the clip with no attack. `heights` has the tallest protected object's height in each frame."""
 
     def __init__(self, guard: Guard) -> None:
         self.guard, self.visibility, self.shape, self.is_whole = guard, Visibility(guard), (0, 0), True
@@ -162,7 +162,7 @@ class Attacker:
         self._seed, self._started, self._patches = guard.seed or 0, time.monotonic(), shipped_patches()
         own = self.detector.name.partition(".")[0].casefold()
         self._penalties = Counter(name for name in self._patches if not name.startswith(f"{own}-"))
-        """Patches are tried from the lowest penalty on. A failure adds most, so those that work take turns."""
+        """The patch with the lowest penalty is tried first. Each use adds 1, or 2 if it fails, so good ones rotate."""
 
     def run(self, stretches: Sequence[list[Pixels]]) -> None:
         """Attack every wearer that there is time for. The stretches of the clip come with the busiest first."""

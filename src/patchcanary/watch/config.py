@@ -249,7 +249,7 @@ def read_config(
 
 
 def _cameras_of(sources: Sequence[str], joined_as: str | None) -> dict[str, dict[str, object]]:
-    """A file gives its camera its name. An address gets a number, since any part of it may be a secret."""
+    """The `cameras` table. A camera is named after its file, or numbered, since an address may hold a secret."""
     groups = [_videos_in(source) for source in sources]
     if joined_as is not None:
         if len(sources) > 1 and not all(groups):

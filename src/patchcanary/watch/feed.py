@@ -1,4 +1,4 @@
-"""A feed: one source of frames, whether they arrive and are checked in time, and whether the detector sees there."""
+"""Follows each source of frames: whether they arrive and are checked in time, and what the detector finds in them."""
 
 import logging
 import time
@@ -22,7 +22,7 @@ from patchcanary.watch.readers import FeedFrame, FileReader, LiveReader
 _RARE_SHARE, _ENOUGH_SIGHTINGS = 0.1, 120
 """A class is hardly seen if it is detected in under this share of the frames, and in fewer frames than this."""
 _FRAMES_BEFORE_WARNING = 3600
-"""Ten minutes at six checks a second."""
+"""This many frames are ten minutes at six checks a second."""
 _BEHIND_AFTER_SECONDS, _CAUGHT_UP_AFTER_SECONDS = 2.0, 5.0
 _SLOW_GAP_SECONDS, _CHECKS_TO_JUDGE_BY = 0.5, 10
 
@@ -40,7 +40,7 @@ class Visibility:
         self._sightings = Counter({guard.detector.class_names[class_id]: 0 for class_id in guard.protected})
 
     def add(self, detections: Detections) -> None:
-        """Count one checked frame. A camera that runs on gets its warnings after its first ten minutes."""
+        """Count one checked frame. A named camera logs its warnings after about ten minutes, without waiting to end."""
         self._frames += 1
         self._sightings.update({found.label for found in detections if not found.restored} & self._sightings.keys())
         if self._camera and self._frames == _FRAMES_BEFORE_WARNING:
@@ -71,12 +71,12 @@ class CheckedPicture(NamedTuple):
 
 
 class Feed:
-    """Turns a reader's state into a status and events. It keeps no copy of `camera`, the monitor's state of it."""
+    """Turns the state of a reader, and the monitor's state of the same `camera`, into a status and events."""
 
     def __init__(self, name: str, monitor: Monitor, reader: FileReader | LiveReader, fps: float | None = None) -> None:
         self.name, self.reader, self._monitor = name, reader, monitor
         self.recording = reader if isinstance(reader, FileReader) else None
-        """The reader again, if it reads files. A live camera has None."""
+        """The same object as `reader` if that reads files, and None for a live camera."""
         self.camera, self.visibility = monitor.camera(name), Visibility(monitor.guard, name)
         self.counts = self.camera.counts
         """The camera's own counter, to which the feed adds its frames by status and its events by name."""
@@ -97,7 +97,7 @@ class Feed:
 
     @property
     def status(self) -> str:
-        """The status is worked out on demand, so that a hung detector cannot leave a stale "clean" behind."""
+        """The status in one word. It is worked out on demand, so that a hung detector leaves no stale "clean"."""
         if self.reader.error:
             return "offline"
         if self.reader.finished:
@@ -226,7 +226,7 @@ class Feed:
         return not self.recording and bool(checks) and now - checks[-1][0] > self._longest_gap
 
     def _is_slow(self, now: float, frame: FeedFrame) -> bool:
-        """Whether a live frame is stale, or checks come under twice a second and half as often as they could."""
+        """Whether a live frame is stale, or checks are rarer than two a second and than half the possible rate."""
         is_stale = not self.recording and now - frame.clock > _BEHIND_AFTER_SECONDS
         if self.recording or is_stale or len(self._checks) < _CHECKS_TO_JUDGE_BY:
             return is_stale

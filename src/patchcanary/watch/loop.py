@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 
 class Watch:
-    """One run. Enter it and call `run`. `on_event` is called with each event, on another thread."""
+    """One run of `watch`. Enter it and call `run`. `on_event` is called with each event, on another thread."""
 
     def __init__(self, guard: Guard, config: WatchConfig, on_event: Callable[[Event], None] | None = None) -> None:
         self.config, self.monitor, self._on_event = config, Monitor(guard), on_event
@@ -121,7 +121,7 @@ class Watch:
         return [feed for feed in self.feeds if not feed.recording] + recordings[:BATCH]
 
     def _next_batch(self, feeds: list[Feed]) -> dict[Feed, FeedFrame]:
-        """The feeds that have waited longest go first, so that none can starve another."""
+        """A frame from each of up to `BATCH` feeds. Those that have waited longest go first, so that none starves."""
         batch: dict[Feed, FeedFrame] = {}
         for feed in sorted(feeds, key=lambda feed: feed.last_frame_time + random.uniform(0, 0.05)):
             if len(batch) < BATCH and not feed.learning and (frame := feed.reader.take()):
@@ -161,7 +161,7 @@ class Watch:
             raise PatchcanaryError(f"camera {camera!r}, key 'clean' has no frame that could be checked")
 
     def _learn_a_frame(self, feed: Feed, progress: Progress) -> None:
-        """Clean footage is learned between batches, a frame at a time, so that the other cameras stay watched."""
+        """Learn one frame of clean footage. This happens between batches, so that the other cameras stay watched."""
         share = self._run_guard(lambda: next(feed.learning or iter(()), 1.0)) or 0.0
         progress(f"Learning what is normal for {feed.name}", share)
         if share == 1:
@@ -188,7 +188,7 @@ class Watch:
             self._outputs.refresh(is_detector_hung=waited > timeout)
 
     def _take_in(self, feed: Feed, frame: FeedFrame, update: Update) -> Iterator[Event]:
-        """The events come first, so that a frame which cannot be recorded does not cost an incident its event."""
+        """Yield a checked frame's events, and only then record the frame, so that a failure to record loses none."""
         yield from feed.take_in(frame, update)
         if update.verdict.image is not None:
             self._outputs.record_frame(feed, frame.clock, update.events)

@@ -54,7 +54,7 @@ class Outputs:
         self.refresh()
 
     def publish(self, event: Event, feed: Feed | None = None) -> None:
-        """Count an event, and have it stored with its evidence and sent to every sink. This waits for neither."""
+        """Count an event, and queue it to be stored with its evidence and sent to every sink. This does not wait."""
         save_evidence = None
         if feed:
             feed.counts[event.name] += 1

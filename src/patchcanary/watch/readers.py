@@ -30,7 +30,7 @@ _secret_random = SystemRandom()
 
 @dataclass(frozen=True)
 class FeedFrame:
-    """A frame to check. `pixels` is (H, W, 3) RGB, or None with an `error`. `clock` is in seconds and only rises."""
+    """A frame to check. `pixels` is (H, W, 3) RGB, or None with an `error`. `clock` is its time in seconds."""
 
     pixels: Pixels | None
     index: int
@@ -54,7 +54,7 @@ class FileReader:
         """For a recording of several files: each one that could not be read to its end, and why."""
         self._first_timestamp = 0.0
         self._starts: list[tuple[float, str]] = []
-        """Each file that has begun, after the `video_time` of its first frame."""
+        """The `video_time` of the first frame, and the name, of each file that has been opened so far."""
         self._frames, self._decoder = self._picked_frames(fps, rng), ThreadPoolExecutor(1)
         self._ahead: deque[Future[FeedFrame | None]] = deque()
 
@@ -91,7 +91,7 @@ class FileReader:
                 yield _converted(frame, self.received - 1, self.seconds, self._first_timestamp + self.seconds)
 
     def _all_frames(self, fps: float) -> Iterator[tuple[VideoFrame, float]]:
-        """Each frame with the seconds since the one before. A file starts one frame after the last one's end."""
+        """Each frame with the seconds since the one before. Each file starts one frame after the previous file ends."""
         step = 0.0
         for number, path in enumerate(self.files):
             name, frames_before = os.fsencode(path).decode(errors="replace"), self.received
@@ -185,7 +185,7 @@ class Lag:
     _shortest = math.inf
 
     def measure(self, timestamp: float, now: float) -> float:
-        """The lag in seconds of a frame with this `timestamp` that is decoded at the monotonic time `now`."""
+        """The lag in seconds of a frame that has this `timestamp` and is decoded at the monotonic time `now`."""
         delay = (1 - _CLOCK_DRIFT) * now - timestamp
         self._shortest = min(self._shortest, delay)
         return delay - self._shortest

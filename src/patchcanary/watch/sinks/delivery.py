@@ -116,7 +116,10 @@ def new_client(tls: ssl.SSLContext) -> httpx.Client:
 def send(
     client: httpx.Client, method: str, url: str, advice: str, *, body_bytes: int = 0, **request: Any
 ) -> tuple[int, bytes]:
-    """The answer's status and the start of its body. If none comes, the error gives `advice` about a certificate."""
+    """Make a request, and return its status and up to `body_bytes` of the answer's body.
+
+    Raises `PatchcanaryError` if no answer comes. Its message ends with `advice` if the certificate is not trusted.
+    """
     try:
         with client.stream(method, url, **request) as response:
             # The status says that the request was taken, so a body that never ends must not get it sent again.
@@ -152,7 +155,7 @@ def apprise_service(address: str) -> Any:
 
 
 class Phone:
-    """The service at one Apprise address."""
+    """Sends messages through the notification service that one Apprise address names."""
 
     def __init__(self, address: str) -> None:
         self._service = apprise_service(address)

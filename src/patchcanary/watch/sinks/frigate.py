@@ -23,7 +23,7 @@ from patchcanary.watch.sinks.delivery import Refused, new_client, require_succes
 _LATE = timedelta(seconds=30)
 _TRIES_TO_END, _LONGEST_ANSWER_BYTES, _RED_BGR = 5, 65536, (0, 0, 255)
 _DURATION_SECONDS = 30
-"""Frigate starts no alert on a camera while an event is open, so an event ends then if no true end ever comes."""
+"""An event ends after this long if its true end never comes, since Frigate starts no alert while one is open."""
 _NEW_CERTIFICATE = "Frigate makes a new one at each upgrade, unless its /etc/letsencrypt/live/frigate is a volume"
 _ADVICE = {401: "check the user and password in the frigate address", 403: "the user needs the admin role"}
 
@@ -43,7 +43,7 @@ def as_frigate_sees(detector: Detector) -> Detector:
 
 
 class Frigate:
-    """Call it with an event. `cameras` maps our camera names to Frigate's, where they differ.
+    """A sink that creates and ends Frigate's events. `cameras` maps our camera names to Frigate's, where they differ.
 
     Frigate's event ids are kept in `notes`, so that a later run can end the events of one that was killed.
     """
@@ -74,7 +74,10 @@ class Frigate:
             self._notes.pop(key, None)
 
     def _create(self, event: Event) -> str | None:
-        """The new event's id, or None for a late event: its true end would lie before the start that Frigate gives."""
+        """Create Frigate's event, and return the id by which to end it later.
+
+        A late event gives None and is never ended: Frigate dates it now, so its true end would lie before its start.
+        """
         camera = self._cameras.get(str(event.camera), str(event.camera))
         sub_label = f"hidden {event.details.get('label') or 'object'}"
         if is_late := datetime.now(UTC) - event.time > _LATE:

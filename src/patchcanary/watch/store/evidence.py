@@ -169,7 +169,7 @@ def _save(path: Path, content: bytes, quota: Quota, beside: Sequence[Path] = ())
 
 
 def _small_jpeg(pixels: Pixels) -> bytes:
-    """This runs on most frames, so it scales bilinearly, as detectors do, which is much faster than averaging."""
+    """A small JPEG of a frame. This runs on most frames, so it scales bilinearly, which is faster than averaging."""
     height, width = fitted_shape(*shape_of(pixels), min(_SMALL_SIDE, max(shape_of(pixels))))
     return encode_jpeg(cv2.resize(pixels, (width, height)), quality=85)
 
@@ -230,7 +230,7 @@ class Recording:
                     path.unlink()
 
     def _write_part(self, path: Path, first: TimedPicture, rest: Iterator[TimedPicture]) -> None:
-        """Take pictures until the part is full or there are no more."""
+        """Write pictures to one part of the video, until the part is full or there are no more."""
         with h264_writer(path, "matroska", cluster_time_limit="1000", flush_packets="1") as write:
             size = 0
             for picture, clock in itertools.chain([first], rest):

@@ -86,7 +86,7 @@ class Journal:
         self._tasks.put(partial(self._add, event, frozenset(self._sinks)))
 
     def note_progress(self, incident: str, details: dict[str, Any]) -> None:
-        """Keep the keys of an open incident's `incident_ended` as they would be now, in case of a kill."""
+        """Store the details that an open incident would end with now, so that the next run can end it after a kill."""
         key = f"progress {incident}"
         # The note changes, and so is written, only once in each second of an incident.
         if int(details["seconds"]) != int(self.notes.get(key, {}).get("seconds", -1)):

@@ -44,7 +44,7 @@ class Metrics:
         return Starlette(routes=self.routes(lambda _: True), exception_handlers={404: lambda *_: not_found})
 
     def routes(self, is_allowed: Callable[[Request], bool]) -> list[Route]:
-        """A request that is not allowed learns only whether all is healthy, which a container's health check needs."""
+        """The two routes. A request that is not allowed learns only whether all is healthy, as a container needs."""
 
         def show_metrics(request: Request) -> Response:
             if is_allowed(request):

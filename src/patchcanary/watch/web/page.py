@@ -34,7 +34,7 @@ _OWN_ADDRESS = re.compile(r"([\w-]+(/[\w-]+)*)?(\?.*)?")
 
 
 class Page:
-    """The site over a store. A finished run has no `metrics`. All links are relative, so a proxy may add any path."""
+    """The web site of a store. A finished run has no `metrics`. Links are relative, so a proxy may add any path."""
 
     def __init__(self, store: IncidentStore, metrics: Metrics | None, unfinished_clips: Container[str]) -> None:
         self.access = Access(store.folder)

@@ -40,8 +40,9 @@ def serve_page(
     metrics: "Metrics | None" = None,
     unfinished_clips: Container[str] = (),
 ) -> Iterator[Callable[[str], str]]:
-    """Serve the page of an `--out` folder, by default on a free port. Only a run in progress gives the last two.
+    """Serve the page of an `--out` folder, by default on a free port.
 
+    Only a run in progress has `metrics` and `unfinished_clips`.
     Yields a function from a path, such as "" or "incidents/ID", to a link that opens it and signs one browser in.
     """
     require_web_libraries()
