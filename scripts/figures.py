@@ -390,13 +390,20 @@ def other_detectors(figures: Figures) -> None:
 
 @section
 def footprint(figures: Figures) -> None:
-    """The slim package's size, and memory over many photos and live streams. It needs a quiet machine."""
-    models, video = figures.options.shared / "models", min(figures.footage.iterdir())
+    """The slim package's size, and memory over many photos."""
+    models = figures.options.shared / "models"
     figures.command("slim", script("measure_slim.py"), models / "yolov5n.onnx", ASSETS / "person.jpg")
     scale = models / "yolox_nano.onnx", "onnxruntime", figures.photos, figures.count(5000)
     figures.command("scale", script("measure_scale.py"), *scale)
-    streams = figures.yolo.name, video, 8, figures.count(1800), "--runtime", "openvino", "--half", "--fps", 5
-    figures.command("streams", script("measure_streams.py"), *streams)
+
+
+@section
+def streams(figures: Figures) -> None:
+    """Eight live streams of the footage for half an hour. It needs a quiet machine."""
+    cameras = figures.data / "footage" / figures.split, 8, figures.count(1800)
+    figures.command(
+        "streams", script("measure_streams.py"), figures.yolo.name, *cameras, "--runtime", "openvino", "--half"
+    )
 
 
 @section

@@ -106,7 +106,10 @@ def examples_of(examiner: Examiner, cases: Iterable[Case], name: str) -> Iterato
     rng = np.random.default_rng(0)
     for number, case in enumerate(cases):
         familiarity = min(rng.uniform(*FAMILIARITY), 1) if case.victim else 1
-        detector, segmenter = examiner.detector.with_settings(size=case.size), less_sure(examiner.segmenter, familiarity)
+        detector, segmenter = (
+            examiner.detector.with_settings(size=case.size),
+            less_sure(examiner.segmenter, familiarity),
+        )
         sized = replace(examiner, detector=detector, segmenter=segmenter)
         [frame] = sized.searched(sized.frames([case.scene], [rng]), sized.available)
         suspects = [

@@ -127,7 +127,9 @@ class Cases:
 
     def footage(self, frames_of_a_video: int = 12) -> Iterator[Pixels]:
         for video in self._thinned(sorted([*self.data.glob("footage/dev/*.mp4"), *self.data.glob("cctv/dev/*")])):
-            yield from (pixels for pixels, _ in islice(timed_frames(video, 1 / SECONDS_BETWEEN_FRAMES), frames_of_a_video))
+            yield from (
+                pixels for pixels, _ in islice(timed_frames(video, 1 / SECONDS_BETWEEN_FRAMES), frames_of_a_video)
+            )
 
     def attacked_photos(self, kind: str) -> Iterator[Case]:
         rendering, placement, names = ON_PHOTOS[kind]
