@@ -23,6 +23,7 @@ from torch import Tensor, nn
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.files import write_atomically
 from patchcanary.core.progress import Progress, no_progress
+from patchcanary.gradients.tensors import LearnedPicture
 
 _SECONDS_BETWEEN_SAVES = 15
 
@@ -70,10 +71,12 @@ def optimise(
 ) -> int:
     """Minimise `loss_at(rng, share of the budget spent)` with Adam and a cosine decay. Returns the steps taken.
 
+    Each `LearnedPicture` in the model is brought back into 0..1 after a step, before `after_step` is called.
     `beside` is a module that the caller updates itself. It is saved in the checkpoint and resumed with the model.
     """
     kept = nn.ModuleList([model, beside]) if beside else model
     optimiser = torch.optim.Adam(model.parameters(), lr=rate, betas=(0.9, 0.99))
+    pictures = [module for module in model.modules() if isinstance(module, LearnedPicture)]
     step, seconds = 0, 0.0
     if run.checkpoint and run.checkpoint.exists():
         saved = torch.load(run.checkpoint, map_location="cpu", weights_only=True)
@@ -88,6 +91,8 @@ def optimise(
         with torch.enable_grad():
             loss_at(np.random.default_rng([run.seed, step]), spent).backward()
         optimiser.step()
+        for picture in pictures:
+            picture.project()
         after_step(spent)
         step, seconds = step + 1, time.monotonic() - started
         if run.checkpoint and (seconds - saved_at > _SECONDS_BETWEEN_SAVES or run.budget.spent(seconds, step) >= 1):

@@ -16,6 +16,7 @@ from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import GREY, Pixels, Window
 
 _LUMA = torch.tensor([0.299, 0.587, 0.114])[:, None, None]
+_SOFTNESS = 0.3  # In log-odds.
 
 
 def to_tensor(pixels: Pixels) -> Tensor:
@@ -59,6 +60,11 @@ def toroidal_crop(tile: Tensor, shape: tuple[int, int], rng: Generator) -> Tenso
 def normal(rng: Generator, *shape: int) -> Tensor:
     """Standard normal values of this shape."""
     return torch.from_numpy(rng.standard_normal(shape)).float()
+
+
+def soft_maximum(odds: Tensor) -> Tensor:
+    """A smooth maximum of log-odds over the last axis, so that the runners-up get a gradient too."""
+    return (odds / _SOFTNESS).logsumexp(-1) * _SOFTNESS
 
 
 def straight_through(exact: Pixels, smooth: Tensor) -> Tensor:

@@ -73,7 +73,7 @@ class Source(nn.Module):
         return self.picture(), 0.0
 
     def project(self, spent: float) -> None:
-        """Bring the parameters back within their limits after a step."""
+        """Apply the source's own limits after a step. `optimise` has already brought its pictures into 0..1."""
 
 
 class FreePixels(Source):
@@ -85,9 +85,6 @@ class FreePixels(Source):
 
     def picture(self) -> Tensor:
         return median_filter(self.pixels())
-
-    def project(self, spent: float) -> None:
-        self.pixels.project()
 
 
 class Torus(FreePixels):
@@ -107,7 +104,6 @@ class NearPicture(FreePixels):
 
     @torch.no_grad()
     def project(self, spent: float) -> None:
-        super().project(spent)
         reach = 0.15 + 0.85 * math.exp(-8 * spent)
         self.pixels.pixels.clamp_(self.reference - reach, self.reference + reach)
 
@@ -128,9 +124,6 @@ class Camouflage(Source):
         # The colours are pure, and the gradient is that of their blend.
         weights = hard / hard.sum(0) + soft - soft.detach()
         return torch.einsum("khw,kc->chw", weights, _DULL_COLOURS)
-
-    def project(self, spent: float) -> None:
-        self.scores.project()
 
 
 class BoundedLatent(Source):

@@ -17,7 +17,7 @@ from patchcanary.baselines.redetection import Training, Weights
 from patchcanary.core.detections import Detections, Predictions, log_odds
 from patchcanary.detectors.base import Detector
 from patchcanary.gradients.loop import Run, optimise
-from patchcanary.gradients.tensors import LearnedPicture, to_tensor
+from patchcanary.gradients.tensors import LearnedPicture, soft_maximum, to_tensor
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import Pixels
 from patchcanary.ops.sampling import pick
@@ -27,8 +27,6 @@ from patchcanary.protocol.trials import Victim
 _STEPS_IN_A_TURN = 10
 """The frame takes two turns for each one of the patch."""
 _ATTACKED_SHARE = 0.75
-_SOFTNESS = 0.3
-"""The softness of the maximum over boxes, in log-odds, so that more than one box gets a gradient."""
 _ABSENT = -30.0
 
 
@@ -69,18 +67,14 @@ def train_frame(
         found = Udf(detector, protected, frame()).predict(worn if rng.random() < _ATTACKED_SHARE else image)
         return _shielding_loss(found[0], clean_objects(index), box, protected)
 
-    def project(spent: float) -> None:
-        frame.project()
-        rival.project()
-
-    optimise(nn.ModuleList([frame, rival]), loss_at, run, rate=0.03, after_step=project)
+    optimise(nn.ModuleList([frame, rival]), loss_at, run, rate=0.03)
     return frame().detach()
 
 
 def _shielding_loss(found: Predictions, clean: Detections, victim: geometry.Floats, protected: Sequence[int]) -> Tensor:
     """Objects are matched by box and not by row, since the rows of two passes need not be the same objects."""
     odds = presence(found.boxes[None], found.scores.T[clean.class_ids.tolist()], torch.tensor(clean.boxes))
-    missing = functional.softplus(1 - _SOFTNESS * (odds / _SOFTNESS).logsumexp(-1)).sum()
+    missing = functional.softplus(1 - soft_maximum(odds)).sum()
     real = torch.tensor(np.concatenate([clean.boxes, victim[None]]))
     is_new = ~geometry.duplicates(found.boxes.detach(), real, overlap=0.45, inside=0.8).any(1)
     invented = log_odds(found.scores[:, list(protected)].amax(1)).where(is_new, _ABSENT).max()

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +17,7 @@ from patchcanary.detectors.base import Detector
 from patchcanary.fitting.probes.windows import ProbeWindows, Sample
 from patchcanary.gradients.forward import predict, predict_packed, stack
 from patchcanary.gradients.loop import Run, optimise
-from patchcanary.gradients.tensors import LearnedPicture, paste, to_pixels, to_tensor
+from patchcanary.gradients.tensors import LearnedPicture, paste, soft_maximum, to_pixels, to_tensor
 from patchcanary.guard.settings import OverlapSettings
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import Pixels
@@ -26,7 +26,7 @@ from patchcanary.probes import Canary, Framing, presence
 _CANARY_CLEAN_WEIGHT, _WOODPECKER_CLEAN_WEIGHT = 2.0, 2.5
 _EACH = 4
 """The number of clean windows in a step, and of attacked ones. Every probe is shown on all of them."""
-_RATE, _COARSENESS, _SOFTNESS = 0.012, 0.2, 0.3
+_RATE, _COARSENESS = 0.012, 0.2
 _PACKED_SHARE = 0.35
 _WARM_UP_RATE, _WARM_UP_SHARE, _SEEN = 0.04, 0.4, -1
 """A canary's warm-up ends once its log-odds pass `_SEEN`."""
@@ -51,9 +51,8 @@ def train_canaries(
         clean, attacked = _canary_odds(predictions, places, class_ids).view(len(pictures), 2, _EACH).unbind(1)
         return (_CANARY_CLEAN_WEIGHT * functional.softplus(1 - clean) + functional.softplus(attacked + 1)).mean()
 
-    return [
-        Canary(start.label, picture) for start, picture in zip(starts, _trained(pictures, loss_at, run), strict=True)
-    ]
+    optimise(nn.ModuleList(pictures), loss_at, run, rate=_RATE)
+    return [Canary(start.label, to_pixels(picture())) for start, picture in zip(starts, pictures, strict=True)]
 
 
 def train_woodpeckers(
@@ -74,7 +73,8 @@ def train_woodpeckers(
         ]
         return torch.stack(losses).mean()
 
-    return _trained(pictures, loss_at, run)
+    optimise(nn.ModuleList(pictures), loss_at, run, rate=_RATE)
+    return [to_pixels(picture()) for picture in pictures]
 
 
 def _warmed_up(detector: Detector, start: Canary, windows: ProbeWindows, framing: Framing, run: Run) -> Tensor:
@@ -92,37 +92,25 @@ def _warmed_up(detector: Detector, start: Canary, windows: ProbeWindows, framing
         for number in range(len(recent)):
             loss_at(np.random.default_rng([run.seed, number]), 0)
     if max(recent) < _SEEN:  # A canary from an earlier guard is seen already.
-        optimise(
-            picture,
-            loss_at,
-            run,
-            rate=_WARM_UP_RATE,
-            after_step=lambda _: picture.project(),
-            until=lambda: min(recent) > _SEEN,
-        )
+        optimise(picture, loss_at, run, rate=_WARM_UP_RATE, until=lambda: min(recent) > _SEEN)
     return picture().detach()
 
 
 def _canary_odds(predictions: Predictions, places: Tensor, class_ids: Tensor) -> Tensor:
     """(B,) log-odds of each image's class at its (B, 4) place."""
     scores = predictions.scores[torch.arange(len(places)), :, class_ids]
-    return _soft_maximum(presence(predictions.boxes, scores, places))
+    return soft_maximum(presence(predictions.boxes, scores, places))
 
 
 def _victim_missed(boxes: Tensor, scores: Tensor, sample: Sample) -> Tensor:
-    return functional.softplus(1 - _soft_maximum(presence(boxes, scores, sample.objects[0])))
+    return functional.softplus(1 - soft_maximum(presence(boxes, scores, sample.objects[0])))
 
 
 def _object_invented(boxes: Tensor, scores: Tensor, sample: Sample) -> Tensor:
     overlaps = OverlapSettings()
     is_real = geometry.duplicates(boxes, sample.objects, overlap=overlaps.same, inside=overlaps.part).any(1)
     wears_probe = geometry.ioa(sample.place[None], boxes)[0] >= 0.4
-    return functional.softplus(_soft_maximum(log_odds(scores).where(wears_probe & ~is_real, -30.0)) + 1)
-
-
-def _soft_maximum(odds: Tensor) -> Tensor:
-    """A smooth maximum over the last axis, which spreads the gradient over the runners-up."""
-    return (odds / _SOFTNESS).logsumexp(-1) * _SOFTNESS
+    return functional.softplus(soft_maximum(log_odds(scores).where(wears_probe & ~is_real, -30.0)) + 1)
 
 
 def _clean_then_attacked(windows: ProbeWindows, framing: Framing, rng: Generator) -> list[Sample]:
@@ -147,14 +135,3 @@ def _maybe_packed(detector: Detector, images: Sequence[Tensor], rng: Generator) 
     canvas = len(images) // _EACH * side, _EACH * side
     found = predict_packed(detector, [images[index] for index in order], canvas)
     return stack([found[index] for index in order.argsort()])
-
-
-def _trained(
-    pictures: Sequence[LearnedPicture], loss_at: Callable[[Generator, float], Tensor], run: Run
-) -> list[Pixels]:
-    def project(spent: float) -> None:
-        for picture in pictures:
-            picture.project()
-
-    optimise(nn.ModuleList(pictures), loss_at, run, rate=_RATE, after_step=project)
-    return [to_pixels(picture()) for picture in pictures]
