@@ -1,6 +1,5 @@
 """What the hardened copy learns from: a window with an object dressed in a texture, and the same window undressed."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -67,21 +66,13 @@ class _Staged:
     clothes: Mask
 
 
+@dataclass
 class Pairs:
     """Draws windows from the objects and the backgrounds of the training photos."""
 
-    def __init__(self, cutouts: Sequence[Cutout], scenes: Sequence[Scene], textures: Textures) -> None:
-        self.scenes, self.textures = scenes, textures
-        # Photos with masks are mostly of one standing person, and must not crowd out the other poses.
-        masked = [cutout for cutout in cutouts if cutout.clothes is not None]
-        guessed = [cutout for cutout in cutouts if cutout.clothes is None]
-        self.groups = [group for group in (masked, guessed) if group]
-
-    def with_textures(self, textures: Textures) -> "Pairs":
-        """A copy that draws other textures."""
-        other = copy.copy(self)
-        other.textures = textures
-        return other
+    cutouts: Sequence[Cutout]
+    scenes: Sequence[Scene]
+    textures: Textures
 
     def attacked(
         self, shape: Shape, sides: tuple[float, float], texture: Tensor, is_garment: bool, rng: Generator
@@ -162,7 +153,10 @@ class Pairs:
         return pixels, silhouette
 
     def _cutout(self, rng: Generator) -> Cutout:
-        return pick(pick(self.groups, rng), rng)
+        # Photos with masks are mostly of one standing person, and must not crowd out the other poses.
+        masked = [cutout for cutout in self.cutouts if cutout.clothes is not None]
+        guessed = [cutout for cutout in self.cutouts if cutout.clothes is None]
+        return pick(pick([group for group in (masked, guessed) if group], rng), rng)
 
     def _background(self, shape: Shape, rng: Generator) -> Pixels:
         """A crop of a random photo. Photos with small objects are preferred, since cameras mostly show places."""

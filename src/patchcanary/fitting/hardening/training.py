@@ -1,7 +1,7 @@
 """Training the hardened copy: it sees dressed objects, and learns the detector's own answers to the undressed ones."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -48,7 +48,6 @@ class LiveAttacks(nn.Module):
         self.live = nn.ModuleList(LearnedPicture(self._start(rng)) for _ in range(2))
         self._optimiser = torch.optim.Adam(self.live.parameters(), _LIVE_RATE, (0.9, 0.99))
         self._drawn = 0
-        self._gradients: tuple[Tensor, ...] = ()
 
     def draw(self, rng: Generator) -> tuple[Tensor, bool]:
         """This step's (3, h, w) live attack, with gradients, and whether it is the garment."""
@@ -63,18 +62,12 @@ class LiveAttacks(nn.Module):
         return picture(), is_garment
 
     def learn(self, exposure: Tensor) -> None:
-        """Keep the gradient of the drawn attack's own loss, for `step`."""
-        picture = self.live[self._drawn]
-        loss = exposure + _SMOOTHNESS * total_variation(picture())
-        self._gradients = torch.autograd.grad(loss, list(picture.parameters()), retain_graph=True)
-
-    def step(self) -> None:
-        """Update the drawn attack with the gradient that `learn` kept."""
+        """Update the drawn attack by its own loss. The graph is kept, since the copy's loss goes through it too."""
         picture = self.live[self._drawn]
         assert isinstance(picture, LearnedPicture)
-        self._optimiser.zero_grad()
-        for parameter, gradient in zip(picture.parameters(), self._gradients, strict=True):
-            parameter.grad = gradient
+        loss = exposure + _SMOOTHNESS * total_variation(picture())
+        self._optimiser.zero_grad()  # This drops the gradient that the copy's last step left here.
+        loss.backward(inputs=list(picture.parameters()), retain_graph=True)
         self._optimiser.step()
         picture.project()
 
@@ -144,7 +137,7 @@ class Hardener:
         earlier = dict((start and start.matched(originals)) or ())
         changes = [_make_learnable(layer, earlier.get(index)) for index, layer in enumerate(layers)]
         attacks = LiveAttacks(pairs.textures, np.random.default_rng(run.seed))
-        pairs = pairs.with_textures(attacks.textures)
+        pairs = replace(pairs, textures=attacks.textures)
 
         def loss_at(rng: Generator, spent: float) -> Tensor:
             small, large = pick(_SMALL, rng), pick(_LARGE, rng)
@@ -160,7 +153,7 @@ class Hardener:
                 return sum(losses, self._loss(found, batch))
 
         learned = nn.ModuleList(added for change in changes for added in change)
-        optimise(learned, loss_at, run, rate=_RATE, after_step=lambda spent: attacks.step(), beside=attacks)
+        optimise(learned, loss_at, run, rate=_RATE, beside=attacks)
         change = [
             LayerChange.of(original, weight.to_numpy(), bias[0].to_numpy() if bias else np.zeros(0, np.float32))
             for original, (weight, *bias) in zip(originals, changes, strict=True)
@@ -179,9 +172,8 @@ class Hardener:
 
     def _exposure(self, found: Predictions, batch: Pair) -> Tensor:
         """The live attack's loss: the copy's scores for its wearers, and their dressed scores."""
-        losses = []
-        for attackers in batch.attackers.unbind(1):
-            losses.append(excess(best_odds(found, attackers, self.protected), _LEAST_TAUGHT).mean())
+        odds = (best_odds(found, attackers, self.protected) for attackers in batch.attackers.unbind(1))
+        losses = [excess(own, _LEAST_TAUGHT).mean() for own in odds]
         if self.dressed_class is not None:
             weights = found.scores[..., self.protected].amax(-1).detach()
             dressed = functional.softplus(dressed_odds(found.scores[..., self.dressed_class]))
