@@ -127,11 +127,12 @@ class Trainer:
         """A patch and a garment that are trained against the whole of a guard which an attacker may have."""
         examiner, patches = known.examiner_for(self.detector), []
         guard = Guard(examiner, known.calibration_for(examiner))
+        whose = "earlier" if self.settings.start else "starter"
         for method, start in _AWARE_STARTS.items():
             preset = Preset.model_validate({"method": method, "heights": _AWARE_HEIGHTS})
             attack = preset.against(self.detector, self.protected, shipped_patches()[start])
             attack = replace(attack, objective=evading(guard), full_scale_from=0)
-            stage = f"Attacking the {'earlier' if self.settings.start else 'starter'} guard with a {preset.kind}"
+            stage = f"Attacking the {whose} guard with a {'garment' if preset.is_garment else 'patch'}"
             patches.append(train_patch(attack, self.victims, self._run(stage, "aware attacks", 1 / len(_AWARE_STARTS))))
         return patches
 

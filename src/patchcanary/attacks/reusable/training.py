@@ -41,20 +41,15 @@ _LEAST_HEIGHT, _GREATEST_HEIGHT = 24, 1280
 
 @dataclass(frozen=True)
 class Attack:
-    """Everything that training needs: a patch source, an objective, a rendering and the weights of two penalties."""
+    """Everything that training needs: a patch source, an objective, and the settings that they were made from."""
 
     source: Source
     objective: Objective
-    rendering: Rendering
-    placement: Wearing
-    smoothness: float
-    printability: float
-    outline: Tensor | None = None
+    preset: "Preset"
+    outline: Tensor | None
     """The (1, H, W) opacity of a patch that is not a full square."""
-    heights: tuple[float, float] | None = None
-    """The range of the victims' heights in training, in the detector's pixels. By default, about their own."""
     full_scale_from: float = 0.5
-    """The share of the training after which the whole of that range is used. Small victims are cheaper."""
+    """The share of the training after which victims of every height are used. Small victims are cheaper."""
 
     def patch(self) -> Pixels:
         """The finished (h, w, 3 or 4) patch."""
@@ -63,8 +58,8 @@ class Attack:
     def draw(self, rng: Generator) -> tuple[Tensor, Tensor]:
         """A (3 or 4, h, w) patch to train on, and the part of the loss that does not depend on where it is worn."""
         picture, own_loss = self.source.draw(rng)
-        roughness = (self.smoothness * total_variation(picture)).clamp(min=0.1)
-        return self._shaped(picture), own_loss + roughness + self.printability * non_printability(picture)
+        roughness = (self.preset.smoothness * total_variation(picture)).clamp(min=0.1)
+        return self._shaped(picture), own_loss + roughness + self.preset.printability * non_printability(picture)
 
     def _shaped(self, picture: Tensor) -> Tensor:
         return picture if self.outline is None else torch.cat([picture, resize(self.outline, *picture.shape[1:])])
@@ -73,7 +68,7 @@ class Attack:
 def train_patch(attack: Attack, victims: Sequence[Victim], run: Run, clothes: Sequence[Mask | None] = ()) -> Pixels:
     """Train a reusable patch on windows around the victims. For a garment, `clothes` may give each one's mask."""
     short, tall = np.percentile([victim.box[3] - victim.box[1] for victim in victims], [10, 90])
-    shortest, tallest = attack.heights or (min(short, _CHEAP_HEIGHT), min(tall, _USUAL_GREATEST_HEIGHT))
+    shortest, tallest = attack.preset.heights or (min(short, _CHEAP_HEIGHT), min(tall, _USUAL_GREATEST_HEIGHT))
 
     def loss_at(rng: Generator, spent: float) -> Tensor:
         grown = min(spent / attack.full_scale_from, 1) if attack.full_scale_from else 1
@@ -105,11 +100,12 @@ def _worn_in(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The window's image with the patch on, the victim's box in it, and the patch's opacity."""
     box = geometry.clip(window.from_frame(victim.box), *window.shape)
-    rendering, placement = attack.rendering, attack.placement
+    rendering = attack.preset.posed(TRAINING_RENDERINGS[attack.preset.rendering])
     if rng.random() < _OUT_OF_FOCUS_SHARE:
         rendering = replace(rendering, blur=0.6, feather=1.0)
-    if clothes is not None and isinstance(placement, Garment):
-        placement = replace(placement, clothes=Region(geometry.whole(*victim.scene.shape), clothes).seen_in(window))
+    if clothes is not None:
+        clothes = Region(geometry.whole(*victim.scene.shape), clothes).seen_in(window)
+    placement = attack.preset.wearing(_TRAINING_PLACEMENT, clothes)
     image, mask = placement.draw(to_tensor(victim.scene.cut(window)), patch, box, rendering, rng)
     return rendering.filmed(image, rng), torch.tensor(box), mask
 
@@ -166,11 +162,6 @@ class Preset(BaseModel, frozen=True, allow_inf_nan=False):
         """Whether the patch is a tile that covers the clothes."""
         return self.method in ("garment", "camouflage")
 
-    @property
-    def kind(self) -> str:
-        """`garment` or `patch`."""
-        return "garment" if self.is_garment else "patch"
-
     def wearing(self, placement: Placement, clothes: Mask | None = None) -> Wearing:
         """How the patch is worn: a garment over the `clothes`, any other at the `placement` with its own area."""
         if self.is_garment:
@@ -206,16 +197,8 @@ class Preset(BaseModel, frozen=True, allow_inf_nan=False):
         """The untrained attack on these classes of the detector. It begins from `picture`, or else from `start`."""
         if self.picture:
             start = read_picture(self.picture)
-        return Attack(
-            self._source(None if start is None else resize(to_tensor(start)[:3], self.size, self.size)),
-            self._objective(detector, class_ids, from_nothing=start is None),
-            self.posed(TRAINING_RENDERINGS[self.rendering]),
-            self.wearing(_TRAINING_PLACEMENT),
-            smoothness=self.smoothness,
-            printability=self.printability,
-            outline=self._outline(),
-            heights=self.heights,
-        )
+        source = self._source(None if start is None else resize(to_tensor(start)[:3], self.size, self.size))
+        return Attack(source, self._objective(detector, class_ids, from_nothing=start is None), self, self._outline())
 
     def train(
         self,
