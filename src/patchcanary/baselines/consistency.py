@@ -18,7 +18,6 @@ from patchcanary.baselines.redetection import Training, Weights
 from patchcanary.core.detections import Scene, probability
 from patchcanary.core.errors import PatchcanaryError, first_line
 from patchcanary.core.verdict import Defence, Finding, Status, Verdict
-from patchcanary.detectors.base import Detector
 from patchcanary.gradients.loop import Budget, Run, optimise
 from patchcanary.gradients.tensors import seeded, to_tensor
 from patchcanary.media.labels import CLASSES, KittiTrack
@@ -81,11 +80,6 @@ class DetectorGuard(Defence):
 
     predictor: Predictor
     protected: Sequence[int]
-
-    @classmethod
-    def untrained(cls, detector: Detector, protected: Sequence[int]) -> "DetectorGuard":
-        """An untrained instance."""
-        return cls(Predictor(pretrained=False), protected)
 
     def train_weights(self, training: Training) -> Weights:
         """Train the predictor on half of the photos, and set its threshold on the other half."""

@@ -146,7 +146,7 @@ def _fit(
     hardening = _first_hardening(detector, protected, earlier)
     if not settings.trains:
         bank = earlier.bank if earlier else Bank([], [], canary_framing(), woodpecker_framing())
-        trained = Trained.nothing(bank, segmenter, hardening)
+        trained = Trained(bank, segmenter, hardening)
     else:
         cutouts = cutouts_in(training, scenes, protected, settings.clothes)
         trainer = Trainer(detector, protected, scenes, victims, clothed, cutouts, settings, workspace)

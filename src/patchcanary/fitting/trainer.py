@@ -60,13 +60,8 @@ class Trained:
     bank: Bank
     segmenter: SegmenterWeights
     hardening: Hardening | None
-    test_patch: Pixels
+    test_patch: Pixels = field(default_factory=lambda: shipped_patches()[_TEST_PATCH])
     notes: Sequence[str] = ()
-
-    @classmethod
-    def nothing(cls, bank: Bank, segmenter: SegmenterWeights, hardening: Hardening | None) -> "Trained":
-        """The given parts, with no training."""
-        return cls(bank, segmenter, hardening, shipped_patches()[_TEST_PATCH])
 
 
 @dataclass

@@ -35,7 +35,7 @@ _LAST_NOISE = 0.5
 _WIDTHS = (64, 48, 32)
 _PERIOD = _TILE * 2 ** len(_WIDTHS)
 
-_LATENT_SHAPE = (1, 6, 8, 8)
+_LATENT_SHAPE, _PICTURE_SIDE = (1, 6, 8, 8), 64
 _BATCH = 16
 
 
@@ -235,11 +235,11 @@ def _decoder() -> nn.Sequential:
     return nn.Sequential(*layers, nn.Conv2d(24, 12, 3, padding=1), nn.PixelShuffle(2), nn.Tanh())
 
 
-def crop_of(photo: Pixels, rng: Generator, side: int = 64) -> Pixels:
-    """A random square of a photo, scaled to this side. The default is the side of the small generator's pictures."""
+def crop_of(photo: Pixels, rng: Generator) -> Pixels:
+    """A random square of a photo, scaled to the size of the small generator's pictures."""
     extent = max(round(min(photo.shape[:2]) * rng.uniform(0.2, 0.8)), 1)
     top, left = (rng.integers(length - extent + 1) for length in photo.shape[:2])
-    return images.resize(photo[top : top + extent, left : left + extent], side, side)
+    return images.resize(photo[top : top + extent, left : left + extent], _PICTURE_SIDE, _PICTURE_SIDE)
 
 
 def make_generator(

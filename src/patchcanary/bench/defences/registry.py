@@ -10,7 +10,7 @@ import safetensors.torch
 from torch import Tensor
 
 from patchcanary.attacks.aware import parse_parts, predictable
-from patchcanary.baselines.consistency import DetectorGuard
+from patchcanary.baselines.consistency import DetectorGuard, Predictor
 from patchcanary.baselines.filters import Jpeg, Lgs, ObjectSeeker, Sac, TrueMask, Udf, grey_frame
 from patchcanary.baselines.nutnet import NutNet
 from patchcanary.baselines.paper import DEPLOYMENTS, PaperRule, deployed, outside_bank
@@ -40,7 +40,7 @@ RIVALS: dict[str, Factory] = {
     "jpeg": Jpeg,
     "udf": TrainableUdf,
     "grey-frame": lambda detector, protected: Udf(detector, protected, grey_frame(detector)),
-    "detectorguard": DetectorGuard.untrained,
+    "detectorguard": lambda detector, protected: DetectorGuard(Predictor(pretrained=False), protected),
 }
 """The rivals that are made, set and trained just as a user's own defence is."""
 _SPECIAL_RIVALS = ("objectseeker", "sac", "true-mask", OUTSIDE)
@@ -60,9 +60,7 @@ _BLOCKS: dict[str, Callable[[Pixels], Pixels]] = {
     "black": np.zeros_like,
     "white": lambda like: np.full_like(like, 255),
 }
-_SUSPECT_SOURCES = {"boxes": "weak_boxes", "masks": "masks"} | dict.fromkeys(
-    ("search", "low-resolution", "glance"), "search"
-)
+_SUSPECT_SOURCES = {"boxes": "weak_boxes", "masks": "masks", "search": "search", "glance": "search"}
 
 
 @dataclass(frozen=True)

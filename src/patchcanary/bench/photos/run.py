@@ -52,9 +52,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class PhotoResult:
-    """The records of the photo of this `index`, examples from it, and how many values of each kind were reused."""
+    """The records of one photo, examples from it, and how many values of each kind were reused."""
 
-    index: int
     records: list[Record]
     pictures: list[Picture]
     reused: Counter[str]
@@ -92,7 +91,6 @@ def measure_photos(
     for result in _results(experiment, worker, ray, workers):
         results.append(result)
         prepare.progress(f"Testing {experiment.detector.name}", len(results) / len(experiment.photos))
-    results.sort(key=lambda result: result.index)
     records = [record for result in results for record in result.records]
     if plan.test and not any(record.kind == CLEAN for record in records):
         raise PatchcanaryError("no test photo has a clear, large object of a protected class: give some that do")
@@ -114,7 +112,7 @@ def _results(experiment: Experiment, worker: _Worker, ray: str | None, workers: 
             actor, count = cluster.remote(**resources)(_Worker), min(workers or most, most, len(indices))
             pool = cluster.util.ActorPool([actor.remote(**vars(worker)) for _ in range(count)])
             try:
-                yield from pool.map_unordered(lambda remote, index: remote.test.remote(index), indices)
+                yield from pool.map(lambda remote, index: remote.test.remote(index), indices)
             except cluster.exceptions.RayTaskError as error:
                 raise error.cause from error
     elif workers and workers > 1:
@@ -172,7 +170,7 @@ class PhotoJudge:
         finally:
             self.cache.save()
         pictures = [self._picture(kind, *own[self.index % len(own)]) for kind, own in examples.items()]
-        return PhotoResult(self.index, records, pictures, Counter(kind for kind, _ in self.cache.reused))
+        return PhotoResult(records, pictures, Counter(kind for kind, _ in self.cache.reused))
 
     def _cases(self) -> Iterator[Case]:
         for level in self.experiment.guards:

@@ -37,20 +37,18 @@ class Sample:
     objects: Tensor
 
 
+@dataclass
 class ProbeWindows:
     """Draws attacked and clean samples. Both are near and far, by day and by night, so that only the attack tells."""
 
-    def __init__(
-        self,
-        scenes: Sequence[Scene],
-        protected: Sequence[int],
-        victims: Sequence[Victim],
-        clothed: Sequence[Clothed],
-        textures: Textures,
-    ) -> None:
-        self.scenes, self.protected, self.victims = scenes, protected, victims
-        self.clothed, self.textures = clothed, textures
-        frames = [Frame(scene, protected, GuardSettings(), np.random.default_rng(0)) for scene in scenes]
+    scenes: Sequence[Scene]
+    protected: Sequence[int]
+    victims: Sequence[Victim]
+    clothed: Sequence[Clothed]
+    textures: Textures
+
+    def __post_init__(self) -> None:
+        frames = [Frame(scene, self.protected, GuardSettings(), np.random.default_rng(0)) for scene in self.scenes]
         self.suspects = [
             (frame.scene, suspect.box) for frame in frames for suspect in find_suspects(frame)[:_SUSPECTS_IN_A_SCENE]
         ]
