@@ -20,7 +20,7 @@ from patchcanary.attacks.objectives import Objective, Worn, excess, predict, vis
 from patchcanary.attacks.patch_files import STARTS, starting_patch
 from patchcanary.attacks.per_photo import attack_photo, passes, photo_preset, places_on
 from patchcanary.baselines.filters import Lgs, Sac, Udf, smooth_gradients
-from patchcanary.baselines.paper import PaperRule, deployed
+from patchcanary.baselines.paper import PaperRule, deployed, reframed
 from patchcanary.core.detections import Scene
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.verdict import Defence, Verdict
@@ -32,7 +32,6 @@ from patchcanary.guard.guard import Guard
 from patchcanary.guard.settings import CANARY, WOODPECKER
 from patchcanary.media.images import ImageLike, as_pixels
 from patchcanary.ops.pixels import Pixels
-from patchcanary.probes import Bank
 from patchcanary.protocol.trials import Victim, completed, noise_card, victims_in
 
 OWN_LOSS, BPDA, SEARCH = ADAPTIVE = "own-loss", "bpda", "search"
@@ -266,10 +265,9 @@ def deploy(guard: Guard, name: str) -> Guard | PaperRule:
 
 def predictable(guard: Guard) -> Guard:
     """The guard with one probe of each kind at one place, and with no random margin, scale or shift in its windows."""
-    bank, fixed = guard.examiner.bank, {"positions": ("centre",), "jitter": 0}
-    if bank:
-        framings = (framing.model_copy(update=fixed) for framing in (bank.canary_framing, bank.woodpecker_framing))
-        bank = Bank(bank.canaries[:1], bank.woodpeckers[:1], *framings)
+    if bank := guard.examiner.bank:
+        bank = replace(bank, canaries=bank.canaries[:1], woodpeckers=bank.woodpeckers[:1])
+        bank = reframed(bank, positions=["centre"], jitter=0)
     looks = {"shift": 0, "fill": (sum(guard.settings.looks.fill) / 2,) * 2}
     settings = guard.settings.changed(suspects={"search_margin": 0}, looks=looks)
     return Guard(replace(guard.examiner, bank=bank, settings=settings), guard.calibration, checks=guard.checks)

@@ -1,7 +1,7 @@
 """Canaries and woodpeckers by the rule of "Fight Fire with Fire": any lost canary or new object is an alarm."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.random import Generator
@@ -112,6 +112,10 @@ def deployed(bank: Bank, name: str) -> Bank:
     }[name]
     if not canaries and not woodpeckers:
         raise PatchcanaryError(f"this guard has no probe for {name}: fit one that has")
-    placed = {"positions": positions, "jitter": 0}
-    framings = bank.canary_framing.model_copy(update=placed), bank.woodpecker_framing.model_copy(update=placed)
-    return Bank(canaries, woodpeckers, *framings)
+    return reframed(replace(bank, canaries=canaries, woodpeckers=woodpeckers), positions=positions, jitter=0)
+
+
+def reframed(bank: Bank, **changes: object) -> Bank:
+    """The bank with these changes to both of its framings. Raises a `ValueError` for a value that is out of range."""
+    framings = bank.canary_framing, bank.woodpecker_framing
+    return Bank(bank.canaries, bank.woodpeckers, *(Framing.model_validate(dict(own) | changes) for own in framings))

@@ -149,7 +149,7 @@ class Trainer:
     ) -> Bank:
         """The probes that training starts from."""
         settings = self.settings
-        bank = starts.reframed(earlier.bank) if earlier else starts.empty_bank(settings.probe_scale, rng)
+        bank = earlier.bank if earlier else starts.empty_bank(settings.probe_scale, rng)
         public = known.header.canaries if known else ()
         labels = starts.canary_classes(self.detector, self.protected, self.scenes, public, rng)
         if settings.canaries and not labels:

@@ -13,7 +13,7 @@ from patchcanary.attacks.aware import parse_parts, predictable
 from patchcanary.baselines.consistency import DetectorGuard, Predictor
 from patchcanary.baselines.filters import Jpeg, Lgs, ObjectSeeker, Sac, TrueMask, Udf, grey_frame
 from patchcanary.baselines.nutnet import NutNet
-from patchcanary.baselines.paper import DEPLOYMENTS, PaperRule, deployed, outside_bank
+from patchcanary.baselines.paper import DEPLOYMENTS, PaperRule, deployed, outside_bank, reframed
 from patchcanary.baselines.redetection import NoDefence, Trainable
 from patchcanary.bench.defences.factories import Factory, build, failures_located, import_factory, settings_for
 from patchcanary.bench.defences.frame_training import TrainableUdf
@@ -28,7 +28,7 @@ from patchcanary.guard.guard import Guard
 from patchcanary.guard.settings import CANARY, CHECKS, REPAIR, WOODPECKER
 from patchcanary.media.images import read_picture
 from patchcanary.ops.pixels import Pixels
-from patchcanary.probes import Bank, Canary, Framing
+from patchcanary.probes import Bank, Canary
 from patchcanary.protocol.trials import Victim, grey_card, noise_card
 from patchcanary.repair.regions import Mask
 
@@ -258,9 +258,7 @@ def _with_probes_changed(examiner: Examiner, options: Options) -> Examiner:
             raise ValueError(f"this guard has no {label} canary")
         bank = replace(bank, canaries=chosen)
     if position := options.pop("position", None):
-        framings = bank.canary_framing, bank.woodpecker_framing
-        near, wide = (Framing.model_validate(framing.model_dump() | {"positions": [position]}) for framing in framings)
-        bank = replace(bank, canary_framing=near, woodpecker_framing=wide)
+        bank = reframed(bank, positions=[position])
     return replace(examiner, bank=bank)
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.random import Generator
 
+from patchcanary.baselines.paper import reframed
 from patchcanary.core.detections import Scene
 from patchcanary.detectors.base import Detector
 from patchcanary.guard.settings import LookSettings
@@ -24,14 +25,7 @@ def empty_bank(scale: float, rng: Generator) -> Bank:
         step, fill = framing.step * rng.uniform(*_STEP_FACTORS), framing.fill * rng.uniform(*_FILL_FACTORS)
         return framing.model_copy(update={"step": step, "fill": fill})
 
-    return reframed(Bank([], [], varied(canary_framing(scale)), varied(woodpecker_framing(scale))))
-
-
-def reframed(bank: Bank) -> Bank:
-    """The bank with the zoom limit of a second look, so that a probe never covers a small suspect whole."""
-    zoom = {"max_zoom": LookSettings().most_zoom}
-    framings = (framing.model_copy(update=zoom) for framing in (bank.canary_framing, bank.woodpecker_framing))
-    return Bank(bank.canaries, bank.woodpeckers, *framings)
+    return Bank([], [], varied(canary_framing(scale)), varied(woodpecker_framing(scale)))
 
 
 def canary_classes(
@@ -43,11 +37,8 @@ def canary_classes(
     class of canary alive seldom keeps another.
     """
     seen = [class_id for scene in scenes for class_id in scene.detections.class_ids.tolist()]
-    labels = list(
-        dict.fromkeys(
-            detector.class_names[class_id] for class_id in spare_classes(detector.class_names, protected, seen)
-        )
-    )
+    spare = spare_classes(detector.class_names, protected, seen)
+    labels = list(dict.fromkeys(detector.class_names[class_id] for class_id in spare))
     best, rest = labels[: len(RARE_CLASSES)], labels[len(RARE_CLASSES) :]
     return sorted(best, key=lambda label: (label in public, rng.random())) + rest
 
@@ -56,6 +47,8 @@ def filled(
     bank: Bank, given: Sequence[Canary], labels: Sequence[str], canaries: int, woodpeckers: int, rng: Generator
 ) -> Bank:
     """The bank with the `given` pictures added, and with noise for the probes that these counts still lack."""
+    # With the zoom limit of a second look, a probe never covers a small suspect whole.
+    bank = reframed(bank, max_zoom=LookSettings().most_zoom)
     canary_side, woodpecker_side = bank.canary_framing.probe, bank.woodpecker_framing.probe
 
     def noise(side: int) -> Pixels:
@@ -63,10 +56,8 @@ def filled(
 
     taken = {canary.label for canary in (*given, *bank.canaries)}
     lacking = max(canaries - len(given) - len(bank.canaries), 0)
-    new = [
-        *given,
-        *(Canary(label, noise(canary_side)) for label in [label for label in labels if label not in taken][:lacking]),
-    ]
+    free = [label for label in labels if label not in taken]
+    new = [*given, *(Canary(label, noise(canary_side)) for label in free[:lacking])]
     new = [Canary(canary.label, _translucent(canary.picture, canary_side, _CANARY_OPACITY)) for canary in new]
     pictures = [noise(woodpecker_side) for _ in range(woodpeckers - len(bank.woodpeckers))]
     pictures = [_translucent(picture, woodpecker_side, _WOODPECKER_OPACITY) for picture in pictures]
