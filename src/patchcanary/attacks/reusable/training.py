@@ -11,6 +11,7 @@ import torch
 from numpy.random import Generator
 from pydantic import BaseModel, Field, model_validator
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from patchcanary.attacks.objectives import Objective, Worn, decoy, hide, upc
 from patchcanary.attacks.reusable import sources
@@ -80,7 +81,7 @@ def train_patch(attack: Attack, victims: Sequence[Victim], run: Run, clothes: Se
         for index in rng.integers(len(victims), size=count):
             window = _window_on(victims[index], height, shape, rng)
             samples.append(_worn_in(window, attack, patch, victims[index], clothes[index] if clothes else None, rng))
-        images, boxes, masks = (torch.stack(column) for column in zip(*samples, strict=True))
+        images, boxes, masks = default_collate(samples)
         return attack.objective(Worn(images, boxes, masks, rng, spent)) + penalty
 
     optimise(attack.source, loss_at, run, rate=attack.source.rate, after_step=attack.source.project)

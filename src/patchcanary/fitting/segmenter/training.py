@@ -9,6 +9,7 @@ from numpy.random import Generator
 from pydantic import BaseModel, Field
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.data import default_collate
 
 from patchcanary.core.errors import PatchcanaryError
 from patchcanary.core.progress import Progress, no_progress
@@ -102,14 +103,12 @@ def train_segmenter(
     adversaries = AdversarialPatches(batches.textures, count, np.random.default_rng(run.seed)) if count else None
 
     def loss_at(rng: Generator, spent: float) -> Tensor:
-        images, masks = map(torch.stack, zip(*(batches.draw(rng) for _ in range(settings.batch)), strict=True))
+        images, masks = default_collate([batches.draw(rng) for _ in range(settings.batch)])
         if rng.random() < settings.adversarial_share:
             images = evade(network, images, masks, settings.adversarial_steps)
         if adversaries:
             adversaries.restart_some(rng)
-            worn, worn_masks = map(
-                torch.stack, zip(*(batches.draw(rng, patch) for patch in adversaries()), strict=True)
-            )
+            worn, worn_masks = default_collate([batches.draw(rng, patch) for patch in adversaries()])
             images, masks = torch.cat([images, worn]), torch.cat([masks, worn_masks])
         with in_bfloat16(device, wanted=True):
             logits = network.train(not settings.freeze_statistics)(images)
