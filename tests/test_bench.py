@@ -275,6 +275,8 @@ def test_a_box_in_a_crowd_is_neither_right_nor_wrong(bench):
         (("--defence", "mine:Broken"), "mine.py, line 22"),
         (("--defence", "lgs", "--attack", "aware", "--adaptive", "guess"), "'own-loss', 'bpda' or 'search'"),
         (("--defence", "guard;colour=red"), "no setting 'colour'"),
+        (("--defence", "guard;block=red"), "block must be one of grey, noise, black, white, not 'red'"),
+        (("--defence", "guard;position=top"), "position must be one of centre, "),
         (("--defence", "mine:Boxless;sure=very"), "sure must be float, not 'very'"),
         (("--defence", "mine:Boxless;note=y"), "mine.py, line 28"),
         (("--defence", "mine:Learner;colour=red"), "no setting 'colour'"),

@@ -28,7 +28,7 @@ from patchcanary.guard.guard import Guard
 from patchcanary.guard.settings import CANARY, CHECKS, REPAIR, WOODPECKER
 from patchcanary.media.images import read_picture
 from patchcanary.ops.pixels import Pixels
-from patchcanary.probes import Bank, Canary
+from patchcanary.probes import POSITIONS, Bank, Canary
 from patchcanary.protocol.trials import Victim, grey_card, noise_card
 from patchcanary.repair.regions import Mask
 
@@ -249,6 +249,9 @@ def _with_suspects_changed(examiner: Examiner, options: Options, tau: float) -> 
 def _with_probes_changed(examiner: Examiner, options: Options) -> Examiner:
     if not options.keys() & {"block", "class", "position"}:
         return examiner
+    for key, choices in (("block", _BLOCKS), ("position", POSITIONS)):
+        if key in options and options[key] not in choices:
+            raise ValueError(f"{key} must be one of {', '.join(choices)}, not {options[key]!r}")
     bank = _bank_of(examiner)
     if "block" in options:
         block = _BLOCKS[options.pop("block")]
