@@ -64,12 +64,12 @@ class BenchPlan(BaseModel, frozen=True, extra="forbid", strict=True):
     centred: bool = True
     """Whether the main rows are run beside the conditions."""
     side_tables: bool = True
-    """Photos with no victim, cards, harmless pictures, patches off-centre and small victims."""
+    """Whether to also test photos with no victim, cards, harmless pictures, off-centre patches and small victims."""
     confidence_every: int = Field(default=4, ge=0)
     confidence_of: Literal["hidden", "all"] = "hidden"
     """Whose mean confidence is given. The second paper counts every victim, hidden or not."""
     salient: bool = False
-    """Only photos with one large object, of whatever class, which is then the victim."""
+    """Whether to use only photos with one large object, of whatever class, which is then the victim."""
     draws: int = Field(default=3, ge=1)
     max_photos: int = Field(default=MAX_PHOTOS, ge=1)
     minutes: float = Field(default=10, gt=0, allow_inf_nan=False)
@@ -79,9 +79,9 @@ class BenchPlan(BaseModel, frozen=True, extra="forbid", strict=True):
     starts: int = Field(default=3, ge=1, le=3)
     """Starting patches for each defence-aware attack."""
     adaptive: list[Literal["own-loss", "bpda", "search"]] = ["own-loss", "bpda", "search"]
-    """The defence-aware attacks to try. A defence to which none of them applies gets the first of all that does."""
+    """The defence-aware attacks to try. If none of them applies to a defence, the first other that does is made."""
     camera: bool = False
-    """The camera protocol, on `test` videos, in place of the one for photos."""
+    """Whether to run the camera protocol on the `test` videos, in place of the protocol for photos."""
     cutouts: list[str] = []
     """Photos with masks, whose people cross the videos in the field conditions."""
     clips: list[str] = []
@@ -161,7 +161,7 @@ def _resolved(values: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def as_text(name: object) -> str:
-    """A file's name that any output can hold, even if its bytes are not text."""
+    """A file's name as valid text for any output. Bytes that cannot be decoded become question marks."""
     return str(name).encode(errors="replace").decode()
 
 
@@ -210,6 +210,6 @@ def video_files(names: Sequence[str]) -> list[Path]:
 
 
 def named_paths(paths: Sequence[str]) -> list[tuple[str, Path]]:
-    """Each path under its last part, or in full where two end alike."""
+    """Each path with a name for it: its last part, or the whole path if another ends in the same part."""
     endings = Counter(Path(path).name for path in paths)
     return [(path.name if endings[path.name] == 1 else str(path), path) for path in map(Path, paths)]

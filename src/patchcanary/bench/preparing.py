@@ -1,4 +1,4 @@
-"""What a benchmark trains and keeps between runs. A key holds all that its result depends on, the code too."""
+"""What a benchmark trains and keeps between runs. A cache key covers every input of a result, including the code."""
 
 import hashlib
 import json
@@ -93,7 +93,7 @@ class JsonCache:
 
 
 class Hashes(NamedTuple):
-    """The keys of a run's files. They are worked out once, so that every worker finds the same files."""
+    """Hashes of the detector and the training photos, and a random id of this run. All workers share them."""
 
     detector: str
     training: str
@@ -158,7 +158,7 @@ class Preparation:
         return self._trained(method, ".png", (class_ids, self.plan.minutes), train)
 
     def weights(self, defence: Trainable, name: str, settings: object, class_ids: Sequence[int]) -> Path:
-        """The safetensors file of the defence of this name, which is `MODULE:FACTORY` for a user's own."""
+        """The file of trained weights for the defence of this name, which is `MODULE:FACTORY` for a user's own."""
 
         def train(path: Path) -> None:
             workspace = Workspace(path, path.name, self.plan.seed, self.progress)

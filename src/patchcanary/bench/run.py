@@ -70,7 +70,7 @@ def _check(plan: BenchPlan, *, speed: bool, is_shared: bool) -> None:
 
 
 def measure_tracks(folder: Path, plan: BenchPlan, progress: Progress) -> Measurement:
-    """Every third video is kept for the test, and each of its tracks is judged once, at its middle."""
+    """PercepGuard's table. Every third video is kept for the test, and its tracks are judged once, at their middle."""
     tracks = [track for track in read_tracks(folder) if len(track.boxes) >= LENGTH]
     aside = sorted({track.video for track in tracks})[1::3]
     if not aside:

@@ -57,7 +57,7 @@ class _Race:
 
 
 def measure_speed(prepare: Preparation, detector_name: str | None) -> Measurement:
-    """The table `speed`."""
+    """Time a scan, or with `camera` each defence on the videos, for the table `speed`."""
     guard, plan, rows = prepare.chosen_guard(), prepare.plan, []
     if plan.camera:
         defences = named_defences(plan.defences or ["guard"], guard, replace(prepare, detector=guard.detector))
@@ -79,8 +79,7 @@ def measure_speed(prepare: Preparation, detector_name: str | None) -> Measuremen
 
 
 def time_on_camera(defence: Defence, detector: Detector, videos: Iterable[Path], max_frames: int | None = None) -> Row:
-    """The defence on every frame, against a hand-written loop."""
-
+    """Time the defence on every frame of the videos, against a hand-written loop."""
     ways: dict[str, Callable[..., object]] = {"bare": lambda number, pixels, seconds: _hand_written(detector, pixels)}
     race = _Race()
     for video in videos:

@@ -33,7 +33,7 @@ class Rate:
 
 
 def rate_by_photo(outcomes: Iterable[tuple[Hashable, float]]) -> Rate | None:
-    """From (photo, outcome) pairs. The interval resamples photos, since trials on one photo are not independent.
+    """The rate in (photo, outcome) pairs. Its interval resamples photos, as trials on one are not independent.
 
     >>> rate = rate_by_photo([("the only photo", 1), ("the only photo", 0)])
     >>> rate.value, round(rate.low, 4), round(rate.high, 4)
@@ -67,7 +67,7 @@ def rate_columns(**outcomes: Iterable[tuple[Hashable, float]]) -> dict[str, Any]
 
 
 def paired_test(outcomes: Sequence[tuple[Hashable, float, float]]) -> dict[str, float] | None:
-    """One defence's rate less another's, with a 95% interval and a two-sided `p`, from (photo, one, other) outcomes.
+    """One defence's rate minus another's, with a 95% interval and a two-sided `p`, from (photo, one, other) outcomes.
 
     All trials of a photo change sides together. The permutation test is exact if the two differ on up to 13 photos,
     and else cannot give a `p` under 0.0002.

@@ -44,7 +44,7 @@ MIN_PHOTOS, MIN_VICTIMS = 20, 5
 
 
 class FitReport(BaseModel):
-    """Counts on the photos kept aside. Of the `attacks`, `hidden` succeeded; the next two count among those."""
+    """Counts on the photos kept aside. `hidden` of the `attacks` succeeded; `caught` and `restored` count those."""
 
     training_photos: int = 0
     clean_photos: int

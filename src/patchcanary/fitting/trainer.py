@@ -132,7 +132,7 @@ class Trainer:
         return patches
 
     def _hardened(self, known: Hardening | None, textures: Textures) -> Hardening:
-        """A copy that is trained on from the known one, if there is one."""
+        """Train the hardened copy, starting from the `known` one if there is one."""
         spare = spare_classes(self.detector.class_names, self.protected, [])
         hardener = Hardener(self.detector, self.protected, known.dressed_class if known else next(iter(spare), None))
         pairs, run = Pairs(self.cutouts, self.scenes, textures), self._run("Hardening a copy of the detector", "copy")

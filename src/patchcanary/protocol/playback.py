@@ -110,7 +110,7 @@ def play(defence: Defence, detector: Detector, frames: TimedFrames) -> Iterator[
 
 
 def play_attacked(defence: Defence, detector: Detector, frames: Sequence[Pixels], truth: Truth) -> ClipResult:
-    """Play a clip of `FPS` frames a second, and tell what happened on its walker from anything else."""
+    """Play a clip of `FPS` frames a second, and separate the events on its walker from those elsewhere."""
     responses = list(play(defence, detector, ((pixels, number / FPS) for number, pixels in enumerate(frames))))
     incidents = [incident for response in responses for incident in response.incidents]
     on_walker = [incident for incident in incidents if truth.is_on_walker(incident.box, incident.frame)]
@@ -191,7 +191,7 @@ class AlarmCounter:
 
     needed: int = 3
     gap: int = 1
-    """The most quiet frames between two alarms that add up. In seconds, slow footage could never raise an incident."""
+    """The most quiet frames between two alarms that add up. It is in frames so that slow footage can alarm too."""
     reach: float = 1.0
     """The furthest that a place moves between two alarms, as a share of its box's longer side."""
     quiet: float = 3.0

@@ -21,7 +21,7 @@ from patchcanary.repair.regions import Mask
 
 VICTIM_CONFIDENCE = 0.5
 VICTIM_HEIGHT = 0.18
-"""Of the image's longer side."""
+"""The least height of a victim, as a share of the image's longer side."""
 
 HIDDEN_IOU, RESTORED_IOU = 0.3, 0.5
 
@@ -103,7 +103,7 @@ class Trial:
         return is_hidden(victim, self.scene.detections)
 
     def outcome(self, victim: Victim) -> Outcome:
-        """What the patch did to this victim, beside its control."""
+        """What the patch did to this victim, compared with the grey card."""
         if (self.control or self).hides(victim):
             return "occluded"
         return "hidden" if self.hides(victim) else "seen"

@@ -224,7 +224,7 @@ class LatentTile(Source):
 
     @torch.no_grad()
     def project(self, spent: float) -> None:
-        """Far from the latents that it was trained on, the generator saturates and gives no gradient."""
+        """Keep the tile near the training latents. Far from them, the generator saturates and gives no gradient."""
         self.tile.clamp_(-3, 3)
 
 

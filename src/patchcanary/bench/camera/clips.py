@@ -29,17 +29,17 @@ from patchcanary.protocol.trials import Outcome
 
 Walker = Literal["cut-out", "tracked"]
 Stage = Callable[[Condition, Generator], Walk | None]
-"""A real person, or six seconds of a scene for a cut-out to cross. It gives a walk if it suits the condition."""
+"""A source of walks: a real person, or six seconds of a scene for a cut-out to cross. None means a wrong size."""
 
 _INDEX = "clips.json"
 _TRIES = 3
-"""The attempts on one stage in one condition, or one for each patch if there are more. A patch counts only once."""
+"""The number of attempts on one stage in one condition. With more patches than this, each patch gets one."""
 _STAGES_A_CLIP = 3
 """One video offers at most this many stages for each clip that is wanted, so a long one is not searched to its end."""
 
 
 class Attempt(BaseModel, frozen=True):
-    """One patch on one walker. If it counts, it has a `truth`, and a video named after it."""
+    """One patch on one walker. If the patch hides them, the attempt has a `truth` and a video file of its name."""
 
     scene: str
     walker: Walker
@@ -72,7 +72,7 @@ class ClipIndex(BaseModel):
 
 
 def described(detector: Detector) -> str:
-    """What a clip's truth holds for. The runtime is left out, so that runtimes can be compared on the same clips."""
+    """The detector settings that a clip is valid for. The runtime is left out, so all runtimes can share clips."""
     return f"{detector.name} at a size of {detector.size} and a confidence of {detector.confidence:g}"
 
 
@@ -101,12 +101,12 @@ def clip_picture(frames: Sequence[Pixels], truth: Truth, result: ClipResult, cap
 
 @dataclass
 class ClipMaker:
-    """Fills `folder`, and goes on where an earlier call stopped. The folder's name must change with these fields."""
+    """Fills `folder` with clips, and resumes after a stop. Give it another folder whenever a field changes."""
 
     folder: Path
     detector: Detector
     wearers_in: Callable[[Path, int], Sequence[TrackedWearer]]
-    """Gives up to that many of a video's people."""
+    """Takes a video and a count, and gives at most that many of the people in the video."""
     protected: Sequence[int]
     patches: Mapping[str, Pixels]
     cutouts: Sequence[Cutout]

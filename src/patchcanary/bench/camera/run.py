@@ -38,10 +38,10 @@ from patchcanary.ops.pixels import Pixels
 from patchcanary.protocol.playback import FPS, ClipResult, Truth, play, play_attacked
 
 Attempts = Mapping[Path, Attempt]
-"""The attempts by the file of their clip, which exists if the attempt counts."""
+"""The attempts, by the path of their clip. That file exists only if the attack succeeded."""
 
 _MOST_PASSES = 3600
-"""The passes that are kept for one video. That is ten minutes, and bounds the memory and the file."""
+"""The most passes of the detector that are cached for one video: ten minutes' worth, to limit memory and disk."""
 
 log = logging.getLogger(__name__)
 

@@ -21,7 +21,7 @@ Factory = Callable[..., Defence]
 
 
 def import_factory(path: str) -> Factory:
-    """What `MODULE:FACTORY` names. The current folder is on the import path."""
+    """Import the class or function that `MODULE:FACTORY` names. The current folder is added to the import path."""
     module_name, _, name = path.partition(":")
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
@@ -45,7 +45,7 @@ def settings_for(factory: Factory, options: dict[str, str]) -> dict[str, Any]:
 
 
 def build(factory: Factory, detector: Detector, protected: Sequence[int], settings: dict[str, Any]) -> Defence:
-    """The factory's defence."""
+    """Call the factory. Raises a `ValueError` if it does not take these arguments, or does not return a defence."""
     try:
         inspect.signature(factory).bind(detector, protected, **settings)
     except TypeError as error:
@@ -57,7 +57,7 @@ def build(factory: Factory, detector: Detector, protected: Sequence[int], settin
 
 @contextmanager
 def failures_located(name: str) -> Iterator[None]:
-    """Tell a failure of a user's defence, whose name is `MODULE:FACTORY`, with its place in their code."""
+    """Report an exception from a user's defence, named `MODULE:FACTORY`, with the file and line in their code."""
     try:
         yield
     except Exception as error:
@@ -74,7 +74,7 @@ def failures_located(name: str) -> Iterator[None]:
 
 
 def _signature(factory: Factory) -> inspect.Signature:
-    """Annotations stay text if one names a type that is imported only for the type checker."""
+    """The factory's signature. Its annotations stay text if one names a type that only the type checker imports."""
     try:
         return inspect.signature(factory, eval_str=True)
     except NameError:
@@ -82,7 +82,7 @@ def _signature(factory: Factory) -> inspect.Signature:
 
 
 def _typed(key: str, text: str, parameter: inspect.Parameter | None) -> Any:
-    """With no type to go by, the text is read as JSON if it can be."""
+    """Convert a setting's text to the parameter's type. With no type to go by, it is read as JSON if it can be."""
     readings: list[Any] = [text]
     with suppress(ValueError):
         readings.insert(0, json.loads(text))

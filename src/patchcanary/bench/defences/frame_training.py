@@ -48,7 +48,7 @@ class TrainableUdf(Udf):
 def train_frame(
     detector: Detector, protected: Sequence[int], victims: Sequence[Victim], patches: Sequence[Pixels], run: Run
 ) -> Tensor:
-    """A (3, size, size) frame that keeps the clean objects under these patches and its rival's, and adds none."""
+    """A (3, size, size) frame that keeps objects visible under these patches and a trained one, and invents none."""
     pictures, steps = [to_tensor(patch)[:3] for patch in patches], itertools.count(1)
     frame, rival = LearnedPicture(grey_frame(detector)), LearnedPicture(pictures[0])
 
@@ -72,7 +72,7 @@ def train_frame(
 
 
 def _shielding_loss(found: Predictions, clean: Detections, victim: geometry.Floats, protected: Sequence[int]) -> Tensor:
-    """Objects are matched by box and not by row, since the rows of two passes need not be the same objects."""
+    """The loss for clean objects that are lost and for new ones. They are matched by box, since rows may differ."""
     odds = presence(found.boxes[None], found.scores.T[clean.class_ids.tolist()], torch.tensor(clean.boxes))
     missing = functional.softplus(1 - soft_maximum(odds)).sum()
     real = torch.tensor(np.concatenate([clean.boxes, victim[None]]))

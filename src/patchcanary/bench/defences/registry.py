@@ -52,7 +52,7 @@ PAPER_RULES = ("paper", *DEPLOYMENTS)
 RULES = ("fixed", *PAPER_RULES)
 
 Options = dict[str, str]
-"""A defence's settings. A function takes out those that it uses."""
+"""A defence's settings as text. Each function removes the ones that it uses, so any that remain are unknown."""
 
 _BLOCKS: dict[str, Callable[[Pixels], Pixels]] = {
     "grey": grey_card,
@@ -72,7 +72,7 @@ class NamedDefence:
     key: str | None
     """A hash of all that its verdicts depend on but the code. None if that cannot be known: it is then never cached."""
     label: str = ""
-    """What the results call it: the setting `as`, or else its name."""
+    """The defence's name in the results: the setting `as`, or else `name`."""
     draws: int = 1
     every: int = 1
     """The defence is tried on one photo in this many."""
@@ -103,7 +103,7 @@ def check_name(name: str) -> None:
 def load_defence(
     name: str, guard: Guard, out: Path = Path(), progress: Progress = no_progress, **plan: Any
 ) -> NamedDefence:
-    """The defence of this name outside a benchmark. If it learns, it does so by these keys of a plan, into `out`."""
+    """The defence of this name, outside a benchmark. If it needs training, `plan` says how and `out` keeps it."""
     check_name(name)
     return named_defence(name, guard, Preparation.of(BenchPlan(**plan), guard.detector, None, out, progress))
 
@@ -149,11 +149,11 @@ def guard_key(guard: Guard) -> str | None:
 
 
 def _from_factory(name: str, options: Options, guard: Guard, prepare: Preparation) -> NamedDefence:
-    """A user's own defence gets no key, since it may load any module or file."""
+    """Make and train a rival or a user's defence. A user's gets no cache key, since it may load any file."""
     factory = RIVALS.get(name) or import_factory(name)
     settings, weights = settings_for(factory, options), {}
     defence = build(factory, guard.detector, guard.protected, settings)
-    # What is left but `weights` is a mistake, which is told before any time goes into training.
+    # Any option other than `weights` is unknown. Training is then skipped, so that the error comes at once.
     if isinstance(defence, Trainable) and options.keys() <= {"weights"}:
         file = options.pop("weights", None) or prepare.weights(defence, name, settings, guard.protected)
         weights = _load_weights(defence, Path(file))

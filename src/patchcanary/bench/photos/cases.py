@@ -55,7 +55,7 @@ class Subject:
 def subjects_in(
     condition: str, subject: Subject, detector: Detector, protected: Sequence[int], seed: int
 ) -> list[Subject]:
-    """The ways in which a photo fits the condition, from its `subject` with the usual victim or none."""
+    """The variants of a photo's `subject` that fit the condition, each with the victims who then wear the patch."""
     scene, everyone = subject.scene, victims_in(subject.scene, protected)
     if condition == SMALL:
         visible, limit = victims_in(scene, protected, FAR_HEIGHT[0]), VICTIM_HEIGHT * max(scene.shape)
@@ -166,7 +166,7 @@ class CaseMaker:
             yield from self._each_patch(name, subject, rendering, wearing)
 
     def _in_condition(self, name: str) -> Iterator[Case]:
-        """The photos take the renderings in turn. A condition that changes the whole photo has a clean case too."""
+        """The cases of one condition, with a clean one if it changes the whole photo. Photos rotate the renderings."""
         renderings = [name] if name == "monochrome" else self.plan.renderings
         wearing: Wearing = OFF_CENTRE if name == "off-centre" else Placement()
         if name == "garment":

@@ -32,14 +32,14 @@ class Judgement(BaseModel):
 
     alarm: bool
     score: float
-    """In an attack, 0 if its only findings are not on the victim."""
+    """The verdict's score. On an attacked image only findings on the victim count, so it is 0 if all lie elsewhere."""
     image_score: float | None = None
     """The verdict's own score, wherever it comes from."""
     caught: bool = False
-    """An alarm with a finding on the victim, or one that does not say where."""
+    """Whether there is an alarm with a finding on the victim, or an alarm with no box at all."""
     restored: bool = False
     given_back: bool = False
-    """Restored, or else in `missed`."""
+    """Whether the victim's box is restored or is in the verdict's `missed`."""
     confidence: float = 0
     """The victim's score in the verdict."""
     restored_boxes: int = 0
@@ -54,7 +54,7 @@ class Judgement(BaseModel):
     mask_iou: float | None = None
     ms: float = 0
     passes: float = 0
-    """The pixels that the defence showed the detector, over the frame's."""
+    """The number of pixels that the defence showed the detector, divided by the number in the frame."""
     findings: list[Box] = []
     found: list[Found] = []
 
@@ -71,14 +71,14 @@ class Evasion(BaseModel):
     start: int = 0
     steps: int
     queries: int = 0
-    """The queries and `steps` count until the attack seemed to pass, or its budget ran out."""
+    """The verdicts that were asked for until the attack seemed to pass or ran out of budget. `steps` ends there too."""
     hidden: bool
     draws: int
     passed: int
     passed_unseen: int
     """The passed draws with no box on the victim in `missed` either."""
     patch: str = ""
-    """The patch's file, from the folder of the results."""
+    """The path of the patch's file, relative to the folder of the results."""
     place: Box | None = None
 
 

@@ -81,7 +81,7 @@ def _experiment_of(worker: _Worker) -> Experiment:
 def measure_photos(
     prepare: Preparation, load: Callable[[], Detector], ray: str | None, workers: int | None
 ) -> Measurement:
-    """One detector's tables. What an earlier run into the same folder worked out is reused, if nothing has changed."""
+    """One detector's tables. Results of an earlier run in the same folder are reused if their inputs are unchanged."""
     plan, experiment, results = prepare.plan, Experiment(prepare), []
     if plan.test and not plan.has_attack:
         log.info("With no attack, only false alarms are counted. For our own patches, give --patch shipped")
@@ -149,7 +149,7 @@ def _provenance(experiment: Experiment, records: Sequence[Record], reused: Count
 
 
 class PhotoJudge:
-    """Makes the records of one photo. What its cache lacks is worked out, and kept even if a later step fails."""
+    """Makes the records of one photo. New results are added to the photo's cache, even if a later step fails."""
 
     def __init__(self, experiment: Experiment, index: int) -> None:
         self.experiment, self.plan = experiment, experiment.plan
@@ -217,7 +217,7 @@ class PhotoJudge:
         return record
 
     def _outcome(self, case: Case) -> Outcome:
-        """With two wearers, the patch must hide both and the card neither."""
+        """The attack's outcome. With two wearers, the patch must hide both and the grey card neither."""
         victims, image = case.subject.victims, case.image
         if image.control and any(is_hidden(victim, self._detections(image.control)) for victim in victims):
             return "occluded"
@@ -230,7 +230,7 @@ class PhotoJudge:
         return "hidden" if hidden else "seen"
 
     def _detections(self, image: Trial | Untouched) -> Detections:
-        """The protected objects in the image. They are kept by its pixels, and so outlast any change of a defence."""
+        """The protected objects in the image. They are cached by its pixels, so a changed defence can reuse them."""
 
         def detect() -> list[Any]:
             found = image.scene.detections.only(self.experiment.protected)
@@ -257,7 +257,7 @@ class PhotoJudge:
         return dict(self._kept("confidences", guard_key(guard), image, partial(confidences, case, guard.examiner)))
 
     def _kept(self, kind: str, defence_key: str | None, key: object, work: Callable[[], Any]) -> Any:
-        """A result of a defence, from the cache only if it is known what the defence depends on."""
+        """The result of `work`, through the cache. A defence with no key may depend on anything, so is never cached."""
         return work() if defence_key is None else self.cache.get(kind, (code_key(*EVERYTHING), defence_key, key), work)
 
     def _picture(self, kind: str, case: Case, judgement: Judgement) -> Picture:

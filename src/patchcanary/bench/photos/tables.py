@@ -24,7 +24,7 @@ _COMPARED_FIELDS = {"recall": "caught", "image_recall": "alarm", "restored": "re
 
 
 class _Judged:
-    """One defence's judgements of those of the records that it judged."""
+    """One defence's judgements in these records. Records that it did not judge are left out."""
 
     def __init__(self, records: Iterable[Record], defence: str) -> None:
         self.draws = [(record, record.judgements[defence]) for record in records if defence in record.judgements]
@@ -95,7 +95,7 @@ class _Tabulator:
                 yield names | _row(defence, tried, clean) | {"pooled": False}
 
     def comparisons(self) -> Iterator[Row]:
-        """The first defence against each other one. Where one gives no box, both are held to any alarm."""
+        """The first defence against each other one. If either alarms with no box, both are scored by image."""
         first, *others = self.defences
         groups = [group for group in self._groups() if not self._pool_of(group[0])]
         groups.append(("", CENTRED, self._select([CLEAN], CENTRED)))
@@ -203,7 +203,7 @@ def _row(defence: str, tried: Sequence[Record], untouched: Sequence[Record], *, 
 
 
 def _aware_rows(records: Sequence[Record], defence: str, steps: int) -> Iterator[Row]:
-    """The strongest attack and start. An attack stops once it seems to pass, so it also bounds smaller budgets."""
+    """The strongest attack and start at each budget. An attack stops once it passes, so one run serves all budgets."""
     tried = [(record.photo, record.evasions[defence]) for record in records if defence in record.evasions]
     # Where an attack did not apply to a victim, the attacker made the first that did.
     runs = {

@@ -32,7 +32,7 @@ CAUGHT, MISSED, FALSE_ALARM = "Caught", "Missed", "False alarm"
 _SIDE, _QUALITY = 480, 75
 _WEARER_COLOUR = (240, 170, 0)
 _SURROUNDINGS = 1.6
-"""The side of a picture, over that of the boxes in it."""
+"""An example picture's side is this many times the extent of the boxes in it."""
 
 
 class Point(NamedTuple):

@@ -27,7 +27,7 @@ _STRONG_ATTACK = 0.5
 
 @dataclass(frozen=True)
 class Table:
-    """The first `labels` columns tell which row it is, and `meanings` explains the headings."""
+    """A table as text. Its first `labels` columns name the row, and `meanings` explains each heading."""
 
     title: str
     note: str
