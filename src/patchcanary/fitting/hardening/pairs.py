@@ -1,7 +1,8 @@
 """What the hardened copy learns from: a window with an object dressed in a texture, and the same window undressed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -33,22 +34,18 @@ _BOX_ERROR = np.array([0.1, 0.035, 0.1, 0.08])
 """The spread of each edge of a suspect's box around its object's, as a share of the size."""
 
 
-@dataclass(frozen=True)
-class Pair:
-    """(B, 3, H, W) windows that differ only in the textures, and the (B, N, 4) boxes of whoever wears an attack."""
+class Pair(NamedTuple):
+    """Two (3, H, W) windows that differ only in the texture, and the (N, 4) boxes of whoever wears an attack.
+
+    In a batch, each of the three has a further first axis.
+    """
 
     undressed: Tensor
     dressed: Tensor
     attackers: Tensor
 
-    @classmethod
-    def stacked(cls, pairs: Sequence["Pair"]) -> "Pair":
-        """One batch of all these windows."""
-        undressed, dressed = torch.cat([pair.undressed for pair in pairs]), torch.cat([pair.dressed for pair in pairs])
-        return cls(undressed, dressed, torch.cat([pair.attackers for pair in pairs]))
-
     def tiled(self, columns: int) -> "Pair":
-        """A batch of one sheet, with the windows side by side in rows of this many."""
+        """This batch as a batch of one sheet, with the windows side by side in rows of this many."""
         index, (height, width) = torch.arange(len(self.dressed)), self.dressed.shape[2:]
         corners = torch.stack([index % columns * width, index // columns * height], -1).tile(2)
         undressed, dressed = (
@@ -108,7 +105,7 @@ class Pairs:
         box = box + rng.normal(0, _BOX_ERROR) * np.tile(geometry.sizes(box), 2)
         texture = self.textures.potent(rng) if rng.random() < (0.6 if chance < _COVERED_OBJECTS else 0.2) else None
         pair = _pair(staged, texture, True, rng, is_attack=False)
-        return replace(pair, dressed=to_tensor(covered(to_pixels(pair.dressed[0]), box.astype(np.float32)))[None])
+        return pair._replace(dressed=to_tensor(covered(to_pixels(pair.dressed), box.astype(np.float32))))
 
     def _stage(self, shape: Shape, side: float, rng: Generator) -> _Staged:
         """An object in its own photo or cut out of it, at times in a crowd or half hidden."""
@@ -175,7 +172,7 @@ def _pair(staged: _Staged, texture: Tensor | None, is_garment: bool, rng: Genera
         dressed, _ = wear_patch(undressed, texture, _PLACEMENT.box_on(staged.box, rng), rng)
     camera = int(rng.integers(2**32))
     attacker = torch.from_numpy(geometry.clip(staged.box, *shape_of(staged.pixels)) * is_attack)
-    return Pair(_filmed(undressed, camera)[None], _filmed(dressed, camera)[None], attacker[None, None])
+    return Pair(_filmed(undressed, camera), _filmed(dressed, camera), attacker[None])
 
 
 def _largest_object(scene: Scene) -> float:

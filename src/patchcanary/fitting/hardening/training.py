@@ -9,6 +9,7 @@ from numpy.random import Generator
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import parametrize
+from torch.utils.data import default_collate
 from torchvision.ops import generalized_box_iou_loss
 
 from patchcanary.attacks.objectives import best_odds, excess
@@ -163,10 +164,10 @@ class Hardener:
     def _batch(self, size: _BatchSize, draw: Callable[[], Pair]) -> Pair:
         """A batch of windows. A fixed input gets one sheet that is full of them, so that its rows stay in order."""
         if not self.detector.fixed_shape:
-            batch = Pair.stacked([draw() for _ in range(size.count)])
+            batch = default_collate([draw() for _ in range(size.count)])
         else:
             rows, columns = np.maximum(np.floor_divide(self.detector.fixed_shape, size.shape), 1).tolist()
-            batch = Pair.stacked([draw() for _ in range(rows * columns)]).tiled(columns)
+            batch = default_collate([draw() for _ in range(rows * columns)]).tiled(columns)
         batch.dressed.requires_grad_()
         return batch
 
