@@ -44,7 +44,7 @@ MIN_PHOTOS, MIN_VICTIMS = 20, 5
 
 
 class FitReport(BaseModel):
-    """Counts on the photos kept aside. Of the `attacks`, `hidden` succeeded; the next two count among those."""
+    """Counts on the photos kept aside. `hidden` of the `attacks` succeeded; `caught` and `restored` count those."""
 
     training_photos: int = 0
     clean_photos: int
@@ -146,7 +146,7 @@ def _fit(
     hardening = _first_hardening(detector, protected, earlier)
     if not settings.trains:
         bank = earlier.bank if earlier else Bank([], [], canary_framing(), woodpecker_framing())
-        trained = Trained.nothing(bank, segmenter, hardening)
+        trained = Trained(bank, segmenter, hardening)
     else:
         cutouts = cutouts_in(training, scenes, protected, settings.clothes)
         trainer = Trainer(detector, protected, scenes, victims, clothed, cutouts, settings, workspace)

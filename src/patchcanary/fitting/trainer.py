@@ -60,13 +60,8 @@ class Trained:
     bank: Bank
     segmenter: SegmenterWeights
     hardening: Hardening | None
-    test_patch: Pixels
+    test_patch: Pixels = field(default_factory=lambda: shipped_patches()[_TEST_PATCH])
     notes: Sequence[str] = ()
-
-    @classmethod
-    def nothing(cls, bank: Bank, segmenter: SegmenterWeights, hardening: Hardening | None) -> "Trained":
-        """The given parts, with no training."""
-        return cls(bank, segmenter, hardening, shipped_patches()[_TEST_PATCH])
 
 
 @dataclass
@@ -127,16 +122,17 @@ class Trainer:
         """A patch and a garment that are trained against the whole of a guard which an attacker may have."""
         examiner, patches = known.examiner_for(self.detector), []
         guard = Guard(examiner, known.calibration_for(examiner))
+        whose = "earlier" if self.settings.start else "starter"
         for method, start in _AWARE_STARTS.items():
             preset = Preset.model_validate({"method": method, "heights": _AWARE_HEIGHTS})
             attack = preset.against(self.detector, self.protected, shipped_patches()[start])
             attack = replace(attack, objective=evading(guard), full_scale_from=0)
-            stage = f"Attacking the {'earlier' if self.settings.start else 'starter'} guard with a {preset.kind}"
+            stage = f"Attacking the {whose} guard with a {'garment' if preset.is_garment else 'patch'}"
             patches.append(train_patch(attack, self.victims, self._run(stage, "aware attacks", 1 / len(_AWARE_STARTS))))
         return patches
 
     def _hardened(self, known: Hardening | None, textures: Textures) -> Hardening:
-        """A copy that is trained on from the known one, if there is one."""
+        """Train the hardened copy, starting from the `known` one if there is one."""
         spare = spare_classes(self.detector.class_names, self.protected, [])
         hardener = Hardener(self.detector, self.protected, known.dressed_class if known else next(iter(spare), None))
         pairs, run = Pairs(self.cutouts, self.scenes, textures), self._run("Hardening a copy of the detector", "copy")
@@ -153,7 +149,7 @@ class Trainer:
     ) -> Bank:
         """The probes that training starts from."""
         settings = self.settings
-        bank = starts.reframed(earlier.bank) if earlier else starts.empty_bank(settings.probe_scale, rng)
+        bank = earlier.bank if earlier else starts.empty_bank(settings.probe_scale, rng)
         public = known.header.canaries if known else ()
         labels = starts.canary_classes(self.detector, self.protected, self.scenes, public, rng)
         if settings.canaries and not labels:

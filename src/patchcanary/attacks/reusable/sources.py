@@ -35,7 +35,7 @@ _LAST_NOISE = 0.5
 _WIDTHS = (64, 48, 32)
 _PERIOD = _TILE * 2 ** len(_WIDTHS)
 
-_LATENT_SHAPE = (1, 6, 8, 8)
+_LATENT_SHAPE, _PICTURE_SIDE = (1, 6, 8, 8), 64
 _BATCH = 16
 
 
@@ -73,7 +73,7 @@ class Source(nn.Module):
         return self.picture(), 0.0
 
     def project(self, spent: float) -> None:
-        """Bring the parameters back within their limits after a step."""
+        """Apply the source's own limits after a step. `optimise` has already brought its pictures into 0..1."""
 
 
 class FreePixels(Source):
@@ -85,9 +85,6 @@ class FreePixels(Source):
 
     def picture(self) -> Tensor:
         return median_filter(self.pixels())
-
-    def project(self, spent: float) -> None:
-        self.pixels.project()
 
 
 class Torus(FreePixels):
@@ -107,7 +104,6 @@ class NearPicture(FreePixels):
 
     @torch.no_grad()
     def project(self, spent: float) -> None:
-        super().project(spent)
         reach = 0.15 + 0.85 * math.exp(-8 * spent)
         self.pixels.pixels.clamp_(self.reference - reach, self.reference + reach)
 
@@ -128,9 +124,6 @@ class Camouflage(Source):
         # The colours are pure, and the gradient is that of their blend.
         weights = hard / hard.sum(0) + soft - soft.detach()
         return torch.einsum("khw,kc->chw", weights, _DULL_COLOURS)
-
-    def project(self, spent: float) -> None:
-        self.scores.project()
 
 
 class BoundedLatent(Source):
@@ -231,7 +224,7 @@ class LatentTile(Source):
 
     @torch.no_grad()
     def project(self, spent: float) -> None:
-        """Far from the latents that it was trained on, the generator saturates and gives no gradient."""
+        """Keep the tile near the training latents. Far from them, the generator saturates and gives no gradient."""
         self.tile.clamp_(-3, 3)
 
 
@@ -242,11 +235,11 @@ def _decoder() -> nn.Sequential:
     return nn.Sequential(*layers, nn.Conv2d(24, 12, 3, padding=1), nn.PixelShuffle(2), nn.Tanh())
 
 
-def crop_of(photo: Pixels, rng: Generator, side: int = 64) -> Pixels:
-    """A random square of a photo, scaled to this side. The default is the side of the small generator's pictures."""
+def crop_of(photo: Pixels, rng: Generator) -> Pixels:
+    """A random square of a photo, scaled to the size of the small generator's pictures."""
     extent = max(round(min(photo.shape[:2]) * rng.uniform(0.2, 0.8)), 1)
     top, left = (rng.integers(length - extent + 1) for length in photo.shape[:2])
-    return images.resize(photo[top : top + extent, left : left + extent], side, side)
+    return images.resize(photo[top : top + extent, left : left + extent], _PICTURE_SIDE, _PICTURE_SIDE)
 
 
 def make_generator(

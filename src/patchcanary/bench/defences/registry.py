@@ -10,10 +10,10 @@ import safetensors.torch
 from torch import Tensor
 
 from patchcanary.attacks.aware import parse_parts, predictable
-from patchcanary.baselines.consistency import DetectorGuard
+from patchcanary.baselines.consistency import DetectorGuard, Predictor
 from patchcanary.baselines.filters import Jpeg, Lgs, ObjectSeeker, Sac, TrueMask, Udf, grey_frame
 from patchcanary.baselines.nutnet import NutNet
-from patchcanary.baselines.paper import DEPLOYMENTS, PaperRule, deployed, outside_bank
+from patchcanary.baselines.paper import DEPLOYMENTS, PaperRule, deployed, outside_bank, reframed
 from patchcanary.baselines.redetection import NoDefence, Trainable
 from patchcanary.bench.defences.factories import Factory, build, failures_located, import_factory, settings_for
 from patchcanary.bench.defences.frame_training import TrainableUdf
@@ -28,7 +28,7 @@ from patchcanary.guard.guard import Guard
 from patchcanary.guard.settings import CANARY, CHECKS, REPAIR, WOODPECKER
 from patchcanary.media.images import read_picture
 from patchcanary.ops.pixels import Pixels
-from patchcanary.probes import Bank, Canary, Framing
+from patchcanary.probes import POSITIONS, Bank, Canary
 from patchcanary.protocol.trials import Victim, grey_card, noise_card
 from patchcanary.repair.regions import Mask
 
@@ -40,7 +40,7 @@ RIVALS: dict[str, Factory] = {
     "jpeg": Jpeg,
     "udf": TrainableUdf,
     "grey-frame": lambda detector, protected: Udf(detector, protected, grey_frame(detector)),
-    "detectorguard": DetectorGuard.untrained,
+    "detectorguard": lambda detector, protected: DetectorGuard(Predictor(pretrained=False), protected),
 }
 """The rivals that are made, set and trained just as a user's own defence is."""
 _SPECIAL_RIVALS = ("objectseeker", "sac", "true-mask", OUTSIDE)
@@ -52,7 +52,7 @@ PAPER_RULES = ("paper", *DEPLOYMENTS)
 RULES = ("fixed", *PAPER_RULES)
 
 Options = dict[str, str]
-"""A defence's settings. A function takes out those that it uses."""
+"""A defence's settings as text. Each function removes the ones that it uses, so any that remain are unknown."""
 
 _BLOCKS: dict[str, Callable[[Pixels], Pixels]] = {
     "grey": grey_card,
@@ -60,9 +60,7 @@ _BLOCKS: dict[str, Callable[[Pixels], Pixels]] = {
     "black": np.zeros_like,
     "white": lambda like: np.full_like(like, 255),
 }
-_SUSPECT_SOURCES = {"boxes": "weak_boxes", "masks": "masks"} | dict.fromkeys(
-    ("search", "low-resolution", "glance"), "search"
-)
+_SUSPECT_SOURCES = {"boxes": "weak_boxes", "masks": "masks", "search": "search", "glance": "search"}
 
 
 @dataclass(frozen=True)
@@ -74,7 +72,7 @@ class NamedDefence:
     key: str | None
     """A hash of all that its verdicts depend on but the code. None if that cannot be known: it is then never cached."""
     label: str = ""
-    """What the results call it: the setting `as`, or else its name."""
+    """The defence's name in the results: the setting `as`, or else `name`."""
     draws: int = 1
     every: int = 1
     """The defence is tried on one photo in this many."""
@@ -105,7 +103,7 @@ def check_name(name: str) -> None:
 def load_defence(
     name: str, guard: Guard, out: Path = Path(), progress: Progress = no_progress, **plan: Any
 ) -> NamedDefence:
-    """The defence of this name outside a benchmark. If it learns, it does so by these keys of a plan, into `out`."""
+    """The defence of this name, outside a benchmark. If it needs training, `plan` says how and `out` keeps it."""
     check_name(name)
     return named_defence(name, guard, Preparation.of(BenchPlan(**plan), guard.detector, None, out, progress))
 
@@ -151,11 +149,11 @@ def guard_key(guard: Guard) -> str | None:
 
 
 def _from_factory(name: str, options: Options, guard: Guard, prepare: Preparation) -> NamedDefence:
-    """A user's own defence gets no key, since it may load any module or file."""
+    """Make and train a rival or a user's defence. A user's gets no cache key, since it may load any file."""
     factory = RIVALS.get(name) or import_factory(name)
     settings, weights = settings_for(factory, options), {}
     defence = build(factory, guard.detector, guard.protected, settings)
-    # What is left but `weights` is a mistake, which is told before any time goes into training.
+    # Any option other than `weights` is unknown. Training is then skipped, so that the error comes at once.
     if isinstance(defence, Trainable) and options.keys() <= {"weights"}:
         file = options.pop("weights", None) or prepare.weights(defence, name, settings, guard.protected)
         weights = _load_weights(defence, Path(file))
@@ -251,6 +249,9 @@ def _with_suspects_changed(examiner: Examiner, options: Options, tau: float) -> 
 def _with_probes_changed(examiner: Examiner, options: Options) -> Examiner:
     if not options.keys() & {"block", "class", "position"}:
         return examiner
+    for key, choices in (("block", _BLOCKS), ("position", POSITIONS)):
+        if key in options and options[key] not in choices:
+            raise ValueError(f"{key} must be one of {', '.join(choices)}, not {options[key]!r}")
     bank = _bank_of(examiner)
     if "block" in options:
         block = _BLOCKS[options.pop("block")]
@@ -260,9 +261,7 @@ def _with_probes_changed(examiner: Examiner, options: Options) -> Examiner:
             raise ValueError(f"this guard has no {label} canary")
         bank = replace(bank, canaries=chosen)
     if position := options.pop("position", None):
-        framings = bank.canary_framing, bank.woodpecker_framing
-        near, wide = (Framing.model_validate(framing.model_dump() | {"positions": [position]}) for framing in framings)
-        bank = replace(bank, canary_framing=near, woodpecker_framing=wide)
+        bank = reframed(bank, positions=[position])
     return replace(examiner, bank=bank)
 
 
