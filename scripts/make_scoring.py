@@ -118,7 +118,8 @@ def examples_of(examiner: Examiner, cases: Iterable[Case], name: str) -> Iterato
             if not case.victim or is_on(case.victim, suspect.patch.box)
         ]
         for evidence in sized.examine([frame], [suspects], sized.available, is_worth_recording)[0]:
-            history = [features | {"dressed": familiarity * features["dressed"]} for features in evidence.history]
+            kept = (1 + familiarity) / 2
+            history = [features | {"dressed": kept * features["dressed"]} for features in evidence.history]
             label = f"{case.kind}/{name}/{number}"
             yield Example(label, case.victim is not None, history, is_real(evidence, case), "aware" in case.kind)
 

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from scipy.stats import beta
 
 from patchcanary import PatchcanaryError
 from patchcanary.bench.statistics import auroc, average_precision, f1, rate_by_photo, roc
@@ -18,6 +19,13 @@ def test_the_threshold_keeps_its_rate_nine_times_in_ten():
         true_rates.append(1 - Calibration(fitted=FITTED, photos=200, views=1).threshold(clean, 0.05))
     assert np.mean(np.array(true_rates) <= 0.05) >= 0.9
     assert np.mean(true_rates) > 0.02
+
+
+def test_the_bound_is_the_beta_quantile():
+    rng = np.random.default_rng(0)
+    for photos in rng.integers(2, 5000, 200):
+        alarms = rng.integers(photos // 2 + 1) / 2
+        assert upper_bound(alarms, photos) == pytest.approx(beta.ppf(0.9, alarms + 1, photos - alarms), rel=1e-4)
 
 
 def test_too_few_photos_put_the_threshold_above_them_all():

@@ -1,8 +1,8 @@
 """The threshold that holds a guard to its false-alarm rate."""
 
 import math
-from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from bisect import bisect_right
+from collections.abc import Sequence
 
 import numpy as np
 from pydantic import BaseModel, Field, FiniteFloat
@@ -14,6 +14,7 @@ from patchcanary.media.sources import ASIDE_SHARE, MAX_PHOTOS
 
 CONFIDENCE = 0.9
 MAX_RATE = 0.25
+_STEPS = 4000
 
 
 class CleanScores(BaseModel, frozen=True):
@@ -48,7 +49,8 @@ class Calibration(BaseModel, frozen=True):
 
     def threshold(self, scores: Sequence[float], rate: float) -> float:
         """The lowest threshold within `rate` at 90% confidence. With too few photos, it is just over the top score."""
-        allowed = math.floor(allowed_alarms(self.photos, rate) * self.views)
+        counts = range(1, len(scores) + 1)
+        allowed = bisect_right(counts, rate, key=lambda alarms: upper_bound(alarms / self.views, self.photos))
         return max(scores[allowed] + 1e-3 if allowed < len(scores) else -math.inf, self.lowest_threshold)
 
     def covers(self, detector: Detector) -> bool:
@@ -84,38 +86,17 @@ def check_rate(rate: float) -> float:
 
 
 def upper_bound(alarms: float, photos: int) -> float:
-    """The Clopper-Pearson bound on the rate. Each photo counts once, so `alarms` may be fractional."""
-    return _solve(lambda rate: _belief_within(rate, alarms, photos) >= CONFIDENCE, 1) if alarms < photos else 1.0
+    """The Clopper-Pearson bound on the rate. Each photo counts once, so `alarms` may be fractional.
 
-
-def allowed_alarms(photos: int, rate: float) -> float:
-    """The most alarms, as a fraction, whose `upper_bound` is within `rate`."""
-    if photos < photos_needed(rate):
-        return 0.0
-    return _solve(lambda alarms: _belief_within(rate, alarms, photos) < CONFIDENCE, photos)
-
-
-def _belief_within(rate: float, alarms: float, photos: int) -> float:
-    """The chance of more alarms than these at this rate: the incomplete beta function, by its series.
-
-    SciPy has it, but would be a quarter of the slim package.
+    It is a quantile of a beta distribution. SciPy has that, but would be a quarter of the slim package.
     """
-    a, b = alarms + 1, photos - alarms
-    if rate > (a + 1) / (a + b + 2):  # The series is short only on one side of the mean.
-        return 1 - _beta_series(1 - rate, b, a)
-    return _beta_series(rate, a, b)
-
-
-def _beta_series(x: float, a: float, b: float) -> float:
-    log_scale = math.lgamma(a + b) - math.lgamma(a + 1) - math.lgamma(b) + a * math.log(x) + b * math.log1p(-x)
-    steps = np.arange(20 * (a + b) + 50)
-    return math.exp(log_scale) * (1 + float(np.cumprod(x * (a + b + steps) / (a + 1 + steps)).sum()))
-
-
-def _solve(is_past: Callable[[float], bool], most: float) -> float:
-    """The least value from 0 to `most` that `is_past`, by bisection."""
-    steps = 2**32
-    return most * bisect_left(range(steps), True, lo=1, key=lambda step: is_past(most * step / steps)) / steps
+    if alarms >= photos:
+        return 1.0
+    edges = np.linspace(0, min((2 * alarms + 30) / photos, 1), _STEPS + 1)
+    rates = (edges[:-1] + edges[1:]) / 2
+    log_density = alarms * np.log(rates) + (photos - alarms - 1) * np.log1p(-rates)
+    belief = np.exp(log_density - log_density.max()).cumsum()
+    return float(np.interp(CONFIDENCE * belief[-1], belief, edges[1:]))
 
 
 def photos_needed(rate: float) -> int:

@@ -96,21 +96,17 @@ class Evidence:
 
     def _of_detectors(self) -> Features:
         """How surely the object is seen in each way, and what each way gains over the detector's own view."""
-        own, copy, look = level(self.own_score()), self._mean_level(SEARCH, COPY), self._mean_level(LOOK)
-        control, cover = self._mean_level(CONTROL), self._mean_level(COVER)
+        own, control = level(self.own_score()), self._mean_level(CONTROL)
         # Paint can invent a person, so its gain counts only as far as the object was found without it.
         found = min(max(self.values(SEARCH, COPY, COVER, LOOK, CONTROL), default=0) / _SIGHTED, 1)
         return {
             "own": own,
             "control": control if self.values(CONTROL) else own,
             "found": found,
-            "copy": copy,
-            "cover": cover,
-            "look": look,
+            "copy": self._mean_level(SEARCH, COPY),
+            "cover": self._mean_level(COVER),
+            "look": self._mean_level(LOOK),
             "best_look": level(max(self.values(LOOK, FILL), default=0)),
-            "copy_gain": max(copy - own, 0),
-            "cover_gain": max(cover - own, 0),
-            "look_gain": max(look - own, 0),
             "own_scale_gain": max(self._mean_level(COPY) - control, 0) if self.values(CONTROL) else 0,
             "repaint_gain": found * max(self._mean_level(REPAINT) - control, 0),
             "silhouette_gain": max(self._mean_level(REPAINT) - control, 0) * bool(self.suspect.silhouette),

@@ -16,7 +16,7 @@ SHIPPED_SCORING = ASSETS / "scoring.json"
 class Linear(BaseModel, frozen=True):
     """A logistic regression's log-odds.
 
-    >>> Linear(weights={"copy_gain": 2.0}, bias=-5.0)({"copy_gain": 3.0, "size": -1.0})
+    >>> Linear(weights={"fill_gain": 2.0}, bias=-5.0)({"fill_gain": 3.0, "size": -1.0})
     1.0
     """
 

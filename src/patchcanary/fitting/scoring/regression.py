@@ -12,6 +12,7 @@ from scipy.special import expit
 from patchcanary.guard.evidence import Features
 from patchcanary.guard.scoring import Linear, Scoring
 from patchcanary.guard.settings import CANARY, CHECKS, REPAIR, WOODPECKER, sets_of
+from patchcanary.media.sources import spread
 
 Bounds = dict[str, tuple[float | None, float | None]]
 
@@ -20,9 +21,9 @@ FOR, AGAINST = (0, None), (None, 0)
 _PLACE: Bounds = {"size": FOR, "tallness": FOR, "uncovered": FOR, "crowded": AGAINST, "at_border": AGAINST}
 _PLACE |= {"own": AGAINST}
 _SIGHTINGS: Bounds = dict.fromkeys(("found", "copy", "cover", "look", "best_look"), FOR)
-_GAINS: Bounds = {f"{name}_gain": FOR for name in ("copy", "cover", "look", "own_scale", "repaint", "fill")}
+_GAINS: Bounds = {f"{name}_gain": FOR for name in ("own_scale", "repaint", "fill")}
 _RECOGNISERS: Bounds = dict.fromkeys(("dressed", "patch_probability", "crop_probability"), FOR)
-_OF_THE_COPY = ("copy", "copy_gain", "cover", "cover_gain", "own_scale_gain", "dressed")
+_OF_THE_COPY = ("copy", "cover", "own_scale_gain", "dressed")
 _PROBES = {CANARY: {"canary_loss": FOR}, WOODPECKER: {"woodpecker": FOR}}
 """Each weight's sign is fixed, so that no attacker gains by making a check see more."""
 
@@ -32,7 +33,7 @@ _TAIL = 0.01
 """Each branch is shifted so that this share of the clean frames, its worst, scores 0 on average."""
 _HANDICAP = {"probes": 2.5, "gains": 1.0}
 """Log-odds that are taken off a branch beside the one that reads everything, which catches most per false alarm."""
-_SURE = 2.0
+_SURE, _REAL_FOR_EACH_UNREAL = 2.0, 3
 _SCREEN_PASSES = 0.08, 0.03
 """The share of clean suspects that each branch's screen passes, after the first round and after the second."""
 
@@ -106,13 +107,11 @@ def _screen(examples: Sequence[Example], number: int, bounds: Bounds) -> Linear:
 
 def _presence(examples: Sequence[Example], bounds: Bounds) -> Linear:
     """It is fitted on the features after every round, since a suspect may stop at any."""
-    rows = [
-        (features, example.is_real)
-        for example in examples
-        if example.is_real is not None
-        for features in example.history
-    ]
-    return logistic_regression([features for features, _ in rows], [is_real for _, is_real in rows], bounds)
+    unreal = [features for example in examples if example.is_real is False for features in example.history]
+    real = [features for example in examples if example.is_real for features in example.history]
+    # The examples hold far more wearers than any camera sees, which would make every faint sighting seem real.
+    real = spread(real, _REAL_FOR_EACH_UNREAL * len(unreal))
+    return logistic_regression(real + unreal, [True] * len(real) + [False] * len(unreal), bounds)
 
 
 def _clean_tail(branch: Linear, examples: Sequence[Example]) -> float:
@@ -142,8 +141,8 @@ def _one_for_each_attack(examples: Sequence[Example], bounds: Bounds) -> list[Ex
 def logistic_regression(rows: Sequence[Features], labels: Sequence[bool], bounds: Bounds) -> Linear:
     """Logistic regression with bounded weights, which scikit-learn's does not offer."""
     values, is_true = np.array([[row[name] for name in bounds] for row in rows]), np.array(labels)
-    mean, spread = values.mean(0), values.std(0) + 1e-6
-    inputs = np.column_stack([(values - mean) / spread, np.ones(len(rows))])
+    mean, deviation = values.mean(0), values.std(0) + 1e-6
+    inputs = np.column_stack([(values - mean) / deviation, np.ones(len(rows))])
 
     def loss_and_gradient(weights: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
         odds, penalised = inputs @ weights, np.append(weights[:-1], 0)
@@ -152,6 +151,6 @@ def logistic_regression(rows: Sequence[Features], labels: Sequence[bool], bounds
 
     start = np.zeros(inputs.shape[1])
     fitted = minimize(loss_and_gradient, start, jac=True, bounds=[*bounds.values(), (None, None)]).x
-    weights = fitted[:-1] / spread
+    weights = fitted[:-1] / deviation
     used = {name: round(weight, 3) for name, weight in zip(bounds, weights.tolist(), strict=True) if abs(weight) > 1e-3}
     return Linear(weights=used, bias=round(float(fitted[-1] - weights @ mean), 3))
