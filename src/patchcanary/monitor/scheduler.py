@@ -15,7 +15,7 @@ _FULL_SIZE = 160
 """A suspect that is smaller than this many pixels is less likely, since detectors honestly miss what is small."""
 _USUAL_COST = 40_000
 """The pixels that are set aside for an examination, until it is known how many it took."""
-_DOUBLINGS_ON_THE_MOVE = 2
+_DOUBLINGS_ON_THE_MOVE, _SAVED_SECONDS = 2, 2.0
 _SURELY_DETECTED = 0.6
 
 
@@ -37,7 +37,7 @@ class _Turn:
 
 
 class Scheduler:
-    """One camera's queue. Up to a second of its budget can be saved, or borrowed for a likely or overdue suspect."""
+    """One camera's queue. Some of its budget can be saved, or borrowed for a likely or overdue suspect."""
 
     def __init__(self, settings: MonitorSettings, rng: Generator) -> None:
         self.waiting = 0
@@ -46,12 +46,12 @@ class Scheduler:
         """Whether one of those is likely, or overdue."""
         self._settings, self._rng = settings, rng
         self._turns: dict[Track, _Turn] = {}
-        self._balance, self._clock = settings.pixels_a_second, 0.0
+        self._balance, self._clock = _SAVED_SECONDS * settings.pixels_a_second, 0.0
 
     def choose(self, tracks: Sequence[Track], clock: float, *, is_full_check: bool = False) -> list[Track]:
         """The tracks to examine now, earliest deadline first. Each stays in the queue until it is `done`."""
-        rate = self._settings.pixels_a_second
-        self._balance, self._clock = min(self._balance + rate * (clock - self._clock), rate), clock
+        rate, reserve = self._settings.pixels_a_second, _SAVED_SECONDS * self._settings.pixels_a_second
+        self._balance, self._clock = min(self._balance + rate * (clock - self._clock), reserve), clock
         # Whoever is surely detected starts afresh, so that no clearing outlasts the putting on of a patch.
         kept = [track for track in tracks if track.suspect or (track in self._turns and not _is_surely_detected(track))]
         self._turns = {track: self._turns.get(track) or _Turn(clock) for track in kept}
@@ -59,7 +59,7 @@ class Scheduler:
         queue = sorted((track for track in kept if deadlines[track] < math.inf), key=deadlines.__getitem__)
         chosen: list[Track] = []
         for track in queue:
-            if self._balance - _USUAL_COST * len(chosen) <= (-rate if deadlines[track] <= clock else 0):
+            if self._balance - _USUAL_COST * len(chosen) <= (-reserve if deadlines[track] <= clock else 0):
                 break
             chosen.append(track)
         self.waiting = len(queue) - len(chosen)

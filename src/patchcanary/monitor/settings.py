@@ -23,7 +23,7 @@ class MonitorSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
     lost_seconds: float = 1.0
     """How long an object that is no longer found stays a suspect."""
 
-    pixels_a_second: float = Field(default=900_000, gt=0)
+    pixels_a_second: float = Field(default=600_000, gt=0)
     """The budget: the area of the windows that a camera may have examined. A 640 x 384 frame has 245,760."""
     likely: float = Field(default=0.45, gt=0)
     """A new suspect this likely, by its size and its source, is examined at once, or else the frame is unchecked."""

@@ -86,7 +86,7 @@ class Track:
 
     def expected(self, clock: float) -> Floats:
         """Its box at this time, if it went on at its speed for a moment."""
-        return self.box + np.tile(self.velocity * min(clock - self.found_at, _LONGEST_STEP), 2)
+        return (self.box.reshape(2, 2) + self.velocity * min(clock - self.found_at, _LONGEST_STEP)).ravel()
 
     def move_to(self, box: Floats, clock: float) -> None:
         """Note that it has been found in this box."""
@@ -176,7 +176,8 @@ class Tracker:
 
     def _followed(self, track: Track, frame: Frame, clock: float) -> Suspect | None:
         """A lost object: where its template is found, or for a moment where it is expected, as its look may change."""
-        if not track.template or clock - track.found_at > 2 * self._settings.lost_seconds:
+        is_stale = clock - track.found_at > 2 * self._settings.lost_seconds
+        if not track.template or is_stale or not frame.is_large_enough(track.box[None])[0]:
             return None
         expected = track.expected(clock)
         found = track.template.find(frame.scene.pixels, expected, self._reach(track, frame.scene.shape, clock))
