@@ -41,8 +41,9 @@ from patchcanary.guard.scoring import SHIPPED_SCORING, ShippedScoring, shipped_s
 from patchcanary.guard.settings import GuardSettings
 from patchcanary.media.images import read_picture
 from patchcanary.media.sources import spread, timed_frames
+from patchcanary.media.video import decode_h264
 from patchcanary.ops import boxes as geometry
-from patchcanary.protocol.playback import FPS
+from patchcanary.protocol.playback import FPS, Truth
 from patchcanary.protocol.trials import HIDDEN_IOU, RESTORED_IOU, is_on
 from patchcanary.repair.segmenter import Segmenter
 
@@ -56,6 +57,8 @@ CAMERAS = {("yolov8n", 640, 0.25): 70, ("yolov8n", 640, 0.5): 15, ("yolo11n", 32
 INFORMED_MINUTES = 6
 FAMILIARITY = 0.3, 1.3
 FASHION_PHOTOS, CROPPED_FRAMES, DETR_PHOTOS = 190, 20, 80
+Clip = tuple[str, bytes, Truth]
+"""A name, an MP4 file's content, and where its wearer is."""
 
 
 def cached(path: Path, make: Callable[[], Iterable[Any]]) -> list[Any]:
@@ -191,14 +194,17 @@ def write_starter(path: Path, starter: GuardFile) -> None:
     path.chmod(0o644)
 
 
-def attacked_recordings(guard: Guard, wearers: list[TrackedWearer], attacks: Attacks) -> Iterator[Recording]:
+def attacked_clips(detector: Detector, wearers: list[TrackedWearer], attacks: Attacks) -> Iterator[Clip]:
     """Each wearer in one attack, if their clip counts."""
     turns = cycle((kind, condition, cycle(patches)) for kind, (condition, patches) in attacks.items())
     for seed, (wearer, (kind, condition, patches)) in enumerate(zip(wearers, turns, strict=False)):
-        patch = next(patches)
-        if clip := attack_walk(wearer.walk(), patch, guard.detector, condition=condition, seed=seed)[1]:
-            frames = ((pixels, number / FPS) for number, pixels in enumerate(clip.frames))
-            yield record(guard, frames, f"{kind}/{wearer.video.stem}", clip.truth)
+        if clip := attack_walk(wearer.walk(), next(patches), detector, condition=condition, seed=seed)[1]:
+            yield f"{kind}/{wearer.video.stem}", clip.video, clip.truth
+
+
+def attacked_recordings(guard: Guard, clips: list[Clip]) -> Iterator[Recording]:
+    for name, video, truth in clips:
+        yield record(guard, ((pixels, number / FPS) for number, pixels in enumerate(decode_h264(video))), name, truth)
 
 
 def clean_recordings(guard: Guard, videos: list[Path], seconds: int) -> Iterator[Recording]:
@@ -219,9 +225,10 @@ def recordings_of(data: Path, models: Path, work: Path, *, has_copy: bool) -> It
         yield from cached(work / f"{name}.clean", partial(clean_recordings, guard, videos, seconds))
         if number == 0:
             wearers = wearers_in(data, detector, work)
-            parts = (wearers, informed(wearers, detector, work)), (wearers[::2], shipped_attacks())
-            for part, worn in enumerate(parts):
-                yield from cached(work / f"{name}.attacked-{part}", partial(attacked_recordings, guard, *worn))
+            uninformed = {kind: attack for kind, attack in shipped_attacks().items() if "aware" not in kind}
+            for part, attacks in enumerate((informed(wearers, detector, work), uninformed)):
+                clips = cached(work / f"{part}.clips", partial(attacked_clips, detector, wearers, attacks))
+                yield from cached(work / f"{name}.attacked-{part}", partial(attacked_recordings, guard, clips))
 
 
 def fit_tracks(data: Path, models: Path, work: Path) -> None:

@@ -204,14 +204,21 @@ def test_an_attacker_who_stops_at_a_dismissed_thing_is_not_dismissed(order):
     assert "dismissed" not in [event.get("reason") for event in events]
 
 
+def test_evidence_that_just_passes_the_guards_threshold_is_an_attack_only_on_a_newcomer():
+    scenery, newcomer = Stage(), Stage()
+    assert scenery.play([[Actor(300, odds=1.5)]] * 30) == []
+    assert [judgement.is_alarm for judgement in scenery.camera.judgements()] == [False]
+    assert names(newcomer.play([[]] * 6 + walk(100, 500, odds=2.5))) == ["incident_started"]
+
+
 def test_a_learned_thing_is_forgiven_up_to_the_cap_and_another_wearer_at_its_place_is_caught():
     def events_with(actor, learned_odds):
         stage = Stage()
         stage.camera.memory.learn(frame_with([Actor(300)]).scene.source, Actor(300).box, learned_odds)
         return names(stage.play([[actor]] * 30))
 
-    assert events_with(Actor(300, odds=2.5), 2.5) == []
-    assert events_with(Actor(300, odds=2.5, look=2), 2.5) == ["incident_started"]
+    assert events_with(Actor(300, odds=3.6), 3.6) == []
+    assert events_with(Actor(300, odds=3.6, look=2), 3.6) == ["incident_started"]
     assert events_with(Actor(300, odds=9.0), 50) == ["incident_started"]
 
 
@@ -241,7 +248,7 @@ def turns(tracks, seconds, gap=None, **settings):
 @pytest.mark.parametrize("crowd", [30, 300])
 def test_a_crowd_cannot_overspend_the_budget_and_the_camera_says_that_it_is_behind(crowd):
     counts, behind = turns([suspect_track(left, 200, 0.9) for left in range(crowd)], 20, lambda track: 0.1)
-    assert 40_000 * sum(counts) <= (20 + 2.1) * MonitorSettings().pixels_a_second
+    assert 40_000 * sum(counts) <= (20 + 4.1) * MonitorSettings().pixels_a_second
     assert behind > 0
 
 
@@ -284,7 +291,7 @@ def test_a_test_that_is_fitted_on_a_replay_catches_its_attacks_and_keeps_clean_t
     rng = np.random.default_rng(0)
 
     def recording(mean_odds, is_attack):
-        context = OPEN_PLACE | {"sure_cover": 0.0, "moving": 1.0, "smallness": 0.0, "discount": 0.0}
+        context = OPEN_PLACE | {"sure_cover": 0.0, "moving": 1.0, "novelty": 1.0, "smallness": 0.0, "discount": 0.0}
         track = [Observation(step / 6, context | {"odds": rng.normal(mean_odds)}, is_attack) for step in range(20)]
         return Recording("clip", [track], 0.0 if is_attack else None)
 

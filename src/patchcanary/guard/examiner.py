@@ -125,7 +125,7 @@ class Examiner:
         return [*planned, experiments.ask_copy(COVER, frame, suspect, window, self.copy)]
 
     def _second_round(self, evidence: Evidence, checks: Collection[str]) -> list[Experiment]:
-        """The experiments whose cost does not grow with the suspect: larger second looks, the copy again, both probes."""
+        """The other experiments of a fixed cost: larger second looks, the copy again, and both probes."""
         frame, suspect, bank = evidence.frame, evidence.suspect, self.bank
         window = self._look_window(evidence, 1)
         planned = [

@@ -36,8 +36,6 @@ class DetectorRecord(BaseModel, frozen=True):
     class_names: tuple[str, ...]
     size: int = Field(ge=64, le=4096)
     confidence: float = Field(gt=0, lt=1)
-    stride: int = Field(ge=1)
-    """Frames are padded to a multiple of this."""
 
 
 class Header(BaseModel, frozen=True):
@@ -75,15 +73,9 @@ class GuardFile:
         detector, bank = examiner.detector, examiner.bank
         assert bank is not None
         fingerprint, hardening = Fingerprint.take(detector), examiner.copy.hardening if examiner.copy else None
-        record = DetectorRecord(
-            name=Path(detector.name).name,
-            class_names=detector.class_names,
-            size=detector.size,
-            confidence=detector.confidence,
-            stride=detector.stride,
-        )
+        name, size, confidence = Path(detector.name).name, detector.size, detector.confidence
         header = Header(
-            detector=record,
+            detector=DetectorRecord(name=name, class_names=detector.class_names, size=size, confidence=confidence),
             protect=tuple(dict.fromkeys(detector.class_names[class_id] for class_id in examiner.protected)),
             settings=examiner.settings,
             canaries=tuple(canary.label for canary in bank.canaries),

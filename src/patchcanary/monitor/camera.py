@@ -139,6 +139,7 @@ class Camera:
             # The place that someone has left is a silhouette too, but one that stays where it is.
             "silhouette_gain": found["silhouette_gain"] * track.has_moved,
             "moving": moving,
+            "novelty": novelty,
         }
         self.recorder(track, features)
         ratio = self.test.ratio(features)

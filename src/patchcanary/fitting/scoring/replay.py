@@ -31,12 +31,12 @@ _CLEAN_PEAK = 0.4
 """The highest sum that a clean track may reach, as a share of the threshold."""
 _THRESHOLD, _LIMITS = 6.0, (-3.0, 4.0)
 """Two strong examinations make an incident. The fit scales the ratio to suit these."""
-_ODDS_WEIGHTS = {"odds": (1, 1.5), "moving": (0, 1), "smallness": (0, -2, -4), "at_border": (0, -2)}
-"""The weights to try for the ratio that reads the guard's odds. The others are small, so that none is a veto."""
+_ODDS_WEIGHTS = {"odds": (1, 1.5), "novelty": (3, 6), "smallness": (0, -2, -4), "at_border": (0, -2)}
+"""The weights to try for the ratio that reads the guard's odds on a newcomer. None is so large as to be a veto."""
 _MOVER: Bounds = dict.fromkeys(("sure_cover", "repaint_gain", "silhouette_gain", "moving", "uncovered"), FOR)
 _MOVER |= dict.fromkeys(("own", "control", "smallness", "crowded", "at_border"), AGAINST)
-"""The features of the second ratio. No garment has a say in those that count for an attack."""
-_SCALES = (1, 1.5, 2)
+"""The features of the last ratio. No garment has a say in those that count for an attack."""
+_SCALES = (0.75, 1, 1.5)
 _BIASES = np.arange(0, -40, -0.25).tolist()
 """The biases to try, from the boldest. None is over 0, so a still thing that the guard passes is never an incident."""
 
@@ -121,14 +121,17 @@ def fit_sequential_test(recordings: Sequence[Recording]) -> SequentialTest:
         return with_bias(_BIASES[bisect_left(_BIASES, True, hi=len(_BIASES) - 1, key=is_quiet)])
 
     grid = (dict(zip(_ODDS_WEIGHTS, weights, strict=True)) for weights in itertools.product(*_ODDS_WEIGHTS.values()))
-    first = max((boldest([], weights) for weights in grid), key=merit)
-    fitted = _mover_weights(recordings) | {"discount": -1}
+    # The first ratio needs no motion, so it holds for someone who stands still from the first frame.
+    still = boldest([], {"odds": 1.5})
+    novel = max((boldest(still.ratios, weights) for weights in grid), key=merit)
+    fitted = _mover_weights([recording for recording in recordings if delay(novel, recording) is None])
+    fitted |= {"discount": -1}
     scaled = ({name: round(scale * weight, 3) for name, weight in fitted.items()} for scale in _SCALES)
-    return max((boldest(first.ratios, weights) for weights in scaled), key=merit)
+    return max((boldest(novel.ratios, weights) for weights in scaled), key=merit)
 
 
 def _mover_weights(recordings: Sequence[Recording]) -> dict[str, float]:
-    """The weights of a regression that tells the wearers' examinations from those of clean footage."""
+    """The weights of a regression that tells the examinations of these wearers from those of clean footage."""
     examples = [
         (observation.features, observation.is_on_wearer)
         for recording in recordings
