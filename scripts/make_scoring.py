@@ -182,7 +182,7 @@ def set_thresholds(data: Path, models: Path, work: Path, starter: str) -> None:
     photos += spread(list(cases.footage(frames_of_a_video=2)), len(photos) // 2)
     if is_yolo:
         photos += [crop.pixels for crop in frigate_crops(detector, "dev", CROPPED_FRAMES, attacked=False, data=data)]
-    wide = {"false_alarms": 0.02, "sizes": [320], "confidences": [0.5, 0.7]}
+    wide = {"false_alarms": 0.015, "sizes": [320], "confidences": [0.5, 0.7]}
     photos, settings = (photos, wide) if is_yolo else (spread(photos, DETR_PHOTOS), {"false_alarms": 0.03})
     write_starter(
         path, GuardFile.of(examiner, calibrate(examiner, photos, seed=0, progress=no_progress, **settings), {})

@@ -1,7 +1,7 @@
 """An incident or a notice: who it is about, when they were hidden, and the keys of its events."""
 
 import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -49,7 +49,9 @@ class Incident:
 
     def note(self, judgement: Judgement) -> None:
         """Take in an examination that found the wearer hiding."""
-        self.judgement, self.misses, self.peak = judgement, 0, max(self.peak, judgement.odds)
+        # An examination that ends after its first round has made no repair, so it disproves no class itself.
+        self.judgement = replace(judgement, disproved=judgement.disproved or self.judgement.disproved)
+        self.misses, self.peak = 0, max(self.peak, judgement.odds)
         self.label = judgement.sighting[0].label if len(judgement.sighting) else self.label
         self.checks |= dict.fromkeys(judgement.signs)
 

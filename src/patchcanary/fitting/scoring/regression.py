@@ -20,7 +20,8 @@ FOR, AGAINST = (0, None), (None, 0)
 """The bounds of a weight that may only raise the odds of an attack, and of one that may only lower them."""
 _PLACE: Bounds = {"size": FOR, "tallness": FOR, "uncovered": FOR, "crowded": AGAINST, "at_border": AGAINST}
 _PLACE |= {"own": AGAINST}
-_SIGHTINGS: Bounds = dict.fromkeys(("found", "copy", "cover", "look", "best_look"), FOR)
+_LEVELS: Bounds = dict.fromkeys(("copy", "cover", "look", "best_look"), FOR)
+_SIGHTINGS: Bounds = {"found": FOR} | _LEVELS
 _GAINS: Bounds = {f"{name}_gain": FOR for name in ("own_scale", "repaint", "fill")}
 _RECOGNISERS: Bounds = dict.fromkeys(("dressed", "patch_probability", "crop_probability"), FOR)
 _OF_THE_COPY = ("copy", "cover", "own_scale_gain", "dressed")
@@ -94,7 +95,7 @@ def _fit_scoring(examples: Sequence[Example], checks: Sequence[str], has_copy: b
         read = bounds if "canary_loss" in bounds else bounds | _SIGHTINGS
         for number, screen in enumerate(screens):
             screen[name] = _screen(chosen, number, usable(read))
-    return Scoring(presence=_presence(examples, usable(_SIGHTINGS)), branches=branches, screens=screens)
+    return Scoring(presence=_presence(examples, usable(_LEVELS)), branches=branches, screens=screens)
 
 
 def _screen(examples: Sequence[Example], number: int, bounds: Bounds) -> Linear:
