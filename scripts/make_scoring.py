@@ -30,7 +30,7 @@ from patchcanary.attacks.reusable.training import Preset
 from patchcanary.core.files import ASSETS
 from patchcanary.core.progress import no_progress
 from patchcanary.fitting.scoring.calibrating import calibrate
-from patchcanary.fitting.scoring.regression import Example, fit_scorings
+from patchcanary.fitting.scoring.regression import Example, fit_presence, fit_scorings
 from patchcanary.fitting.scoring.replay import Recording, fit_sequential_test, record
 from patchcanary.guard.calibration import Calibration
 from patchcanary.guard.evidence import Evidence
@@ -151,11 +151,14 @@ def fit_frames(data: Path, models: Path, work: Path) -> None:
             name = f"{model}-{kind}"
             cases = cached(work / f"{name}.cases", make)
             with_copy += cached(work / f"{name}.copy", partial(examples_of, examiner, cases, name))
-            plain = partial(examples_of, replace(examiner, copy=None), cases[::WITHOUT_COPY], f"{name}-plain")
-            without_copy += cached(work / f"{name}.plain", plain)
+            examine = partial(examples_of, replace(examiner, copy=None), cases[::WITHOUT_COPY], f"{name}-plain")
+            without_copy += cached(work / f"{name}.plain", examine)
     # Without a copy nothing stops an informed attack, and to fit on one would only cost the others their recall.
     uninformed = [example for example in with_copy + without_copy if not example.is_informed]
-    scorings = fit_scorings(with_copy, has_copy=True), fit_scorings(uninformed, has_copy=False)
+    # With a copy the first round has no second look, so those examples would teach that real objects score 0 in one.
+    presence = {"presence": fit_presence(without_copy)}
+    plain = {name: own.model_copy(update=presence) for name, own in fit_scorings(uninformed, has_copy=False).items()}
+    scorings = fit_scorings(with_copy, has_copy=True), plain
     update_shipped(*({"scorings": scoring} for scoring in scorings))
 
 

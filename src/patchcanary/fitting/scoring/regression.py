@@ -95,7 +95,7 @@ def _fit_scoring(examples: Sequence[Example], checks: Sequence[str], has_copy: b
         read = bounds if "canary_loss" in bounds else bounds | _SIGHTINGS
         for number, screen in enumerate(screens):
             screen[name] = _screen(chosen, number, usable(read))
-    return Scoring(presence=_presence(examples, usable(_LEVELS)), branches=branches, screens=screens)
+    return Scoring(presence=fit_presence(examples), branches=branches, screens=screens)
 
 
 def _screen(examples: Sequence[Example], number: int, bounds: Bounds) -> Linear:
@@ -106,13 +106,13 @@ def _screen(examples: Sequence[Example], number: int, bounds: Bounds) -> Linear:
     return _shifted(screen, float(np.quantile(clean, 1 - _SCREEN_PASSES[number])))
 
 
-def _presence(examples: Sequence[Example], bounds: Bounds) -> Linear:
+def fit_presence(examples: Sequence[Example]) -> Linear:
     """It is fitted on the features after every round, since a suspect may stop at any."""
     unreal = [features for example in examples if example.is_real is False for features in example.history]
     real = [features for example in examples if example.is_real for features in example.history]
     # The examples hold far more wearers than any camera sees, which would make every faint sighting seem real.
     real = spread(real, _REAL_FOR_EACH_UNREAL * len(unreal))
-    return logistic_regression(real + unreal, [True] * len(real) + [False] * len(unreal), bounds)
+    return logistic_regression(real + unreal, [True] * len(real) + [False] * len(unreal), _LEVELS)
 
 
 def _clean_tail(branch: Linear, examples: Sequence[Example]) -> float:
