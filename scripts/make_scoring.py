@@ -235,8 +235,12 @@ def recordings_of(data: Path, models: Path, work: Path, *, has_copy: bool) -> It
 
 
 def fit_tracks(data: Path, models: Path, work: Path) -> None:
-    recordings = (list(recordings_of(data, models, work, has_copy=has_copy)) for has_copy in (True, False))
-    update_shipped(*({"sequential_test": fit_sequential_test(recorded)} for recorded in recordings))
+    with_copy, plain = (
+        fit_sequential_test(list(recordings_of(data, models, work, has_copy=has_copy))) for has_copy in (True, False)
+    )
+    threshold = Guard.load(models / "yolov8n.pt").rule.threshold
+    with_copy = with_copy.model_copy(update={"guard_threshold": threshold})
+    update_shipped({"sequential_test": with_copy}, {"sequential_test": plain})
     store_sequential_tests()
 
 

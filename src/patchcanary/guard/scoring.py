@@ -65,6 +65,8 @@ class SequentialTest(BaseModel, frozen=True):
     detection: FiniteFloat = -0.4
     """The log-likelihood ratio of a frame in which the detector reports the object."""
     threshold: FiniteFloat = Field(gt=0)
+    guard_threshold: FiniteFloat = 0.0
+    """The guard's threshold when this test was fitted. A camera uses no lower one, which would make the test bolder."""
 
     def ratio(self, features: Features) -> float:
         """The log-likelihood ratio of one examination, within its limits."""

@@ -76,13 +76,14 @@ class Monitor:
     def __init__(self, guard: Guard, settings: MonitorSettings | None = None) -> None:
         self.guard, self.settings = guard, settings or MonitorSettings()
         self._cameras: dict[str, Camera] = {}
+        self._test = guard.calibration.fitted.sequential_test
+        self._rule = replace(guard.rule, threshold=max(guard.rule.threshold, self._test.guard_threshold))
 
     def camera(self, name: str = "camera") -> Camera:
         """The state of the camera of this name, which is made on first use."""
         if name not in self._cameras:
             seed = None if self.guard.seed is None else [self.guard.seed, *name.encode(errors="replace")]
-            test = self.guard.calibration.fitted.sequential_test
-            self._cameras[name] = Camera(name, self.settings, test, np.random.default_rng(seed))
+            self._cameras[name] = Camera(name, self.settings, self._test, np.random.default_rng(seed))
         return self._cameras[name]
 
     def update(
@@ -182,7 +183,7 @@ class Monitor:
 
         def goes_on(evidence: Evidence) -> bool:
             search = by_frame[id(evidence.frame)]
-            track, rule = search.due[evidence.index], guard.rule
+            track, rule = search.due[evidence.index], self._rule
             if search.camera.is_settled(track, rule.presence(evidence), rule.odds(evidence)):
                 return False
             # With no copy, an attacker can fool the first round, but not the paint on their silhouette in the last.
@@ -242,8 +243,9 @@ class Monitor:
             track = search.due[evidence.index]
             unobserved[track] = evidence.pixels_shown
             if track.suspect:
-                judgement = Judgement.of(evidence, self.guard.rule)
-                camera.observe(track, judgement, evidence.history[-1], frame, unobserved.pop(track))
+                camera.observe(
+                    track, Judgement.of(evidence, self._rule), evidence.history[-1], frame, unobserved.pop(track)
+                )
         # A suspect that turned out to be another one's object has had its turn too.
         for track, pixels_shown in unobserved.items():
             camera.scheduler.done(track, pixels_shown, None)
