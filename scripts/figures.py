@@ -408,10 +408,9 @@ def streams(figures: Figures) -> None:
 
 @section
 def aware_per_image(figures: Figures) -> None:
-    """A patch for each photo, made against each defence."""
-    keys = {"attacks": ["aware"], "adaptive": ["own-loss"], "steps": figures.count(250), "starts": 1}
-    defences = [*figures.guards, "nutnet", "sac", "lgs"]
-    figures.bench("aware-per-image", test=[figures.photos], defences=defences, max_photos=figures.count(30), **keys)
+    """A patch for each photo, made against each guard."""
+    keys = {"attacks": ["aware"], "adaptive": ["own-loss"], "steps": 100, "starts": 1}
+    figures.bench("aware-per-image", test=[figures.photos], max_photos=figures.count(30), **keys)
 
 
 @section

@@ -30,7 +30,7 @@ from patchcanary.ops.boxes import Floats
 _FOUND = 0.5
 """From this presence on, an examination's outline replaces the track's own."""
 _MOTION_ODDS = 1.2
-"""Motion adds up to these log-odds to a suspect's presence, and twice as much once its track has travelled."""
+"""Full motion adds at least these log-odds to a suspect's presence, and twice that once its track has travelled."""
 _NO_SIGN = -10.0
 """The log-odds of an examination in which no check saw anything."""
 _MISSES_TO_DROP_ALARM = 2
@@ -121,8 +121,8 @@ class Camera:
         self.counts.update(examined=1, suppressed=int(discount > 0))
         moving = self.motion.share_moving(judgement.patch.box, scene.shape)
         novelty = self.motion.novelty(judgement.patch.box, scene.shape)
-        # Few things but a real object move as a whole, so that makes up for a faint sighting.
-        from_motion = _MOTION_ODDS * moving * novelty * (1 + track.has_moved)
+        # Few things but a real object move as a whole, so that makes up for a faint sighting, above all under a cover.
+        from_motion = (_MOTION_ODDS + max(found["cover"] - level(0.3), 0)) * moving * novelty * (1 + track.has_moved)
         odds_of_presence = log_odds(np.float64(judgement.presence)) + from_motion
         judgement = replace(judgement, odds=judgement.odds - discount, presence=probability(odds_of_presence))
         if judgement.presence >= _FOUND:
