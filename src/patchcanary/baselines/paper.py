@@ -59,11 +59,9 @@ class PaperRule(Defence):
     def _experiments_at(self, box: Floats, frame: Frame) -> list[Experiment]:
         bank, suspect, planned = self.bank, Suspect.at(box, frame.settings.suspects), []
         if bank.canaries:
-            [canary] = bank.draw_canaries(1, frame.rng, avoid={seen.label for seen in frame.scene.detections})
-            planned.append(experiments.canary(frame, suspect, canary, bank.canary_framing))
+            planned.append(experiments.canary(frame, suspect, bank))
         if bank.woodpeckers:
-            woodpecker = bank.draw_woodpecker(frame.rng)
-            planned.append(experiments.woodpecker(frame, suspect, woodpecker, bank.woodpecker_framing))
+            planned.append(experiments.woodpecker(frame, suspect, bank))
         return planned
 
 

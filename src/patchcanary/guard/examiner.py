@@ -137,8 +137,7 @@ class Examiner:
             small = self._look_window(evidence, 0)
             planned += [experiments.ask_copy(kind, frame, suspect, small, self.copy) for kind in (SEARCH, COVER)]
         if bank and WOODPECKER in checks:
-            picture = bank.draw_woodpecker(frame.rng)
-            planned.append(experiments.woodpecker(frame, suspect, picture, bank.woodpecker_framing))
+            planned.append(experiments.woodpecker(frame, suspect, bank))
         return planned
 
     def _third_round(self, evidence: Evidence, checks: Collection[str]) -> list[Experiment]:
@@ -161,13 +160,9 @@ class Examiner:
         return windows.look_window(evidence.suspect.box, frame.scene.shape, looks.windows[which], looks, frame.rng)
 
     def _canary(self, evidence: Evidence, checks: Collection[str]) -> list[Experiment]:
-        frame, bank = evidence.frame, self.bank
-        if not bank or CANARY not in checks:
+        if not self.bank or CANARY not in checks:
             return []
-        names = frame.scene.detections.class_names
-        in_frame = {names[class_id] for class_id in frame.scene.detections.class_ids.tolist()}
-        [canary] = bank.draw_canaries(1, frame.rng, avoid=in_frame)
-        return [experiments.canary(frame, evidence.suspect, canary, bank.canary_framing)]
+        return [experiments.canary(evidence.frame, evidence.suspect, self.bank)]
 
     def _run(
         self,

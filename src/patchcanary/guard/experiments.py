@@ -14,7 +14,7 @@ from patchcanary.guard.suspects import Frame, Sightings, Suspect
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.boxes import Floats
 from patchcanary.ops.pixels import Pixels, Window, paste
-from patchcanary.probes import Canary, Framing, presence
+from patchcanary.probes import Bank, presence
 from patchcanary.repair.fillers import Filler
 
 SEARCH, COVER, LOOK = "search", "cover", "look"
@@ -99,9 +99,10 @@ def filled(kind: str, frame: Frame, suspect: Suspect, window: Window, filler: Fi
     return _shown(kind, frame, suspect, window, filler(image, suspect.patch.seen_in(window)))
 
 
-def canary(frame: Frame, suspect: Suspect, probe: Canary, framing: Framing) -> Experiment:
-    """Is a fragile object still seen, at its own place, when it lies on the suspect?"""
-    window, place = framing.stage(suspect.box, frame.scene.shape, frame.rng)
+def canary(frame: Frame, suspect: Suspect, bank: Bank) -> Experiment:
+    """Is a fragile object from the bank still seen, at its own place, when it lies on the suspect?"""
+    [probe] = bank.draw_canaries(1, frame.rng, avoid={seen.label for seen in frame.scene.detections})
+    window, place = bank.canary_framing.stage(suspect.box, frame.scene.shape, frame.rng)
     class_id = frame.scene.detections.class_names.index(probe.label)
 
     def read(answer: Predictions) -> Outcome:
@@ -112,9 +113,10 @@ def canary(frame: Frame, suspect: Suspect, probe: Canary, framing: Framing) -> E
     return Experiment(paste(frame.scene.cut(window), probe.picture, place), read)
 
 
-def woodpecker(frame: Frame, suspect: Suspect, picture: Pixels, framing: Framing) -> Experiment:
-    """Does a protected object appear once a repairing patch lies on the suspect?"""
-    window, place = framing.stage(suspect.box, frame.scene.shape, frame.rng)
+def woodpecker(frame: Frame, suspect: Suspect, bank: Bank) -> Experiment:
+    """Does a protected object appear once a repairing patch from the bank lies on the suspect?"""
+    picture = bank.draw_woodpecker(frame.rng)
+    window, place = bank.woodpecker_framing.stage(suspect.box, frame.scene.shape, frame.rng)
     probed = replace(suspect, patch=suspect.patch.with_box(window.to_frame(place)))
     return Experiment(
         paste(frame.scene.cut(window), picture, place),
