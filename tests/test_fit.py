@@ -1,5 +1,6 @@
 import copy
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -51,13 +52,13 @@ def untrained(tiny, tiny_patch):
     return bank, ProbeWindows(scenes, [0], victims, clothed, Textures([tiny_patch], scenes))
 
 
-def outcomes(tiny, patch, experiment, probe, framing):
+def outcomes(tiny, patch, experiment, bank):
     """The median value of an experiment on unseen people, who wear the patch if there is one."""
     values = []
     for pixels, box in map(drawn.photo, range(100, 115)):
         scene = tiny.look(pixels if patch is None else drawn.wear(pixels, box, patch))
         frame = Frame(scene, [0], GuardSettings(), np.random.default_rng(0))
-        shown = experiment(frame, Suspect.at(box, frame.settings.suspects), probe, framing)
+        shown = experiment(frame, Suspect.at(box, frame.settings.suspects), bank)
         values.append(experiments.run(tiny, [shown])[0].value)
     return np.median(values)
 
@@ -66,7 +67,7 @@ def test_a_canary_learns_to_live_on_a_person_and_die_on_a_patch(tiny, tiny_patch
     (bank, windows), run = untrained, Run("", Budget(steps=100))
     [canary] = train_canaries(tiny, bank.canaries, windows, bank.canary_framing, run)
     clean, attacked = (
-        outcomes(tiny, worn, experiments.canary, canary, bank.canary_framing) for worn in (None, tiny_patch)
+        outcomes(tiny, worn, experiments.canary, replace(bank, canaries=[canary])) for worn in (None, tiny_patch)
     )
     assert clean < 0 < attacked
 
@@ -77,7 +78,8 @@ def test_a_woodpecker_learns_to_bring_the_victim_back(tiny, tiny_patch, untraine
     before, framing = [bank.woodpeckers[0] // np.uint8([1, 1, 1, 20])], bank.woodpecker_framing
     after = train_woodpeckers(tiny, before, windows, framing, run)
     first, last = (
-        outcomes(tiny, tiny_patch, experiments.woodpecker, picture, framing) for [picture] in (before, after)
+        outcomes(tiny, tiny_patch, experiments.woodpecker, replace(bank, woodpeckers=pictures))
+        for pictures in (before, after)
     )
     assert last > max(first + 0.1, tiny.confidence)
 

@@ -133,7 +133,8 @@ def test_another_zebra_cannot_stand_in_for_a_dead_canary(yolo, yolo_guard, victi
     # A wide window, with room for the canary at its own place and for another of its class in a corner.
     side, probe = 3 * bank.canary_framing.window, bank.canary_framing.probe
     suspect = Suspect.at(victims[0].box, frame.settings.suspects)
-    experiment = experiments.canary(frame, suspect, canary, Framing(window=side, probe=probe))
+    wide = replace(bank, canaries=[canary], canary_framing=Framing(window=side, probe=probe))
+    experiment = experiments.canary(frame, suspect, wide)
     corner = geometry.around(np.full(2, side / 6), probe)
     [answer] = yolo.on_windows([paste(np.full((side, side, 3), 100, np.uint8), canary.picture, corner)])
     assert canary.label in [row.label for row in yolo.select(answer)]
