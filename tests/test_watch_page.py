@@ -48,6 +48,7 @@ def ask(port, path, method="GET", host="127.0.0.1", body=None, **headers):
 
 def screenshot(page, name):
     """Also checks that nothing sticks out at the side."""
+    page.wait_for_load_state()  # Just after a click, the style sheet may not have arrived.
     width = page.viewport_size["width"]
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     if folder := os.environ.get("PATCHCANARY_SCREENSHOTS"):
