@@ -128,12 +128,13 @@ def _wearers(frame: Frame, alarms: Sequence[Judgement]) -> Detections:
 
 
 def _missed(frame: Frame, present: Sequence[Judgement], reported: Detections) -> Detections:
-    """The sightings of these objects that are not yet among the `reported` ones."""
+    """The sightings of these objects that are not yet among the `reported` ones, even in part."""
     overlaps = frame.settings.overlaps
     missed = Detections.none(reported.class_names)
     for judgement in present:
         known = (reported + missed).only(frame.protected).boxes
-        if not geometry.duplicates(judgement.box[None], known, overlap=overlaps.same, inside=overlaps.part).any():
+        is_known = geometry.duplicates(judgement.box[None], known, overlap=overlaps.partly_seen, inside=overlaps.part)
+        if not is_known.any():
             missed += judgement.sighting
     return missed
 
