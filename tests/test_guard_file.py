@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
+from watching import noisy
 
-from patchcanary import Guard, PatchcanaryError
+from patchcanary import Guard, Monitor, PatchcanaryError
 from patchcanary.core.files import ASSETS
 from patchcanary.guard.file import FORMAT, GuardFile
 from patchcanary.guard.matching import STARTERS
@@ -15,7 +16,7 @@ from patchcanary.ops.pixels import paste
 from patchcanary.repair.segmenter import Segmenter
 
 YOLO_STARTER = STARTERS / "yolov8n.guard"
-STORED = [Path(__file__).parent / "stored" / f"guard-{number}.guard" for number in (1, 2)]
+STORED = [Path(__file__).parent / "stored" / f"guard-{number}.guard" for number in (1, 2, 3)]
 
 
 @pytest.mark.parametrize("path", [*sorted(STARTERS.glob("*.guard")), *STORED], ids=lambda path: path.stem)
@@ -47,7 +48,7 @@ def test_a_newer_format_asks_for_an_upgrade(tmp_path):
         GuardFile.read(tmp_path / "a.guard")
 
 
-@pytest.mark.parametrize(("number", "path"), list(enumerate(STORED, 1)))
+@pytest.mark.parametrize(("number", "path"), list(enumerate(STORED[:2], 1)))
 def test_an_earlier_guard_keeps_its_thresholds_and_its_segmenter_finds_a_patch(tiny, portrait, patch, number, path):
     with safetensors.safe_open(path, "np") as file:
         old = json.loads(file.metadata()["patchcanary"])
@@ -60,6 +61,16 @@ def test_an_earlier_guard_keeps_its_thresholds_and_its_segmenter_finds_a_patch(t
     [found] = Segmenter(stored.segmenter).on_frames([paste(portrait, patch, np.float32([150, 350, 350, 550]))])
     rows, columns = found.shape
     assert found[rows * 3 // 4, columns // 2] > 0.6 > found[: rows // 2].mean()
+
+
+def test_a_stored_guard_of_format_3_keeps_its_copy_and_its_rate_and_starts_an_incident(tiny, tiny_hidden):
+    guard = Guard.load(tiny, STORED[2], seed=0)
+    assert (guard.calibrated, guard.checks, guard.examiner.copy is not None) == (True, CHECKS, True)
+    assert np.mean([guard(worn).attacked for _, worn, _ in tiny_hidden]) >= 0.8
+    assert np.mean([guard(clean).attacked for clean, _, _ in tiny_hidden]) <= 0.1
+    monitor, worn = Monitor(guard), tiny_hidden[0][1]
+    updates = [monitor.update(noisy(worn, 1, step), time=step / 6) for step in range(18)]
+    assert [event.name for update in updates for event in update.events] == ["incident_started"]
 
 
 def test_the_default_detector_has_a_starter_with_all_checks(detr):
