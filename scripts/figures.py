@@ -190,6 +190,18 @@ def loaded(name: str, **settings: Any) -> Detector:
     return load_detector(name, **settings)
 
 
+def as_function(yolo: Detector) -> Detector:
+    """The detector as a function that gives only its final boxes."""
+
+    def detect(image: Pixels) -> tuple[Any, ...]:
+        found = yolo.detect(image)
+        return found.boxes, found.scores, found.class_ids
+
+    function = load_detector(detect, names=yolo.class_names, size=yolo.size, confidence=yolo.confidence)
+    function.name = yolo.name  # Its detections are that detector's, so the same clips hold for it.
+    return function
+
+
 def shipped(name: str) -> Path:
     return ASSETS / "patches" / f"yolov8n-{name}.png"
 
@@ -309,20 +321,7 @@ def rivals(figures: Figures) -> None:
 @section
 def final_boxes(figures: Figures) -> None:
     """The same clips and the clean footage, with YOLOv8n as a function that gives only its final boxes."""
-
-    @cache
-    def load() -> Detector:
-        yolo = figures.yolo.load()
-
-        def detect(image: Pixels) -> tuple[Any, ...]:
-            found = yolo.detect(image)
-            return found.boxes, found.scores, found.class_ids
-
-        function = load_detector(detect, names=yolo.class_names, size=yolo.size, confidence=yolo.confidence)
-        function.name = yolo.name  # Its detections are YOLOv8n's, so that detector's clips hold for it.
-        return function
-
-    model = Model(figures.yolo.name, load, figures.yolo.settings)
+    model = Model(figures.yolo.name, lambda: as_function(figures.yolo.load()), figures.yolo.settings)
     bench = partial(figures.bench, model=model, camera=True, defences=["guard;as=final boxes only"])
     for name, folder in figures.clips():
         bench(f"final-boxes-{name}", clips=[folder])

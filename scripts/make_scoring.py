@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from figures import as_function
 from measure_serve import frigate_crops
 from scoring_cases import ON_PHOTOS, Attacks, Case, Cases, shipped_attacks
 from train_informed import train
@@ -26,6 +27,7 @@ from train_informed import train
 from patchcanary import Detector, Guard, load_detector
 from patchcanary.attacks.footage.clips import attack_walk
 from patchcanary.attacks.footage.walks import TrackedWearer, find_wearers
+from patchcanary.attacks.patch_files import shipped_patches
 from patchcanary.attacks.reusable.training import Preset
 from patchcanary.core.files import ASSETS
 from patchcanary.core.progress import no_progress
@@ -54,6 +56,12 @@ WITHOUT_COPY = 3
 """One case in this many is examined with no copy too."""
 CAMERAS = {("yolov8n", 640, 0.25): 70, ("yolov8n", 640, 0.5): 15, ("yolo11n", 320, 0.25): 15}
 """The seconds of each clean video that are recorded, for a detector, its size and its confidence."""
+OTHER_SECONDS = 70
+"""The same for each detector that gives only its final boxes."""
+MORE_GARMENTS = (
+    "yolo11n-muted",
+    *(f"yolov8n-{name}" for name in ("bear", "coarse", "smooth", "muted", "plain", "fine")),
+)
 INFORMED_MINUTES = 6
 FAMILIARITY = 0.3, 1.3
 FASHION_PHOTOS, CROPPED_FRAMES, DETR_PHOTOS = 190, 20, 80
@@ -206,8 +214,12 @@ def attacked_clips(detector: Detector, wearers: list[TrackedWearer], attacks: At
 
 
 def attacked_recordings(guard: Guard, clips: list[Clip]) -> Iterator[Recording]:
+    """A guard with no copy leans on the segmenter, which is weakened at random as in `examples_of`."""
+    rng, examiner = np.random.default_rng(0), guard.examiner
     for name, video, truth in clips:
-        yield record(guard, ((pixels, number / FPS) for number, pixels in enumerate(decode_h264(video))), name, truth)
+        segmenter = less_sure(examiner.segmenter, 1 if examiner.copy else min(rng.uniform(*FAMILIARITY), 1))
+        frames = ((pixels, number / FPS) for number, pixels in enumerate(decode_h264(video)))
+        yield record(Guard(replace(examiner, segmenter=segmenter), guard.calibration, seed=0), frames, name, truth)
 
 
 def clean_recordings(guard: Guard, videos: list[Path], seconds: int) -> Iterator[Recording]:
@@ -215,28 +227,51 @@ def clean_recordings(guard: Guard, videos: list[Path], seconds: int) -> Iterator
         yield record(guard, islice(timed_frames(video, FPS), seconds * FPS), video.stem)
 
 
+def guards_of(models: Path, *, has_copy: bool) -> Iterator[tuple[str, Guard, int]]:
+    """The guards that watch the footage, each with a name and the seconds that it watches of each clean video."""
+    for (model, size, confidence), seconds in CAMERAS.items():
+        detector = load_detector(models / f"{model}.pt", size=size, confidence=confidence, **RUNTIME)
+        guard = Guard.load(detector, seed=0)
+        if not has_copy:
+            plain = Calibration(fitted=shipped_scoring(has_copy=False))
+            guard = Guard(replace(guard.examiner, copy=None), plain, seed=0)
+        yield f"{model}-{size}-{confidence}-{has_copy}", guard, seconds
+    if not has_copy:
+        yolo = load_detector(models / "yolov8n.pt", **RUNTIME)
+        ssd = load_detector(models / "ssd_mobilenet_v1.tflite", names=str(models / "ssd_mobilenet_v1_labelmap.txt"))
+        yield "yolov8n-640-0.25-function", Guard.load(as_function(yolo), seed=0), OTHER_SECONDS
+        # Most development wearers are large, which would teach that a small suspect is never an attack.
+        yield "yolov8n-352-0.25-function", Guard.load(as_function(yolo.with_settings(size=352)), seed=0), 0
+        yield "ssd", Guard.load(ssd, seed=0), OTHER_SECONDS
+
+
 def recordings_of(data: Path, models: Path, work: Path, *, has_copy: bool) -> Iterator[Recording]:
     videos = sorted(data.glob("footage/dev/*.mp4"))
     # A third of the lab's many clips is enough for one room.
     videos = [video for number, video in enumerate(videos) if "lab_shop" not in video.stem or number % 3 == 0]
-    for number, ((model, size, confidence), seconds) in enumerate(CAMERAS.items()):
-        detector = load_detector(models / f"{model}.pt", size=size, confidence=confidence, **RUNTIME)
-        guard, name = Guard.load(detector, seed=0), f"{model}-{size}-{confidence}-{has_copy}"
-        if not has_copy:
-            plain = Calibration(fitted=shipped_scoring(has_copy=False))
-            guard = Guard(replace(guard.examiner, copy=None), plain, seed=0)
+    detector = load_detector(models / "yolov8n.pt", **RUNTIME)
+    wearers, patches = wearers_in(data, detector, work), shipped_patches()
+    uninformed = {kind: attack for kind, attack in shipped_attacks().items() if "aware" not in kind}
+    garments: Attacks = {"real garment": ("garment", [patches[name] for name in MORE_GARMENTS])}
+    # Without a copy nothing stops an informed garment, so more of the other kind take its place.
+    parts = {"informed": informed(wearers, detector, work)} if has_copy else {"garments": garments}
+    parts["uninformed"] = uninformed
+
+    def clips_at(size: int) -> list[Clip]:
+        make = partial(attacked_clips, detector.with_settings(size=size), wearers)
+        return [clip for part in parts for clip in cached(work / f"{part}-{size}.clips", partial(make, parts[part]))]
+
+    for name, guard, seconds in guards_of(models, has_copy=has_copy):
         yield from cached(work / f"{name}.clean", partial(clean_recordings, guard, videos, seconds))
-        if number == 0:
-            wearers = wearers_in(data, detector, work)
-            uninformed = {kind: attack for kind, attack in shipped_attacks().items() if "aware" not in kind}
-            for part, attacks in enumerate((informed(wearers, detector, work), uninformed)):
-                clips = cached(work / f"{part}.clips", partial(attacked_clips, detector, wearers, attacks))
-                yield from cached(work / f"{name}.attacked-{part}", partial(attacked_recordings, guard, clips))
+        if (guard.detector.name, guard.detector.confidence) == (detector.name, detector.confidence):
+            clips = clips_at(guard.detector.size)
+            yield from cached(work / f"{name}.attacked", partial(attacked_recordings, guard, clips))
 
 
 def fit_tracks(data: Path, models: Path, work: Path) -> None:
     with_copy, plain = (
-        fit_sequential_test(list(recordings_of(data, models, work, has_copy=has_copy))) for has_copy in (True, False)
+        fit_sequential_test(list(recordings_of(data, models, work, has_copy=has_copy)), has_copy=has_copy)
+        for has_copy in (True, False)
     )
     threshold = Guard.load(models / "yolov8n.pt").rule.threshold
     with_copy = with_copy.model_copy(update={"guard_threshold": threshold})

@@ -1,5 +1,6 @@
 """The tracker, the scheduler, the sequential test and the memory, on scripted observations and with no model."""
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
 
 import cv2
@@ -23,7 +24,7 @@ from patchcanary.ops.pixels import paste
 
 NAMES, SETTINGS, TEST = ("person",), GuardSettings(), shipped_scoring(has_copy=True).sequential_test
 OPEN_PLACE = dict.fromkeys(("own", "control", "cover", "repaint_gain", "silhouette_gain", "crowded", "at_border"), 0.0)
-OPEN_PLACE |= {"size": 0.5, "uncovered": 1.0}
+OPEN_PLACE |= {"size": 0.5, "uncovered": 1.0, "found": 1.0, "plain": 0.0}
 ATTACK, HONEST = 6.0, -6.0
 
 
@@ -299,6 +300,12 @@ def test_a_test_that_is_fitted_on_a_replay_catches_its_attacks_and_keeps_clean_t
     test = fit_sequential_test(clean + attacked)
     assert max(peak(test, clip) for clip in clean) <= 0.6
     assert max(delay(test, clip) for clip in attacked) <= 1
+
+
+@pytest.mark.parametrize("has_copy", [True, False])
+def test_a_large_thing_that_moves_and_is_never_sighted_counts_against_an_attack(has_copy):
+    door = {"odds": -10.0, "moving": 1.0, "novelty": 1.0, "uncovered": 1.0, "size": 1.2, "tallness": 1.1}
+    assert shipped_scoring(has_copy=has_copy).sequential_test.ratio(defaultdict(float, door)) < 0
 
 
 def test_an_incident_that_began_as_a_miss_ends_as_a_patch_once_the_evidence_says_so():

@@ -12,9 +12,10 @@ import torch
 import torchvision
 from references import write_graph
 
-from patchcanary import Guard, PatchcanaryError, load_detector
+from patchcanary import Guard, Monitor, PatchcanaryError, load_detector
 from patchcanary.detectors import formats, runtimes
 from patchcanary.detectors.names import COCO
+from patchcanary.media.sources import timed_frames
 from patchcanary.ops import boxes as geometry
 
 NAMES = ["walker", "zebra", "ball"]
@@ -129,6 +130,14 @@ def test_a_real_tflite_model_finds_people_where_they_are(shared, victims, name):
     largest = sorted(victims, key=lambda victim: -geometry.areas(victim.box))[:3]
     for victim in largest:
         assert geometry.iou(detector.detect(victim.scene.pixels).only([0]).boxes, victim.box[None]).max() > 0.7
+
+
+def test_people_whom_the_ssd_misses_at_a_crowded_door_start_no_incident(shared):
+    names = shared / "models" / "ssd_mobilenet_v1_labelmap.txt"
+    monitor = Monitor(Guard.load(load_detector(shared / "models" / "ssd_mobilenet_v1.tflite", names=names), seed=0))
+    frames = timed_frames(shared / "data" / "footage" / "dev" / "train_door_b.mp4", 6)
+    events = {event.name for pixels, time in frames for event in monitor.update(pixels, time=time).events}
+    assert events == {"object_missed"}
 
 
 @pytest.mark.parametrize("label_map", ["tensorflow", "frigate"])

@@ -7,7 +7,7 @@ from statistics import fmean
 import numpy as np
 
 from patchcanary.core.detections import Detections
-from patchcanary.guard.experiments import CONTROL, COPY, COVER, FILL, LOOK, REPAINT, SEARCH, Outcome
+from patchcanary.guard.experiments import CONTROL, COPY, COVER, FILL, LOOK, PLAIN, REPAINT, SEARCH, Outcome
 from patchcanary.guard.settings import CANARY, CHECKS, REPAIR, WOODPECKER
 from patchcanary.guard.suspects import Frame, Suspect
 from patchcanary.ops import boxes as geometry
@@ -106,6 +106,7 @@ class Evidence:
             "copy": self._mean_level(SEARCH, COPY),
             "cover": self._mean_level(COVER),
             "look": self._mean_level(LOOK),
+            "plain": self._mean_level(PLAIN),
             "best_look": level(max(self.values(LOOK, FILL), default=0)),
             "own_scale_gain": max(self._mean_level(COPY) - control, 0) if self.values(CONTROL) else 0,
             "repaint_gain": found * max(self._mean_level(REPAINT) - control, 0),
@@ -131,6 +132,7 @@ class Evidence:
             "canary_loss": self.canary_loss() - settings.causes.canary_loss[0],
             "dressed": fmean(dressed or [0.0]),
             "patch_probability": max(in_frame - settings.masks.lowest, 0.0),
+            "patch_likeness": in_frame * bool(len(self.sighting)),
             "crop_probability": max(self.crop_probability - settings.masks.lowest, 0.0),
         }
 

@@ -14,7 +14,7 @@ from patchcanary.core.errors import PatchcanaryError
 from patchcanary.detectors.base import Detector
 from patchcanary.guard import experiments, windows
 from patchcanary.guard.evidence import Evidence
-from patchcanary.guard.experiments import COPY, COVER, FILL, LOOK, REPAINT, SEARCH, Experiment
+from patchcanary.guard.experiments import CONTROL, COPY, COVER, FILL, LOOK, PLAIN, REPAINT, SEARCH, Experiment
 from patchcanary.guard.hardened import HardenedCopy
 from patchcanary.guard.outlines import recentred, with_patch_from_crop
 from patchcanary.guard.repainting import FILTERS, PAINTS
@@ -136,6 +136,8 @@ class Examiner:
         if self.copy:
             small = self._look_window(evidence, 0)
             planned += [experiments.ask_copy(kind, frame, suspect, small, self.copy) for kind in (SEARCH, COVER)]
+        else:  # An honest miss is mostly found again in any other view, and an attack's wearer is not.
+            planned.append(experiments.control(PLAIN, frame, suspect, window))
         if bank and WOODPECKER in checks:
             planned.append(experiments.woodpecker(frame, suspect, bank))
         return planned
@@ -150,7 +152,7 @@ class Examiner:
         if REPAIR in checks:
             # A guessed patch is not worth a slow filler.
             filler = self.filler if suspect.has_mask else Inpainting()
-            planned.append(experiments.control(frame, suspect, window))
+            planned.append(experiments.control(CONTROL, frame, suspect, window))
             planned.append(experiments.repainted(REPAINT, frame, suspect, window, pick(PAINTS, frame.rng)))
             planned.append(experiments.filled(FILL, frame, suspect, window, filler))
         return planned

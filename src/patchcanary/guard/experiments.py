@@ -1,5 +1,6 @@
 """Experiments: a changed window of the frame, the model to show it to, and how to read that model's answer."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -17,8 +18,8 @@ from patchcanary.ops.pixels import Pixels, Window, paste
 from patchcanary.probes import Bank, presence
 from patchcanary.repair.fillers import Filler
 
-SEARCH, COVER, LOOK = "search", "cover", "look"
-"""The kinds of rescaled view: the copy on the plain picture, the copy with the body covered, and a second look."""
+SEARCH, COVER, LOOK, PLAIN = "search", "cover", "look", "plain"
+"""The kinds of rescaled view: the copy without and with a cover, a second look, and that look's control."""
 COPY, CONTROL, REPAINT, FILL = "copy", "control", "repaint", "fill"
 """The kinds that share one window at the detector's own scale."""
 
@@ -52,16 +53,11 @@ class Experiment:
 
 def run(detector: Detector, experiments: Sequence[Experiment]) -> list[Outcome]:
     """The outcome of each experiment, from shared batches."""
-    models = [experiment.copy or detector for experiment in experiments]
-    answers = {
-        model: iter(
-            model.on_windows(
-                [experiment.image for experiment, own in zip(experiments, models, strict=True) if own is model]
-            )
-        )
-        for model in set(models)
-    }
-    return [experiment.read(next(answers[model])) for experiment, model in zip(experiments, models, strict=True)]
+    images: dict[Detector, list[Pixels]] = defaultdict(list)
+    for experiment in experiments:
+        images[experiment.copy or detector].append(experiment.image)
+    answers = {model: iter(model.on_windows(windows)) for model, windows in images.items()}
+    return [experiment.read(next(answers[experiment.copy or detector])) for experiment in experiments]
 
 
 def ask_copy(kind: str, frame: Frame, suspect: Suspect, window: Window, copy: HardenedCopy) -> Experiment:
@@ -78,9 +74,9 @@ def ask_copy(kind: str, frame: Frame, suspect: Suspect, window: Window, copy: Ha
     return Experiment(covered(view, window.from_frame(suspect.box)) if kind == COVER else view, read, copy.detector)
 
 
-def control(frame: Frame, suspect: Suspect, window: Window) -> Experiment:
+def control(kind: str, frame: Frame, suspect: Suspect, window: Window) -> Experiment:
     """What does the detector see in the window as it is? Only what a repainting gains over this is its own doing."""
-    return _shown(CONTROL, frame, suspect, window, frame.scene.cut(window))
+    return _shown(kind, frame, suspect, window, frame.scene.cut(window))
 
 
 def repainted(kind: str, frame: Frame, suspect: Suspect, window: Window, way: Way) -> Experiment:
@@ -151,7 +147,7 @@ def _shown(kind: str, frame: Frame, suspect: Suspect, window: Window, image: Pix
 
     def read(answer: Predictions) -> Outcome:
         outcome = sighted(kind, frame, suspect, Sightings.read(frame, window, answer), window)
-        if kind == CONTROL or not len(outcome.sighting):
+        if kind in (CONTROL, PLAIN) or not len(outcome.sighting):
             return outcome
         return replace(outcome, disproved=_disproved(frame, outcome, window, answer))
 

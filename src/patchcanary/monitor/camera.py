@@ -133,6 +133,7 @@ class Camera:
             "odds": judgement.odds if judgement.signs else _NO_SIGN,
             "discount": discount,
             "smallness": max(-found["size"], 0.0),
+            "sighted_size": max(found["size"], 0.0) * found["found"],
             # The copy gives middling scores to anything covered, so only the part over one half is evidence. Balloons
             # can pass for a head, but they keep the background's colours when they sway.
             "sure_cover": max(found["cover"] - level(0.5), 0.0) * novelty**2,

@@ -2,6 +2,7 @@
 
 import json
 import uuid
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -39,11 +40,6 @@ EVENTS_FORMAT = 1
 _COMMON_KEYS = ("format", "event", "id", "time", "camera", "message")
 
 
-class _Details(dict[str, Any]):
-    def __missing__(self, key: str) -> str:
-        return "unknown"
-
-
 def message_of(event: str, details: Mapping[str, Any]) -> str:
     """One sentence, with no capital or full stop.
 
@@ -55,7 +51,7 @@ def message_of(event: str, details: Mapping[str, Any]) -> str:
     hidden = "missed" if details.get("cause") == "missed" else "hidden"
     if event == "incident_started" and hidden == "missed":
         text = _MESSAGES["object_missed"]
-    words = _Details(details, label=label, hidden=hidden, object=counted(1, label, article=True))
+    words = defaultdict(lambda: "unknown", details, label=label, hidden=hidden, object=counted(1, label, article=True))
     return text.format_map(words) if text else event.replace("_", " ")
 
 

@@ -27,15 +27,17 @@ _EAGER = SequentialTest(
     threshold=1e6,
 )
 """While recording, whatever any fitted test might follow up is followed up, and no incident cuts that short."""
-_CLEAN_PEAK = 0.4
-"""The highest sum that a clean track may reach, as a share of the threshold."""
+_CLEAN_PEAK = {True: 0.4, False: 0.6}
+"""The highest sum of a clean track, as a share of the threshold, by whether the guard has a hardened copy."""
 _THRESHOLD, _LIMITS = 6.0, (-3.0, 4.0)
 """Two strong examinations make an incident. The fit scales the ratio to suit these."""
-_ODDS_WEIGHTS = {"odds": (1, 1.5), "novelty": (3, 6), "smallness": (0, -2, -4), "at_border": (0, -2)}
+_ODDS_WEIGHTS = {"odds": (1, 1.5), "plain": (-0.5,), "novelty": (3, 6), "smallness": (0, -2, -4), "at_border": (0, -2)}
 """The weights to try for the ratio that reads the guard's odds on a newcomer. None is so large as to be a veto."""
 _MOVER: Bounds = dict.fromkeys(("sure_cover", "repaint_gain", "silhouette_gain", "moving", "uncovered"), FOR)
-_MOVER |= dict.fromkeys(("own", "control", "smallness", "crowded", "at_border"), AGAINST)
+_MOVER |= dict.fromkeys(("own", "control", "plain", "smallness", "crowded", "at_border"), AGAINST)
 """The features of the last ratio. No garment has a say in those that count for an attack."""
+_WITHOUT_COPY: Bounds = dict.fromkeys(("best_look", "patch_likeness", "sighted_size"), FOR)
+"""With no copy that ratio reads these too, since a garment that was made for such a guard passes it anyway."""
 _SCALES = (0.75, 1, 1.5)
 _BIASES = np.arange(0, -40, -0.25).tolist()
 """The biases to try, from the boldest. None is over 0, so a still thing that the guard passes is never an incident."""
@@ -99,7 +101,7 @@ def peak(test: SequentialTest, recording: Recording) -> float:
     return max((max(sums(test, track)) for track in recording.tracks), default=0.0) / test.threshold
 
 
-def fit_sequential_test(recordings: Sequence[Recording]) -> SequentialTest:
+def fit_sequential_test(recordings: Sequence[Recording], *, has_copy: bool = True) -> SequentialTest:
     """Of the tests that keep every clean track well under the threshold, the one that catches most clips soonest."""
     attacked = [recording for recording in recordings if recording.hidden_from is not None]
     clean = [recording for recording in recordings if recording.hidden_from is None]
@@ -116,21 +118,21 @@ def fit_sequential_test(recordings: Sequence[Recording]) -> SequentialTest:
             return SequentialTest(ratios=[*earlier, ratio], limits=_LIMITS, threshold=_THRESHOLD)
 
         def is_quiet(bias: float) -> bool:
-            return all(peak(with_bias(bias), recording) <= _CLEAN_PEAK for recording in clean)
+            return all(peak(with_bias(bias), recording) <= _CLEAN_PEAK[has_copy] for recording in clean)
 
         return with_bias(_BIASES[bisect_left(_BIASES, True, hi=len(_BIASES) - 1, key=is_quiet)])
 
     grid = (dict(zip(_ODDS_WEIGHTS, weights, strict=True)) for weights in itertools.product(*_ODDS_WEIGHTS.values()))
     # The first ratio needs no motion, so it holds for someone who stands still from the first frame.
-    still = boldest([], {"odds": 1.5})
+    still = boldest([], {"odds": 1.5, "plain": -0.5})
     novel = max((boldest(still.ratios, weights) for weights in grid), key=merit)
-    fitted = _mover_weights([recording for recording in recordings if delay(novel, recording) is None])
-    fitted |= {"discount": -1}
+    uncaught = [recording for recording in recordings if delay(novel, recording) is None]
+    fitted = _mover_weights(uncaught, _MOVER if has_copy else _MOVER | _WITHOUT_COPY) | {"discount": -1}
     scaled = ({name: round(scale * weight, 3) for name, weight in fitted.items()} for scale in _SCALES)
     return max((boldest(novel.ratios, weights) for weights in scaled), key=merit)
 
 
-def _mover_weights(recordings: Sequence[Recording]) -> dict[str, float]:
+def _mover_weights(recordings: Sequence[Recording], bounds: Bounds) -> dict[str, float]:
     """The weights of a regression that tells the examinations of these wearers from those of clean footage."""
     examples = [
         (observation.features, observation.is_on_wearer)
@@ -138,4 +140,4 @@ def _mover_weights(recordings: Sequence[Recording]) -> dict[str, float]:
         for observation in itertools.chain(*recording.tracks)
         if observation.features and (observation.is_on_wearer or recording.hidden_from is None)
     ]
-    return logistic_regression([row for row, _ in examples], [label for _, label in examples], _MOVER).weights
+    return logistic_regression([row for row, _ in examples], [label for _, label in examples], bounds).weights
