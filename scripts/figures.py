@@ -380,9 +380,10 @@ def cut_outs(figures: Figures) -> None:
 
 @section
 def other_detectors(figures: Figures) -> None:
-    """The published patches on YOLOX, which has no guard file, and on DETR."""
+    """The published patches on YOLOX, which has no guard file, and on YOLO11n and DETR with their starters."""
     keys = {"test": [figures.photos], "patches": [figures.unseen], "defences": ["guard"]}
     figures.bench("yolox", figures.model("yolox_nano.onnx"), max_photos=figures.count(72), **keys)
+    figures.bench("yolo11n", figures.model("yolo11n.pt"), **keys)
     detr = Model(DEFAULT_DETECTOR, partial(loaded, DEFAULT_DETECTOR, half=True), "half")
     figures.bench("detr", detr, max_photos=figures.count(120), **keys)
 
