@@ -24,7 +24,7 @@ from patchcanary.ops.pixels import paste
 
 NAMES, SETTINGS, TEST = ("person",), GuardSettings(), shipped_scoring(has_copy=True).sequential_test
 OPEN_PLACE = dict.fromkeys(("own", "control", "cover", "repaint_gain", "silhouette_gain", "crowded", "at_border"), 0.0)
-OPEN_PLACE |= {"size": 0.5, "uncovered": 1.0, "found": 1.0, "plain": 0.0}
+OPEN_PLACE |= {"size": 0.5, "uncovered": 1.0, "found": 1.0, "plain": 0.0, "patch_likeness": 0.0}
 ATTACK, HONEST = 6.0, -6.0
 
 

@@ -5,12 +5,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from watching import noisy
 
-from patchcanary import Guard
+from patchcanary import Guard, Monitor
 from patchcanary.attacks.applier import trials
 from patchcanary.attacks.patch_files import shipped_patches
 from patchcanary.guard import experiments
 from patchcanary.guard.suspects import Frame, Suspect
+from patchcanary.media.images import read_image
 from patchcanary.ops import boxes as geometry
 from patchcanary.ops.pixels import paste
 from patchcanary.probes import Framing
@@ -140,3 +142,13 @@ def test_another_zebra_cannot_stand_in_for_a_dead_canary(yolo, yolo_guard, victi
     assert canary.label in [row.label for row in yolo.select(answer)]
     assert experiment.read(answer).value > -1
     assert canary.label not in {other.label for other in bank.draw_canaries(6, rng, avoid={canary.label})}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_still_wearer_on_a_camera_that_lies_on_its_side_starts_an_incident_in_8_seconds(shared, yolo, seed):
+    photo = read_image(shared / "data" / "people" / "person_029.jpg")
+    patch = read_image(shared / "data" / "published_patches" / "crossarch_yolov8n.png")
+    sideways = np.ascontiguousarray(np.rot90(paste(photo, patch, np.float32([83, 246, 239, 402])), -1))
+    monitor = Monitor(Guard.load(yolo, seed=seed))
+    updates = (monitor.update(noisy(sideways, 2, step), time=step / 5) for step in range(40))
+    assert any(event.name == "incident_started" for update in updates for event in update.events)

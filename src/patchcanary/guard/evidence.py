@@ -124,7 +124,7 @@ class Evidence:
             for outcome in self.outcomes
             if outcome.kind in (SEARCH, COPY)
         ]
-        in_frame = self.crop_probability
+        in_frame = self.crop_probability or self.suspect.patch.probability
         if frame.patch_map is not None:
             everything = Window(geometry.whole(*frame.scene.shape), *frame.scene.shape)
             in_frame = mean_probability(frame.patch_map, self.suspect.patch.grown(settings.masks.core), everything)

@@ -38,10 +38,8 @@ class Stopwatch:
     def stage(self, name: str) -> Iterator[None]:
         """Time what runs inside."""
         started = time.perf_counter()
-        try:
-            yield
-        finally:
-            self.seconds[name] += time.perf_counter() - started
+        yield
+        self.seconds[name] += time.perf_counter() - started
 
 
 @dataclass(frozen=True)
@@ -162,9 +160,8 @@ class Examiner:
         return windows.look_window(evidence.suspect.box, frame.scene.shape, looks.windows[which], looks, frame.rng)
 
     def _canary(self, evidence: Evidence, checks: Collection[str]) -> list[Experiment]:
-        if not self.bank or CANARY not in checks:
-            return []
-        return [experiments.canary(evidence.frame, evidence.suspect, self.bank)]
+        bank = self.bank if CANARY in checks else None
+        return [experiments.canary(evidence.frame, evidence.suspect, bank)] if bank else []
 
     def _run(
         self,

@@ -106,6 +106,9 @@ class Camera:
                 self.recorder(track, None)
             elif track.suspect:
                 evidence.note_undetected(now, seconds)
+                # Most frames get no map from the segmenter, and a guessed patch may miss the one that was found.
+                if evidence.latest and evidence.latest.is_alarm and not track.suspect.has_mask:
+                    track.suspect = replace(track.suspect, patch=evidence.latest.moved_to(track.suspect.box).patch)
         return self.scheduler.choose(self.tracker.tracks, now.clock, is_full_check=self.pacing.is_full_check)
 
     def is_settled(self, track: Track, presence: float, odds: float) -> bool:

@@ -35,7 +35,7 @@ _ODDS_WEIGHTS = {"odds": (1, 1.5), "plain": (-0.5,), "novelty": (3, 6), "smallne
 """The weights to try for the ratio that reads the guard's odds on a newcomer. None is so large as to be a veto."""
 _MOVER: Bounds = dict.fromkeys(("sure_cover", "repaint_gain", "silhouette_gain", "moving", "uncovered"), FOR)
 _MOVER |= dict.fromkeys(("own", "control", "plain", "smallness", "crowded", "at_border"), AGAINST)
-"""The features of the last ratio. No garment has a say in those that count for an attack."""
+"""The features of the third ratio. No garment has a say in those that count for an attack."""
 _WITHOUT_COPY: Bounds = dict.fromkeys(("best_look", "patch_likeness", "sighted_size"), FOR)
 """With no copy that ratio reads these too, since a garment that was made for such a guard passes it anyway."""
 _SCALES = (0.75, 1, 1.5)
@@ -129,7 +129,9 @@ def fit_sequential_test(recordings: Sequence[Recording], *, has_copy: bool = Tru
     uncaught = [recording for recording in recordings if delay(novel, recording) is None]
     fitted = _mover_weights(uncaught, _MOVER if has_copy else _MOVER | _WITHOUT_COPY) | {"discount": -1}
     scaled = ({name: round(scale * weight, 3) for name, weight in fitted.items()} for scale in _SCALES)
-    return max((boldest(novel.ratios, weights) for weights in scaled), key=merit)
+    mover = max((boldest(novel.ratios, weights) for weights in scaled), key=merit)
+    # The last ratio holds for a sure patch on someone who is still and hard to recognise, as when they lie.
+    return boldest(mover.ratios, {"odds": 1, "patch_likeness": 12, "discount": -1})
 
 
 def _mover_weights(recordings: Sequence[Recording], bounds: Bounds) -> dict[str, float]:
