@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -200,7 +201,12 @@ def test_ray_gives_the_same_lines_and_outlives_a_deadly_file(tiny_folder, tiny_o
         assert importlib.import_module("ray").get_gpu_ids(), "the worker did not ask for a GPU"
         guard = load()
         check_all = guard.check_all
-        guard.check_all = lambda frames, numbers: os._exit(1) if 4 in numbers else check_all(frames, numbers)
+
+        def die():
+            time.sleep(1)  # Ray sends the earlier lines in the background, and a dead worker's unsent ones are lost.
+            os._exit(1)
+
+        guard.check_all = lambda frames, numbers: die() if 4 in numbers else check_all(frames, numbers)
         return guard
 
     drawn_names = drawn.NAMES
