@@ -40,7 +40,7 @@ _WITHOUT_COPY: Bounds = dict.fromkeys(("best_look", "patch_likeness", "sighted_s
 """With no copy that ratio reads these too, since a garment that was made for such a guard passes it anyway."""
 _SCALES = (0.75, 1, 1.5)
 _BIASES = np.arange(0, -40, -0.25).tolist()
-"""The biases to try, from the boldest. None is over 0, so a still thing that the guard passes is never an incident."""
+"""The biases to try, from the boldest. None is over 0, so an examination that shows nothing adds no evidence."""
 
 
 @dataclass(frozen=True)
